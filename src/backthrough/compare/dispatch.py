@@ -24,6 +24,7 @@ import torch
 from backthrough.compare.fitter import Fitter
 from backthrough.compare.progress import Progress
 from backthrough.errors import InputError
+from backthrough.extras import how_to_install
 from backthrough.runs import FitKey
 from backthrough.settings import Execution
 from backthrough.tasks import Arrays, Fit
@@ -97,7 +98,7 @@ def _connect(address: str) -> Iterator[Any]:
     try:
         from distributed import Client
     except ImportError as error:
-        raise InputError("--cluster needs Dask: pip install 'backthrough[cluster]'.") from error
+        raise InputError(f"--cluster needs Dask. Run: {how_to_install('cluster')}") from error
     try:
         client = Client(address, timeout=CONNECT_SECONDS, set_as_default=False)  # type: ignore[no-untyped-call]
     except (OSError, ValueError) as error:

@@ -8,6 +8,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from backthrough.errors import InputError
+from backthrough.extras import how_to_install
 from backthrough.tables.columns import as_text
 from backthrough.tables.limits import check_bytes, check_shape
 from backthrough.tables.lookup import unique_names
@@ -30,7 +31,7 @@ def read_spss(content: bytes, name: str) -> Table:
     try:
         import pyreadstat
     except ImportError:
-        raise InputError(f"{name} is an SPSS file. Run: pip install 'backthrough[spss]'") from None
+        raise InputError(f"{name} is an SPSS file. Run: {how_to_install('spss')}") from None
     try:
         frame, _ = pyreadstat.read_sav(io.BytesIO(content))
     except (pyreadstat.ReadstatError, pyreadstat.PyreadstatError) as error:

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from backthrough.errors import InputError
+from backthrough.extras import how_to_install
 from backthrough.tables import Series
 from backthrough.tables.notes import listed, quoted
 from backthrough.tasks.records import SavedModel
@@ -27,7 +28,7 @@ try:
 
     from backthrough.tasks.series.graph import Graph, recurrent
 except ImportError as error:
-    raise InputError('Exporting needs ONNX: pip install "backthrough[export]"') from error
+    raise InputError(f"Exporting needs ONNX. Run: {how_to_install('export')}") from error
 
 FLOAT, DOUBLE, INT64 = onnx.TensorProto.FLOAT, onnx.TensorProto.DOUBLE, onnx.TensorProto.INT64
 TOLERANCE = 1e-4  # of the target's spread

@@ -7,6 +7,7 @@ from safetensors import SafetensorError, safe_open
 from tokenizers import Tokenizer
 
 from backthrough.errors import InputError
+from backthrough.extras import how_to_install
 from backthrough.tasks.text.vector_files import Vectors
 
 _TOKENIZER, _WEIGHTS, _SHARDS = "tokenizer.json", "model.safetensors", "model.safetensors.index.json"
@@ -65,7 +66,7 @@ def _fetch(source: str, name: str) -> Path | None:
     except ImportError:
         raise InputError(
             f"There is no file {source} (--vectors). If that is a model on the Hugging Face hub, "
-            "run: pip install 'backthrough[hub]'"
+            f"run: {how_to_install('hub')}"
         ) from None
     try:
         return Path(hf_hub_download(source, name))
