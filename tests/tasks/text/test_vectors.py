@@ -1,4 +1,5 @@
 import gzip
+import json
 import zipfile
 
 import numpy as np
@@ -9,6 +10,7 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 
 import backthrough as bt
 from backthrough.tasks.text import vector_files
+from backthrough.tasks.text.tokens import split
 from backthrough.tasks.text.vector_files import read_vector_file
 from backthrough.tasks.text.vocabulary import Pretrained
 
@@ -107,6 +109,46 @@ def test_a_word_that_training_never_saw_is_coded_by_its_vector(model, stories, q
     assert coded[["hope", "work", "fear"]].to_numpy().tolist() == [[0, 0, 1], [1, 0, 0]]
     with pytest.raises(bt.InputError, match=r"has no tokenizer\.json"):
         Pretrained.read(str(folder), [], None)
+
+
+def test_a_tokenizer_adds_pads_and_cuts_nothing(model):
+    stored = json.loads((model[0] / "tokenizer.json").read_text(encoding="utf-8"))
+    flags = dict.fromkeys(["single_word", "lstrip", "rstrip", "normalized"], False)
+    stored["added_tokens"] = [{"id": 6, "content": "[SEP]", "special": True, **flags}]
+    stored["post_processor"] = {"type": "BertProcessing", "sep": ["[SEP]", 6], "cls": ["[SEP]", 6]}
+    stored["truncation"] = {"direction": "Right", "max_length": 3, "strategy": "LongestFirst", "stride": 0}
+    stored["padding"] = {"strategy": "BatchLongest", "direction": "Right", "pad_to_multiple_of": None}
+    stored["padding"] |= {"pad_id": 6, "pad_type_id": 0, "pad_token": "[SEP]"}
+    found = list(split(["hofft [SEP] übt bangt", "übt", ""], json.dumps(stored)))
+    assert found == [["hof", "##ft", "[UNK]", "übt", "bangt"], ["übt"], []]
+
+
+def test_a_cached_model_in_shards_loads_offline(model, tmp_path, monkeypatch):
+    constants = pytest.importorskip("huggingface_hub.constants")
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path))
+    folder, _ = model
+    expected = Pretrained.read(str(folder), [], None)
+    name, cached, commit = (
+        "google-bert/bert-base-uncased",
+        tmp_path / "models--google-bert--bert-base-uncased",
+        "0" * 40,
+    )
+    (cached / "refs").mkdir(parents=True)
+    (cached / "refs/main").write_text(commit)
+    (cached / "snapshots").mkdir()
+    snapshot = folder.rename(cached / "snapshots" / commit)
+    (snapshot / "model.safetensors").rename(snapshot / "first.safetensors")
+    with pytest.raises(
+        bt.InputError, match=r"cannot be reached and its model\.safetensors is not in the cache"
+    ):
+        Pretrained.read(name, [], None)
+    shards = {
+        "bert.embeddings.word_embeddings.weight": "first.safetensors",
+        "head": "never-fetched.safetensors",
+    }
+    (snapshot / "model.safetensors.index.json").write_text(json.dumps({"weight_map": shards}))
+    assert np.array_equal(Pretrained.read(name, [], None).vectors, expected.vectors)
 
 
 def test_a_mistyped_file_is_not_sought_on_the_hub():

@@ -48,16 +48,37 @@ def split(texts: Sequence[str], tokenizer: str | None) -> Iterator[list[str]]:
     if tokenizer is None:
         yield from (_TOKEN.findall(normalise(text)) for text in texts)
         return
-    compiled = _compiled(tokenizer)
-    plain = {"add_special_tokens": False, "encode_special_tokens": True, "padding": None, "truncation": None}
+    pieces = _pieces(tokenizer)
     for start in range(0, len(texts), _TEXTS_AT_ONCE):
-        for encoding in compiled.encode_batch(list(texts[start : start + _TEXTS_AT_ONCE]), **plain):
-            yield list(map(compiled.id_to_token, encoding.ids))
+        yield from pieces.split(list(texts[start : start + _TEXTS_AT_ONCE]))
 
 
-@lru_cache(maxsize=1)
-def _compiled(tokenizer: str) -> Any:
-    return Tokenizer.from_str(tokenizer).compile()
+class Pieces:
+    """A `tokenizer.json` that adds, pads and cuts nothing, and reads "[SEP]" in a text as ordinary writing.
+
+    The `tokenizers` library changed its interface at 1.0. Both are served, as `transformers` needs the older.
+    """
+
+    def __init__(self, tokenizer: str) -> None:
+        self._tokenizer: Any = Tokenizer.from_str(tokenizer)
+        self._options: dict[str, bool | None] = {"add_special_tokens": False}
+        if hasattr(self._tokenizer, "compile"):
+            self._tokenizer = self._tokenizer.compile()
+            self._options |= {"encode_special_tokens": True, "padding": None, "truncation": None}
+        else:
+            self._tokenizer.encode_special_tokens = True
+            self._tokenizer.no_padding()
+            self._tokenizer.no_truncation()
+
+    def vocabulary(self) -> dict[str, int]:
+        return dict(self._tokenizer.get_vocab())
+
+    def split(self, texts: list[str]) -> Iterator[list[str]]:
+        for encoding in self._tokenizer.encode_batch(texts, **self._options):
+            yield list(map(self._tokenizer.id_to_token, encoding.ids))
+
+
+_pieces = lru_cache(maxsize=1)(Pieces)
 
 
 @dataclass(frozen=True)
