@@ -155,7 +155,7 @@ def test_in_a_workbook_only_text_can_have_thousands_points(tmp_path):
 def test_spss_user_missing_values_are_missing(tmp_path):
     frame = pd.DataFrame({"story": ["NA", "Er träumt"], "code": [1.0, 9.0]})
     pyreadstat.write_sav(frame, path := tmp_path / "coded.sav", missing_ranges={"code": [9.0]})
-    pd.testing.assert_frame_equal(load_table(path, text=["story"]).frame, frame.assign(code=[1.0, np.nan]))
+    pd.testing.assert_frame_equal(bt.read_table(path, text=["story"]), frame.assign(code=[1.0, np.nan]))
 
 
 def test_columns_separated_by_spaces_under_a_commented_header(saved):
@@ -183,6 +183,7 @@ def test_columns_separated_by_spaces_under_a_commented_header(saved):
         ("a,b\nx,joy;fear\ny,joy;love\n", {"a": ["x", "y"], "b": ["joy;fear", "joy;love"]}),
         ("T, C;rain, mm\n1,5;2,5\n3,5;4,5\n", {"T, C": [1.5, 3.5], "rain, mm": [2.5, 4.5]}),
         ('price,load\n"$1,200.50",5 kW\n$3,7 kW\n', {"price": [1200.5, 3], "load": [5, 7]}),
+        ("n,size\n1,5 big\n2,x 6\n3,7 or 8\n", {"n": [1, 2, 3], "size": ["5 big", "x 6", "7 or 8"]}),
         ("a,ok\n1,TRUE\n2,false\n", {"a": [1, 2], "ok": [True, False]}),
         (
             "t\tlabels\na\t1,2,7\nb\t3\nc\t4,5\nd\t2,3,4\n",

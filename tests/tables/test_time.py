@@ -120,6 +120,18 @@ def test_calendar_steps_have_no_gaps_and_go_on_into_the_future(step, form, seaso
     assert series.grid.season == season
 
 
+@pytest.mark.parametrize("first", [1598, 1797, 2298])
+def test_years_in_parts_reach_beyond_nanosecond_times(first):
+    months = np.datetime64(f"{first}-01") + np.arange(60)
+    series = series_of({"year": first + np.arange(60) // 12, "month": np.arange(60) % 12 + 1})
+    np.testing.assert_array_equal(series.times, months)
+
+
+def test_a_typed_column_keeps_its_zone_for_the_future():
+    local = pd.date_range("2024-03-28 00:00", periods=120, freq="h", tz="Europe/Berlin", unit="us")
+    assert series_of({"time": local[:60]}).extended(60).clock.equals(local.tz_localize(None))
+
+
 def test_quarters_by_name():
     quarters = pd.period_range("2001Q1", periods=60, freq="Q")
     for column in (quarters, quarters.astype(str), quarters.strftime("Q%q %Y")):

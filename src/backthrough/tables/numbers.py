@@ -10,7 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from backthrough.errors import InputError
-from backthrough.tables.columns import as_arrow
+from backthrough.tables.columns import TEXT, as_arrow, from_arrow, map_non_ascii, matches
 from backthrough.tables.notes import Repair, counted, listed, quoted
 from backthrough.tables.table import Table
 
@@ -39,7 +39,7 @@ class _Reading:
     """A column's cells, and which of them are numbers with a decimal point, and with a decimal comma."""
 
     cells: pd.Series  # NaN where missing
-    fits: dict[str, pd.Series]
+    fits: dict[str, np.ndarray]
     unit: str
 
     def evidence(self, mark: str) -> int:
@@ -62,7 +62,7 @@ def convert_numbers(
             table.frame[name], marks = plain
             marks_seen |= marks
             commas += [name] * ("," in marks)
-        elif reading := _read(pd.Series(pd.array(cells, dtype="str"))):
+        elif reading := _read(from_arrow(cells)):
             readings[name] = reading
             marks_seen |= {mark for mark in _MARKS if reading.evidence(mark)}
 
@@ -81,8 +81,8 @@ def convert_numbers(
 
 def first_word(column: pd.Series) -> int:
     """The first row of a text column that is neither a number nor missing."""
-    cells = column.astype("str").fillna("")
-    fine = cells.str.lower().isin(MISSING_WORDS) | cells.str.fullmatch(f"{_pattern('.')}|{_pattern(',')}")
+    cells = column.astype(TEXT).fillna("")
+    fine = cells.str.lower().isin(MISSING_WORDS) | matches(cells, f"{_pattern('.')}|{_pattern(',')}")
     return int((~fine).argmax())
 
 
@@ -116,10 +116,9 @@ def _read(cells: pd.Series) -> _Reading | None:
     """None if the column is text."""
     present = cells.dropna()
     probe = present.iloc[:: max(1, len(present) // 500)]
-    if probe.str.fullmatch(rf"[^A-Za-z:/]*\d(?:[eE][-+]?\d+)?[^A-Za-z:/]*{_UNIT}?|.*[０-９].*").mean() < 0.4:
+    if matches(probe, rf"[^A-Za-z:/]*\d(?:[eE][-+]?\d+)?[^A-Za-z:/]*{_UNIT}?|.*[０-９].*").mean() < 0.4:
         return None
-    if not (plain := cells.str.isascii() | cells.isna()).all():
-        cells = cells.mask(~plain, cells[~plain].str.translate(_PLAIN_FORMS))
+    cells = map_non_ascii(cells, lambda cell: cell.translate(_PLAIN_FORMS))
     # A unit or a currency can go only if it is the same throughout: 5 kW and 5 MW differ.
     unit = ""
     if affix := re.fullmatch(rf"[-+(]*([$€£¥] ?).*|.*\d({_UNIT})", cells[probe.index[len(probe) // 2]]):
@@ -130,12 +129,12 @@ def _read(cells: pd.Series) -> _Reading | None:
         cells, unit = (
             (bare, unit) if ((bare != cells) & cells.notna()).sum() > len(present) / 2 else (cells, "")
         )
-    if cells.str.endswith((")", "-")).any():
+    if cells.str.endswith((")", "-"), na=False).any():
         cells = cells.str.replace(r"^\(([\d.,' ]+)\)$|^([\d.,' ]+)-$", r"-\1\2", regex=True)
 
-    fits = {mark: cells.str.fullmatch(_pattern(mark)) for mark in _MARKS}
+    fits = {mark: matches(cells, _pattern(mark)) for mark in _MARKS}
     words = cells[cells.notna() & ~fits["."] & ~fits[","]]
-    lists = words.str.fullmatch(r"\d+(?:[,;|] ?\d+)+").sum()  # such as the labels '2,7,11'
+    lists = matches(words, r"\d+(?:[,;|] ?\d+)+").sum()  # such as the labels '2,7,11'
     if len(words) > max(1, len(present) / 4) or len(words) >= len(present) - len(words) or lists > 1:
         return None
     return _Reading(cells, fits, unit)

@@ -1,6 +1,7 @@
 """The one reader of users' tables."""
 
 import os
+import unicodedata
 import warnings
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -9,7 +10,7 @@ import pandas as pd
 import pyarrow as pa
 
 from backthrough.tables.codes import mask_codes, split_missing
-from backthrough.tables.columns import as_text, is_text
+from backthrough.tables.columns import TEXT, as_text, is_text, map_non_ascii
 from backthrough.tables.files.decoding import decode
 from backthrough.tables.files.opening import open_table
 from backthrough.tables.files.unpacking import read_bytes
@@ -56,6 +57,8 @@ def read_table(
     convert_dates(table, [name for name in table.frame.columns if name not in kept], dates)
     if repairs := [note for note in table.notes if isinstance(note, Repair)]:
         warnings.warn(f"{table.name}: {' '.join(repairs)}", stacklevel=2)
+    for name in [name for name, column in table.frame.items() if is_text(column)]:
+        table.frame[name] = table.frame[name].astype(pd.Series([""]).dtype)  # as this pandas holds text
     table.frame.attrs["notes"] = list(map(str, table.notes))
     return table.frame
 
@@ -87,10 +90,9 @@ def load_with_codes(
     for name in frame.columns:
         column = frame[name]
         if name in verbatim and column.dtype != object and not is_text(column):
-            column = column.map(as_text, na_action="ignore").astype("str").fillna("")
+            column = column.map(as_text, na_action="ignore").astype(TEXT).fillna("")
         if is_text(column):
-            if not (plain := column.str.isascii()).all():
-                column = column.mask(~plain, column[~plain].str.normalize("NFC"))
+            column = map_non_ascii(column, lambda cell: unicodedata.normalize("NFC", cell))
             frame[name] = column if name in verbatim else column.mask(column.isin(["", *words]))
     pa.default_memory_pool().release_unused()
     size = f"{counted(len(frame), 'row')} and {counted(frame.shape[1], 'column')}"

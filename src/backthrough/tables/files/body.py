@@ -5,12 +5,11 @@ from collections.abc import Sequence
 
 import numpy as np
 import pandas as pd
-import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from backthrough.errors import InputError
-from backthrough.tables.columns import Integers
+from backthrough.tables.columns import TEXT, Integers, as_mask
 from backthrough.tables.files.cells import Cells
 from backthrough.tables.files.header import Header, find_header, kind_of
 from backthrough.tables.limits import check_shape
@@ -75,17 +74,17 @@ class _Body:
     def drop_interruptions(self) -> None:
         """Drop comments, and the header where it comes again in files that were joined."""
         first = self.cells.column(0, self.rows)
-        comment = _mask(pc.starts_with(first, "#"))
+        comment = as_mask(pc.starts_with(first, "#"))
         if self.kinds[0] not in ("number", "date"):  # a text may start with '#'
             comment &= self.measured & (self.cells.extents[self.rows] == 1) & (len(self.names) > 1)
         elif comment.any():
-            comment &= ~_mask(pc.match_substring_regex(first, r"^#(N/A|[A-Z/0]+[!?]|#+)$"))
+            comment &= ~as_mask(pc.match_substring_regex(first, r"^#(N/A|[A-Z/0]+[!?]|#+)$"))
         repeated = np.zeros(len(self.rows), bool)
         if len(self.names) > 1 or self.measured:
             for row in map(self.cells.row, range(max(self.header.row, 0), self.header.body)):
                 same = np.arange(len(self.rows) if any(row) else 0)
                 for column, cell in enumerate(row):
-                    same = same[_mask(pc.equal(self.cells.column(column, self.rows[same]), cell))]
+                    same = same[as_mask(pc.equal(self.cells.column(column, self.rows[same]), cell))]
                 repeated[same] = True
         self._drop(comment | repeated, "of comments or repeated column names")
 
@@ -130,7 +129,7 @@ class _Body:
                 column = cells.column(index, rows)
                 if name or pc.max(pc.binary_length(column)).as_py():
                     real.append(name)
-                    columns.append(pd.array(column, dtype="str"))
+                    columns.append(pd.array(column, dtype=TEXT))
         frame = pd.DataFrame(dict(zip(unique_names(real, self.notes), columns, strict=True)), copy=False)
         ordinals = rows - np.searchsorted(void, rows) - rows[0]
         return Table(frame, self.name, self.notes, cells.lines[rows], self.word, ordinals)
@@ -182,7 +181,3 @@ class _Body:
             place = f"{'first ' * (count > 1)}at {self.word} {self.cells.lines[self.rows[unwanted.argmax()]]}"
             self.notes.append(kind(f"Dropped {counted(count, self.word)} {why}, {place}."))
             self.rows = self.rows[~unwanted]
-
-
-def _mask(flags: pa.Array) -> NDArray[np.bool_]:
-    return np.array(flags.to_numpy(zero_copy_only=False), dtype=bool)

@@ -9,7 +9,7 @@ import pyarrow.parquet as pq
 
 from backthrough.errors import InputError
 from backthrough.extras import how_to_install
-from backthrough.tables.columns import as_text
+from backthrough.tables.columns import TEXT, as_text
 from backthrough.tables.limits import check_bytes, check_shape
 from backthrough.tables.lookup import unique_names
 from backthrough.tables.table import Table
@@ -79,4 +79,4 @@ def _plain(column: pd.Series) -> pd.Series:
         if any(isinstance(cell, list | tuple | set | dict | np.ndarray) for cell in column):
             return column
         column = column.map(as_text, na_action="ignore")
-    return column.astype("str").fillna("").str.strip()
+    return column.astype(TEXT).fillna("").str.strip()

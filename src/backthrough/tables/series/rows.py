@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 
 from backthrough.errors import InputError
-from backthrough.tables.columns import Integers
+from backthrough.tables.columns import TEXT, Integers
 from backthrough.tables.notes import counted, listed, quoted
 from backthrough.tables.table import Table
 from backthrough.tables.times.timeline import Timeline
@@ -17,13 +17,13 @@ def series_keys(table: Table, key: str | None) -> tuple[Integers, list[str] | No
     """Each row's series (-1 for none), and their names in natural order: H2 before H10."""
     if key is None:
         return np.zeros(len(table.frame), np.int64), None
-    column = table.frame[key].astype("str").fillna("")
+    column = table.frame[key].astype(TEXT).fillna("")
 
     def natural(name: str) -> tuple[list[str], str]:
         return [part.zfill(20) if part.isdecimal() else part for part in re.split(r"(\d+)", name)], name
 
     ids = sorted(set(column.unique()) - {""}, key=natural)
-    keys = pd.Index(ids, dtype="str").get_indexer(pd.Index(column)).astype(np.int64)
+    keys = pd.Index(ids, dtype=TEXT).get_indexer(pd.Index(column)).astype(np.int64)
     if not ids:
         raise InputError(f"Column {quoted(key)} (--id) is empty.")
     if count := int((keys < 0).sum()):

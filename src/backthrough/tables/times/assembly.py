@@ -71,8 +71,11 @@ def _calendar_days(numbers: dict[str, np.ndarray]) -> Integers:
     year = numbers["year"]
     year = np.where(year < 100, year + np.where(year >= 69, 1900, 2000), year)
     month = numbers.get("month", 3 * numbers.get("quarter", 1) - 2)
-    fields = pd.DataFrame({"year": year, "month": month, "day": numbers.get("day", 1)})
+    # pandas 2 knows only the years 1678 to 2261, but the calendar repeats every 400 years.
+    cycles = np.where((year >= 1000) & (year < 1e4), (year - 1800) // 400, np.nan)
+    fields = pd.DataFrame({"year": year - 400 * cycles, "month": month, "day": numbers.get("day", 1)})
     days = pd.to_datetime(fields.where(fields.abs() < 1e4), errors="coerce")
     if "day of year" in numbers:
         days += pd.to_timedelta(np.clip(numbers["day of year"], 0, 367) - 1, "D")
-    return np.asarray(days.where(days.dt.year == year), "M8[us]").view(np.int64)
+    within_cycle = np.asarray(days.where(days.dt.year == fields["year"]), "M8[us]").view(np.int64)
+    return added(within_cycle, scaled(cycles, 146_097 * DAY))

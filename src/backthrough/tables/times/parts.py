@@ -169,7 +169,9 @@ def _has_time_of_day(column: pd.Series) -> bool:
         return bool((column.dropna() != column.dropna().dt.normalize()).any())
     if column.dtype.kind in "iuf":
         return bool(column.max() > 1e8 or (column.dropna() % 1).any())
-    return bool(column.str.contains(":").any() and not column.dropna().str.endswith(" 00:00:00").all())
+    return bool(
+        column.str.contains(":", na=False).any() and not column.dropna().str.endswith(" 00:00:00").all()
+    )
 
 
 def _hour_form(column: pd.Series) -> str:

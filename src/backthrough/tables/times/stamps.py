@@ -118,7 +118,9 @@ def _typed(column: pd.Series) -> Stamps:
     if column.dt.tz is None:
         return Stamps(wall)
     utc = column.dt.tz_convert(None).to_numpy("M8[us]").view(np.int64)
-    return Stamps(wall, wall - utc, zone=getattr(column.dt.tz, "key", None))
+    # The zone's name is `key` in zoneinfo, and `zone` in pytz, which pandas 2 uses.
+    name = getattr(column.dt.tz, "key", None) or getattr(column.dt.tz, "zone", None)
+    return Stamps(wall, wall - utc, zone=name)
 
 
 def _formatted(column: pd.Series, form: str) -> Stamps:
