@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from backthrough.compare import compare_events, compare_series, compare_text, compare_trees
     from backthrough.engine import reference
     from backthrough.errors import InputError
+    from backthrough.explanation import explain
     from backthrough.flow import gradient_flow
     from backthrough.nn.conformance import check_cell
     from backthrough.nn.dropin import accelerate
@@ -32,6 +33,7 @@ __all__ = [
     "compare_series",
     "compare_text",
     "compare_trees",
+    "explain",
     "gradient_flow",
     "initialise",
     "load",
@@ -51,6 +53,7 @@ _HOMES = {
     "compare_series": "compare",
     "compare_text": "compare",
     "compare_trees": "compare",
+    "explain": "explanation",
     "gradient_flow": "flow",
     "initialise": "training.initialisation",
     "load": "runs",

@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+import warnings
 
 import pytest
 import torch
@@ -9,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from layer_checks import assert_close, launches, random_state, results_and_gradients, twins
 from torch import nn
-from torch.nn.utils import parametrizations, prune
+from torch.nn.utils import parametrizations, parametrize, prune
 from torch.nn.utils.rnn import pack_sequence
 
 import backthrough as bt
@@ -158,3 +159,82 @@ def test_accelerate_keeps_the_parameters_and_leaves_subclasses():
     with launches() as calls:
         assert_close(model[0](x), expected)
     assert calls.call_count == 1
+
+
+def by_attribute(layer, weight):
+    object.__setattr__(layer, "weight_hh_l0", weight)
+
+
+def by_list(layer, weight):
+    layer._flat_weights[1] = weight
+
+
+def by_new_list(layer, weight):
+    layer._flat_weights = [layer.weight_ih_l0, weight, *layer._flat_weights[2:]]
+
+
+def by_dictionary(layer, weight):
+    layer._parameters["weight_hh_l0"] = weight
+
+
+@pytest.mark.parametrize("put", [by_attribute, by_list, by_new_list, by_dictionary])
+def test_a_weight_counts_however_it_was_put_in(put):
+    pair, x = twins("LSTM", 8, 4), torch.randn(5, 3, 8)
+    weight, found = torch.randn(16, 4, requires_grad=True), []
+    for layer in pair:
+        layer(x)
+        put(layer, weight)
+        with launches() as calls:
+            output = layer(x)[0]
+        assert calls.call_count == (layer is pair[0])
+        found.append([output, *torch.autograd.grad(output.sum(), weight)])
+    assert_close(*found)
+    assert len(bt.gradient_flow(pair[0], x).summary()) == 1  # Its replay would refuse any other weight.
+
+
+def test_accelerate_converts_a_parametrised_layer_and_not_its_copy():
+    layer, x = parametrizations.weight_norm(nn.GRU(8, 4), "weight_hh_l0"), torch.randn(5, 3, 8)
+    twin = copy.deepcopy(layer)
+    bt.accelerate(layer)
+    with launches() as calls:
+        assert_close(results_and_gradients(layer, x), results_and_gradients(twin, x))
+    assert calls.call_count == 2
+    assert not isinstance(bt.accelerate(copy.deepcopy(layer), enabled=False), bt.nn.GRU)
+    assert type(parametrize.remove_parametrizations(layer, "weight_hh_l0")) is bt.nn.GRU
+
+
+class Tagger(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.lstm, self.head = nn.LSTM(8, 4), nn.Linear(4, 2)
+
+    def forward(self, x):
+        return self.head(self.lstm(x)[0])
+
+
+def test_fx_keeps_the_layer_whole_and_runs_its_hooks_once():
+    model, x = bt.accelerate(Tagger()), torch.randn(5, 3, 8)
+    model.lstm.register_forward_pre_hook(lambda _, args: (2 * args[0],))
+    traced = torch.fx.symbolic_trace(model)
+    assert [node.target for node in traced.graph.nodes if node.op == "call_module"] == ["lstm", "head"]
+    with launches() as calls:
+        assert_close(traced(x), model(x))
+    assert calls.call_count == 2
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore:torch.quantize_per_tensor")
+def test_quantisation_names_the_way_back_and_then_works():
+    if torch.backends.quantized.engine not in torch.backends.quantized.supported_engines:
+        pytest.skip("This build of PyTorch has no default quantisation engine.")
+    model = bt.accelerate(nn.ModuleList([nn.LSTM(8, 4)]))
+    with pytest.warns(UserWarning, match="enabled=False"):
+        torch.ao.quantization.quantize_dynamic(model)
+    quantised = torch.ao.quantization.quantize_dynamic(bt.accelerate(model, enabled=False))
+    assert isinstance(quantised[0], torch.ao.nn.quantized.dynamic.LSTM)
+
+
+def test_accelerate_warns_only_when_nothing_ends_up_on_the_kernels():
+    with pytest.warns(UserWarning, match="converted nothing"):
+        bt.accelerate(nn.LSTMCell(8, 4))
+    with warnings.catch_warnings(action="error"):
+        bt.accelerate(bt.accelerate(Tagger()))

@@ -1,24 +1,28 @@
 """`torch.nn`'s recurrent layers on the fused kernels. Whatever those do not serve goes to PyTorch's own code."""
 
 import copy
+import warnings
 from collections.abc import Sequence
 from functools import cache
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
+from torch.fx import Proxy
+from torch.nn.utils.parametrize import is_parametrized, type_before_parametrizations
 from torch.nn.utils.rnn import PackedSequence
 
 from backthrough import cells
 from backthrough.engine.fused import obstacle, outside_dynamo, run_fused
 from backthrough.engine.launch import Kernels
 from backthrough.engine.plans import Plan, inspect
+from backthrough.errors import InputError
 from backthrough.nn.stack import Sequences, run_stack
 from backthrough.nn.stepping import Results, find_plan
 
 Model = TypeVar("Model", bound=nn.Module)
 
-_TORCH_NAMES = {
+TORCH_NAMES = {
     "from_x.weight": "weight_ih",
     "from_h.weight": "weight_hh",
     "from_x.bias": "bias_ih",
@@ -40,7 +44,15 @@ def blank_cell(mode: str, input_size: int, hidden_size: int, bias: bool, proj_si
 def torch_name(name: str, layer: nn.RNNBase, index: int) -> str:
     """What `layer` calls a weight of its cell number `index`."""
     depth, reverse = divmod(index, 2 if layer.bidirectional else 1)
-    return f"{_TORCH_NAMES[name]}_l{depth}{'_reverse' * reverse}"
+    return f"{TORCH_NAMES[name]}_l{depth}{'_reverse' if reverse else ''}"
+
+
+def current_weights(layer: nn.RNNBase) -> list[Any]:
+    """List the weights that PyTorch's own `forward` would use now, however they were put there."""
+    if is_parametrized(layer):  # Kept in the list, computed weights would stop the layer from being copied.
+        return [getattr(layer, name) for name in layer._flat_weights_names]
+    layer._update_flat_weights()
+    return layer._flat_weights
 
 
 @cache
@@ -52,7 +64,7 @@ def _plan(*shape: Any) -> tuple[Kernels, list[int]]:
     plan = find_plan(cell, tensors, facts)
     assert isinstance(plan, Plan), plan
     names = {id(weight): name for name, weight in cell.named_parameters()}
-    order = [name for name in _TORCH_NAMES if name in names.values()]
+    order = [name for name in TORCH_NAMES if name in names.values()]
     return plan.kernels, [order.index(names[id(weight)]) for weight in plan.prologue(tensors)]
 
 
@@ -62,10 +74,12 @@ def _try_fused(layer: nn.RNNBase, given: Any, state: Any) -> tuple[Any, Any] | N
     widths = [layer.proj_size or layer.hidden_size, layer.hidden_size][: 2 if layer.mode == "LSTM" else 1]
     states = () if state is None else state if layer.mode == "LSTM" else (state,)
     data = given.data if isinstance(given, PackedSequence) else given
-    # Pruned and parametrised weights are not in `_parameters`, which is quicker to ask.
-    own: dict[str, Any] = layer._parameters
-    weights = [own[name] if name in own else getattr(layer, name) for name in layer._flat_weights_names]
-    if obstacle([data, *states, *weights]) or data.dim() not in (2, 3):
+    if not all(isinstance(each, Tensor) for each in (data, *states)):
+        return None
+    if obstacle([data, *states]) or data.dim() not in (2, 3):
+        return None
+    weights = current_weights(layer)
+    if not all(isinstance(weight, Tensor) for weight in weights) or obstacle(weights):
         return None
     sequences, directions = Sequences(given, layer.batch_first), 2 if layer.bidirectional else 1
     if data.shape[-1] != layer.input_size or not data.numel():
@@ -89,6 +103,24 @@ class _Fused(nn.RNNBase):
         fused = None if torch.compiler.is_exporting() else _try_fused(self, input, hx)
         return fused or super().forward(input, hx)
 
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        """`torch.fx` gets one node for the layer, as it does for PyTorch's own."""
+        given = args[0] if args else kwargs.get("input")
+        given = given.data if isinstance(given, PackedSequence) else given
+        if isinstance(given, Proxy):
+            tracer: Any = given.tracer
+            return tracer.create_proxy("call_module", tracer.path_of_module(self), args, kwargs)
+        return super().__call__(*args, **kwargs)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "qconfig":  # Quantisation sets this on every module, and then picks by exact class.
+            warnings.warn(
+                f"PyTorch's quantisation leaves a backthrough.nn.{self.mode.partition('_')[0]} as it is. To "
+                "quantise it too, first call backthrough.accelerate(model, enabled=False).",
+                stacklevel=2,
+            )
+        super().__setattr__(name, value)
+
     def __prepare_scriptable__(self) -> nn.RNNBase:
         """TorchScript gets PyTorch's own layer, on the same weights."""
         plain = copy.copy(self)
@@ -111,13 +143,42 @@ class GRU(_Fused, nn.GRU):
 _REPLACEMENTS: dict[type[Any], type[_Fused]] = {nn.RNN: RNN, nn.LSTM: LSTM, nn.GRU: GRU}
 
 
-def accelerate(model: Model) -> Model:
+def accelerate(model: Model, *, enabled: bool = True) -> Model:
     """Put each `torch.nn.RNN`, `LSTM` and `GRU` in `model` on the fused kernels, in place, and return `model`.
 
-    Parameters and hooks stay the same objects, so an existing optimiser keeps working. Subclasses of those
-    layers may compute something else, and are left alone.
+    Parameters, parametrisations and hooks stay the same objects, so an existing optimiser keeps working.
+    Subclasses of those layers may compute something else, and are left alone. `enabled=False` is the way
+    back: it turns each `backthrough.nn.RNN`, `LSTM` and `GRU` into PyTorch's own.
     """
+    if not isinstance(model, nn.Module):
+        raise InputError(f"The model must be a torch.nn.Module, not {type(model).__name__}.")
+    swaps: dict[Any, Any] = (
+        _REPLACEMENTS if enabled else {ours: theirs for theirs, ours in _REPLACEMENTS.items()}
+    )
     for module in model.modules():
-        if type(module) in _REPLACEMENTS:
-            module.__class__ = _REPLACEMENTS[type(module)]
+        kind = type_before_parametrizations(module)
+        if kind is type(module) and kind in swaps:
+            module.__class__ = swaps[kind]
+        elif kind in swaps:
+            # PyTorch made this class for the parametrised weights. Copies share it, so it must not change.
+            module.__class__ = type(type(module).__name__, (swaps[kind],), dict(vars(type(module))))
+    if enabled and not any(isinstance(module, _Fused) for module in model.modules()):
+        warnings.warn(
+            f"accelerate converted nothing: {type(model).__name__} holds no plain torch.nn.RNN, LSTM or GRU. "
+            "backthrough.explain(model) says how each of its recurrent layers runs.",
+            stacklevel=2,
+        )
     return model
+
+
+def explain_layer(layer: nn.RNNBase) -> str:
+    """Say whether a call of a `torch.nn` layer would now run on the fused kernels and, if not, why."""
+    if not isinstance(layer, _Fused):
+        if type_before_parametrizations(layer) in _REPLACEMENTS:
+            return "PyTorch's own code: backthrough.accelerate has not converted it."
+        return (
+            "Its own code: a subclass may compute something else, so backthrough.accelerate leaves it alone."
+        )
+    if cause := obstacle([weight for weight in current_weights(layer) if weight is not None]):
+        return f"PyTorch's own code: {cause}."
+    return _plan(layer.mode, layer.input_size, layer.hidden_size, layer.bias, layer.proj_size)[0].describe()
