@@ -74,11 +74,11 @@ class Unused(Classifier):
         return self.words(tokens)
 
 
-class Stepwise(Classifier):
+class Detached(Classifier):
     def forward(self, tokens):
         state = None
         for word in self.words(tokens).split(1, 1):
-            _, state = self.layer(word, state)
+            state = self.layer(word, state)[1].detach()
         return state
 
 
@@ -90,7 +90,7 @@ class Stepwise(Classifier):
         (lambda: Classifier(Doubled(3, 4, batch_first=True)), "'layer' gave other results than a replay"),
         (lambda: Classifier(OutputOnly(3, 4, batch_first=True)), "cannot be replayed"),
         (Unused, "never called"),
-        (Stepwise, "one step at a time"),
+        (Detached, "6 of its calls form no loop"),
     ],
 )
 def test_a_model_that_cannot_be_measured_is_refused(model, message):
@@ -119,3 +119,23 @@ def test_chaos_is_measured_but_hides_no_mismatch():
     layer.register_forward_hook(lambda _, __, result: (1.01 * result[0], result[1]))
     with pytest.raises(bt.InputError, match="replay"):
         bt.gradient_flow(layer, x)
+
+
+def precisions():
+    cudnn = torch.backends.cudnn
+    return [cudnn.allow_tf32, cudnn.rnn.fp32_precision, torch.backends.cuda.matmul.fp32_precision]
+
+
+def test_the_model_runs_without_tf32_and_the_settings_come_back():
+    class OnCudnn(nn.LSTM):
+        """Rounds its input to ten bits, as cuDNN does when it may."""
+
+        def forward(self, x):
+            if torch.backends.cudnn.allow_tf32 or torch.backends.cudnn.rnn.fp32_precision == "tf32":
+                x = x.half().float()
+            return super().forward(x)
+
+    before = precisions()
+    assert before[0]
+    assert len(bt.gradient_flow(OnCudnn(3, 8), 30 * torch.randn(20, 4, 3)).summary()) == 1
+    assert precisions() == before

@@ -102,3 +102,49 @@ def test_a_computed_weight_is_refused_and_not_skipped():
     layer = nn.utils.parametrizations.weight_norm(nn.GRU(3, 5), "weight_hh_l0")
     with pytest.raises(bt.InputError, match="computed from others"):
         initialise(layer, "orthogonal")
+
+
+class Leaky(bt.Cell):
+    """Has neither a gate nor a recurrent matrix."""
+
+    def __init__(self, input_size, hidden_size):
+        super().__init__(input_size, hidden_size)
+        self.from_x = nn.Linear(input_size, hidden_size)
+
+    def forward(self, x, h):
+        return 0.5 * h + self.from_x(x)
+
+
+class Unmarked(Joined):
+    def gate(self, name, value):
+        return value
+
+
+@pytest.mark.parametrize(
+    ("cell", "scheme", "message", "changes"),
+    [
+        (Leaky, "chrono", "no gate marked.*It is unchanged", False),
+        (Leaky, "orthogonal", "no recurrent matrix.*It is unchanged", False),
+        (Unmarked, "forget-bias", "no gate marked.*orthogonal instead", True),
+    ],
+)
+def test_a_scheme_that_does_not_apply_says_so(cell, scheme, message, changes):
+    layer = bt.nn.Recurrent(cell, 3, 5)
+    before = copy.deepcopy(layer.state_dict())
+    with pytest.warns(UserWarning, match=message):
+        initialise(layer, scheme, steps=50)
+    assert bool(changed(layer, before)) == changes
+
+
+def test_a_refusal_leaves_every_layer_as_it_was():
+    model = nn.ModuleDict({"first": nn.GRU(3, 5), "second": nn.GRU(3, 5, bias=False)})
+    before = copy.deepcopy(model.state_dict())
+    with pytest.raises(bt.InputError, match="second cannot be initialised"):
+        initialise(model, "chrono", steps=50)
+    assert not changed(model, before)
+
+
+def test_pytorchs_cells_are_served():
+    cell = nn.LSTMCell(3, 5)
+    initialise(cell, "forget-bias")
+    assert_close((cell.bias_ih + cell.bias_hh)[5:10], torch.ones(5))

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 import numpy as np
 
 from backthrough.flow.curves import decay, reach
-from backthrough.flow.records import input_lags, length_flag, measured, part_of_window, sizes, span
+from backthrough.flow.records import input_lags, length_flag, measured, part_of_window, sizes, span, takes
 from backthrough.flow.watch import Record
 
 SAME = 0.01  # errors within this share of each other count as the same
@@ -58,7 +58,7 @@ def _stability(cells: Mapping[str, Record], diverged: Sequence[str], init: str, 
         yield f"Training diverged for {', '.join(diverged)}. Try a lower `--learning-rate`, and {tighter}."
     for cell, record in cells.items():
         if _verdict(record) == "explodes":
-            also = " and `--init orthogonal`" if init == "default" else ""
+            also = " and `--init orthogonal`" if init == "default" and takes(record, "orthogonal") else ""
             yield (
                 f"The gradient of {cell} explodes: it grows by {record['after']['state']['log10'][-1]:.1f} "
                 f"orders of magnitude across {span(record, record['length'])}. Try {tighter}{also}."
@@ -112,14 +112,14 @@ def _vanishing(cell: str, cells: Mapping[str, Record], furthest: int, init: str)
         f"The gradient of {cell} dies long before the window ends: it is under 1% of its peak beyond "
         f"{part_of_window(record, furthest)}"
     )
-    gated = [name for name, other in cells.items() if other["gates"]]
-    if init == "chrono" and record["gates"]:
+    gated = [name for name, other in cells.items() if takes(other, "chrono")]
+    if init == "chrono" and cell in gated:
         yield f"{finding}. It did so from a start with long memory, so it found no use for older inputs."
     elif init == "chrono" and gated:
         yield f"{finding}. It still did best against gated cells that started with long memory."
     else:
         remedy = "`--init chrono`" if gated else "`--cells gru,lstm --init chrono`"
-        starts = "starts" if record["gates"] else "starts the gated cells"
+        starts = "starts" if cell in gated else "starts the gated cells"
         yield f"{finding}. If older inputs should matter, try {remedy}, which {starts} with long memory."
 
 

@@ -1,58 +1,60 @@
 """Run a model once, and keep what each of its recurrent layers was given and gave back."""
 
 import random
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from copy import deepcopy
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.nn.utils.rnn import PackedSequence, pad_packed_sequence
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence, pad_packed_sequence
 
 from backthrough.cells import Cell
 from backthrough.errors import InputError
-from backthrough.nn.inspection import Layer, cells_of, recurrent_layers
+from backthrough.nn.inspection import STEPPERS, Layer, cells_of, recurrent_layers
+from backthrough.nn.recurrent import Recurrent
 
 _Sequence = Tensor | PackedSequence
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Call:
-    """One call of a recurrent layer. The model's graph is cut here: it goes on from `leaves`."""
+    """One call of a recurrent layer. The model's graph is cut here: it goes on from `output` and `final`."""
 
-    name: str
+    name: str  # of the layer in the model
     cells: list[Cell]  # float64 copies, level by level and forward before reverse
     directions: int
-    batch_first: bool
     x: Tensor  # (T, B, I), still part of the model's graph
     initial: Tensor  # (cells, B, D) with the states side by side, likewise
     lengths: Tensor
-    leaves: list[Tensor]  # the output and each last state, laid out as the layer gave them
-    packing: PackedSequence | None
-
-    def arrange(self, tensors: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
-        """`leaves` or their gradients as a (T, B, H·directions) output and a (cells, B, D) state."""
-        output = tensors[0] if self.packing is None else self.packing._replace(data=tensors[0])
-        return precise(_time_major(output, self.batch_first)), precise(_side_by_side(tensors[1:]))
+    output: Tensor  # (T, B, H·directions), a leaf
+    final: Tensor  # (cells, B, D), a leaf
 
 
 def precise(tensor: Tensor) -> Tensor:
-    """A tensor as the replay works with it."""
+    """Convert a tensor to what the replay works with."""
     return tensor.detach().to("cpu", torch.float64)
+
+
+def describe(name: str) -> str:
+    """Name a layer at the start of a sentence."""
+    return f"The layer {name!r}" if name else "The layer"
 
 
 @contextmanager
 def undisturbed(model: nn.Module) -> Iterator[None]:
-    """Evaluation mode with gradients on. Modes and random state are put back afterwards."""
+    """Evaluate with gradients on and in full precision. Modes and random state are put back afterwards."""
     modes = {module: module.training for module in model.modules()}
     gpus = {weight.device for weight in model.parameters() if weight.is_cuda}
     with ExitStack() as stack:
         stack.enter_context(torch.inference_mode(False))
         stack.enter_context(torch.enable_grad())
+        stack.enter_context(_full_precision())
+        stack.enter_context(sdpa_kernel(SDPBackend.MATH))  # The fused forms have no second derivative.
         stack.enter_context(torch.random.fork_rng(gpus, device_type="cuda"))
         stack.callback(random.setstate, random.getstate())
         stack.callback(np.random.set_state, np.random.get_state())
@@ -64,37 +66,85 @@ def undisturbed(model: nn.Module) -> Iterator[None]:
                 module.training = training
 
 
+@contextmanager
+def _full_precision() -> Iterator[None]:
+    """Turn off TF32, which is cuDNN's default, and bfloat16 products. Their errors would fail the replay."""
+    backends: Any = torch.backends
+    cudnn, onednn = backends.cudnn, backends.mkldnn
+    switches = [cudnn.rnn, cudnn.conv, backends.cuda.matmul, onednn.rnn, onednn.matmul]
+    with ExitStack() as stack:
+        for switch in switches:
+            stack.callback(setattr, switch, "fp32_precision", switch.fp32_precision)
+        # The older switch must agree with the newer ones. It cannot be read once a program has mixed them.
+        with suppress(RuntimeError):
+            stack.callback(setattr, cudnn, "allow_tf32", cudnn.allow_tf32)
+            cudnn.allow_tf32 = False
+        for switch in switches:
+            switch.fp32_precision = "ieee"
+        yield
+
+
 def capture(model: nn.Module, inputs: Sequence[Any]) -> tuple[Any, list[Call]]:
-    """The model's output, and the calls of its recurrent layers in the order in which they ran."""
+    """Return the model's output, and the calls of its recurrent layers in the order in which they ran."""
     calls: list[Call] = []
-    counts: dict[str, int] = {}
-
-    def record(name: str, layer: Layer, args: Any, kwargs: Any, result: Any) -> Any:
-        counts[name] = counts.get(name, 0) + 1
-        label = name if counts[name] == 1 else f"{name}#{counts[name]}"
-        call, result = _cut(label, layer, args, kwargs, result)
-        calls.append(call)
-        return result
-
     layers = recurrent_layers(model)
     with ExitStack() as hooks:
         for name, layer in layers.items():
-            hooks.enter_context(layer.register_forward_hook(partial(record, name), with_kwargs=True))
+            hooks.enter_context(layer.register_forward_hook(_recorder(name, layer, calls), with_kwargs=True))
+            if isinstance(layer, Recurrent) and not layer.bidirectional:
+                hooks.enter_context(_steps_as_calls(layer))
         output = model(*(x.clone() if isinstance(x, Tensor) and x.is_inference() else x for x in inputs))
     if not calls:
         raise InputError(
             f"The model never called its recurrent layers ({', '.join(layers)}) on these inputs. "
             "A layer is seen when it is called as `layer(x)`, and not as `layer.forward(x)`."
         )
-    if len(calls) > 1 and all(len(call.x) == 1 for call in calls):
-        raise InputError(
-            "The model calls its recurrent layers one step at a time, so no call holds a sequence. "
-            "Measure the layer itself on the whole sequence: gradient_flow(layer, x)."
-        )
     return output, calls
 
 
-def _cut(name: str, layer: Layer, args: Any, kwargs: Any, result: Any) -> tuple[Call, Any]:
+@contextmanager
+def _steps_as_calls(layer: Recurrent) -> Iterator[None]:
+    """`layer.step` runs no hooks, so for now it calls the layer on a sequence of one step."""
+
+    def step(x: Tensor, state: Any = None) -> tuple[Tensor, Any]:
+        time = 1 if layer.batch_first and x.dim() == 2 else 0
+        output, state = layer(x.unsqueeze(time), state)
+        return output.squeeze(time), state
+
+    vars(layer)["step"] = step
+    try:
+        yield
+    finally:
+        del vars(layer)["step"]
+
+
+def _recorder(name: str, layer: Layer, calls: list[Call]) -> Callable[..., Any]:
+    """Make the forward hook that adds each call of `layer` to `calls`."""
+    cells: list[Cell] = []
+
+    def record(module: nn.Module, args: Any, kwargs: Any, result: Any) -> Any:
+        nonlocal cells
+        if module is not layer:  # A copy of a cell takes the hook along.
+            return None
+        own = cells_of(layer)
+        if not (cells and all(map(_same_weights, cells, own))):
+            cells = [deepcopy(cell).to("cpu", torch.float64).requires_grad_(False) for cell in own]
+        cut = _cut_step if isinstance(layer, STEPPERS) else _cut_sequence
+        call, result = cut(name, layer, cells, args, kwargs, result)
+        calls.append(call)
+        return result
+
+    return record
+
+
+def _same_weights(copied: Cell, cell: Cell) -> bool:
+    pairs = zip(copied.state_dict().values(), cell.state_dict().values(), strict=True)
+    return all(torch.equal(theirs, ours.to(theirs)) for theirs, ours in pairs)
+
+
+def _cut_sequence(
+    name: str, layer: Any, cells: list[Cell], args: Any, kwargs: Any, result: Any
+) -> tuple[Call, Any]:
     given = dict(zip(("x", "state", "lengths"), args, strict=False)) | kwargs
     x, state = given.get("x", given.get("input")), given.get("state", given.get("hx"))
     output, final = result if isinstance(result, tuple) and len(result) == 2 else (None, None)
@@ -102,38 +152,52 @@ def _cut(name: str, layer: Layer, args: Any, kwargs: Any, result: Any) -> tuple[
         raise InputError(
             f"{describe(name)} does not take a sequence and return (output, state), so it cannot be replayed."
         )
-    packing = output if isinstance(output, PackedSequence) else None
-    tensors = [output.data if isinstance(output, PackedSequence) else output, *_as_list(final)]
-    leaves = [tensor.detach().clone().requires_grad_() for tensor in tensors]
-
     sequence = _time_major(x, layer.batch_first).clone()
-    initial = torch.zeros_like(_side_by_side(leaves[1:])) if state is None else _side_by_side(_as_list(state))
     lengths = pad_packed_sequence(x)[1] if isinstance(x, PackedSequence) else given.get("lengths")
     lengths = torch.as_tensor([len(sequence)] * sequence.shape[1] if lengths is None else lengths)
     if not lengths.any():
         raise InputError(f"{describe(name)} was given no steps to measure.")
-    cells = [deepcopy(cell).to("cpu", torch.float64).requires_grad_(False) for cell in cells_of(layer)]
+    last = _leaf(_side_by_side(final, len(cells)))
     call = Call(
         name=name,
         cells=cells,
         directions=1 + layer.bidirectional,
-        batch_first=layer.batch_first,
         x=sequence,
-        initial=initial,
+        initial=torch.zeros_like(last) if state is None else _side_by_side(state, len(cells)),
         lengths=lengths.reshape(-1).to("cpu", torch.int64, copy=True),
-        leaves=leaves,
-        packing=packing,
+        output=_leaf(_time_major(output, layer.batch_first)),
+        final=last,
     )
-    output, *states = (leaf.clone() for leaf in leaves)  # the model may go on in place
-    return call, (
-        output if packing is None else packing._replace(data=output),
-        states[0] if isinstance(final, Tensor) else tuple(states),
-    )
+    return call, (_output_like(output, call.output, layer.batch_first), _states_like(final, last))
 
 
-def describe(name: str) -> str:
-    """A call's name at the start of a sentence."""
-    return f"The layer {name!r}" if name else "The layer"
+def _cut_step(
+    name: str, layer: Any, cells: list[Cell], args: Any, kwargs: Any, result: Any
+) -> tuple[Call, Any]:
+    """A cell's call counts as a sequence of one step."""
+    arguments: list[Any] = [*args, *kwargs.values()]
+    x, *given = arguments
+    states = [part for state in given if state is not None for part in _as_list(state)]
+    if not (isinstance(x, Tensor) and isinstance(result, Tensor | tuple | list)):
+        raise InputError(
+            f"{describe(name)} does not take an input and return a state, so it cannot be replayed."
+        )
+    last = _leaf(_side_by_side(result, 1))
+    call = Call(
+        name=name,
+        cells=cells,
+        directions=1,
+        x=x.reshape(1, -1, x.shape[-1]).clone(),
+        initial=_side_by_side(states, 1) if states else torch.zeros_like(last),
+        lengths=torch.ones(last.shape[1], dtype=torch.int64),
+        output=_leaf(last[..., : cells[0].state_sizes[0]]),
+        final=last,
+    )
+    return call, _states_like(result, last)
+
+
+def _leaf(tensor: Tensor) -> Tensor:
+    return tensor.detach().clone().requires_grad_()
 
 
 def _as_list(state: Any) -> list[Tensor]:
@@ -148,6 +212,26 @@ def _time_major(sequence: _Sequence, batch_first: bool) -> Tensor:
     return sequence.transpose(0, 1) if batch_first else sequence
 
 
-def _side_by_side(states: Sequence[Tensor]) -> Tensor:
-    joined = torch.cat(list(states), -1)
-    return joined[:, None] if joined.dim() == 2 else joined
+def _output_like(original: _Sequence, output: Tensor, batch_first: bool) -> _Sequence:
+    """Undo `_time_major`, into a copy, as the model may go on in place."""
+    if isinstance(original, PackedSequence):
+        lengths = pad_packed_sequence(original)[1]
+        if original.sorted_indices is not None:
+            output, lengths = output[:, original.sorted_indices], lengths[original.sorted_indices.cpu()]
+        return original._replace(data=pack_padded_sequence(output, lengths).data)
+    if original.dim() == 2:
+        return output[:, 0].clone()
+    return (output.transpose(0, 1) if batch_first else output).clone()
+
+
+def _side_by_side(state: Any, cells: int) -> Tensor:
+    joined = torch.cat(_as_list(state), -1)
+    return joined.reshape(cells, -1, joined.shape[-1])
+
+
+def _states_like(original: Any, joined: Tensor) -> Any:
+    """Undo `_side_by_side`, into copies."""
+    states = _as_list(original)
+    parts = zip(joined.split([state.shape[-1] for state in states], -1), states, strict=True)
+    copies = [part.reshape(state.shape).clone(memory_format=torch.contiguous_format) for part, state in parts]
+    return copies[0] if isinstance(original, Tensor) else tuple(copies)

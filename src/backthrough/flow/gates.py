@@ -8,6 +8,7 @@ from torch import Tensor
 
 from backthrough.cells import CANDIDATE, observe
 from backthrough.flow.jacobians import jacobian_norms
+from backthrough.flow.relevance import memory_of
 from backthrough.flow.replay import ROWS, Trajectory
 
 CLOSED, OPEN = 0.1, 0.9  # the usual bounds of a saturated gate
@@ -20,21 +21,21 @@ class Gates:
     time_scales: Tensor | None = None  # (H,), the steps in which a unit's memory falls to 1/e
 
 
-def inspect_gates(trajectory: Trajectory) -> Gates:
+def inspect_gates(trajectory: Trajectory, counted: Tensor) -> Gates:
     """All that a cell's marks show. A cell with no marks, or no direct path, has no `carry`."""
     saturation = _saturation(trajectory)
     if not saturation:
         return Gates({})
     saturation.pop(CANDIDATE, None)
     held, live = replace(trajectory, held=True), trajectory.live
-    kept = _retention(held)
+    memory = memory_of(trajectory, counted)
+    kept = _retention(held, held.parts[memory])
     if kept is None:
-        memory = trajectory.cell.memory
         return Gates(saturation, jacobian_norms(held, range(1, len(live) + 1))[f"{memory}/{memory}0"])
     if not kept[live].any():
         return Gates(saturation)
     decades = kept.abs().log10()
-    carry = decades.cumsum(0).amax(-1).masked_fill(~live, torch.nan)
+    carry = decades[..., counted[held.parts[memory]]].cumsum(0).amax(-1).masked_fill(~live, torch.nan)
     loss = -decades[live].mean(0) * math.log(10)
     return Gates(saturation, carry, torch.where(loss > 0, 1 / loss, math.inf))
 
@@ -54,9 +55,8 @@ def _saturation(trajectory: Trajectory) -> dict[str, list[float]]:
     return {name: (total[:3] / total[3]).tolist() for name, total in totals.items()}
 
 
-def _retention(held: Trajectory) -> Tensor | None:
+def _retention(held: Trajectory, memory: slice) -> Tensor | None:
     """(T, B, H): the factor on each unit's own memory at each step, or None if units mix their memories."""
-    memory = held.parts[held.cell.memory]
     factors = []
     for x, state in held.chunks():
         new = held.step(x, state)[:, memory]

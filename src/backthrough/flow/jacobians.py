@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from backthrough.errors import InputError
+from backthrough.flow.capture import describe
 from backthrough.flow.replay import Trajectory
 from backthrough.flow.scaled import Scaled
 
@@ -22,30 +23,41 @@ def jacobian_norms(
     trajectory: Trajectory,
     steps: Collection[int],
     *,
+    counted: Tensor | None = None,
+    push: Callable[[Tensor], Iterator[Scaled]] | None = None,
     blocks: bool = True,
     head: Callable[[int], Tensor] | None = None,
 ) -> dict[str, Tensor]:
     """log10 spectral norms at the given steps, each (steps, B): `state`, its blocks, and `output/h0`.
 
-    `head(t)` is the (B, outputs, H) Jacobian of the model's output, were it read at step t.
+    `counted` marks the entries that make up `state`; by default all do. `push` stands in for the trajectory's
+    own steps, as `Loop.push` does. `head(t)` is the (B, outputs, H) Jacobian of the model's output, were it
+    read at step t.
     """
     parts = trajectory.parts
     first = trajectory.cell.states[0]
+    _, batch, width = trajectory.states.shape
+    counted = torch.ones(width, dtype=torch.bool) if counted is None else counted
     if is_exact(trajectory):
-        sources, products = parts, _exact(trajectory)
+        sources, rows = parts, counted
+        identity = torch.eye(width, dtype=torch.float64).expand(batch, -1, -1)
+        products = push(identity) if push else _exact(trajectory)
     else:
-        sources, products = _sketched(trajectory, parts if blocks else {first: slice(0, trajectory.width)})
+        sources, directions = _survivors(trajectory, parts if blocks else {first: slice(0, width)}, counted)
+        rows = ~directions[..., ~counted].ne(0).any(-1).any(0)
+        products = push(directions) if push else _pushed(trajectory, directions)
     norms: dict[str, list[Tensor]] = {}
     for t, product in enumerate(products, 1):
         if t not in steps:
             continue
         if not product.unit.isfinite().all():
-            raise InputError(f"The step of {trajectory.name} has a slope that is not finite.")
-        found = {"state": product.spectral_norm()}
+            raise InputError(f"{describe(trajectory.name)} has a slope that is not finite.")
+        found = {"state": (product if counted.all() else product[:, rows].entries(counted)).spectral_norm()}
         for source in sources if blocks else ():
             for target, entries in parts.items():
                 block = product[:, sources[source]].entries(entries)
-                found[f"{target}/{source}0"] = block.spectral_norm() if len(parts) > 1 else found["state"]
+                is_state = len(parts) == 1 and counted.all()
+                found[f"{target}/{source}0"] = found["state"] if is_state else block.spectral_norm()
         if head is not None:
             block = product[:, sources[first]].entries(parts[first])
             found[f"output/{first}0"] = Scaled.of(block.unit @ head(t).mT, block.log10).spectral_norm()
@@ -76,33 +88,36 @@ def _exact(trajectory: Trajectory) -> Iterator[Scaled]:
             yield product
 
 
-def _sketched(trajectory: Trajectory, parts: dict[str, slice]) -> tuple[dict[str, slice], Iterator[Scaled]]:
-    """The same along a few orthonormal directions of each part, and which rows belong to which part.
+def _survivors(
+    trajectory: Trajectory, parts: dict[str, slice], counted: Tensor
+) -> tuple[dict[str, slice], Tensor]:
+    """Choose a few orthonormal directions in each part, as (B, K, D), and say which rows belong to which.
 
-    The norms are then lower bounds. They are close because the directions come from a backward pass over the
+    Norms along them are lower bounds. They are close because the directions come from a backward pass over the
     whole sequence, which turns any vector towards those that survive best.
     """
     _, batch, width = trajectory.states.shape
     noise = torch.Generator().manual_seed(0)
-    survivors = torch.randn(batch, DIRECTIONS, width, dtype=torch.float64, generator=noise)
+    survivors = counted * torch.randn(batch, DIRECTIONS, width, dtype=torch.float64, generator=noise)
     for t, live in reversed(list(enumerate(trajectory.live))):
-        pulled = Scaled.of(_along(torch.autograd.functional.vjp, trajectory, t, survivors))
+        pulled = Scaled.of(counted * _along(torch.autograd.functional.vjp, trajectory, t, survivors))
         survivors = torch.where(live[:, None, None], pulled.unit, survivors)
 
     sources, bases, rows = {}, [], 0
     for name, part in parts.items():
-        basis = torch.linalg.qr(survivors[..., part].mT).Q.mT
-        bases.append(torch.nn.functional.pad(basis, (part.start, width - part.stop)))
+        entries = torch.arange(width)[part]
+        entries = entries[counted[part]] if counted[part].any() else entries
+        basis = torch.linalg.qr(survivors[..., entries].mT).Q.mT
+        bases.append(basis.new_zeros(*basis.shape[:2], width).index_copy(-1, entries, basis))
         sources[name] = slice(rows, rows := rows + basis.shape[1])
+    return sources, torch.cat(bases, 1)
 
-    def products() -> Iterator[Scaled]:
-        product = Scaled.of(torch.cat(bases, 1))
-        for t in range(len(trajectory.x)):
-            pushed = _along(torch.autograd.functional.jvp, trajectory, t, product.unit)
-            product = Scaled.of(pushed, product.log10)
-            yield product
 
-    return sources, products()
+def _pushed(trajectory: Trajectory, directions: Tensor) -> Iterator[Scaled]:
+    product = Scaled.of(directions)
+    for t in range(len(trajectory.x)):
+        product = Scaled.of(_along(torch.autograd.functional.jvp, trajectory, t, product.unit), product.log10)
+        yield product
 
 
 def _along(

@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -15,8 +16,11 @@ from backthrough.flow.capture import Call, capture, precise, undisturbed
 from backthrough.flow.curves import quartiles
 from backthrough.flow.gates import inspect_gates
 from backthrough.flow.jacobians import EXACT_WIDTH, is_exact, jacobian_norms, row_jacobians
+from backthrough.flow.loops import Loop
+from backthrough.flow.remedies import remedies_for
 from backthrough.flow.replay import Trajectory, replay
 from backthrough.flow.result import GradientFlow
+from backthrough.flow.wiring import Wiring
 from backthrough.nn.inspection import recurrent_layers
 
 
@@ -25,8 +29,9 @@ def gradient_flow(
 ) -> GradientFlow:
     """Measure how the gradient travels through time in `model(*inputs)`.
 
-    `model` is a recurrent layer of `torch.nn` or `backthrough.nn`, or any module that holds some. It runs
-    once, in evaluation mode; its weights, gradients, mode and the random state are left as they were.
+    `model` is a recurrent layer of `torch.nn` or `backthrough.nn`, or any module that holds some, or
+    that loops over a layer or a cell. It runs once, in evaluation mode; its weights, gradients, mode and the
+    random state are left as they were.
 
     `loss` takes the model's output and returns the tensor to differentiate. Without it that is the sum of the
     model's output if that has no time axis, and otherwise of the last layer's last output.
@@ -36,33 +41,45 @@ def gradient_flow(
         raise InputError(
             "`loss` must be a function of the model's output, such as `lambda out: mse(out, y)`."
         )
-    curves, gates, units, estimated = [], [], [], []
+    curves, gates, units, estimated, remedies = [], [], [], [], {}
     with undisturbed(model):
         output, calls = capture(model, inputs)
-        replays = [replay(call) for call in calls]
-        gradients = backpropagate(output, loss, calls, replays)
+        wiring, replays = Wiring(calls), [replay(call) for call in calls]
+        gradients = backpropagate(output, loss, wiring, replays)
         top = replays[-1][-calls[-1].directions :]
-        for trajectory in (trajectory for replayed in replays for trajectory in replayed):
-            name, steps = trajectory.name, int(trajectory.lengths.max())
-            head = head_jacobian(model, calls[-1], top, trajectory)
-            sizes = jacobian_norms(trajectory, range(1, steps + 1), head=head)
-            inside = inspect_gates(trajectory)
-            if inside.carry is not None:
-                sizes["carry"] = inside.carry
-            for first, measures in ((1, sizes), (0, gradients.sizes.get(name, {}))):
-                curves += [_curve(s[:steps], first, layer=name, measure=m) for m, s in measures.items()]
-            gates += [(name, gate, *shares) for gate, shares in inside.saturation.items()]
-            if inside.time_scales is not None:
-                units += [(name, *unit) for unit in enumerate(inside.time_scales.tolist())]
-            if not is_exact(trajectory):
-                estimated.append(name)
+        for passage in wiring.passages:
+            call = calls[passage.calls[0]]
+            for index, course in enumerate(gradients.courses[passage.name]):
+                trajectory, entries = course.trajectory, course.counted
+                suffix = "_reverse" if trajectory.reverse else ""
+                name = f"{passage.name}.l{index // call.directions}{suffix}".removeprefix(".")
+                steps = int(trajectory.lengths.max())
+                sizes = jacobian_norms(
+                    trajectory,
+                    range(1, steps + 1),
+                    counted=entries,
+                    push=Loop(wiring, replays, passage, index).push if len(passage.calls) > 1 else None,
+                    head=head_jacobian(model, calls[-1], top, trajectory),
+                )
+                inside = inspect_gates(trajectory, entries)
+                if inside.carry is not None:
+                    sizes["carry"] = inside.carry
+                for first, measures in ((1, sizes), (0, course.sizes)):
+                    curves += [_curve(s[:steps], first, layer=name, measure=m) for m, s in measures.items()]
+                gates += [(name, gate, *shares) for gate, shares in inside.saturation.items()]
+                if inside.time_scales is not None:
+                    units += [(name, *unit) for unit in enumerate(inside.time_scales.tolist())]
+                if not is_exact(trajectory):
+                    estimated.append(name)
+                remedies[name] = call.name, len(passage.calls) > 1
+        options = remedies_for(model)
     if estimated:
         warnings.warn(
             f"The states of {', '.join(estimated)} are more than {EXACT_WIDTH} wide, so `state` and its "
             "blocks are estimates from below. The other measures are exact.",
             stacklevel=2,
         )
-    steps, features = int(calls[0].lengths.max()), range(calls[0].x.shape[-1])
+    steps, features = int(gradients.live.sum(0).max()), range(calls[0].x.shape[-1])
     return GradientFlow(
         curves=pd.concat(curves, ignore_index=True),
         inputs=pd.concat([_curve(gradients.by_input([i])[:steps], 0, input=i) for i in features]),
@@ -70,6 +87,7 @@ def gradient_flow(
         time_scales=pd.DataFrame(units, columns=["layer", "unit", "steps"]),
         estimated=estimated,
         source=gradients.source,
+        remedies={name: replace(options[layer], in_loop=loop) for name, (layer, loop) in remedies.items()},
     )
 
 
@@ -80,7 +98,7 @@ def head_jacobian(
     read_state = getattr(model, "read_state", None)
     if read_state is None or all(trajectory is not other for other in top):
         return None
-    outputs = torch.cat([other.output for other in top], -1)[trajectory.order].to(call.leaves[0])
+    outputs = torch.cat([other.output for other in top], -1)[trajectory.order].to(call.output)
     width = trajectory.cell.state_sizes[0]
     own = slice(width, None) if trajectory.reverse else slice(width)
 

@@ -16,6 +16,11 @@ def measured(records: Mapping[str, Record | None]) -> dict[str, Record]:
     return {cell: record for cell, record in records.items() if record and "failure" not in record}
 
 
+def takes(record: Record, scheme: str) -> bool:
+    """Say whether `--init` with this scheme does for the cell what it promises. Format 1 did not record it."""
+    return scheme in record.get("schemes", ["orthogonal", "chrono"] if record["gates"] else ["orthogonal"])
+
+
 def sizes(column: Sequence[float | None]) -> NDArray[np.float64]:
     """A recorded column of log10 sizes, with its zeros back at −∞."""
     return np.array([-math.inf if value is None else value for value in column])

@@ -22,7 +22,7 @@ ROWS = 1024  # steps × sequences that are differentiated at once
 class Trajectory:
     """One cell's way through a batch. Time runs as the cell met it, so a reverse pass starts at the end."""
 
-    name: str
+    name: str  # of the layer in the model
     cell: Cell
     x: Tensor  # (T, B, I)
     states: Tensor  # (T + 1, B, D), all states side by side; they stand still past a sequence's end
@@ -63,6 +63,13 @@ class Trajectory:
         with PreciseSlopes(), observe(lambda _, value: value.detach() if self.held else value):
             new = _step(self.cell, x, state)
         return new + 0 * state  # so that a state which nothing reads has a gradient, of zero
+
+    def push(self, t: int, changes: Tensor) -> Tensor:
+        """(B, K, D): what step t makes of (B, K, I + D) changes of its input and state."""
+        x, state = (rows[t].repeat_interleave(changes.shape[1], 0) for rows in (self.x, self.states))
+        moves = changes.flatten(0, 1).split_with_sizes([x.shape[-1], self.width], -1)
+        moved: Tensor = torch.autograd.functional.jvp(self.step, (x, state), moves)[1]
+        return moved.reshape(*changes.shape[:2], -1)
 
     def chunks(self) -> Iterator[tuple[Tensor, Tensor]]:
         """A few steps' inputs and states at a time, as rows: given the states, steps are independent."""
@@ -122,8 +129,7 @@ def _run(call: Call, cells: list[Cell], dtype: torch.dtype) -> list[Trajectory]:
         own, states = x[_order(len(x), call.lengths, reverse)], [initial]
         for frame, running in zip(own, live, strict=True):
             states.append(torch.where(running, _step(cell, frame, states[-1]), states[-1]))
-        name = f"{call.name}.l{level}{'_reverse' * reverse}".removeprefix(".")
-        trajectories.append(Trajectory(name, cell, own, torch.stack(states), call.lengths, reverse))
+        trajectories.append(Trajectory(call.name, cell, own, torch.stack(states), call.lengths, reverse))
     return trajectories
 
 
@@ -133,8 +139,8 @@ def _output(call: Call, trajectories: list[Trajectory]) -> Tensor:
 
 def _check(call: Call, trajectories: list[Trajectory]) -> None:
     """Refuse a replay that differs from the layer's own results by more than rounding explains."""
-    seen, replayed = call.arrange(call.leaves), _results(call, trajectories)
-    dtype = call.leaves[0].dtype
+    seen, replayed = (precise(call.output), precise(call.final)), _results(call, trajectories)
+    dtype = call.output.dtype
     if [part.shape for part in seen] == [part.shape for part in replayed]:
         errors = _gaps(call, seen, replayed)
         tolerance = torch.finfo(dtype).eps ** 0.5

@@ -2,7 +2,7 @@
 
 import html
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,6 +10,7 @@ import pandas as pd
 
 from backthrough.figures import Lines, to_plotly
 from backthrough.flow.curves import decay, reach
+from backthrough.flow.remedies import Remedies, advise_on_layers
 
 
 class GradientFlow:
@@ -24,9 +25,10 @@ class GradientFlow:
         time_scales: pd.DataFrame,
         estimated: Sequence[str],
         source: str,
+        remedies: Mapping[str, Remedies],
     ) -> None:
         self._curves, self._inputs, self._gates, self._time_scales = curves, inputs, gates, time_scales
-        self._estimated, self._source = estimated, source
+        self._estimated, self._source, self._remedies = estimated, source, remedies
 
     def to_frame(self) -> pd.DataFrame:
         """`layer, measure, step, log10, q25, q75`: the median and the quartiles over the batch.
@@ -66,17 +68,7 @@ class GradientFlow:
 
     def advice(self) -> list[str]:
         """Which layers' gradients vanish or explode, and the remedy to try."""
-        summary, sentences = self.summary(), []
-        for verdict, layers in summary[summary["gradient"] != "holds"].groupby("gradient")["layer"]:
-            steps = self._curves.loc[self._curves["layer"].isin(layers), "step"].max()
-            cell = "" if layers.isin(self._gates["layer"]).all() else "a GRU or an LSTM with "
-            remedy = (
-                f'If the oldest inputs matter, try {cell}`bt.initialise(model, "chrono", steps={steps})`'
-                if verdict == "vanishes"
-                else 'Clip the gradient, and try `bt.initialise(model, "orthogonal")`'
-            )
-            sentences.append(f"The gradient of {', '.join(layers)} {verdict} across {steps} steps. {remedy}.")
-        return sentences or ["Nothing is wrong: the gradient neither vanishes nor explodes."]
+        return advise_on_layers(self.summary(), self._curves, self._remedies)
 
     def plot(self) -> Any:
         """A Plotly figure with a panel for each measure and a line for each layer."""

@@ -10,6 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+BAND = 16  # decades that pass together through the float32 code between two recurrent layers
+
 
 @dataclass(frozen=True)
 class Scaled:
@@ -27,6 +29,17 @@ class Scaled:
     def stack(cls, parts: Sequence[Scaled]) -> Scaled:
         return cls(torch.stack([part.unit for part in parts]), torch.stack([part.log10 for part in parts]))
 
+    @classmethod
+    def end_to_end(cls, parts: Sequence[Scaled]) -> Scaled:
+        """Join along the first axis."""
+        return cls(torch.cat([part.unit for part in parts]), torch.cat([part.log10 for part in parts]))
+
+    @classmethod
+    def beside(cls, parts: Sequence[Scaled]) -> Scaled:
+        """Join the parts into longer vectors."""
+        top = torch.stack([part.log10 for part in parts]).amax(0)
+        return cls(torch.cat([part.over(top) for part in parts], -1), top)
+
     def __getitem__(self, index: Any) -> Scaled:
         return Scaled(self.unit[index], self.log10[index])
 
@@ -39,9 +52,13 @@ class Scaled:
         factor: Tensor = 10 ** (self.log10 - log10.nan_to_num(neginf=0))
         return self.unit * factor[..., None]
 
-    def entries(self, index: slice | list[int]) -> Scaled:
+    def entries(self, index: slice | list[int] | Tensor) -> Scaled:
         """Part of each vector."""
         return Scaled.of(self.unit[..., index], self.log10)
+
+    def only(self, mask: Tensor) -> Scaled:
+        """Set the entries outside `mask` to zero."""
+        return Scaled.of(self.unit * mask, self.log10)
 
     def where(self, keep: Tensor, other: Scaled | None = None) -> Scaled:
         """These vectors where `keep` holds, and elsewhere `other`, or zero."""

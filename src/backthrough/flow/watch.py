@@ -16,7 +16,10 @@ from backthrough.flow.curves import quartiles
 from backthrough.flow.gates import inspect_gates
 from backthrough.flow.jacobians import is_exact, jacobian_norms
 from backthrough.flow.measure import head_jacobian
-from backthrough.flow.replay import Trajectory, replay
+from backthrough.flow.replay import replay
+from backthrough.flow.wiring import Wiring
+from backthrough.nn.inspection import recurrent_layers
+from backthrough.training.initialisation import shortfall
 
 WINDOWS = 8  # on which Jacobians are multiplied out; the gradient of the loss uses the whole probe
 POINTS = 16  # steps of a curve at which norms are taken
@@ -78,7 +81,9 @@ class FlowWatch:
         probe = self.probe
         output, calls = capture(self.model, self.inputs)
         replays = [replay(call) for call in calls]
-        gradients = backpropagate(output, probe.loss, calls, replays)
+        gradients = backpropagate(output, probe.loss, Wiring(calls), replays)
+        layer, course = recurrent_layers(self.model)[calls[0].name], gradients.courses[calls[0].name][0]
+        entries = course.counted
         first, lengths = replays[0][0], calls[0].lengths
         length = int(lengths[lengths > 0].median())
         long_enough = (lengths >= length).nonzero()[:, 0]
@@ -88,18 +93,19 @@ class FlowWatch:
         trained = first.take(windows, length)
         alone = len(calls) == len(replays[0]) == 1
         head = head_jacobian(self.model, calls[0], [trained], trained) if alone else None
-        after = jacobian_norms(trained, steps, head=head)
-        inside = inspect_gates(trained)
+        after = jacobian_norms(trained, steps, counted=entries, head=head)
+        inside = inspect_gates(trained, entries)
         if inside.carry is not None:
             after["carry"] = inside.carry[[t - 1 for t in steps]]
 
-        def earlier(epoch: int) -> Trajectory:
-            return replay(self.history[epoch])[0].take(windows, length)
+        def earlier(epoch: int, steps: list[int]) -> Tensor:
+            trajectory = replay(self.history[epoch])[0].take(windows, length)
+            return jacobian_norms(trajectory, steps, counted=entries, blocks=False)["state"]
 
-        before = jacobian_norms(earlier(0), steps, blocks=False)["state"]
+        before = earlier(0, steps)
         last = len(self.history) - 1
         epochs = [max(i, round(last * (i / EPOCHS) ** 2)) for i in range(min(EPOCHS, last) + 1)]
-        ends = [jacobian_norms(earlier(epoch), [length], blocks=False)["state"] for epoch in epochs[1:]]
+        ends = [earlier(epoch, [length]) for epoch in epochs[1:]]
         return {
             "length": length,
             "step": probe.step,
@@ -111,9 +117,10 @@ class FlowWatch:
             "before": _table(before, step=steps),
             "after": {measure: _table(sizes, step=steps) for measure, sizes in after.items()},
             "epochs": _table(torch.cat([before[-1:], *ends]), epoch=epochs),
-            "loss": _table(gradients.sizes[first.name]["loss"][:length], lag=list(range(length))),
+            "loss": _table(course.sizes["loss"][:length], lag=list(range(length))),
             "inputs": _by_input(gradients, probe.input_names, length),
             "gates": inside.saturation,
+            "schemes": [scheme for scheme in ("orthogonal", "chrono") if shortfall(layer, scheme) is None],
             "time_scales": [] if inside.time_scales is None else _plain(inside.time_scales.numpy()),
             "ablation": self._ablation(length, int(lengths.max())),
         }

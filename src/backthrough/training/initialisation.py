@@ -4,15 +4,17 @@ Nothing here knows a cell's layout. Which weights are recurrent, which gate keep
 bias lies are all read off the gradients of the cell's own step, so a user's marked cell is served too.
 """
 
+import warnings
 from collections.abc import Sequence
-from typing import Literal, get_args
+from copy import deepcopy
+from typing import Literal, NamedTuple, get_args
 
 import torch
 from torch import Tensor, nn
 
-from backthrough.cells import CANDIDATE, Cell, observe
+from backthrough.cells import CANDIDATE, RNN, Cell, observe
 from backthrough.errors import InputError
-from backthrough.nn.inspection import cells_of, recurrent_layers
+from backthrough.nn.inspection import Layer, cells_of, recurrent_layers
 
 Scheme = Literal["default", "orthogonal", "forget-bias", "chrono"]
 
@@ -26,7 +28,8 @@ def initialise(model: nn.Module, scheme: Scheme, *, steps: int | None = None) ->
     "forget-bias"  the gate that keeps the memory starts at sigmoid(1)
     "chrono"       the units start with time scales spread evenly up to `steps` (Tallec and Ollivier 2018)
 
-    A cell with no marked gate on its memory, such as `rnn`, gets "orthogonal" in place of the last two.
+    A cell with no marked gate on its memory, such as `rnn`, gets "orthogonal" in place of the last two. A
+    warning names any other such cell, and any layer that was left as it was.
     """
     if scheme not in get_args(Scheme):
         raise InputError(f"There is no scheme {scheme!r}. Use one of {', '.join(get_args(Scheme))}.")
@@ -34,26 +37,77 @@ def initialise(model: nn.Module, scheme: Scheme, *, steps: int | None = None) ->
         return
     if scheme == "chrono" and (steps is None or steps < 1):
         raise InputError("The chrono scheme needs `steps`, the longest dependency to expect, of 1 or more.")
-    cells = [cell for layer in recurrent_layers(model).values() for cell in cells_of(layer)]
-    own = {weight.data_ptr() for weight in model.parameters()}
+    layers = recurrent_layers(model)
+    # A trial on copies comes first, so that a refusal leaves every weight as it was.
+    shortfalls = {name: shortfall(layer, scheme) for name, layer in layers.items()}
+    for name, found in shortfalls.items():
+        if found and found.cure:
+            raise InputError(f"{name or 'The layer'} cannot be initialised, as {found.cause}. {found.cure}.")
+    for name, layer in layers.items():
+        cells = cells_of(layer)
+        changed = [_initialise_cell(cell, scheme, steps or 1) for cell in cells]
+        if (found := shortfalls[name]) and not (all(changed) and isinstance(cells[0], RNN)):
+            outcome = (
+                "Its recurrent matrices were made orthogonal instead" if any(changed) else "It is unchanged"
+            )
+            warnings.warn(
+                f"The scheme {scheme!r} does not apply to {name or 'the layer'}, as {found.cause}. {outcome}.",
+                stacklevel=2,
+            )
+
+
+class Shortfall(NamedTuple):
+    """Why a scheme would not do for a layer what it promises."""
+
+    cause: str
+    cure: str | None = None  # Where the user can cure it, `initialise` refuses and says how.
+
+
+class _NoBias(Exception):
+    pass
+
+
+def shortfall(layer: Layer, scheme: str) -> Shortfall | None:
+    """Try a scheme on a copy of a layer."""
+    cells = cells_of(layer)
+    own = {weight.data_ptr() for weight in layer.parameters()}
     if any(weight.data_ptr() not in own for cell in cells for weight in cell.parameters()):
-        raise InputError("Some recurrent weights are computed from others. Initialise before parametrising.")
-    with torch.enable_grad():
-        for cell in cells:
-            _initialise_cell(cell, scheme, steps or 1)
+        return Shortfall("some of its weights are computed from others", "Initialise before parametrising")
+    if not all(any(weight.requires_grad for weight in cell.parameters()) for cell in cells):
+        return Shortfall("it has no weights that are trained")
+    try:
+        with torch.random.fork_rng([]):
+            applied = {_initialise_cell(deepcopy(cell).cpu(), scheme, 2) for cell in cells}
+    except _NoBias as gate:
+        return Shortfall(
+            f"its gate '{gate}' has no bias that adds to each unit before a sigmoid", "Give it one"
+        )
+    if applied == {scheme}:
+        return None
+    if scheme == "orthogonal":
+        return Shortfall("it has no recurrent matrix")
+    return Shortfall("no gate marked with `self.gate` keeps its memory")
 
 
-def _initialise_cell(cell: Cell, scheme: Scheme, steps: int) -> None:
-    keeps, writes = ({}, []) if scheme == "orthogonal" else _roles(cell)
-    if not keeps:
-        _make_orthogonal(cell)
-        return
-    logits = torch.full((cell.state_sizes[cell.states.index(cell.memory)],), FORGET_BIAS)
+@torch.enable_grad()
+def _initialise_cell(cell: Cell, scheme: str, steps: int) -> str | None:
+    """Return the scheme that was applied, if any was."""
+    if not any(weight.requires_grad for weight in cell.parameters()):
+        return None
+    # The last state need not be the memory, though that is the default: it may be a constant or a clock.
+    for memory in () if scheme == "orthogonal" else dict.fromkeys([cell.memory, *reversed(cell.states)]):
+        keeps, writes = _roles(cell, cell.states.index(memory))
+        if keeps:
+            break
+    else:
+        return "orthogonal" if _make_orthogonal(cell) else None
+    logits = torch.full((_gates_at_rest(cell)[next(iter(keeps))].numel(),), FORGET_BIAS)
     if scheme == "chrono":
         logits = logits.uniform_(1, max(steps - 1, 1)).log()  # keeps 1 − 1/τ, for τ in [2, steps]
         keeps |= dict.fromkeys(writes, -1)  # and lets in 1/τ
     for gate, sign in keeps.items():
         _set_bias(cell, gate, sign * logits)
+    return scheme
 
 
 def _weights(cell: Cell, dim: int) -> list[Tensor]:
@@ -79,27 +133,29 @@ def _slopes(output: Tensor, inputs: Sequence[Tensor], create_graph: bool = False
     )
 
 
-def _make_orthogonal(cell: Cell) -> None:
-    """Recurrent weights are those that still get a gradient when the input is zero."""
+def _make_orthogonal(cell: Cell) -> bool:
+    """Say whether there were recurrent weights: those that still get a gradient when the input is zero."""
     x, *states = _at_rest(cell, batch=64)
     new = torch.cat(_step(cell, [x, *map(torch.randn_like, states)]), -1)
-    weights = _weights(cell, 2)
+    weights, found = _weights(cell, 2), False
     for weight, slope in zip(weights, _slopes(new * torch.randn_like(new), weights), strict=True):
         rows, columns = (slope.any(axis).nonzero()[:, 0] for axis in (1, 0))
         for some_rows in rows.split(cell.hidden_size) if len(rows) else ():
             for some_columns in columns.split(cell.hidden_size):
                 block = nn.init.orthogonal_(torch.empty(len(some_rows), len(some_columns)))
                 weight.detach()[some_rows[:, None], some_columns] = block.to(weight)
+                found = True
+    return found
 
 
-def _roles(cell: Cell) -> tuple[dict[str, int], list[str]]:
+def _roles(cell: Cell, index: int) -> tuple[dict[str, int], list[str]]:
     """The gate that keeps the memory, with −1 if it does so by closing, and the others that write to it."""
     marks: dict[str, Tensor] = {}
 
     def free(name: str, value: Tensor) -> Tensor:
         return marks.setdefault(name, torch.full_like(value, 0.5).requires_grad_())
 
-    arguments, index = _at_rest(cell), cell.states.index(cell.memory)
+    arguments = _at_rest(cell)
     memory = arguments[1 + index].requires_grad_()
     with observe(free):
         new = _step(cell, arguments)[index]
@@ -120,12 +176,16 @@ def _roles(cell: Cell) -> tuple[dict[str, int], list[str]]:
     return keeps, [name for name, sign in writes.items() if sign > 0 and name not in keeps]
 
 
-def _set_bias(cell: Cell, gate: str, logits: Tensor) -> None:
-    """Move a gate's bias so that, at rest, the gate is `sigmoid(logits)`."""
+def _gates_at_rest(cell: Cell) -> dict[str, Tensor]:
     marks: dict[str, Tensor] = {}
     with observe(marks.setdefault):
         _step(cell, _at_rest(cell))
-    now = marks[gate].flatten().logit()
+    return marks
+
+
+def _set_bias(cell: Cell, gate: str, logits: Tensor) -> None:
+    """Move a gate's bias so that, at rest, the gate is `sigmoid(logits)`."""
+    now = _gates_at_rest(cell)[gate].flatten().logit()
     # Weigh unit j by j + 1: a bias then has just that gradient, which tells whose it is.
     tags = torch.arange(1, len(now) + 1).to(now)
     biases = _weights(cell, 1)
@@ -135,7 +195,4 @@ def _set_bias(cell: Cell, gate: str, logits: Tensor) -> None:
         if len(places) == len(now) == len(logits) and torch.allclose(slope[places], tags, rtol=1e-3):
             bias.detach()[places] += logits.to(now) - now.detach()
             return
-    raise InputError(
-        f"The gate {gate!r} of {type(cell).__name__} has no bias that adds to each unit before its sigmoid, "
-        "so it cannot be set. Give it one, or use the orthogonal scheme."
-    )
+    raise _NoBias(gate)
