@@ -13,6 +13,7 @@ from cyclopts import Parameter
 from backthrough.cli.flags import DATA, RUNNING, with_flags
 from backthrough.console import plain_console, say
 from backthrough.errors import InputError
+from backthrough.files import write_outputs
 from backthrough.settings import Execution, PredictOptions, StreamSettings, settings_class
 from backthrough.settings.series import SeriesSettings
 
@@ -81,8 +82,8 @@ def predict(
     **options: Any,
 ) -> None:
     """Predict with a run's model: the forecast after a file's last row, or the labels of its cases."""
-    from backthrough.runs import load
-    from backthrough.tables import write_csv
+    from backthrough.runs import RunFolder, load
+    from backthrough.tables.write import csv_bytes, write_csv
 
     if out is not None and out.suffix.lower() not in ("", ".csv", ".txt"):
         raise InputError(f"Predictions are written as CSV, so --out cannot end in {out.suffix}.")
@@ -103,12 +104,9 @@ def predict(
     for path in tables:
         if path.is_file() and path.samefile(file):
             raise InputError(f"Writing {path} would replace the data. Give another --out.")
+    RunFolder(run).check_no_links(*tables)
+    write_outputs({path: csv_bytes(table) for path, table in tables.items()})
     for path, table in tables.items():
-        try:
-            path.parent.mkdir(parents=True, exist_ok=True)
-            write_csv(table, path)
-        except OSError as error:
-            raise InputError(f"Cannot write {path}: {error.strerror}.") from error
         say(console, f"Wrote {len(table):,} row{'s' * (len(table) != 1)} to {path}")
 
 
@@ -117,9 +115,10 @@ def report(run: RunPath, /) -> None:
     from backthrough.cli.results import show
     from backthrough.report import redraw
     from backthrough.runs import RunFolder, load
+    from backthrough.runs.files import distrusting
 
     loaded = load(run)
-    with RunFolder(run).writing():
+    with RunFolder(run).writing(), distrusting(loaded.path):
         redraw(loaded.path)
     show(loaded, titled=True)
 

@@ -62,7 +62,7 @@ def _table(results: dict[str, Any], metrics: Sequence[dict[str, Any]]) -> Table:
     for heading in columns:
         table.add_column(heading, justify="right", no_wrap=True)
     for name, *cells in zip(results["models"], *columns.values(), strict=True):
-        table.add_row(name, *cells, style="bold" if name == results["best"] else None)
+        table.add_row(printable(name), *cells, style="bold" if name == results["best"] else None)
     return table
 
 

@@ -1,9 +1,10 @@
 """A comparison from end to end: read, check, fit what is missing, judge, report."""
 
 import os
-from collections.abc import Mapping, Sequence
-from contextlib import closing
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, closing, nullcontext
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,17 +14,20 @@ from backthrough.compare.dispatch import check_cluster, run_fits, threads_for_a_
 from backthrough.compare.fitter import BLEND, Fitter
 from backthrough.compare.progress import Progress, introduce, waiting
 from backthrough.compare.request import Request, read_request
-from backthrough.compare.sizes import hidden_sizes
+from backthrough.compare.sizes import SMALLER, check_memory, hidden_sizes
 from backthrough.compare.summary import summarise
 from backthrough.console import plain_console, say
 from backthrough.errors import InputError
 from backthrough.figures import load_page
+from backthrough.memory import refusing_exhaustion
 from backthrough.report import redraw
 from backthrough.runs import FitKey, Manifest, Run, RunFolder
+from backthrough.runs.files import distrusting
 from backthrough.tasks import task_class
 from backthrough.version import __version__
 
 
+@refusing_exhaustion("The comparison", SMALLER)
 def compare(task: str, data: Any, options: Mapping[str, Any], *, stderr: bool = True) -> Run:
     """Run, resume or reprint a comparison. The folder is not touched until all else has been checked."""
     request = read_request(task, data, options)
@@ -44,12 +48,14 @@ def compare(task: str, data: Any, options: Mapping[str, Any], *, stderr: bool = 
     introduce(console, fitter.task.title(), fitter.task.notes)
     manifest = manifest or Manifest.describe(task, data, request.settings, request.cells)
     with folder.writing():
-        if folder.holds_a_run() and not execution.overwrite:
+        resumed = folder.holds_a_run() and not execution.overwrite
+        if resumed:
             _check_resumable(folder, manifest)
         else:
             folder.start(manifest)
-        _fit_missing(fitter, request, console)
-        with waiting(console, "Writing the report"):
+        using_fits = partial(distrusting, folder.path) if resumed else nullcontext
+        _fit_missing(fitter, request, console, using_fits)
+        with waiting(console, "Writing the report"), using_fits():
             folder.write_preparation(fitter.fold(fitter.last_fold).preparation)
             folder.write_results(summarise(fitter, folder, manifest))
     return Run(folder, request.cells)
@@ -62,6 +68,8 @@ def _prepare(task: str, data: Any, request: Request) -> Fitter:
             raise InputError(f"The name {name} belongs to another model of the run. Rename your cell.")
     fitter.hidden = hidden_sizes(fitter.fold(0).preparation, request.cells, request.settings)
     execution = request.execution
+    if execution.device == "cpu" and execution.cluster is None:
+        check_memory(fitter.fold(0).preparation, request.cells, fitter.hidden)
     # The cluster's device need not exist here.
     trial = fitter if execution.cluster is None else replace(fitter, device="cpu")
     for name in request.cells:
@@ -88,7 +96,8 @@ def _reprint(request: Request, console: Console) -> Run:
     run = Run(folder, request.cells)
     folder.read_preparation(folder.read_manifest())
     _check_intact(folder, [FitKey(*key) for key in run.results["fits"]])
-    redraw(folder.path)
+    with distrusting(folder.path):
+        redraw(folder.path)
     introduce(console, run.results["title"], run.results["notes"])
     say(console, f"{folder.path} already holds this comparison. --overwrite fits it again.")
     return run
@@ -101,14 +110,16 @@ def _check_intact(folder: RunFolder, keys: Sequence[FitKey]) -> None:
 
 def _check_resumable(folder: RunFolder, manifest: Manifest) -> None:
     folder.check_same(manifest)
-    if (version := folder.read_manifest().versions["backthrough"]) != __version__:
+    if (version := folder.read_manifest().versions.get("backthrough")) != __version__:
         raise InputError(
             f"Backthrough {version} began the run in {folder.path}, and its fits cannot fairly be set "
             f"beside those of {__version__}. Finish it with that version, or give --overwrite."
         )
 
 
-def _fit_missing(fitter: Fitter, request: Request, console: Console) -> None:
+def _fit_missing(
+    fitter: Fitter, request: Request, console: Console, using_fits: Callable[[], AbstractContextManager[None]]
+) -> None:
     folder, plan = request.folder, fitter.plan()
     done = [key for key in plan if folder.has_fit(key)]
     _check_intact(folder, done)
@@ -124,7 +135,8 @@ def _fit_missing(fitter: Fitter, request: Request, console: Console) -> None:
             members = [key._replace(name=name) for name in fitter.cells]
             if all(map(folder.has_fit, members)):
                 fits = [folder.read_fit(member)[0] for member in members]
-                blend = fitter.blend(key, threads_for_a_fit(request.execution), fits)
+                with using_fits():
+                    blend = fitter.blend(key, threads_for_a_fit(request.execution), fits)
                 folder.write_fit(blend, {})
                 progress.finished(blend)
                 blends.remove(key)

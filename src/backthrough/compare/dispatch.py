@@ -12,13 +12,14 @@ import time
 import uuid
 import warnings
 from collections.abc import Generator, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 from importlib import metadata
 from typing import Any
 
 import cloudpickle
 import joblib
+import psutil
 import torch
 
 from backthrough.compare.fitter import Fitter
@@ -75,11 +76,14 @@ def _die_with(parent: int) -> None:
     """End this worker if the comparison is killed, as nobody is left to store its fits."""
 
     def watch() -> None:
-        while os.getppid() == parent:
-            time.sleep(1)
+        # `os.getppid()` would not do: on Windows it goes on naming a parent that has died.
+        with suppress(psutil.NoSuchProcess):
+            process = psutil.Process(parent)
+            while process.is_running() and process.status() != psutil.STATUS_ZOMBIE:
+                time.sleep(1)
         os._exit(1)
 
-    if os.getppid() == parent:
+    if os.getpid() != parent:
         threading.Thread(target=watch, daemon=True).start()
 
 

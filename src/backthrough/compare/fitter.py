@@ -12,9 +12,9 @@ import torch
 from threadpoolctl import threadpool_limits
 from torch import nn
 
-from backthrough.compare.sizes import blamed_on
-from backthrough.errors import InputError
+from backthrough.compare.sizes import SMALLER, blamed_on
 from backthrough.flow import FlowWatch
+from backthrough.memory import refusing_exhaustion
 from backthrough.runs import FitKey
 from backthrough.settings import SequenceSettings
 from backthrough.tasks import Arrays, Fit, Fold, Outcome, Task
@@ -154,17 +154,15 @@ class Fitter:
         """Fix the seed and the thread count, and give the caller's back afterwards."""
         before = torch.get_num_threads()
         try:
-            with threadpool_limits(threads), torch.random.fork_rng(devices=[]):
+            with (
+                threadpool_limits(threads),
+                torch.random.fork_rng(devices=[]),
+                refusing_exhaustion(f"Fitting {key.name}", SMALLER),
+            ):
                 torch.set_num_threads(threads)
                 fold = self.fold(key.fold)
                 torch.manual_seed(int(_entropy(key).generate_state(1)[0]))
                 yield fold
-        except (MemoryError, RuntimeError) as error:
-            # PyTorch has an exception of its own for a GPU's memory, and only a message for the CPU's.
-            if isinstance(error, MemoryError | torch.OutOfMemoryError) or "can't allocate" in str(error):
-                smaller = "a smaller --batch-size or model, or fewer --jobs"
-                raise InputError(f"Fitting {key.name} ran out of memory. Try {smaller}.") from error
-            raise
         finally:
             torch.set_num_threads(before)
 

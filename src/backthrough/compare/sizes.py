@@ -2,15 +2,20 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import torch
 
 from backthrough.errors import InputError
+from backthrough.memory import memory_limit, refusing_exhaustion
 from backthrough.settings import Settings
 from backthrough.settings.common import MOST_UNITS
 from backthrough.tasks import Preparation
+from backthrough.training.outline import outline, stored_numbers
+
+SMALLER = "Try a smaller --batch-size or model, or fewer --jobs."
+BYTES_A_WEIGHT = 20  # It has a value, a gradient, Adam's two moments and the best epoch's copy.
 
 
 def hidden_sizes(preparation: Preparation, cells: Mapping[str, Any], settings: Settings) -> dict[str, int]:
@@ -18,8 +23,9 @@ def hidden_sizes(preparation: Preparation, cells: Mapping[str, Any], settings: S
 
     @cache
     def count(cell: Any, hidden: int) -> int:
+        build = partial(preparation.build, cell, hidden)
         with torch.random.fork_rng(devices=[]):
-            return preparation.count_weights(preparation.build(cell, hidden))
+            return preparation.count_weights(outline(build) or build())
 
     def size(name: str, cell: Any) -> int:
         if settings.hidden is not None:
@@ -38,11 +44,24 @@ def hidden_sizes(preparation: Preparation, cells: Mapping[str, Any], settings: S
     return sizes
 
 
+def check_memory(preparation: Preparation, cells: Mapping[str, Any], hidden: Mapping[str, int]) -> None:
+    """Refuse a model that cannot be trained here, before the system kills the process for trying."""
+    for name, cell in cells.items():
+        model = outline(partial(preparation.build, cell, hidden[name]))
+        weights = stored_numbers(model) if model else 0
+        if (needed := BYTES_A_WEIGHT * weights) > (limit := memory_limit()):
+            raise InputError(
+                f"{name} would have {weights:,} weights, and training them takes {needed / 1e9:,.1f} GB of "
+                f"memory, where there is {limit / 1e9:,.1f} GB. Give a smaller --hidden, --weights or --layers."
+            )
+
+
 @contextmanager
 def blamed_on(name: str, settings: Settings) -> Iterator[None]:
     """Turn a fault in a user's cell into a refusal that names it."""
     try:
-        yield
+        with refusing_exhaustion(f"Fitting {name}", SMALLER):
+            yield
     except Exception as error:
         if isinstance(error, InputError) or name not in settings.own_cells:
             raise

@@ -10,6 +10,14 @@ from typing import Any
 
 import pandas as pd
 
+_MOST_DIGITS = 330  # The least float has fewer decimals.
+
+
+def check_name(name: str) -> None:
+    """Refuse a figure's name that is more than the stem of a file's."""
+    if not re.fullmatch(r"[a-z0-9][a-z0-9_-]*", name):
+        raise ValueError(f"{name!r} cannot be the name of a figure's file")
+
 
 def _column(**default: Any) -> Any:
     """A field that names a column of `data`."""
@@ -25,8 +33,9 @@ class Figure:
     folded: bool = False  # closed until the reader opens it
 
     def __post_init__(self) -> None:
-        if not re.fullmatch(r"[a-z0-9][a-z0-9_-]*", self.name):
-            raise ValueError(f"{self.name!r} cannot be the name of a figure's file")
+        check_name(self.name)
+        if getattr(self, "digits", None) not in (None, *range(_MOST_DIGITS)):
+            raise ValueError(f"figure {self.name!r} asks for an impossible number of decimals")
         for spec in fields(self):
             column = getattr(self, spec.name)
             if spec.metadata.get("column") and column is not None and column not in self.data:

@@ -12,6 +12,7 @@ import pandas as pd
 from backthrough.errors import InputError
 from backthrough.figures import kinds
 from backthrough.figures.kinds import Figure, Page, Section
+from backthrough.files import check_plain, read_plain, write_whole
 
 FOLDER = "figures"
 INDEX = "index.json"
@@ -47,52 +48,63 @@ def _disarm(value: Any) -> Any:
 
 
 def save_page(page: Page, run_folder: Path) -> None:
-    names = [figure.name for section in page.sections for figure in section.figures]
-    if len(set(names)) < len(names):
-        raise ValueError(f"two figures share a name among {sorted(names)}")
+    _check_names([figure.name for section in page.sections for figure in section.figures])
     folder = run_folder / FOLDER
+    check_plain(folder)
     folder.mkdir(parents=True, exist_ok=True)
-    sections = [
-        _fields(section) | {"figures": [_save(figure, folder) for figure in section.figures]}
-        for section in page.sections
-    ]
+    files: dict[Path, bytes] = {}
+
+    def store(figure: Figure) -> dict[str, Any]:
+        files[folder / f"{figure.name}.csv"], spec = _stored(figure)
+        return spec
+
+    sections = [_fields(section) | {"figures": [*map(store, section.figures)]} for section in page.sections]
     index = json.dumps(_fields(page) | {"sections": sections}, indent=1, ensure_ascii=False)
-    (folder / INDEX).write_text(index, encoding="utf-8")
+    write_whole(files | {folder / INDEX: index.encode()})
 
 
 def load_page(run_folder: Path) -> Page:
     folder = run_folder / FOLDER
     try:
-        index = json.loads((folder / INDEX).read_text(encoding="utf-8"))
+        check_plain(folder)
+        index = json.loads(read_plain(folder / INDEX))
+        _check_names([spec["name"] for section in index["sections"] for spec in section["figures"]])
         sections = [
             Section(**section | {"figures": [_load(spec, folder) for spec in section["figures"]]})
             for section in index["sections"]
         ]
         return Page(**index | {"sections": sections})
-    except (OSError, ValueError, KeyError, TypeError) as error:
+    except (OSError, ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
         raise InputError(
             f"The report's figures in {folder} are missing or damaged ({error}). "
             "Repeat the comparison's command: it draws them again without training."
         ) from error
 
 
+def _check_names(names: list[str]) -> None:
+    for name in names:
+        kinds.check_name(name)
+    if len(set(names)) < len(names):
+        raise ValueError(f"two figures share a name among {sorted(names)}")
+
+
 def _fields(item: Figure | Section | Page) -> dict[str, Any]:
     return {spec.name: getattr(item, spec.name) for spec in fields(item)}
 
 
-def _save(figure: Figure, folder: Path) -> dict[str, Any]:
+def _stored(figure: Figure) -> tuple[bytes, dict[str, Any]]:
+    """Return a figure's CSV and its entry in the index."""
     data = figure.data.infer_objects()
     # The mark at the start makes Excel read UTF-8. With CRLF line ends, a lone CR in a text gets quoted.
     content = spreadsheet_safe(data).to_csv(index=False, lineterminator="\r\n").encode("utf-8-sig")
-    (folder / f"{figure.name}.csv").write_bytes(content)
     columns = {str(name): dtype.kind for name, dtype in data.dtypes.items()}
     layout = {"columns": columns, "sha256": _checksum(content)}
-    return {"kind": type(figure).__name__.lower()} | _fields(figure) | {"data": layout}
+    return content, {"kind": type(figure).__name__.lower()} | _fields(figure) | {"data": layout}
 
 
 def _load(spec: dict[str, Any], folder: Path) -> Figure:
     path = folder / f"{spec['name']}.csv"
-    content, columns = path.read_bytes(), spec["data"]["columns"]
+    content, columns = read_plain(path), spec["data"]["columns"]
     if _checksum(content) != spec["data"]["sha256"]:
         raise ValueError(f"{path.name} has been changed")
     cells = pd.read_csv(io.BytesIO(content), dtype=str, na_filter=False, skip_blank_lines=False)

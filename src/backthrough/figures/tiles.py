@@ -39,6 +39,12 @@ class Scale:
         return "#" + bytes(round(float(np.interp(value, stops, channel))) for channel in channels).hex()
 
 
+def count(chart: Heatmap) -> int:
+    """Count the tiles of all panels, blank ones included."""
+    columns = chart.data[[*filter(None, [chart.panel]), chart.x]].drop_duplicates()
+    return len(columns) * int(chart.data[chart.y].nunique())
+
+
 def grid(chart: Heatmap, panel: pd.DataFrame) -> pd.DataFrame:
     """A panel's values, with a row for each `y` and a column for each `x`."""
     values = panel.pivot(index=chart.y, columns=chart.x, values=chart.value).astype(float)

@@ -7,6 +7,7 @@ from typing import Any
 import pandas as pd
 
 from backthrough.figures import Page, Section, load_page, save_page
+from backthrough.files import write_whole
 from backthrough.report.page import render
 from backthrough.report.sections import STATISTICS, scores_section, training_section
 from backthrough.stats import Metric, Verdict
@@ -59,5 +60,5 @@ def write_report(
 def redraw(folder: Path) -> Path:
     """Draw report.html from the stored figures alone."""
     path = folder / FILE
-    path.write_text(render(load_page(folder)), encoding="utf-8")
+    write_whole({path: render(load_page(folder)).encode()})
     return path

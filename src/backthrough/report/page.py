@@ -16,6 +16,7 @@ from backthrough.figures.drawing import draw
 from backthrough.figures.traces import groups
 from backthrough.stats.wording import decimals
 
+_MOST_TILES = 1_000_000  # A table of n rows can span a grid of n² tiles.
 _WRITTEN_NUMBER = re.compile(r"–|(< )?\d+\.\d+")  # such as a p-value
 
 
@@ -86,6 +87,8 @@ def _view(figure: Figure, colours: Mapping[str, str]) -> dict[str, Any]:
     """What the template needs to show a figure."""
     if figure.data.empty:
         return {"kind": "empty"}
+    if isinstance(figure, Heatmap) and tiles.count(figure) > _MOST_TILES:
+        return {"kind": "too large"}
     match figure:
         case Heatmap(digits=int(digits)):
             labels = tiles.order(figure, figure.data, figure.y)

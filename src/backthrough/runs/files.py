@@ -3,15 +3,18 @@
 import hashlib
 import json
 import math
-import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import msgspec
 import numpy as np
 import safetensors.numpy
 
 from backthrough.errors import InputError
+from backthrough.files import read_plain, write_whole
+from backthrough.memory import refusing_exhaustion
 from backthrough.tasks import Arrays
 from backthrough.version import __version__
 
@@ -20,17 +23,22 @@ SIGNATURE = "backthrough"
 REMEDY = "Delete it if it is there, and repeat the comparison's command to make it again."
 
 
-def write_atomically(path: Path, content: bytes) -> None:
-    """Replace `path` by `content`, or on any failure leave it as it was."""
-    partial = path.with_name(f".{path.name}.partial")
+@contextmanager
+def distrusting(path: Path) -> Iterator[None]:
+    """Turn any failure in the use of stored values into a refusal that names where they came from.
+
+    Anyone can recompute a checksum, so it shows only that no accident has happened.
+    """
     try:
-        with open(partial, "wb") as file:
-            file.write(content)
-            file.flush()
-            os.fsync(file.fileno())
-        os.replace(partial, path)
-    finally:
-        partial.unlink(missing_ok=True)
+        with refusing_exhaustion(f"Using {path}", "Try less data at a time."):
+            yield
+    except (InputError, OSError):
+        raise
+    except Exception as error:
+        raise InputError(
+            f"{path} is damaged, or holds values that Backthrough {__version__} cannot use "
+            f"({type(error).__name__}: {str(error)[:300]})."
+        ) from error
 
 
 def write_document(path: Path, values: Mapping[str, Any], arrays: Arrays | None = None) -> None:
@@ -42,10 +50,10 @@ def write_document(path: Path, values: Mapping[str, Any], arrays: Arrays | None 
     if arrays is not None:
         # safetensors copies an array's memory as it lies, whatever its strides.
         content = safetensors.numpy.save({name: np.asarray(a, order="C") for name, a in arrays.items()})
-        write_atomically(arrays_path(path), content)
+        write_whole({arrays_path(path): content})
         document["arrays_sha256"] = hashlib.sha256(content).hexdigest()
     document["sha256"] = _checksum(document)
-    write_atomically(path, json.dumps(document, indent=1, allow_nan=False).encode() + b"\n")
+    write_whole({path: json.dumps(document, indent=1, allow_nan=False).encode() + b"\n"})
 
 
 def read_document(path: Path, remedy: str = REMEDY) -> dict[str, Any]:
@@ -53,17 +61,17 @@ def read_document(path: Path, remedy: str = REMEDY) -> dict[str, Any]:
     damaged = InputError(f"{path} is damaged. {remedy}")
     content = _read(path, remedy)
     try:
-        document = json.loads(content)
-    except (ValueError, RecursionError) as error:
+        document: dict[str, Any] = msgspec.convert(json.loads(content), dict)
+        newer = msgspec.convert(document.get("format"), int) > FORMAT
+        intact = document.pop("sha256", None) == _checksum(document)
+    except (ValueError, RecursionError, msgspec.ValidationError) as error:
         raise damaged from error
-    if not isinstance(document, dict) or not isinstance(document.get("format"), int):
-        raise damaged
-    if document["format"] > FORMAT:
+    if newer:
         raise InputError(
             f"{path} is in run format {document['format']}, which is newer than the format {FORMAT} "
             f"that Backthrough {__version__} reads. Upgrade Backthrough."
         )
-    if document.pop("sha256", None) != _checksum(document):
+    if not intact:
         raise damaged
     return document
 
@@ -82,7 +90,7 @@ def arrays_path(path: Path) -> Path:
 
 def _read(path: Path, remedy: str) -> bytes:
     try:
-        return path.read_bytes()
+        return read_plain(path)
     except FileNotFoundError as error:
         raise InputError(f"{path} is missing. {remedy}") from error
     except OSError as error:

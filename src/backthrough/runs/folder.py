@@ -5,19 +5,29 @@ import math
 import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import filelock
+import msgspec
 
 from backthrough.errors import InputError
-from backthrough.runs.files import SIGNATURE, arrays_path, read_arrays, read_document, write_document
+from backthrough.files import DRAFTS, check_plain, read_plain
+from backthrough.runs.files import (
+    SIGNATURE,
+    arrays_path,
+    distrusting,
+    read_arrays,
+    read_document,
+    write_document,
+)
 from backthrough.runs.manifest import Manifest
+from backthrough.runs.results import FitKey, ModelName, check_results
 from backthrough.stats import Score
 from backthrough.tasks import Arrays, Fit, Outcome, Preparation, task_class
-from backthrough.training.history import Epoch, History
 
+_LOCK = ".lock"
 # What a run writes besides its settings, in the order in which `--overwrite` deletes it.
 _PRODUCTS = (
     "results.json",
@@ -33,18 +43,6 @@ _PRODUCTS = (
 )
 
 
-class FitKey(NamedTuple):
-    """Which fit: a model's name, the fold, and the seed unless it is a baseline."""
-
-    name: str
-    fold: int
-    seed: int | None
-
-    @classmethod
-    def of(cls, fit: Fit) -> "FitKey":
-        return cls(fit.name, fit.fold, fit.seed)
-
-
 class RunFolder:
     """A run on disk. It touches only its own names, so other files in the folder are safe."""
 
@@ -57,16 +55,31 @@ class RunFolder:
         self.models = self.path / "models"
         self.exports = self.path / "export"
 
+    def check_no_links(self, *outputs: Path) -> None:
+        """Refuse a link under any of a run's names, or on the way from this folder to one of `outputs`."""
+        for pattern in (self.settings.name, _LOCK, *_PRODUCTS):
+            parent, _, name = pattern.rpartition("/")
+            check_plain(self.path / (parent or name))
+            for path in (self.path / parent).glob(name) if parent else ():
+                check_plain(path)
+        root = Path(os.path.realpath(self.path))
+        for output in outputs:
+            for step in (output.absolute(), *output.absolute().parents):
+                if Path(os.path.realpath(step.parent)).is_relative_to(root):
+                    check_plain(step)
+
     def holds_a_run(self) -> bool:
         """Whether any of the documents here is ours, so that one damaged file does not hide a run."""
+        self.check_no_links()
         documents = (self.settings, self.preparation, self.results, *self.models.glob("*.fold*.json"))
         mark = f'"written_by": "{SIGNATURE}'.encode()
-        return any(path.is_file() and mark in path.read_bytes() for path in documents)
+        return any(path.is_file() and mark in read_plain(path) for path in documents)
 
     @contextmanager
     def writing(self) -> Iterator[None]:
         """Hold the folder against other processes. The system drops the lock if this one dies."""
-        lock = filelock.FileLock(self.path / ".lock", blocking=False)
+        self.check_no_links()
+        lock = filelock.FileLock(self.path / _LOCK, blocking=False)
         try:
             self.path.mkdir(parents=True, exist_ok=True)
             lock.acquire()
@@ -77,6 +90,9 @@ class RunFolder:
         except OSError as error:
             raise InputError(f"Cannot write to the folder {self.path}: {error.strerror}.") from error
         try:
+            for parent in (self.path, self.models, self.path / "figures"):
+                for draft in parent.glob(DRAFTS):
+                    draft.unlink()
             yield
         except OSError as error:
             if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
@@ -116,24 +132,29 @@ class RunFolder:
 
     def read_manifest(self) -> Manifest:
         remedy = "Nothing else says what the run was made from, so make it again with --overwrite."
-        return Manifest.from_dict(read_document(self.settings, remedy))
+        with distrusting(self.settings):
+            return Manifest.from_dict(read_document(self.settings, remedy))
 
     def write_results(self, results: Mapping[str, Any]) -> None:
         """The last write of a run: it is finished once this file exists."""
         write_document(self.results, results)
 
     def read_results(self) -> dict[str, Any]:
-        return read_document(self.results)
+        with distrusting(self.results):
+            check_results(results := read_document(self.results))
+        return results
 
     def write_preparation(self, preparation: Preparation) -> None:
         values, arrays = preparation.save()
         write_document(self.preparation, {"values": values}, arrays)
 
     def read_preparation(self, manifest: Manifest) -> Preparation:
-        document = read_document(self.preparation)
-        arrays = read_arrays(self.preparation, document)
         kind = task_class(manifest.task).preparation_class
-        return kind.restore(manifest.settings, document["values"], arrays)
+        with distrusting(self.preparation):
+            document = read_document(self.preparation)
+            return kind.restore(
+                manifest.settings, document["values"], read_arrays(self.preparation, document)
+            )
 
     def has_preparation(self) -> bool:
         return _has_both(self.preparation)
@@ -158,23 +179,20 @@ class RunFolder:
     def read_fit(self, key: FitKey) -> tuple[Fit, Arrays]:
         """The inverse of `write_fit`."""
         path = self._fit_path(key)
-        values = read_document(path)
-        groups: dict[str, Arrays] = {"weights": {}, "arrays": {}, "fitted": {}}
-        for full_name, array in sorted(read_arrays(path, values).items()):
-            group, _, name = full_name.partition("/")
-            groups[group][name] = array
-        history = values["history"]
-        fit = Fit(
-            **key._asdict(),
-            **{name: values[name] for name in ("kind", "seconds", "hidden", "weights", "flow")},
-            outcome=values["outcome"] and _outcome(values["outcome"], groups["arrays"], groups["fitted"]),
-            history=History(**{**history, "epochs": tuple(Epoch(**epoch) for epoch in history["epochs"])}),
-        )
+        with distrusting(path):
+            values = read_document(path)
+            groups: dict[str, Arrays] = {"weights": {}, "arrays": {}, "fitted": {}}
+            for full_name, array in sorted(read_arrays(path, values).items()):
+                group, _, name = full_name.partition("/")
+                groups[group][name] = array
+            fit = msgspec.convert(values | key._asdict() | {"outcome": None}, Fit)
+            if values["outcome"] is not None:
+                fit = replace(fit, outcome=_outcome(values["outcome"], groups["arrays"], groups["fitted"]))
         return fit, groups["weights"]
 
     def _fit_path(self, key: FitKey) -> Path:
         seed = "" if key.seed is None else f".seed{key.seed}"
-        return self.models / f"{key.name}.fold{key.fold}{seed}.json"
+        return self.models / f"{msgspec.convert(key.name, ModelName)}.fold{key.fold}{seed}.json"
 
 
 def _has_both(document: Path) -> bool:
@@ -193,4 +211,4 @@ def _outcome(values: Mapping[str, Any], arrays: Arrays, fitted: Arrays) -> Outco
 
 
 def _number(value: float | None) -> float:
-    return math.nan if value is None else value
+    return math.nan if value is None else float(value)

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
+import msgspec
 import numpy as np
 import pandas as pd
 import torch
@@ -56,14 +57,10 @@ class Manifest:
     def from_dict(cls, values: Mapping[str, Any]) -> Self:
         if values["task"] not in TASKS:
             raise InputError(f"This version of Backthrough has no task {values['task']!r}. Upgrade it.")
-        return cls(
-            task=values["task"],
-            settings=settings_class(values["task"]).from_dict(values["settings"]),
-            data=values["data"],
-            checksums=values["checksums"],
-            own_cells=values["own_cells"],
-            versions=values["versions"],
-        )
+        settings = settings_class(values["task"]).from_dict(values["settings"])
+        names = "checksums", "own_cells", "versions"
+        texts = {name: msgspec.convert(values[name], dict[str, str]) for name in names}
+        return cls(task=values["task"], settings=settings, data=str(values["data"]), **texts)
 
     def changes(self, new: "Manifest") -> list[str]:
         """How `new` differs, in words. Files count by content, so they may move."""

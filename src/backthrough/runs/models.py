@@ -6,13 +6,20 @@ from functools import cached_property
 from typing import Any
 
 import torch
+from torch import nn
 
 from backthrough.errors import InputError
-from backthrough.runs.folder import FitKey, RunFolder
+from backthrough.runs.files import distrusting
+from backthrough.runs.folder import RunFolder
 from backthrough.runs.manifest import Manifest
+from backthrough.runs.results import FitKey
 from backthrough.settings import cell_name
 from backthrough.stats import Metric
-from backthrough.tasks import Fit, Preparation, SavedModel
+from backthrough.tasks import Arrays, Fit, Preparation, SavedModel
+from backthrough.tasks.records import check_shapes
+from backthrough.training.outline import outline, stored_numbers
+
+_ALLOWANCE = 2**26  # numbers, or 256 MiB
 
 
 @dataclass(frozen=True)
@@ -39,7 +46,7 @@ class ModelStore:
             raise InputError(f"The run has no model {name!r}. It has {', '.join(names.values())}.")
         name = names[name.casefold()]
         keys = [key for key in self.fits if key.name == name and key.fold == last]
-        wanted = [key for key in keys if seed is None or key.seed in (seed, None)]
+        wanted = [key for key in dict.fromkeys(keys) if seed is None or key.seed in (seed, None)]
         if not wanted:
             seeds = ", ".join(str(key.seed) for key in keys)
             raise InputError(f"The run keeps {name} with the seeds {seeds}, not {seed}.")
@@ -47,27 +54,25 @@ class ModelStore:
         usable = [fit for fit in fits if fit.outcome]
         if not usable:
             raise InputError(f"The training of {name} diverged, so choose another with --model.")
-        return self._rebuild(FitKey.of(min(usable, key=self._validation_loss)))
+        with distrusting(self.folder.path):
+            return self._rebuild(FitKey.of(min(usable, key=self._validation_loss)))
 
     def _validation_loss(self, fit: Fit) -> float:
         assert fit.outcome is not None
         return self.metric.loss(fit.outcome.validation[self.metric.key])
 
-    def _rebuild(self, key: FitKey) -> SavedModel:
+    def _rebuild(self, key: FitKey, *, in_blend: bool = False) -> SavedModel:
         fit, state = self.folder.read_fit(key)
         assert fit.outcome is not None
+        check_shapes(fit.outcome.fitted, self.preparation.fitted_shapes())
         network, members = None, []
         if fit.kind == "cell":
-            assert fit.hidden is not None
-            with torch.random.fork_rng(devices=[]):
-                network = self.preparation.build(self._cell(fit.name), fit.hidden).eval()
-            try:
-                network.load_state_dict({name: torch.from_numpy(array) for name, array in state.items()})
-            except RuntimeError as error:
-                raise InputError(f"The saved weights do not fit the cell {fit.name}. {error}") from error
+            network = self._network(fit, state)
+        elif in_blend:
+            raise ValueError(f"{fit.name} is in a blend, and is not a cell")
         elif fit.kind == "blend":
             keys = [key._replace(name=cell_name(spec)) for spec in self.manifest.settings.cells]
-            members = [self._rebuild(each) for each in keys if self.folder.read_fit(each)[0].outcome]
+            members = [self._rebuild(k, in_blend=True) for k in keys if self.folder.read_fit(k)[0].outcome]
         return SavedModel(
             name=fit.name,
             kind=fit.kind,
@@ -76,6 +81,25 @@ class ModelStore:
             network=network,
             members=tuple(members),
         )
+
+    def _network(self, fit: Fit, state: Arrays) -> nn.Module:
+        """Build a cell's model only if the stored weights can fill it, so that no stored size is trusted."""
+        preparation, cell, hidden = self.preparation, self._cell(fit.name), fit.hidden or 0
+        misfit = f"The saved weights do not fit the cell {fit.name}."
+        room = sum(array.size for array in state.values())
+        planned = outline(lambda: preparation.build(cell, hidden))
+        if planned is None and fit.name in self.cells:  # A user's cell is then taken to be like a GRU.
+            planned = outline(lambda: preparation.build(preparation.load_cell("gru"), hidden))
+            room += _ALLOWANCE
+        if planned is None or stored_numbers(planned) > room:
+            raise InputError(f"{misfit} The sizes in {self.folder.path} call for other weights.")
+        with torch.random.fork_rng(devices=[]):
+            network = preparation.build(cell, hidden).eval()
+        try:
+            network.load_state_dict({name: torch.from_numpy(array) for name, array in state.items()})
+        except RuntimeError as error:
+            raise InputError(f"{misfit} {error}") from error
+        return network
 
     def _cell(self, name: str) -> Any:
         if name in self.cells:

@@ -11,9 +11,12 @@ import torch
 from torch import nn
 
 from backthrough.errors import InputError
+from backthrough.files import write_outputs
 from backthrough.runs.checksums import code_checksum
-from backthrough.runs.folder import FitKey, RunFolder
+from backthrough.runs.files import distrusting
+from backthrough.runs.folder import RunFolder
 from backthrough.runs.models import ModelStore
+from backthrough.runs.results import FitKey
 from backthrough.settings import PredictOptions
 from backthrough.stats import Metric
 from backthrough.tasks import SavedModel, task_class
@@ -85,7 +88,7 @@ class Run:
         if choice not in self._predictors:
             self._predictors[choice] = self._store.load(*choice)
         model = self._predictors[choice]
-        with torch.no_grad():
+        with torch.no_grad(), distrusting(self.path):
             predictions = self._store.preparation.predict(data, model, chosen)
         which = "a baseline" if model.seed is None else f"seed {model.seed}"
         notes = predictions.attrs.get("notes", ())
@@ -94,7 +97,8 @@ class Run:
 
     def totals(self, predictions: pd.DataFrame) -> pd.DataFrame | None:
         """What `predict` returned, summed for each group; `None` if the run has no groups."""
-        return self._store.preparation.totals(predictions)
+        with distrusting(self.path):
+            return self._store.preparation.totals(predictions)
 
     def network(self, model: str | None = None, *, seed: int | None = None) -> nn.Module:
         """A cell's trained PyTorch model; by default the best cell's."""
@@ -119,11 +123,11 @@ class Run:
         path = self._store.folder.exports / f"{saved.name}.onnx" if out is None else Path(out).expanduser()
         if path.suffix.lower() != ".onnx":
             raise InputError(f"--out names the model's file, which ends in .onnx, unlike {path}.")
-        try:
-            path.parent.mkdir(parents=True, exist_ok=True)
-            return path, self._store.preparation.export(saved, path)
-        except OSError as error:
-            raise InputError(f"Cannot write {path}: {error.strerror}.") from error
+        self._store.folder.check_no_links(path)
+        with distrusting(self.path):
+            content, lines = self._store.preparation.export(saved)
+        write_outputs({path: content})
+        return path, lines
 
     def _best_cell(self) -> str:
         if self.results["best_cell"] is None:

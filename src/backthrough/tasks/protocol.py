@@ -14,7 +14,6 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 from torch import nn
@@ -23,7 +22,7 @@ from backthrough.cells.loading import load_cell
 from backthrough.errors import InputError
 from backthrough.settings import PredictOptions, Settings
 from backthrough.stats import Metric
-from backthrough.tasks.records import Arrays, Fit, Outcome, Results, SavedModel
+from backthrough.tasks.records import Arrays, Fit, Outcome, Results, SavedModel, Shapes
 from backthrough.training.problem import Problem
 
 if TYPE_CHECKING:
@@ -43,7 +42,11 @@ class Preparation(ABC):
     @classmethod
     @abstractmethod
     def restore(cls, settings: Any, values: dict[str, Any], arrays: Arrays) -> Self:
-        """The inverse of `save`."""
+        """Undo `save`. The folder may be a stranger's, so check every type, and bound every size."""
+
+    @abstractmethod
+    def fitted_shapes(self) -> Shapes:
+        """Give the shape of every array that `Outcome.fitted` may hold."""
 
     @staticmethod
     def load_cell(spec: Any) -> Any:
@@ -67,8 +70,8 @@ class Preparation(ABC):
         """Predictions summed by group, where the task has such a thing."""
         return None
 
-    def export(self, model: SavedModel, path: Path) -> list[str]:
-        """Write `model` as ONNX, check it, and return lines that tell the user about it."""
+    def export(self, model: SavedModel) -> tuple[bytes, list[str]]:
+        """Return `model` as a checked ONNX file, and lines that tell the user about it."""
         raise InputError("Only the models of a series run can be exported.")
 
 

@@ -12,7 +12,20 @@ from backthrough.training.history import History
 Arrays = dict[str, NDArray[Any]]
 """Numeric or boolean arrays, as safetensors stores them."""
 
+Shapes = dict[str, tuple[int | None, ...]]
+"""The shape that each array must have. None allows any length on an axis."""
+
 Kind = Literal["cell", "baseline", "blend"]
+
+
+def check_shapes(arrays: Arrays, shapes: Shapes) -> None:
+    """Refuse a stored array of an unknown name or a wrong shape, which could broadcast to any size."""
+    for name, array in arrays.items():
+        wanted = shapes[name]
+        if array.ndim != len(wanted) or any(
+            w not in (n, None) for n, w in zip(array.shape, wanted, strict=True)
+        ):
+            raise ValueError(f"{name} has the shape {array.shape}, and not {wanted}")
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -50,7 +50,7 @@ def untrained(fold, cell):
 )
 def test_onnx_runtime_reproduces_predict_from_the_raw_table(sites, fold, tmp_path, cell, operator):
     model, path = untrained(fold, cell), tmp_path / "model.onnx"
-    fold.preparation.export(model, path)
+    path.write_bytes(fold.preparation.export(model)[0])
     assert [node.op_type for node in onnx.load(path).graph.node].count(operator) == 2
 
     session = onnxruntime.InferenceSession(path)
@@ -70,18 +70,21 @@ def test_onnx_runtime_reproduces_predict_from_the_raw_table(sites, fold, tmp_pat
         np.testing.assert_allclose(theirs[0], wanted, rtol=0, atol=1e-4)
 
 
-def test_a_wrong_graph_is_caught_and_not_written(fold, tmp_path, monkeypatch):
+def test_a_wrong_graph_is_caught_and_not_written(fold, finished_run, tmp_path, monkeypatch):
     monkeypatch.setattr(graph.Graph, "Relu", lambda self, x: x, raising=False)
     with pytest.raises(bt.InputError, match="Nothing was written"):
-        fold.preparation.export(untrained(fold, "gru"), tmp_path / "model.onnx")
+        fold.preparation.export(untrained(fold, "gru"))
+    monkeypatch.setattr(graph.Graph, "Asinh", lambda self, x: self.Neg(x), raising=False)
+    with pytest.raises(bt.InputError, match="Nothing was written"):
+        bt.load(finished_run).export(tmp_path / "model.onnx")
     assert not list(tmp_path.iterdir())
 
 
-def test_what_has_no_operator_is_refused(fold, tmp_path):
+def test_what_has_no_operator_is_refused(fold):
     class Mine(bt.cells.CELLS["gru"]):
         pass
 
     with pytest.raises(bt.InputError, match="no operator for the cell Mine"):
-        fold.preparation.export(untrained(fold, Mine), tmp_path / "model.onnx")
+        fold.preparation.export(untrained(fold, Mine))
     with pytest.raises(bt.InputError, match="ridge is a baseline"):
-        fold.preparation.export(SavedModel(name="ridge", kind="baseline", fitted={}), tmp_path / "model.onnx")
+        fold.preparation.export(SavedModel(name="ridge", kind="baseline", fitted={}))

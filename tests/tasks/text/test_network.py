@@ -6,7 +6,7 @@ from torch import nn
 from backthrough.settings.text import TextSettings
 from backthrough.tasks.text.mistakes import explain_mistakes, shown_words
 from backthrough.tasks.text.network import Network, network_logits
-from backthrough.tasks.text.tokens import Tokens, count_words, split
+from backthrough.tasks.text.tokens import Tokens, count_words, split, word_spans
 
 
 @pytest.mark.parametrize(
@@ -62,7 +62,10 @@ def test_the_surest_errors_come_with_the_words_that_caused_them():
     def read(some):
         return np.array([[2 * text.count("good") - 3 * text.count("bad") - 1] for text in some], np.float32)
 
-    found = explain_mistakes(texts, truth, read(texts) > 0, read(texts), read)
+    def omit_words(text):
+        return read([text, *(text[:start] + text[end:] for start, end in word_spans(text, 200))])
+
+    found = explain_mistakes(texts, truth, read(texts) > 0, read(texts), omit_words)
     assert found["mistakes"][:, 0].tolist() == [0, 3, 2]
     assert found["influence"][:, :3].tolist() == [[0, 2, 2], [2, 0, 0], [0, -3, 0]]
     assert shown_words(texts[0]) == ["so", "good,", "good"]

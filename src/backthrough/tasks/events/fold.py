@@ -99,10 +99,14 @@ class EventsFold(Fold):
         rows = torch.from_numpy(candidates[np.linspace(0, len(candidates) - 1, count).astype(np.intp)])
         windows, targets = rolls.dense(rows[:, None] + torch.arange(-span, 0)), rolls.dense(rows)
         few = slice(None, None, math.ceil(count / _PROBE_CASES))
+
+        def ablate(model: FrameModel, frames: int) -> Tensor:
+            return frame_nll(model(windows[:, -frames:].to(device_of(model)))[:, -1].cpu(), targets)
+
         return Probe(
             inputs=(windows[few],),
-            loss=lambda logits: frame_nll(logits[:, -1], targets[few].to(logits.dtype)).mean(),
-            ablate=lambda model, frames: frame_nll(model(windows[:, -frames:])[:, -1], targets),
+            loss=lambda logits: frame_nll(logits[:, -1], targets[few].to(logits)).mean(),
+            ablate=ablate,
             error_name="NLL (nats a frame)",
             unit="frames",
         )

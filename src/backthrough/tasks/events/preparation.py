@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Any, Self
 
+import msgspec
 import numpy as np
 import pandas as pd
 import torch
@@ -14,6 +15,7 @@ from backthrough.tasks import Arrays, Preparation, SavedModel
 from backthrough.tasks.events.models import Lookup, Network, frame_nll, replay
 from backthrough.tasks.events.reading import UNSPLIT, read_parts
 from backthrough.tasks.events.rolls import Rolls
+from backthrough.tasks.records import Shapes
 
 
 @dataclass(frozen=True)
@@ -26,7 +28,10 @@ class Alphabet(Preparation):
 
     @classmethod
     def restore(cls, settings: Any, values: dict[str, Any], arrays: Arrays) -> Self:
-        return cls(settings, values["events"])
+        return cls(settings, msgspec.convert(values["events"], list[str]))
+
+    def fitted_shapes(self) -> Shapes:
+        return {"logits": (2, len(self.events) + 1)}
 
     def build(self, cell: Any, hidden: int) -> Network:
         return Network(cell, len(self.events) + 1, hidden, self.settings)

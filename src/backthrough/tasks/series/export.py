@@ -5,7 +5,6 @@ float32. The network between is float32, as ONNX Runtime's recurrent operators r
 """
 
 import json
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -32,30 +31,33 @@ except ImportError as error:
 
 FLOAT, DOUBLE, INT64 = onnx.TensorProto.FLOAT, onnx.TensorProto.DOUBLE, onnx.TensorProto.INT64
 TOLERANCE = 1e-4  # of the target's spread
+CHECKED_WINDOWS = 7
+CHECKED_VALUES = 50_000  # in a window. The graph takes any length, so a longer lookback is cut.
 OUTPUTS = ("forecast", "low", "high")
 
 
-def export(preparation: SeriesPreparation, model: SavedModel, path: Path) -> list[str]:
-    """Write the file only once ONNX Runtime agrees with PyTorch."""
+def export(preparation: SeriesPreparation, model: SavedModel) -> tuple[bytes, list[str]]:
+    """Return the file only once ONNX Runtime agrees with PyTorch."""
     if model.kind != "cell":
         raise InputError(f"{model.name} is a baseline, and only cells are exported. Name one with --model.")
     built = _Builder(preparation).build(model)
     onnx.checker.check_model(built, full_check=True)
-    content, lookback = built.SerializeToString(), preparation.layout.lookback
+    content, columns = built.SerializeToString(), len(preparation.recipe.columns)
+    lookback = min(preparation.layout.lookback, max(CHECKED_VALUES // columns, 1))
+    preparation.layout.check_room(CHECKED_WINDOWS, columns)
     session = onnxruntime.InferenceSession(content, providers=["CPUExecutionProvider"])
-    shapes = [(1, lookback), (7, lookback + 3)]
+    shapes = [(1, lookback), (CHECKED_WINDOWS, lookback + 3)]
     worst = float(np.max([_disagreement(preparation, model, session, *shape) for shape in shapes]))
     if not worst <= TOLERANCE:
         raise InputError(
             f"Nothing was written: ONNX Runtime's forecasts differ from PyTorch's by {worst:.1e} "
             f"of the target's spread, and the limit is {TOLERANCE:.0e}."
         )
-    path.write_bytes(content)
-    return [
+    return content, [
         *(f"Input {_describe(value)}" for value in built.graph.input),
         *(f"Output {_describe(value)}" for value in built.graph.output),
         f"ONNX Runtime agrees with PyTorch to {worst:.0e} of the target's spread, on 1 window of "
-        f"{lookback} steps and on 7 of {lookback + 3}.",
+        f"{lookback} steps and on {CHECKED_WINDOWS} of {lookback + 3}.",
     ]
 
 

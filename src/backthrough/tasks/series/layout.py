@@ -7,6 +7,7 @@ from backthrough.settings.series import SeriesSettings
 from backthrough.tables import Grid
 
 MOST_LEADS = 2_000
+MOST_FUTURE_VALUES = 50_000_000
 
 
 @dataclass(frozen=True)
@@ -28,6 +29,14 @@ class Layout:
             )
         season = grid.season if settings.season is None else grid.steps(settings.season, "--season")
         return cls(grid.steps(settings.lookback, "--lookback"), leads, None if season == 1 else season)
+
+    def check_room(self, series: int, columns: int) -> None:
+        """Refuse a forecast whose rows, up to the last lead in every series, would crowd memory."""
+        if series * self.leads[-1] * (columns + 4) > MOST_FUTURE_VALUES:  # A row has times and indices too.
+            raise InputError(
+                f"A lead of {self.leads[-1]:,} steps is too far ahead for {series:,} series of {columns:,} "
+                "columns. Give fewer series at a time, or compare again with a coarser --every."
+            )
 
 
 def time_unit(grid: Grid) -> tuple[float, str]:

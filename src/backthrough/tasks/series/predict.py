@@ -29,6 +29,7 @@ def predict(
     notes = list(map(str, found.notes))
 
     trained = set(preparation.ids)
+    layout.check_room(sum(one.id in trained for one in found.series), len(recipe.columns))
     series = [one.extended(layout.leads[-1]) for one in found.series if one.id in trained]
     if strangers := [quoted(one.id) for one in found.series if one.id not in trained]:
         problem = f"The run was not trained on series {listed(strangers)}, and has no scale for them."

@@ -1,9 +1,10 @@
 """All that a run keeps besides weights: how to read a file, and how to scale it."""
 
 from dataclasses import asdict, dataclass
-from pathlib import Path
 from typing import Any, Self
+from zoneinfo import ZoneInfo
 
+import msgspec
 import numpy as np
 import pandas as pd
 import torch
@@ -13,7 +14,8 @@ from backthrough.settings import PredictOptions
 from backthrough.settings.series import SeriesSettings
 from backthrough.tables import Recipe
 from backthrough.tasks.protocol import Preparation
-from backthrough.tasks.records import Arrays, SavedModel
+from backthrough.tasks.records import Arrays, SavedModel, Shapes, check_shapes
+from backthrough.tasks.series.calendar import PERIODS
 from backthrough.tasks.series.features import Features
 from backthrough.tasks.series.layout import Layout
 from backthrough.tasks.series.model import Forecaster
@@ -68,16 +70,40 @@ class SeriesPreparation(Preparation):
 
     @classmethod
     def restore(cls, settings: Any, values: dict[str, Any], arrays: Arrays) -> Self:
-        layout = Layout(**values["layout"] | {"leads": tuple(values["layout"]["leads"])})
-        recipe, periods, ids = Recipe.from_dict(values["recipe"]), values["periods"], values["ids"]
-        return cls(settings, recipe, layout, tuple(periods), tuple(ids), Scaling(**arrays))
+        recipe, layout = msgspec.convert(values["recipe"], Recipe), msgspec.convert(values["layout"], Layout)
+        periods = msgspec.convert(values["periods"], tuple[str, ...])
+        ids = msgspec.convert(values["ids"], tuple[str | None, ...])
+        grid, steps = recipe.grid, (layout.lookback, layout.season or 1, *layout.leads)
+        if min(grid.step, *steps) < 1 or not 0 <= grid.decimals <= 18:
+            raise ValueError("a count of steps or of decimals is out of range")
+        if sorted(layout.leads) != list(layout.leads) or len(set(periods) & set(PERIODS)) < len(periods):
+            raise ValueError("the leads are out of order, or a period is unknown")
+        if recipe.timezone is not None:
+            ZoneInfo(recipe.timezone)  # pandas would open any file that is named after "dateutil/".
+        series, leads, targets = len(ids), len(layout.leads), len(recipe.targets)
+        shapes: Shapes = dict.fromkeys(
+            ("centre", "spread", "low", "high", "step"), (series, len(recipe.columns))
+        )
+        shapes |= dict.fromkeys(("seasonal", "unit"), (series, targets))
+        shapes |= dict.fromkeys(("anchors", "gain"), (leads, targets))
+        check_shapes(arrays, shapes | {"floor": (targets,)})
+        return cls(settings, recipe, layout, periods, ids, Scaling(**arrays))
+
+    def fitted_shapes(self) -> Shapes:
+        leads, targets = self.scaling.anchors.shape
+        return {
+            "interval_width": (2, targets),
+            "interval_bounds": (2, leads, targets),
+            "weights": (None, leads * targets),
+            "intercept": (leads * targets,),
+        }
 
     def predict(self, data: Any, model: SavedModel, options: PredictOptions) -> pd.DataFrame:
         from backthrough.tasks.series.predict import predict
 
         return predict(self, data, model, options)
 
-    def export(self, model: SavedModel, path: Path) -> list[str]:
+    def export(self, model: SavedModel) -> tuple[bytes, list[str]]:
         from backthrough.tasks.series.export import export
 
-        return export(self, model, path)
+        return export(self, model)

@@ -18,7 +18,7 @@ from backthrough.tasks.text.baselines import MAJORITY, base_logits, baseline_log
 from backthrough.tasks.text.blend import blended, fit_blend
 from backthrough.tasks.text.corpus import Corpus
 from backthrough.tasks.text.metrics import Codes, Logits, macro_f1, outcomes, summary
-from backthrough.tasks.text.mistakes import explain_mistakes
+from backthrough.tasks.text.mistakes import explain_mistakes, omissions
 from backthrough.tasks.text.network import Network, as_inputs, network_logits
 from backthrough.tasks.text.preparation import Codebook
 from backthrough.tasks.text.splits import Split
@@ -88,14 +88,15 @@ class TextFold(Fold):
         outcome = self._score(held, self._logits(model, test))
         arrays: Arrays = outcome.arrays | {"validation": held}
         if len(test):  # only the last fold's networks are kept, so this cannot wait for the report
+            limit, encode = self.settings.max_tokens, self.preparation.vocabulary.encode
 
-            def read(texts: Sequence[str]) -> Logits:
-                return network_logits(
-                    model, self.preparation.vocabulary.encode(texts), self.settings.max_tokens
-                )
+            def omit_words(text: str) -> Logits:
+                return network_logits(model, omissions(text, encode, limit), limit)
 
-            truth = self.corpus.codes[test]
-            arrays |= explain_mistakes(self._texts(test), truth, arrays["decisions"], arrays["logits"], read)
+            decisions, logits = arrays["decisions"], arrays["logits"]
+            arrays |= explain_mistakes(
+                self._texts(test), self.corpus.codes[test], decisions, logits, omit_words
+            )
         return replace(outcome, arrays=arrays)
 
     def baseline(self, name: str) -> Outcome:

@@ -7,10 +7,11 @@ import pandas as pd
 
 from backthrough.tasks import Arrays
 from backthrough.tasks.text.metrics import Codes, Logits
-from backthrough.tasks.text.tokens import word_spans
+from backthrough.tasks.text.tokens import Tokens, word_spans
 
 SHOWN = 4  # of false alarms, and as many misses
 _WORDS = 200
+_MARGIN = 8  # The last few tokens before a cut may differ from those of the whole text.
 
 
 def explain_mistakes(
@@ -18,19 +19,36 @@ def explain_mistakes(
     truth: Codes,
     decisions: Codes,
     logits: Logits,
-    read: Callable[[Sequence[str]], Logits],
+    omit_words: Callable[[str], Logits],
 ) -> Arrays:
-    """The errors' texts and categories, and for each word how far the logit falls when it is left out."""
+    """The errors' texts and categories, and for each word how far the logit falls when it is left out.
+
+    `omit_words` gives the logits of a text's `omissions`.
+    """
     written = np.array([bool(word_spans(text, 1)) for text in texts])
     rows, categories = np.nonzero((truth != decisions) & written[:, None])
     errors = pd.DataFrame({"row": rows, "category": categories})
     chosen = surest(errors.assign(missed=truth[rows, categories], logit=logits[rows, categories]))
     influence = np.zeros((len(chosen), _WORDS), np.float32)
     for words, row, category in zip(influence, chosen["row"], chosen["category"], strict=True):
-        text = texts[row]
-        scores = read([text, *(text[:start] + text[end:] for start, end in word_spans(text, _WORDS))])
+        scores = omit_words(texts[row])
         words[: len(scores) - 1] = scores[0, category] - scores[1:, category]
     return {"mistakes": chosen[["row", "category"]].to_numpy(np.int64), "influence": influence}
+
+
+def omissions(text: str, encode: Callable[[Sequence[str]], Tokens], limit: int) -> Tokens:
+    """Tokenise the text, and then the text without each of its first words in turn.
+
+    A model reads only `limit` tokens, so all but a margin beyond those is cut off beforehand.
+    """
+    spans, words = word_spans(text, _WORDS), max(limit, _WORDS) + 2 * _MARGIN
+    while True:
+        ends = word_spans(text, words)
+        opening = text if len(ends) < words else text[: ends[-1][1]]
+        tokens = encode([opening, *(opening[:start] + opening[end:] for start, end in spans)])
+        if opening == text or tokens.lengths.min() >= limit + _MARGIN:
+            return tokens
+        words *= 2
 
 
 def surest(errors: pd.DataFrame) -> pd.DataFrame:

@@ -40,9 +40,9 @@ class Network(nn.Module):
     ) -> None:
         super().__init__()
         self.pooling, self.dropout = settings.pooling, settings.dropout
-        first = (
-            _FIRST_SPREAD * torch.randn(learned, width) if vectors is None else torch.zeros(learned, width)
-        )
+        first = torch.zeros(learned, width)
+        if vectors is None:
+            first.normal_().mul_(_FIRST_SPREAD)
         self.embedding = nn.Embedding.from_pretrained(first, freeze=False, sparse=True)
         # The run stores the vectors once, and not with every model.
         fixed = None if vectors is None else torch.from_numpy(vectors)

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
+import msgspec
 import numpy as np
 import pandas as pd
 
@@ -14,10 +15,12 @@ from backthrough.tables import ReadOptions
 from backthrough.tables.lookup import match_column, unique_names
 from backthrough.tables.notes import counted, listed, quoted
 from backthrough.tasks import Arrays, Preparation, SavedModel
+from backthrough.tasks.records import Shapes, check_shapes
 from backthrough.tasks.text.baselines import baseline_logits
 from backthrough.tasks.text.blend import blended
 from backthrough.tasks.text.corpus import plain_cells, read_as_written, require_filled
 from backthrough.tasks.text.decisions import Choice, Rule
+from backthrough.tasks.text.growth import check_tokenizer
 from backthrough.tasks.text.metrics import Codes, Logits
 from backthrough.tasks.text.network import Network, network_logits
 from backthrough.tasks.text.scales import read_scales
@@ -44,9 +47,19 @@ class Codebook(Preparation):
 
     @classmethod
     def restore(cls, settings: Any, values: dict[str, Any], arrays: Arrays) -> Self:
+        tokens, categories = (msgspec.convert(values[name], list[str]) for name in ("tokens", "categories"))
+        tokenizer = msgspec.convert(values["tokenizer"], str | None)
+        if tokenizer is not None:
+            check_tokenizer(tokenizer)
+        check_shapes(arrays, {"vectors": (len(tokens), None)})
         vectors = arrays["vectors"].astype(np.float32) if arrays else None
-        vocabulary = Vocabulary(values["tokens"], values["learned"], vectors, values["tokenizer"])
-        return cls(settings, vocabulary, values["categories"], values["choice"])
+        vocabulary = Vocabulary(tokens, msgspec.convert(values["learned"], int), vectors, tokenizer)
+        return cls(settings, vocabulary, categories, msgspec.convert(values["choice"], Choice))
+
+    def fitted_shapes(self) -> Shapes:
+        count = len(self.categories)
+        tfidf: Shapes = {"terms": (None,), "idf": (None,), "weights": (None, count), "bias": (count,)}
+        return tfidf | {"thresholds": (count,), "blend": (count, None)}
 
     def build(self, cell: Any, hidden: int) -> Network:
         vectors = self.vocabulary.vectors

@@ -9,6 +9,7 @@ from typing import Self
 import numpy as np
 
 from backthrough.errors import InputError
+from backthrough.tasks.text.growth import check_tokenizer
 from backthrough.tasks.text.hub import read_model
 from backthrough.tasks.text.tokens import UNKNOWN, Tokens, split
 from backthrough.tasks.text.vector_files import Vectors, read_vector_file
@@ -38,6 +39,7 @@ class Pretrained:
             raise InputError(f"There is no file or folder {path} (--vectors).")
         else:
             tokens, vectors, tokenizer = read_model(source)
+            check_tokenizer(tokenizer)  # A run that could not be opened must not be begun.
         if width is not None and width > vectors.shape[1]:
             raise InputError(f"--embedding is {width}, but the vectors have only {vectors.shape[1]} numbers.")
         return cls(tokens, _reduced(vectors, width or PRETRAINED_WIDTH), tokenizer)

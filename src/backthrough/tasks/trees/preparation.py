@@ -1,8 +1,9 @@
 """The symbols and classes that a run knows, and prediction with them."""
 
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Annotated, Any, Self
 
+import msgspec
 import numpy as np
 import pandas as pd
 import torch
@@ -11,10 +12,12 @@ from backthrough.errors import InputError
 from backthrough.settings import PredictOptions
 from backthrough.settings.trees import TreesSettings
 from backthrough.structure import LRAAM, Forest
+from backthrough.structure.limits import MOST_CHILDREN
 from backthrough.structure.recursive import load_tree_cell
 from backthrough.tables import ReadOptions
 from backthrough.tables.notes import counted, listed, quoted
 from backthrough.tasks import Arrays, Preparation, SavedModel
+from backthrough.tasks.records import Shapes
 from backthrough.tasks.trees.baselines import Baseline
 from backthrough.tasks.trees.models import Network, in_parts
 from backthrough.tasks.trees.reading import read_source
@@ -32,7 +35,12 @@ class Signature(Preparation):
 
     @classmethod
     def restore(cls, settings: Any, values: dict[str, Any], arrays: Arrays) -> Self:
-        return cls(settings, values["vocabulary"], values["classes"], values["arity"])
+        vocabulary, classes = (msgspec.convert(values[name], list[str]) for name in ("vocabulary", "classes"))
+        arity = msgspec.convert(values["arity"], Annotated[int, msgspec.Meta(ge=0, le=MOST_CHILDREN)])
+        return cls(settings, vocabulary, classes, arity)
+
+    def fitted_shapes(self) -> Shapes:
+        return {"weights": (len(self.vocabulary) + 2, len(self.classes)), "shares": (len(self.classes),)}
 
     @staticmethod
     def load_cell(spec: Any) -> Any:
