@@ -1,7 +1,7 @@
 """Time the layers beside torch.nn, JAX and ONNX Runtime, and print Markdown tables.
 
     pip install ".[studies]"
-    python benchmarks/layers.py [training inference packed cells scaling recompute first-call memory]
+    python benchmarks/layers.py [training inference packed cells guard scaling recompute first-call memory]
 
 Run it with nothing else on the machine. `memory` needs Linux.
 """
@@ -23,7 +23,9 @@ from layers_rivals import jax_training, onnx_inference
 from torch.nn.utils.rnn import pack_padded_sequence
 
 import backthrough as bt
+from backthrough.cells import CELLS
 from backthrough.engine import derive, plans
+from backthrough.nn.stepping import find_plan
 
 SHAPES = {  # B, T, I, H
     "jena": (256, 120, 14, 32),
@@ -138,6 +140,21 @@ def cells():
         row(" / ".join(cell.rpartition(":")[2] for cell in pair), *ratios)
 
 
+def guard():
+    """A subclass counts as a user's cell, so its step is recorded on every call. Both run the same kernels."""
+
+    def find(cell, batch):
+        find_plan(cell, *plans.inspect(cell), batch=batch)
+
+    header("Finding the kernels, ms: built in / a user's", *SHAPES)
+    for name in "rnn", "gru", "lstm":
+        kinds, times = (CELLS[name], type("Mine", (CELLS[name],), {})), []
+        for batch, _, inputs, hidden in SHAPES.values():
+            built_in, users = race(*(partial(find, kind(inputs, hidden), batch) for kind in kinds))
+            times.append(f"{built_in:.3f} / {users:.2f}")
+        row(name, *times)
+
+
 def scaling():
     def train_on_state(layer, x):
         """The same loss. Through `output[-1]`, PyTorch also fills a gradient as large as the output with zeros."""
@@ -208,7 +225,7 @@ def memory():
 
 
 if __name__ == "__main__":
-    parts = [training, inference, packed, cells, scaling, recompute, first_call, memory]
+    parts = [training, inference, packed, cells, guard, scaling, recompute, first_call, memory]
     by_name = {part.__name__.replace("_", "-"): part for part in parts}
     if unknown := set(sys.argv[1:]) - set(by_name):
         sys.exit(f"There is no part {min(unknown)!r}. Choose from {', '.join(by_name)}.")

@@ -28,6 +28,7 @@ from backthrough.engine import jit, plans, pool
 from backthrough.engine.codegen.target import Target, host
 from backthrough.engine.launch import Backward, Forward, Kernels
 from backthrough.engine.layout import Layout
+from backthrough.nn import stepping
 from backthrough.nn.stepping import find_plan
 
 AWKWARD = st.sampled_from([1, 7, 33])
@@ -108,8 +109,10 @@ def test_other_processors_get_an_object_file(target, header):
 def test_the_cells_python_runs_only_on_the_reference_loop(cell, monkeypatch):
     layer, x = bt.nn.Recurrent(cell, 7, 33), torch.randn(9, 2, 7, requires_grad=True)
     assert layer.explain().startswith("Fused")
-    kind, steps = type(layer.cells[0]), []
-    monkeypatch.setattr(kind, "forward", lambda *args, step=kind.forward: steps.append(1) or step(*args))
+    steps = []
+    monkeypatch.setattr(
+        stepping, "advance", lambda *args, step=stepping.advance: steps.append(1) or step(*args)
+    )
     with launches() as calls:
         layer(x)[0].sum().backward()
         assert (calls.call_count, len(steps)) == (2, 0)

@@ -14,7 +14,7 @@ from backthrough.compare.dispatch import check_cluster, run_fits, threads_for_a_
 from backthrough.compare.fitter import BLEND, Fitter
 from backthrough.compare.progress import Progress, introduce, waiting
 from backthrough.compare.request import Request, read_request
-from backthrough.compare.sizes import SMALLER, check_memory, hidden_sizes
+from backthrough.compare.sizes import SMALLER, check_memory, check_own_cells, hidden_sizes
 from backthrough.compare.summary import summarise
 from backthrough.console import plain_console, say
 from backthrough.errors import InputError
@@ -70,6 +70,7 @@ def _prepare(task: str, data: Any, request: Request) -> Fitter:
     execution = request.execution
     if execution.device == "cpu" and execution.cluster is None:
         check_memory(fitter.fold(0).preparation, request.cells, fitter.hidden)
+    check_own_cells(fitter.fold(0).preparation, request.cells, fitter.hidden, request.settings)
     # The cluster's device need not exist here.
     trial = fitter if execution.cluster is None else replace(fitter, device="cpu")
     for name in request.cells:

@@ -7,18 +7,29 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from backthrough.engine import pool
+from backthrough.engine import pool, torch_private
+from backthrough.engine.fused import unavailable
 from backthrough.engine.launch import Kernels, Saved
 from backthrough.engine.layout import Layout
 from backthrough.engine.plans import Plan, inspect
+
+EAGER = "eager"
 
 _plans: dict[str, Plan[Kernels]] = {}
 
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
 def register(find_plan: Callable[..., Plan[Kernels] | str], cell: torch.nn.Module, *use: bool) -> str:
-    """A name for the cell's plan, or "" if it has none. It goes by content, as compiled graphs are cached on disk."""
+    """Name the cell's plan by its content, as compiled graphs are cached on disk. Without a plan, return "".
+
+    The compiler's guards miss some of what a user's step can read, such as an array. Such a step gets `EAGER`,
+    to be run outside the graph under our own guard, unless the graph may not be broken.
+    """
     tensors, facts = inspect(cell)
+    if unavailable():
+        return ""
+    if facts.values is None:
+        return "" if torch_private.compiling_one_graph() else EAGER
     plan = find_plan(cell, tensors, facts, *use)
     if isinstance(plan, str):
         return ""

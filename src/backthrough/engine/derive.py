@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from dataclasses import dataclass, replace
-from functools import reduce
+from functools import lru_cache, reduce
 from operator import add
 from typing import NamedTuple
 
@@ -101,6 +101,24 @@ def along_time(program: Program, derivative: Derivative) -> Derivative:
         saved=tuple(node for node in derivative.saved if node in saved),
         carried=tuple(carried),
     )
+
+
+@lru_cache(1024)
+def reached(program: Program, given: tuple[bool, ...], steps: int, ragged: bool) -> set[int]:
+    """Find the places among (*inputs, *states, *weights) that get a gradient, and not None, from autograd.
+
+    `given` says which outputs, and then which last states, have a gradient. A state of a ragged batch may skip steps.
+    """
+    paths, count = program.gradient_paths, len(program.states)
+    states = range(len(program.inputs), len(program.inputs) + count)
+    outputs = [path for path, has in zip(paths[count:], given, strict=False) if has]
+    live = {place for place, has in zip(states, given[len(program.outputs) :], strict=True) if has}
+    found: set[int] = set()
+    for step in range(min(steps, 2 * count + 1)):
+        now = set[int]().union(*outputs, *(paths[place - states.start] for place in live))
+        found |= now.difference(states)
+        live = now.intersection(states) | (live if ragged or step > count else set())
+    return found | live
 
 
 def _to_save(forward: list[Node], roots: list[Node], operands: set[Node]) -> tuple[Node, ...]:

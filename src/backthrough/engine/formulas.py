@@ -66,7 +66,26 @@ def _primitive(op: str) -> Callable[[Node], Node]:
 
 _SAME_NAME = ("sigmoid", "tanh", "exp", "expm1", "log", "log1p", "sqrt", "erf", "neg", "detach")
 
+_COMPARISONS: dict[str, Callable[..., Node]] = {
+    "lt": lambda a, b: a < b,
+    "le": lambda a, b: a <= b,
+    "gt": lambda a, b: a > b,
+    "ge": lambda a, b: a >= b,
+}
+
+# These operators give a result of type bool, which is held as 0 or 1. PyTorch adds two masks by OR.
+MASK_FORMULAS: dict[str, Callable[..., Node]] = {
+    **_COMPARISONS,
+    **dict.fromkeys(("add", "bitwise_or", "maximum"), lambda a, b: a.select(1, b)),
+    **dict.fromkeys(("mul", "bitwise_and", "minimum"), lambda a, b: a.select(b, 0)),
+    "bitwise_not": lambda a: a.select(0, 1),
+    "where": lambda condition, a, b: condition.select(a, b),
+    "detach": lambda a: a,
+}
+
+# These operators give a result in float32. A mask among their arguments counts as 0 or 1.
 FORMULAS: dict[str, Callable[..., Node]] = {
+    **_COMPARISONS,  # in place, as in `x.gt_(0)`
     **{op: _primitive(op) for op in _SAME_NAME},
     "add": lambda a, b, alpha=1: a + b * alpha,
     "sub": lambda a, b, alpha=1: a - b * alpha,
@@ -79,10 +98,7 @@ FORMULAS: dict[str, Callable[..., Node]] = {
     "addcmul": lambda x, a, b, value=1: x + a * b * value,
     "addcdiv": lambda x, a, b, value=1: x + a / b * value,
     "lerp": lambda a, b, weight: a + (b - a) * weight,
-    "lt": lambda a, b: a < b,
-    "le": lambda a, b: a <= b,
-    "gt": lambda a, b: a > b,
-    "ge": lambda a, b: a >= b,
+    "masked_fill": lambda x, mask, value: mask.select(value, x),
     "where": lambda condition, a, b: condition.select(a, b),
     "abs": lambda x: x * ((x > 0) - (x < 0)),
     "maximum": lambda a, b: _extreme(a, b, b, a),

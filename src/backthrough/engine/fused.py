@@ -1,16 +1,17 @@
 """The kernels as a differentiable function."""
 
 import sys
+import warnings
 from collections.abc import Callable, Sequence
-from functools import wraps
+from functools import cache, wraps
 from typing import Any, ParamSpec, TypeVar
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 
 from backthrough.cells.base import is_observed
-from backthrough.engine import pool
+from backthrough.engine import jit, pool, torch_private
+from backthrough.engine.derive import reached
 from backthrough.engine.interpret import interpret
 from backthrough.engine.launch import Kernels, Saved
 from backthrough.engine.layout import Layout
@@ -48,14 +49,26 @@ def obstacle(tensors: Sequence[Tensor]) -> str | None:
     if torch.is_autocast_enabled("cpu"):
         return "autocast is on"
     compiling = torch.compiler.is_compiling()
-    if torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0:
+    if torch_private.MISSING:
+        return torch_private.MISSING if compiling else unavailable()
+    if torch_private.has_global_hooks():
+        return "a hook is registered for all modules"
+    if torch_private.transforms_are_active():
         return "a torch.func transform or forward-mode differentiation is active"
     for tensor in tensors:
         if tensor.dtype is not torch.float32 or not tensor.is_cpu:
             return f"the kernels take float32 on the CPU, not {tensor.dtype} on {tensor.device}"
         if not compiling and type(tensor) not in _PLAIN:
             return f"the kernels take plain tensors, not {type(tensor).__name__}"
-    return None
+    return None if compiling else unavailable()
+
+
+@cache
+def unavailable() -> str | None:
+    """Say why no kernel can run in this process, if none can, and warn of it once."""
+    if cause := torch_private.MISSING or jit.failure():
+        warnings.warn(f"Running without the fused kernels, as {cause}.", stacklevel=2)
+    return cause
 
 
 def weights_of(tensors: list[Tensor]) -> list[Tensor]:
@@ -99,7 +112,10 @@ class FusedRecurrence(torch.autograd.Function):
         layout, reverse, workers = ctx.how
         kept = ctx.saved_tensors
         (tape, *last), (x, *rest) = kept[: 1 + count], kept[1 + count :]
-        wanted = ctx.needs_input_grad[3:]
+        has_gradient = tuple(gradient is not None for gradient in gradients)
+        ragged = layout.lengths is not None or not layout.steps
+        places = reached(kernels.program, has_gradient, max(layout.steps, 1), ragged)
+        wanted = [needs and place in places for place, needs in enumerate(ctx.needs_input_grad[3:])]
         given = [gradient for gradient in gradients if gradient is not None]
         if torch.is_grad_enabled() or not all(map(has_memory, given)):
             again = _differentiate_again(kernels, layout, reverse, [x, *rest], wanted, gradients)
@@ -122,7 +138,7 @@ class FusedRecurrence(torch.autograd.Function):
 
 def has_memory(gradient: Tensor) -> bool:
     """False for the batched and symbolic gradients of vmap and the like."""
-    return type(gradient) in _PLAIN and torch._C._has_storage(gradient) and not gradient._is_zerotensor()
+    return type(gradient) in _PLAIN and torch_private.has_storage(gradient)
 
 
 def _differentiate_again(
@@ -165,7 +181,7 @@ def gradients_by_replay(
         tensors = [tensor if tensor is None else tensor.view_as(tensor) for tensor in tensors]
         results = replay(*tensors)
     pairs = [(y, d) for y, d in zip(results, gradients, strict=True) if d is not None and y.requires_grad]
-    if not pairs:
+    if not pairs or not any(wanted):
         return [None] * len(wanted)
     ys, ds = zip(*pairs, strict=True)
     sources = [tensor for tensor, want in zip(tensors, wanted, strict=True) if want]

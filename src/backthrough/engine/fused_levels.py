@@ -174,7 +174,10 @@ class FusedFold(torch.autograd.Function):
     @outside_dynamo
     def backward(ctx: Any, *gradients: Tensor | None) -> Any:
         tape, x, *weights = ctx.saved_tensors
-        wanted = ctx.needs_input_grad[2:]
+        program = ctx.kernels.program
+        places = [0, *range(len(program.inputs), len(program.inputs) + len(weights))]
+        reached = set[int]().union(*program.gradient_paths)
+        wanted = [needs and k in reached for k, needs in zip(places, ctx.needs_input_grad[2:], strict=True)]
         if torch.is_grad_enabled() or not all(has_memory(d) for d in gradients if d is not None):
             replay = partial(_replay, ctx.kernels, ctx.levels)
             return None, None, *gradients_by_replay(replay, [x, *weights], wanted, gradients)

@@ -104,6 +104,9 @@ class Graph:
     def __init__(self) -> None:
         self._nodes: dict[tuple[Any, ...], Node] = {}
 
+    def __len__(self) -> int:
+        return len(self._nodes)
+
     def node(self, op: str, width: int, args: tuple[Node, ...] = (), detail: Any = None) -> Node:
         key = (op, width, args, repr(detail))
         return self._nodes.setdefault(key, Node(self, len(self._nodes), op, width, args, detail))
@@ -171,6 +174,8 @@ class Program:
     new_states: tuple[Value, ...]
     outputs: tuple[Value, ...]
     weight_shapes: tuple[tuple[int, int], ...]
+    # For each new state and output, the places among (*inputs, *states, *weights) that its gradient reaches.
+    gradient_paths: tuple[tuple[int, ...], ...]
 
     @property
     def results(self) -> list[Node]:
@@ -183,7 +188,7 @@ class Program:
         number = {node: position for position, node in enumerate(nodes)}
         lines = [f"{n.op} {n.width} {[number[arg] for arg in n.args]} {n.detail!r}" for n in nodes]
         lines += [str([[number[node] for node in value] for value in port]) for port in ports]
-        return "\n".join([*lines, str(self.weight_shapes)])
+        return "\n".join([*lines, str(self.weight_shapes), str(self.gradient_paths)])
 
 
 class Unsupported(Exception):

@@ -8,12 +8,11 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-import llvmlite.binding as llvm
 import torch
 
 from backthrough.engine import disk_cache
 from backthrough.engine.codegen.builder import Module
-from backthrough.engine.codegen.target import Target
+from backthrough.engine.codegen.target import Target, binding, host
 from backthrough.engine.codegen.threads import ENTRY
 
 _lock = threading.Lock()  # LLVM's global context is not safe for two threads
@@ -23,6 +22,7 @@ class Kernel:
     """`kernel.run(address of the call's array)` runs it, without the interpreter's lock."""
 
     def __init__(self, description: str, target: Target, emit: Callable[[], Module]) -> None:
+        llvm = binding()
         key = disk_cache.key(description, repr(target))
         with _lock:
             machine_code = disk_cache.read(key)
@@ -38,7 +38,7 @@ class Kernel:
 
 def assemble(module: Module) -> bytes:
     """An object file for the module's target, which need not be this processor."""
-    machine = _machine(module.target)
+    llvm, machine = binding(), _machine(module.target)
     module.raw.data_layout = str(machine.target_data)
     # Without this attribute LLVM splits 512-bit vectors in two on most Intel processors.
     parsed = llvm.parse_assembly(
@@ -56,6 +56,7 @@ def assemble(module: Module) -> bytes:
 
 
 def _machine(target: Target) -> Any:
+    llvm = binding()
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
     found = llvm.Target.from_triple(target.triple)
@@ -64,9 +65,22 @@ def _machine(target: Target) -> Any:
     return found.create_target_machine(target.cpu, target.features, opt=2, reloc=reloc, jit=True)
 
 
+def failure() -> str | None:
+    """Say why this process cannot generate and run machine code, if it cannot."""
+    try:
+        binding().check_jit_execution()
+        _machine(host())
+        parallel_for()
+    except (ImportError, OSError, AttributeError, RuntimeError) as error:
+        return f"machine code cannot be generated or run here ({type(error).__name__}: {error})"
+    return None
+
+
 @cache
 def parallel_for() -> int:
     """The address of `torch_parallel_for`. A second pool of threads would fight PyTorch's for the cores."""
     name = {"win32": "torch_cpu.dll", "darwin": "libtorch_cpu.dylib"}.get(sys.platform, "libtorch_cpu.so")
-    library = ctypes.CDLL(str(Path(torch.__file__).parent / "lib" / name))
+    # Conda keeps the library elsewhere. PyTorch has loaded it by now, so the bare name finds that copy.
+    path = Path(torch.__file__).parent / "lib" / name
+    library = ctypes.CDLL(str(path) if path.exists() else name)
     return ctypes.cast(library.torch_parallel_for, ctypes.c_void_p).value or 0

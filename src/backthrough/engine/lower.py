@@ -8,12 +8,12 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from functools import cache, reduce
 from itertools import accumulate, pairwise
-from operator import add
+from operator import add, sub
 from typing import Any
 
 import torch
 
-from backthrough.engine.formulas import FORMULAS
+from backthrough.engine.formulas import FORMULAS, MASK_FORMULAS
 from backthrough.engine.graph import (
     Affine,
     Block,
@@ -26,11 +26,16 @@ from backthrough.engine.graph import (
     needed,
     width_of,
 )
-from backthrough.engine.record import Call, Recording, Ref
+from backthrough.engine.record import Call, Recording, Ref, without_dead
 
 Cuts = defaultdict[Any, set[int]]
 
 _COPIES = ("clone", "alias", "view", "_unsafe_view", "_to_copy")
+_MOVES = ("cat", "expand", "slice", "split", "split_with_sizes")
+_WITHOUT_GRADIENT = ("detach", "zeros_like", "ones_like", "full_like")
+
+MAX_MATRICES = 400  # blocks of weights in one step; 320 take about 7 s to compile
+MAX_NODES = 20_000  # over all rounds of cutting, which then take a fraction of a second
 
 
 def lower(recording: Recording, inputs: int, states: int) -> tuple[Program, list[Ref]]:
@@ -41,9 +46,17 @@ def lower(recording: Recording, inputs: int, states: int) -> tuple[Program, list
     """
     # Where one use reads a part of a value, all uses must read it in those parts, or it is computed twice.
     cuts: Cuts = defaultdict(set)
+    recording, nodes = recording._replace(calls=without_dead(recording.calls, recording.results)), 0
     while True:
         lowering = _Lowering(recording, cuts)
         program = lowering.program(inputs, states)
+        matrices = sum(len(node.args) for node in needed(program.results) if node.op == "product")
+        if matrices > MAX_MATRICES:
+            raise Unsupported(
+                f"multiplies by {matrices} blocks of weights, and at most {MAX_MATRICES} are compiled"
+            )
+        if (nodes := nodes + len(program.graph)) > MAX_NODES:
+            raise Unsupported("cuts its values into too many pieces, as shifting a state by a few units does")
         before = sum(map(len, cuts.values()))
         _note_cuts(program, cuts)
         if sum(map(len, cuts.values())) == before:
@@ -82,6 +95,8 @@ class _Lowering:
                 self.lower(call)
         if not all(ref.per_row for ref in self.recording.results):
             raise Unsupported("returns a value that depends on neither its input nor its states")
+        if any(ref.dtype is not torch.float32 for ref in self.recording.results):
+            raise Unsupported("returns a value that is not float32")
         rows = tuple(self.value(ref) for ref in self.recording.rows)
         results = tuple(self.value(ref) for ref in self.recording.results)
         successors = tuple(
@@ -89,32 +104,52 @@ class _Lowering:
             for old, new in zip(rows[inputs:], results, strict=False)
         )
         shapes = tuple((math.prod(ref.shape[:-1]), math.prod(ref.shape[-1:])) for ref in self.weights)
-        return Program(self.graph, rows[:inputs], rows[inputs:], successors, results[states:], shapes)
+        paths = self.gradient_paths()
+        return Program(self.graph, rows[:inputs], rows[inputs:], successors, results[states:], shapes, paths)
+
+    def gradient_paths(self) -> tuple[tuple[int, ...], ...]:
+        """Find for each result the arguments and weights to which autograd would hand a gradient from it."""
+        sources = defaultdict(set, {ref: {k} for k, ref in enumerate([*self.recording.rows, *self.weights])})
+        for transposed, stored in self.transposes.items():
+            sources[transposed] |= sources[stored]
+        for call in self.recording.calls:
+            for result in call.results:
+                if result.per_row and result.dtype.is_floating_point and _name(call) not in _WITHOUT_GRADIENT:
+                    sources[result] = set().union(*(sources[ref] for ref in call.reads))
+        return tuple(tuple(sorted(sources[ref])) for ref in self.recording.results)
 
     def lower(self, call: Call) -> None:
-        name = call.op.overloadpacket.__name__
+        name = _name(call)
         rule = getattr(self, f"aten_{name}", None)
-        shape = call.results[0].shape
-        if not (rule or name in FORMULAS or name in _COPIES):
+        _, shape, dtype, _ = call.results[0]
+        formula = (MASK_FORMULAS if dtype is torch.bool else FORMULAS).get(name)
+        if dtype not in (torch.float32, torch.bool):
+            raise Unsupported(f"leaves float32 in {name}")
+        moves_masks = name in _COPIES + _MOVES and all(ref.dtype is torch.bool for ref in call.reads)
+        if dtype is torch.bool and not (formula or moves_masks):
+            raise Unsupported(f"makes a mask with {name}, which the compiler does not support")
+        if not (rule or formula or name in _COPIES):
             raise Unsupported(f"calls {name}, which the compiler does not support")
         if len(shape) != 2 or shape[0] != self.batch or shape[1] == 0:
             raise Unsupported(f"calls {name} for a result that is not of shape (batch, width)")
-        if name in _COPIES:
-            if call.kwargs.get("dtype") is torch.bool:
-                raise Unsupported("converts to bool")
-            results = [self.value(call.args[0])]
+        if formula:
+            operands = [self.value(arg) if isinstance(arg, Ref) else arg for arg in call.args]
+            results = [self.map(lambda *parts: formula(*parts, **call.kwargs), *operands)]
         elif rule:
             results = rule(*call.args, **call.kwargs)
+        elif call.op is torch.ops.aten.view.dtype:
+            raise Unsupported("reads the bits of one type as another")
         else:
-            operands = [self.value(arg) if isinstance(arg, Ref) else arg for arg in call.args]
-            results = [self.map(lambda *parts: FORMULAS[name](*parts, **call.kwargs), *operands)]
+            results = [self.value(call.args[0])]
         self.values.update(zip(call.results, results, strict=False))
 
     def value(self, ref: Ref) -> Value:
         if ref in self.values:
             return self.values[ref]
         if ref.per_row or math.prod(ref.shape[:-1]) != 1:
-            raise Unsupported(f"uses a value of shape {ref.shape} that is neither a row each nor per unit")
+            raise Unsupported(
+                f"uses a value of shape {tuple(ref.shape)} that is neither a row each nor per unit"
+            )
         return (self.graph.node("unit", math.prod(ref.shape), detail=self.block(ref, transposed=True)),)
 
     def block(self, ref: Ref, transposed: bool) -> Block:
@@ -162,12 +197,15 @@ class _Lowering:
 
         return tuple(formula(*(part(operand, *run) for operand in operands)) for run in pairwise(edges))
 
-    def mean(self, value: Value, count: float) -> Value:
-        return (reduce(add, map(self.graph.total, value)) * (1 / count),)
+    def total(self, value: Value) -> Node:
+        return reduce(add, map(self.graph.total, value))
 
     def variance(self, value: Value, count: float) -> tuple[Value, Value]:
-        centred = self.map(lambda x, mean: x - mean, value, self.mean(value, width_of(value)))
-        return centred, self.mean(self.map(lambda x: x * x, centred), count)
+        width = width_of(value)
+        rough = self.map(sub, value, (self.total(value) / width,))
+        # The mean of what is left is the first mean's rounding error. With it gone, a constant row is exactly zero.
+        centred = self.map(sub, rough, ((self.total(rough) / width).then("detach"),))
+        return centred, (self.total(self.map(lambda x: x * x, centred)) / count,)
 
     def along_units(self, x: Ref, dim: int | Sequence[int] | None) -> Value:
         if dim not in (1, -1, [1], [-1]):
@@ -212,10 +250,10 @@ class _Lowering:
         return [self.slice(self.along_units(x, dim), *run) for run in pairwise([0, *accumulate(sizes)])]
 
     def aten_sum(self, x: Ref, dim: list[int], keepdim: bool, dtype: Any = None) -> list[Value]:
-        return [self.mean(self.along_units(x, dim), 1)]
+        return [(self.total(self.along_units(x, dim)),)]
 
     def aten_mean(self, x: Ref, dim: list[int], keepdim: bool, dtype: Any = None) -> list[Value]:
-        return [self.mean(self.along_units(x, dim), x.shape[1])]
+        return [(self.total(self.along_units(x, dim)) / x.shape[1],)]
 
     def aten_var(self, x: Ref, dim: list[int], keepdim: bool, correction: float | None = None) -> list[Value]:
         count = x.shape[1] - (1 if correction is None else correction)
@@ -229,6 +267,10 @@ class _Lowering:
         if weight:
             result = self.map(lambda x, gain: x * gain, result, self.value(weight))
         return [self.map(add, result, self.value(bias)) if bias else result]
+
+
+def _name(call: Call) -> str:
+    return str(call.op.overloadpacket.__name__).removesuffix("_")
 
 
 def _is_transpose(call: Call) -> bool:

@@ -1,6 +1,7 @@
 """A step with some of its inputs known to be zero. A leaf then pays nothing for its missing children."""
 
 from collections.abc import Container, Sequence
+from dataclasses import replace
 from functools import reduce
 from operator import add
 
@@ -23,7 +24,9 @@ def with_zero_inputs(program: Program, zeros: Container[int]) -> Program:
 
     inputs = rebuilt([() if k in zeros else value for k, value in enumerate(program.inputs)])
     ports = map(rebuilt, (program.states, program.new_states, program.outputs))
-    return Program(graph, inputs, next(ports), next(ports), next(ports), program.weight_shapes)
+    return replace(
+        program, graph=graph, inputs=inputs, states=next(ports), new_states=next(ports), outputs=next(ports)
+    )
 
 
 def _simplified(graph: Graph, node: Node, args: tuple[Node, ...]) -> Node:

@@ -1,17 +1,32 @@
 """Trace a step: its graph over rows, and the work on weights that precedes the loop."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any
+from typing import NamedTuple
 
+import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 from backthrough.engine.graph import Program, Unsupported
 from backthrough.engine.lower import lower
-from backthrough.engine.record import Call, Ref, record, without_dead
+from backthrough.engine.record import Call, Recording, Ref, record, replaced, tensors_in, without_dead
+from backthrough.engine.side_effects import no_side_effects
+from backthrough.errors import InputError
 
-_STAND_IN_BATCHES = (3, 5)
+STAND_IN_BATCH = 3
+
+
+class Step(NamedTuple):
+    """`function(*inputs, *states)` returns (*new states, *outputs). It calls `owner`, which is the user's code.
+
+    `inputs` and `states` give the arguments' widths.
+    """
+
+    function: Callable[..., Sequence[Tensor]]
+    owner: object
+    inputs: Sequence[int]
+    states: Sequence[int]
 
 
 @dataclass(frozen=True)
@@ -26,13 +41,14 @@ class Prologue:
     weights: list[Ref]
 
     def __call__(self, tensors: Sequence[Tensor]) -> list[Tensor]:
-        known = {ref.index: tensor for ref, tensor in zip(self.tensors, tensors, strict=True)}
-        for op, args, kwargs, results in self.calls:
-            args, kwargs = tree_map_only(Ref, lambda ref: known[ref.index], (args, kwargs))
-            made: list[Any] = tree_leaves(op(*args, **kwargs))
-            known.update({ref.index: tensor for ref, tensor in zip(results, made, strict=True)})
-        weights = [known[ref.index] for ref in self.weights]
-        return [weight.float() for weight in weights] if self.calls else weights
+        known = {ref.number: tensor for ref, tensor in zip(self.tensors, tensors, strict=True)}
+        for op, args, kwargs, _, results, in_place in self.calls:
+            args, kwargs = replaced((args, kwargs), Ref, lambda ref: known[ref.number])
+            made = tensors_in(op(args[0].clone(), *args[1:], **kwargs) if in_place else op(*args, **kwargs))
+            known.update({ref.number: tensor for ref, tensor in zip(results, made, strict=True)})
+        return [
+            known[w.number] if w.dtype is torch.float32 else known[w.number].float() for w in self.weights
+        ]
 
     def reordered(self, positions: Sequence[int]) -> "Prologue":
         """The same, for a list that holds each tensor at its position."""
@@ -40,22 +56,41 @@ class Prologue:
         return Prologue([ref for _, ref in placed], self.calls, self.weights)
 
 
-def trace(
-    step: Callable[..., Sequence[Tensor]],
-    inputs: Sequence[int],
-    states: Sequence[int],
-    tensors: Sequence[Tensor],
-) -> tuple[Program, Prologue]:
-    """Trace `step(*inputs, *states) -> (*new states, *outputs)`, given each argument's width.
+def record_step(step: Step, tensors: Sequence[Tensor], batch: int) -> Recording:
+    """Record one step on `batch` rows. Raises `Unsupported` if the next step might be another."""
+    with _failure_is_unsupported(f"on {batch} stand-in rows"), no_side_effects(step.owner):
+        return record(step.function, [(batch, width) for width in (*step.inputs, *step.states)], tensors)
 
-    Raises `Unsupported` if one graph cannot stand for every call.
-    """
-    traced = []
-    for batch in _STAND_IN_BATCHES:
-        recording = record(step, [*inputs, *states], tensors, batch)
-        program, weights = lower(recording, len(inputs), len(states))
-        prologue = Prologue(recording.tensors, without_dead(recording.calls, weights), weights)
-        traced.append((program.text(), repr(prologue)))
-    if len(set(traced)) > 1:
+
+def trace(step: Step, tensors: Sequence[Tensor], first: Recording) -> tuple[Program, Prologue]:
+    """Lower a recording of the step. Raises `Unsupported` unless another size of batch gives the same."""
+
+    def lowered(recording: Recording) -> tuple[Program, Prologue]:
+        with _failure_is_unsupported("in the compiler"):
+            program, weights = lower(recording, len(step.inputs), len(step.states))
+        return program, Prologue(recording.tensors, without_dead(recording.calls, weights), weights)
+
+    program, prologue = lowered(first)
+    batch = STAND_IN_BATCH + 2 * (first.rows[0].shape[0] == STAND_IN_BATCH)
+    other_program, other_prologue = lowered(record_step(step, tensors, batch))
+    if program.text() != other_program.text() or _text(prologue) != _text(other_prologue):
         raise Unsupported("differs from call to call, or with the size of the batch")
     return program, prologue
+
+
+def _text(prologue: Prologue) -> str:
+    """Number the tensors anew, as a batch of one may need fewer copies than others and so shift the numbers."""
+    refs = [*prologue.tensors, *(ref for call in prologue.calls for ref in call.results)]
+    places = {ref: ref._replace(number=place) for place, ref in enumerate(refs)}
+    return repr(replaced([[call[:3] for call in prologue.calls], prologue.weights], Ref, places.get))
+
+
+@contextmanager
+def _failure_is_unsupported(where: str) -> Iterator[None]:
+    """Leave a step that fails here to the reference loop, which runs it or raises the error that it deserves."""
+    try:
+        yield
+    except (Unsupported, InputError):
+        raise
+    except Exception as error:
+        raise Unsupported(f"fails {where} ({type(error).__name__}: {error})") from error

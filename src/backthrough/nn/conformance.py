@@ -4,11 +4,13 @@ import copy
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from backthrough.cells import Cell
+from backthrough.engine import reference
 from backthrough.errors import InputError
 from backthrough.nn.recurrent import Recurrent
+from backthrough.structure import Recursive, from_nested
 
 TOLERANCE = 1e-4  # of each result's largest value
 _LENGTHS = (6, 3, 0, 6, 1, 5, 2)
@@ -41,11 +43,42 @@ def check_cell(
             raise InputError(
                 f"The cell's own code gives NaN or infinity in the {name}, on standard normal input."
             )
-        miss, scale = float((fused[name] - expected).abs().max()), float(expected.abs().max())
-        if not miss <= TOLERANCE * max(scale, 1e-2):
-            raise InputError(
-                f"The fused {name} is off by {miss:.1e}, where the largest value is {scale:.1e}."
-            )
+        _check_close(name, fused[name], expected)
+
+
+def check_kernels(model: nn.Module) -> None:
+    """Raise `InputError` if a layer of a model would train on kernels that disagree with its cell's own code.
+
+    A cell that does not compile passes, as it runs its own code. So do results that are NaN on made-up input.
+    """
+    with torch.random.fork_rng(devices=[]), torch.enable_grad():
+        for layer in model.modules():
+            if isinstance(layer, Recurrent | Recursive) and layer.explain().startswith("Fused"):
+                with reference():
+                    own = _sample_results(layer)
+                for name, fused in _sample_results(layer).items():
+                    if name in own and own[name].isfinite().all():
+                        _check_close(f"{name} of {_cell_name(layer)}", fused, own[name])
+
+
+def _cell_name(layer: Recurrent | Recursive) -> str:
+    return type(layer.cells[0] if isinstance(layer, Recurrent) else layer.cell).__name__
+
+
+def _check_close(name: str, fused: Tensor, expected: Tensor) -> None:
+    miss, scale = float((fused - expected).abs().max()), float(expected.abs().max())
+    if not miss <= TOLERANCE * max(scale, 1e-2):
+        raise InputError(f"The fused {name} is off by {miss:.1e}, where the largest value is {scale:.1e}.")
+
+
+def _sample_results(layer: Recurrent | Recursive) -> dict[str, Tensor]:
+    torch.default_generator.manual_seed(0)
+    if isinstance(layer, Recurrent):
+        output = layer(torch.randn(3, 3, layer.input_size))[0]
+    else:
+        forest = from_nested([("f", ("g", "a"), *["b"] * (layer.cell.arity - 1))])
+        output = layer(forest, torch.randn(len(forest.symbols), layer.cell.input_size), all_nodes=True)
+    return _with_gradients({"output": output}, {n: p for n, p in layer.named_parameters() if p.requires_grad})
 
 
 def _results(layer: Recurrent, x: Tensor, states: list[Tensor]) -> dict[str, Tensor]:
@@ -58,8 +91,13 @@ def _results(layer: Recurrent, x: Tensor, states: list[Tensor]) -> dict[str, Ten
     output, last = layer(x, states, _LENGTHS)
     results = {"output": output}
     results |= {f"last {name}": s for name, s in zip(names, last if len(names) > 1 else [last], strict=True)}
+    return _with_gradients(results, sources)
+
+
+def _with_gradients(results: dict[str, Tensor], sources: dict[str, Tensor]) -> dict[str, Tensor]:
     # Unequal weights, so that no element can stand in for another.
     loss = torch.stack([(y.flatten() * torch.arange(y.numel()).cos()).sum() for y in results.values()]).sum()
-    gradients = torch.autograd.grad(loss, list(sources.values()), materialize_grads=True)
-    results |= {f"gradient of {name}": gradient for name, gradient in zip(sources, gradients, strict=True)}
+    if sources and loss.requires_grad:
+        gradients = torch.autograd.grad(loss, list(sources.values()), materialize_grads=True)
+        results |= {f"gradient of {name}": d for name, d in zip(sources, gradients, strict=True)}
     return {name: tensor.detach() for name, tensor in results.items()}

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,7 +11,8 @@ from backthrough.engine.fused import obstacle, outside_dynamo, run_fused, weight
 from backthrough.engine.launch import Kernels
 from backthrough.engine.layout import Layout
 from backthrough.engine.loop import unroll
-from backthrough.engine.plans import Plan, inspect, make_plan, plan_for
+from backthrough.engine.plans import Facts, Plan, inspect, plan_for
+from backthrough.engine.trace import Step
 from backthrough.errors import InputError
 from backthrough.nn.native import on_cudnn, run_native
 
@@ -69,9 +69,10 @@ def _step(cell: Cell, masked: bool, traced: bool, x: Tensor, states: Sequence[Te
 def find_plan(
     cell: Cell,
     tensors: list[Tensor],
-    facts: tuple[Any, ...],
+    facts: Facts,
     masked: bool = False,
     traced: bool = False,
+    batch: int = 0,
     warn: bool = True,
 ) -> Plan[Kernels] | str:
     """The cell's plan, or why it has none. `tensors` and `facts` come from `inspect`."""
@@ -80,11 +81,10 @@ def find_plan(
         new, outputs = _step(cell, masked, traced, x, states)
         return [*new, *outputs]
 
-    def make() -> Plan[Kernels]:
-        widths = [*cell.state_sizes, *[cell.hidden_size] * masked]
-        return make_plan(Kernels, flat_step, [cell.input_size], widths, tensors)
+    def describe() -> Step:
+        return Step(flat_step, cell, [cell.input_size], [*cell.state_sizes, *[cell.hidden_size] * masked])
 
-    return plan_for(cell, facts, (masked, traced), make, warn)
+    return plan_for(cell, tensors, facts, (masked, traced), Kernels, describe, batch, warn)
 
 
 def run_cell(
@@ -102,11 +102,14 @@ def run_cell(
     given = _filled(cell, x, states, x.shape[1])
     tensors = [*cell.parameters(), *cell.buffers()]
     if torch.compiler.is_dynamo_compiling() and obstacle([x, *given, *weights_of(tensors)]) is None:
-        from backthrough.engine.compiled import register, run_compiled
+        from backthrough.engine.compiled import EAGER, register, run_compiled
 
-        # This step is dead code. Tracing it makes the compiler guard on all that the cell reads.
-        _step(cell, masked, traced, x.sum(0), given)
-        if name := register(find_plan, cell, masked, traced):
+        name = register(find_plan, cell, masked, traced)
+        if name == EAGER:
+            return _run_eagerly(cell, x, states, layout, reverse, traced)
+        if name:
+            # This step is dead code. Tracing it makes the compiler guard on all that the cell reads.
+            _step(cell, masked, traced, x.sum(0), given)
             results: Results = run_compiled(name, x, given, tensors, layout, reverse)
             return results
     return unroll(partial(_step, cell, masked, traced), x, given, layout, reverse)
@@ -114,12 +117,19 @@ def run_cell(
 
 @outside_dynamo
 def _run_eagerly(
-    cell: Cell, x: Tensor, states: Sequence[Tensor | None], layout: Layout, reverse: bool, traced: bool
+    cell: Cell,
+    x: Tensor,
+    states: Sequence[Tensor | None],
+    layout: Layout | Tensor | None,
+    reverse: bool,
+    traced: bool,
 ) -> Results:
+    if not isinstance(layout, Layout):
+        layout = Layout.padded(x.shape[0], x.shape[1], layout)
     masked = len(states) > len(cell.states)
     tensors, facts = inspect(cell)
     if obstacle([x, *(state for state in states if state is not None), *weights_of(tensors)]) is None:
-        plan = find_plan(cell, tensors, facts, masked, traced)
+        plan = find_plan(cell, tensors, facts, masked, traced, layout.batch)
         if isinstance(plan, Plan):
             return run_fused(plan.kernels, layout, reverse, x, states, plan.prologue(tensors))
     padded = layout.pad(x), _filled(cell, x, states, layout.batch), layout.lengths_in_order(), reverse

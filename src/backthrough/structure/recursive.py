@@ -11,7 +11,8 @@ from backthrough.cells.trees import TREE_CELLS, TreeCell
 from backthrough.engine.fused import obstacle, outside_dynamo, weights_of
 from backthrough.engine.fused_levels import LevelKernels, run_fused_levels
 from backthrough.engine.levels import fold
-from backthrough.engine.plans import Plan, inspect, make_plan, plan_for
+from backthrough.engine.plans import Plan, inspect, plan_for
+from backthrough.engine.trace import Step
 from backthrough.errors import InputError
 from backthrough.structure.forest import Forest
 from backthrough.structure.limits import check_arity
@@ -75,12 +76,11 @@ class Recursive(nn.Module):
         cell = self.cell
         tensors, facts = inspect(cell)
 
-        def make() -> Plan[LevelKernels]:
-            widths = [cell.input_size, *cell.state_sizes * cell.arity]
-            return make_plan(LevelKernels, partial(step, cell), widths, [], tensors)
+        def describe() -> Step:
+            return Step(partial(step, cell), cell, [cell.input_size, *cell.state_sizes * cell.arity], [])
 
         cause = obstacle([*inputs, *weights_of(tensors)])
-        return cause or plan_for(cell, facts, "levels", make, warn), tensors
+        return cause or plan_for(cell, tensors, facts, "levels", LevelKernels, describe, warn=warn), tensors
 
 
 def step(cell: TreeCell, x: Tensor, *below: Tensor) -> list[Tensor]:

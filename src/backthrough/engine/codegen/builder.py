@@ -4,10 +4,9 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
-import llvmlite.binding as llvm
 from llvmlite import ir
 
-from backthrough.engine.codegen.target import Target
+from backthrough.engine.codegen.target import Target, binding
 
 FLOAT, BIT, I32, INT, POINTER = (
     ir.FloatType(),
@@ -274,7 +273,7 @@ class Code:
 
     def _unaligned(self, address: Val) -> list[Val]:
         # LLVM 22 dropped the masked intrinsics' alignment argument; without an attribute they assume none.
-        return [address] if llvm.llvm_version_info[0] >= 22 else [address, self.constant(4, I32)]
+        return [address] if binding().llvm_version_info[0] >= 22 else [address, self.constant(4, I32)]
 
     def prefetch(self, address: Val, write: bool = False) -> None:
         """Ask for a line in the second-level cache. Any address is allowed."""

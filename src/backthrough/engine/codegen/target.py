@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 from functools import cache
-
-import llvmlite.binding as llvm
+from importlib import import_module
+from typing import Any
 
 
 @dataclass(frozen=True)
@@ -32,8 +32,14 @@ class Target:
         return min(12, (self.registers - vectors - 2) // vectors) // 2 * 2
 
 
+def binding() -> Any:
+    """Load LLVM on first use, so that the reference loop still runs where it cannot be loaded."""
+    return import_module("llvmlite.binding")
+
+
 @cache
 def host() -> Target:
+    llvm = binding()
     triple, features = llvm.get_process_triple(), llvm.get_host_cpu_features()
     if features.get("avx512f"):
         lanes, registers = 16, 32

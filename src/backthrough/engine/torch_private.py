@@ -1,0 +1,75 @@
+"""Every private PyTorch name that the engine uses. Any release may drop one, so each is tried on import."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor, nn
+from torch.autograd import forward_ad
+
+_STORES = ("_parameters", "_buffers", "_modules")
+_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+
+
+def _dispatch_mode() -> Any:
+    return import_module("torch.utils._python_dispatch").TorchDispatchMode
+
+
+def transforms_are_active() -> bool:
+    return bool(torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0)
+
+
+def has_storage(tensor: Tensor) -> bool:
+    return bool(torch._C._has_storage(tensor) and not tensor._is_zerotensor())
+
+
+def has_hooks(module: nn.Module) -> bool:
+    return any(map(vars(module).get, _HOOKS))
+
+
+def has_global_hooks() -> bool:
+    return bool(nn.modules.module._has_any_global_hook())
+
+
+def stores(module: nn.Module) -> list[dict[str, Any]]:
+    """Return the module's own parameters, buffers and children, in a tenth of the public methods' time."""
+    own = vars(module)
+    return [own[store] for store in _STORES if store in own]
+
+
+def mutates(op: Any) -> bool:
+    return bool(op._schema.is_mutable)
+
+
+def compiling_one_graph() -> bool:
+    """Say whether the `torch.compile` in progress forbids a graph break. If that is unknown, assume so."""
+    try:
+        tracer = import_module("torch._dynamo.symbolic_convert").InstructionTranslator.current_tx()
+        return bool(tracer.one_graph)
+    except (ImportError, AttributeError):
+        return True
+
+
+def _first_missing() -> str | None:
+    try:
+        _dispatch_mode(), transforms_are_active(), has_storage(torch.empty(0)), has_global_hooks()
+        mutates(torch.ops.aten.neg.default)
+        for name in (*_STORES, *_HOOKS):
+            getattr(nn.Module(), name)
+    except (ImportError, AttributeError) as error:
+        return f"PyTorch {torch.__version__} lacks a name that the compiler needs ({error})"
+    return None
+
+
+MISSING = _first_missing()
+
+if TYPE_CHECKING:
+    from torch.utils._python_dispatch import TorchDispatchMode
+else:
+    TorchDispatchMode = object if MISSING else _dispatch_mode()
+
+
+class DispatchMode(TorchDispatchMode):
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # The default imports torch._dynamo, which takes seconds.
