@@ -1,14 +1,16 @@
 PYTHON ?= python3
 BIN := .venv/bin
+# Two processes share the cores, so PyTorch's idle threads must sleep and not spin.
+export OMP_WAIT_POLICY ?= passive
+PYTEST := -m pytest --numprocesses 2 --dist loadscope
 
-.PHONY: demo test lint
+.PHONY: demo test lint test-lowest test-arm
 
 demo: .venv/installed
 	$(BIN)/backthrough demo
 
-# Two processes share the cores, so PyTorch's idle threads must sleep and not spin.
 test: .venv/installed
-	OMP_WAIT_POLICY=passive $(BIN)/pytest --numprocesses 2 --dist loadscope
+	$(BIN)/python $(PYTEST)
 
 lint: .venv/installed
 	$(BIN)/ruff check .
@@ -16,7 +18,33 @@ lint: .venv/installed
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+# Every library is at its lower bound but PyTorch, whose bound `test-arm` covers with a small CPU build.
+test-lowest: .venv-lowest/installed
+	.venv-lowest/bin/python $(PYTEST)
+
+# Emulation is slow, so the default is the tests that meet each kind of generated code once.
+ARM_TESTS ?= @tests/arm.txt
+test-arm: .venv-arm/installed
+	PYTHONPATH=src .venv-arm/bin/python $(PYTEST) $(ARM_TESTS)
+
+# TORCH_INDEX names another package index for PyTorch alone, such as the one of its CPU builds.
+define environment
+	$(PYTHON) -m venv $(@D)
+	$(if $(TORCH_INDEX),$(@D)/bin/python -m pip install --constraint constraints.txt --index-url $(TORCH_INDEX) torch)
+endef
+
 .venv/installed: pyproject.toml constraints.txt
-	$(PYTHON) -m venv .venv
+	$(environment)
 	$(BIN)/python -m pip install --constraint constraints.txt --editable ".[dev]"
+	touch $@
+
+.venv-lowest/installed: pyproject.toml constraints.txt scripts/lowest_versions.py
+	$(environment)
+	$(PYTHON) scripts/lowest_versions.py torch > $(@D)/lowest.txt
+	$(@D)/bin/python -m pip install --constraint constraints.txt --constraint $(@D)/lowest.txt --editable ".[test]"
+	touch $@
+
+.venv-arm/installed: pyproject.toml scripts/lowest_versions.py scripts/emulate_arm.sh
+	rm -rf $(@D)
+	scripts/emulate_arm.sh $(@D) $(PYTHON)
 	touch $@
