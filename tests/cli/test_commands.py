@@ -2,7 +2,6 @@ import io
 import shutil
 import subprocess
 import sys
-from dataclasses import fields
 
 import pandas as pd
 import pytest
@@ -10,6 +9,7 @@ import pytest
 import backthrough as bt
 from backthrough.cli import main
 from backthrough.settings import TASKS, Execution, PredictOptions, flag, settings_class
+from backthrough.settings.options import declarations
 
 JOB = ["--target", "level", "--lookback", "6h", "--lead", "2h"]
 SMALL = ["--cells=gru", "--hidden=8", "--seeds=2", "--epochs=2", "--windows=256", "--threads=1"]
@@ -45,8 +45,8 @@ def test_every_setting_is_a_flag_with_help(run, command, monkeypatch):
     name, *task = command.split()
     lines = run(name, *task, "--help")[1].splitlines()
     classes = [PredictOptions if name == "predict" else Execution, *map(settings_class, task)]
-    for field in (field for cls in classes for field in fields(cls)):
-        (line,) = (line for line in lines if line[1:].split()[:1] == [flag(field.name)])
+    for option in (option for cls in classes for option in declarations(cls)):
+        (line,) = (line for line in lines if line[1:].split()[:1] == [flag(option)])
         assert ". " in line.replace("...", "")
 
 

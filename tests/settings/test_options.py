@@ -1,11 +1,14 @@
 import json
+from dataclasses import dataclass
 from datetime import date, timedelta
 
 import numpy as np
 import pytest
 
 from backthrough import InputError
-from backthrough.settings import Execution, settings_class
+from backthrough.cli import main
+from backthrough.settings import Execution, PredictOptions, settings_class
+from backthrough.settings.options import Options, declarations, option
 
 JOB = {"target": "level", "lookback": 24, "lead": 1}
 
@@ -60,6 +63,41 @@ def test_refusals_name_the_flag(options, message):
 def test_a_required_setting_is_asked_for():
     with pytest.raises(InputError, match="--lookback is required"):
         settings_class("series").from_dict({"target": "level"})
+
+
+@dataclass(frozen=True, kw_only=True)
+class Shares(Options):
+    shares: tuple[float, ...] = option((0.5,), "Some shares.", above=0, below=1, commas=True)
+
+
+def test_a_subclass_inherits_the_help_and_bounds_that_it_leaves_out():
+    @dataclass(frozen=True, kw_only=True)
+    class Others(Shares):
+        shares: tuple[float, ...] = (0.1, 0.9)
+
+    assert declarations(Others)["shares"].details["help"] == "Some shares."
+    assert (Others().shares, Others(shares="0.2,0.3").shares) == ((0.1, 0.9), (0.2, 0.3))
+    with pytest.raises(InputError, match="--shares must be between 0 and 1, not 90"):
+        Others(shares="0.1,90")
+
+
+def test_one_declaration_gives_the_flag_its_help_and_its_check(monkeypatch, capsys):
+    @dataclass(frozen=True, kw_only=True)
+    class Extended(settings_class("events"), Shares):
+        pass
+
+    monkeypatch.setattr("backthrough.settings.events.EventsSettings", Extended)
+    monkeypatch.setenv("COLUMNS", "200")
+    assert main(["compare", "events", "--help"]) == 0
+    assert "--shares X... Some shares. [default: 0.5]" in " ".join(capsys.readouterr().out.split())
+    assert main(["compare", "events", "rolls.json", "--shares", "0.1,2"]) == 2
+    assert "--shares must be between 0 and 1, not 2." in capsys.readouterr().err
+
+
+def test_a_reading_option_that_does_not_apply_is_refused_and_not_stored():
+    assert "sheet" not in settings_class("events")().to_dict()
+    with pytest.raises(InputError, match="no option 'dates'"):
+        PredictOptions.from_dict({"dates": "day-first"})
 
 
 def test_jobs_and_a_cluster_exclude_each_other():

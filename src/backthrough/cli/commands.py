@@ -3,18 +3,19 @@
 import io
 import sys
 from collections.abc import Callable
-from dataclasses import fields
 from importlib import resources
 from pathlib import Path
 from typing import Annotated, Any
 
 from cyclopts import Parameter
 
-from backthrough.cli.flags import DATA, RUNNING, with_flags
+from backthrough.cli.flags import RUNNING, with_flags
 from backthrough.console import plain_console, say
 from backthrough.errors import InputError
 from backthrough.files import write_outputs
 from backthrough.settings import Execution, PredictOptions, StreamSettings, settings_class
+from backthrough.settings.options import declarations
+from backthrough.settings.reading import ReadOptions
 from backthrough.settings.series import SeriesSettings
 
 RunPath = Annotated[Path, Parameter(help="The run folder.")]
@@ -28,7 +29,7 @@ OwnCells = Annotated[
 ]
 
 DEMO = {"target": "ac_power", "lookback": "72h", "lead": "1h"}
-DEMO_FLAGS = ("lookback", "lead", *(field.name for field in fields(StreamSettings)))
+DEMO_FLAGS = {"lookback", "lead", *declarations(StreamSettings)} - {*declarations(ReadOptions)}
 DEMO_CREDIT = "Data: NREL, PVDAQ system 50 and NSRDB, by way of pvanalytics."
 
 
@@ -50,11 +51,11 @@ def comparison(task: str) -> Callable[..., None]:
     settings = settings_class(task)
     paragraphs = (settings.__doc__ or "").split("\n\n")
     command.__doc__ = "\n\n".join(" ".join(paragraph.split()) for paragraph in paragraphs)
-    return with_flags(Execution, group=RUNNING)(with_flags(settings, group=DATA)(command))
+    return with_flags(Execution)(with_flags(settings)(command))
 
 
-@with_flags(Execution, group=RUNNING)
-@with_flags(SeriesSettings, group=DATA, only=DEMO_FLAGS, defaults=DEMO)
+@with_flags(Execution)
+@with_flags(SeriesSettings, only=DEMO_FLAGS, defaults=DEMO)
 def demo(**options: Any) -> None:
     """Compare three cells at forecasting the power of a solar array, on data that comes with the package."""
     say(plain_console(quiet=options.get("quiet", False)), DEMO_CREDIT)

@@ -1,45 +1,27 @@
-"""Flags from the fields of settings, so that each is declared once."""
+"""The declarations of options become flags."""
 
-import ast
 import inspect
-import itertools
-import sys
-from collections.abc import Callable, Collection, Iterator, Mapping
-from dataclasses import MISSING, fields
-from functools import cache
-from typing import Annotated, Any, TypeVar, get_type_hints
+from collections.abc import Callable, Collection, Mapping
+from typing import Annotated, Any, TypeVar
 
 from cyclopts import Group, Parameter
 
-from backthrough.settings import StreamSettings, flag
-from backthrough.settings.options import Options
+from backthrough.settings import Execution, Settings, StreamSettings, flag
+from backthrough.settings.options import REQUIRED, Declaration, Options, declarations
+from backthrough.settings.reading import ReadOptions, SeriesOptions
 
 Command = TypeVar("Command", bound=Callable[..., None])
 
 DATA = Group("Data and model", sort_key=1)
-TRAINING = Group("Training", sort_key=2)
-RUNNING = Group("Running", sort_key=3)
-
-# What help shows after a flag that takes text.
-_PLACEHOLDERS = {
-    "COL": "target time id inputs known sum text labels ignore group stratum rater split_column term label",
-    "DURATION": "lookback horizon lead every season",
-    "DATE": "validation_from test_from",
-    "FILE": "validation test vectors",
-    "DIR": "out",
-    "NAME": "cells model sheet encoding device timezone",
-    "ADDRESS": "cluster",
-}
+READING = Group("Reading the file", sort_key=2)
+TRAINING = Group("Training", sort_key=3)
+RUNNING = Group("Running", sort_key=4)
 
 
 def with_flags(
-    cls: type[Options],
-    *,
-    group: Group | str = "Parameters",
-    only: Collection[str] | None = None,
-    defaults: Mapping[str, Any] | None = None,
+    cls: type[Options], *, only: Collection[str] | None = None, defaults: Mapping[str, Any] | None = None
 ) -> Callable[[Command], Command]:
-    """Show a command's `**options` to Cyclopts as the fields of `cls`.
+    """Show a command's `**options` to Cyclopts as the options of `cls`.
 
     Only the flags that were typed arrive, so the others can come from a config file or the defaults.
     `defaults` are those that the command sets in place of the class's.
@@ -48,8 +30,13 @@ def with_flags(
     def decorate(command: Command) -> Command:
         own = inspect.signature(command, eval_str=True).parameters.values()
         parameters = [each for each in own if each.kind is not each.VAR_KEYWORD]
-        flags = _parameters(cls, group, defaults or {})
-        parameters += [each for each in flags if only is None or each.name in only]
+        # Help lists the options that a command adds before the general ones for reading.
+        for name, declared in sorted(
+            declarations(cls).items(), key=lambda item: item[1].owner is ReadOptions
+        ):
+            if only is None or name in only:
+                default = (defaults or {}).get(name, declared.default)
+                parameters.append(_parameter(name, declared, default, _group(cls, declared)))
         command.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
         command.__annotations__ = {each.name: each.annotation for each in parameters}
         return command
@@ -57,61 +44,41 @@ def with_flags(
     return decorate
 
 
-def _parameters(
-    cls: type[Options], group: Group | str, defaults: Mapping[str, Any]
-) -> Iterator[inspect.Parameter]:
-    hints = get_type_hints(cls)
-    helps = {name: text for base in reversed(cls.__mro__[:-1]) for name, text in _docstrings(base).items()}
-    training = {field.name for field in fields(StreamSettings)}
-    for field in fields(cls):
-        hint, placeholder = _as_typed(field.name, hints[field.name])
-        details = Parameter(
-            help=" ".join(helps.get(field.name, "").split())
-            + _default(defaults.get(field.name, field.default)),
-            metavar=placeholder,
-            group=TRAINING if group is DATA and field.name in training else group,
-            show_default=False,
-            negative=flag(f"no_{field.name}") if field.default is True else (),
-        )
-        yield inspect.Parameter(
-            field.name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=Annotated[hint, details]
-        )
+def _group(cls: type[Options], declared: Declaration) -> Group | str:
+    """Choose the heading in help by the class that first declared the option."""
+    if not issubclass(cls, Settings):
+        return RUNNING if cls is Execution else "Parameters"
+    if declared.owner in SeriesOptions.__mro__:
+        return DATA if declared.default is REQUIRED else READING
+    return TRAINING if declared.owner in StreamSettings.__mro__ else DATA
 
 
-def _as_typed(name: str, hint: Any) -> tuple[Any, str | None]:
-    """The type that Cyclopts is to parse, and what help shows after the flag."""
-    if hint in (int, int | None, float, float | None):
-        # The settings read numbers, as they do from a config file. Cyclopts would round 1.5 epochs.
-        return str, "N" if hint in (int, int | None) else "X"
-    several = hint in (tuple[str, ...], tuple[str, ...] | None)
-    words = (word + "..." * several for word, names in _PLACEHOLDERS.items() if name in names.split())
-    return hint, next(words, None)
+def _parameter(name: str, declared: Declaration, default: Any, group: Group | str) -> inspect.Parameter:
+    hint, placeholder = declared.hint, declared.details.get("placeholder")
+    # Cyclopts would round 1.5 epochs, so numbers stay text until the settings read them.
+    for number, letter in ((int, "N"), (float, "X")):
+        if hint in (number, number | None):
+            hint, placeholder = str, placeholder or letter
+        elif hint in (tuple[number, ...], tuple[number, ...] | None):  # type: ignore[valid-type]
+            hint, placeholder = tuple[str, ...], placeholder or letter
+    if placeholder and hint in (tuple[str, ...], tuple[str, ...] | None):
+        placeholder += "..."
+    details = Parameter(
+        help=declared.details["help"] + _describe_default(default),
+        metavar=placeholder,
+        group=group,
+        show_default=False,
+        negative=flag(f"no_{name}") if declared.default is True else (),
+    )
+    keyword = inspect.Parameter.KEYWORD_ONLY
+    return inspect.Parameter(name, keyword, default=None, annotation=Annotated[hint, details])
 
 
-def _default(value: Any) -> str:
-    if value is MISSING:
+def _describe_default(value: Any) -> str:
+    if value is REQUIRED:
         return " [required]"
     if value is True:
         return " [default: on]"
     if value is None or value is False or value == ():
         return ""
     return f" [default: {','.join(map(str, value)) if isinstance(value, tuple) else value}]"
-
-
-def _docstrings(cls: type) -> dict[str, str]:
-    """The string that follows each field in the class's source."""
-    (node,) = (
-        n for n in _source(cls.__module__).body if isinstance(n, ast.ClassDef) and n.name == cls.__name__
-    )
-    return {
-        ast.unparse(field.target): str(after.value.value)
-        for field, after in itertools.pairwise(node.body)
-        if isinstance(field, ast.AnnAssign)
-        and isinstance(after, ast.Expr)
-        and isinstance(after.value, ast.Constant)
-    }
-
-
-@cache
-def _source(module: str) -> ast.Module:
-    return ast.parse(inspect.getsource(sys.modules[module]))

@@ -7,7 +7,7 @@ from cyclopts import Parameter
 
 from backthrough.cli.flags import with_flags
 from backthrough.errors import InputError
-from backthrough.settings.series import SeriesSettings
+from backthrough.settings.reading import SeriesOptions
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -15,27 +15,17 @@ if TYPE_CHECKING:
 
     from backthrough.tables import Recipe, Table
 
-_READING = "time id inputs known every sum missing dates timezone encoding decimal sheet"
 _MOST_COLUMNS = 100
 _FIRST_ROWS = 5
 
 
-@with_flags(SeriesSettings, only=_READING.split())
-def preview(
-    file: Annotated[Path, Parameter(help="The data.")],
-    /,
-    *,
-    target: Annotated[
-        tuple[str, ...], Parameter(help="The column, or columns, to forecast.", show_default=False)
-    ] = (),
-    **options: Any,
-) -> None:
+@with_flags(SeriesOptions)
+def preview(file: Annotated[Path, Parameter(help="The data.")], /, **options: Any) -> None:
     """Show how a table is read: its columns, its time, and everything dropped, filled or guessed."""
     from backthrough.console import plain_console, printable
-    from backthrough.tables import SeriesOptions
     from backthrough.tables.preview import understand
 
-    table, recipe, obstacle = understand(file, SeriesOptions(target=target, **options))
+    table, recipe, refusal = understand(file, SeriesOptions(**options))
     console = plain_console()
     if not console.is_terminal:
         console.width = 200
@@ -43,8 +33,8 @@ def preview(
         console.print(printable(note), soft_wrap=True)
     _print_columns(console, table, recipe)
     _print_frame(console, table.frame.head(_FIRST_ROWS).iloc[:, : console.width // 18].map(_shown))
-    if obstacle is not None:
-        raise InputError(obstacle)
+    if refusal is not None:
+        raise InputError(refusal)
 
 
 def _print_columns(console: "Console", table: "Table", recipe: "Recipe | None") -> None:

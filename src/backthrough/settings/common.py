@@ -1,53 +1,51 @@
-"""The settings that every comparison has."""
+"""Every comparison has these settings."""
 
 from dataclasses import dataclass
 from typing import ClassVar, Literal
 
 from backthrough.errors import InputError
-from backthrough.settings.options import Options, flag
+from backthrough.settings.options import Options, declarations, flag, option
+from backthrough.settings.reading import ReadOptions
 
 MOST_UNITS = 4096
 
 
 def cell_name(spec: str) -> str:
-    """What a cell is called in tables and files: `file.py:Leaky` is `Leaky`."""
+    """Name a cell as tables and files do: `file.py:Leaky` is `Leaky`."""
     return spec.rpartition(":")[2]
 
 
 @dataclass(frozen=True, kw_only=True)
-class Settings(Options):
-    """Everything besides the data that decides a run's numbers."""
+class Settings(ReadOptions):
+    """Settings hold everything besides the data that decides a run's numbers."""
 
-    comma_separated: ClassVar[frozenset[str]] = frozenset({"cells"})
-    files: ClassVar[frozenset[str]] = frozenset()
-    """Fields that may name a further input file, whose content then counts as data."""
     gru_units: ClassVar[int] = 32
     """By default every cell gets as many weights as the `gru` model with this many units."""
 
-    cells: tuple[str, ...] = ("rnn", "lstm", "gru")
-    """Cells to compare, by name or as file.py:Class."""
-    seeds: int = 3
-    """Fits of each cell on each split."""
-    seed: int = 0
-    """The first seed."""
-    epochs: int = 10
-    """The most passes over the training data."""
-    patience: int = 5
-    """Stop after this many epochs without a better validation score."""
-    hidden: int | None = None
-    """Give every cell this many units, and not an equal number of weights."""
-    weights: int | None = None
-    """The number of weights that every cell gets, embeddings aside."""
-    batch_size: int = 64
-    """Cases in a batch."""
-    learning_rate: float = 5e-3
-    """The peak of the learning-rate schedule."""
-    weight_decay: float = 0.01
-    """Weight decay."""
-    clip: float = 1.0
-    """Scale the gradient down to this norm; 0 turns clipping off."""
-    dropout: float = 0.0
-    """Dropout outside the recurrence."""
+    cells: tuple[str, ...] = option(
+        ("rnn", "lstm", "gru"),
+        "Cells to compare, by name or as file.py:Class.",
+        placeholder="NAME",
+        commas=True,
+    )
+    seeds: int = option(3, "Fits of each cell on each split.", at_least=1, at_most=1000)
+    seed: int = option(0, "The first seed.", at_least=0, at_most=2**32 - 1)
+    epochs: int = option(10, "The most passes over the training data.", at_least=1)
+    patience: int = option(5, "Stop after this many epochs without a better validation score.", at_least=1)
+    hidden: int | None = option(
+        None,
+        "Give every cell this many units, and not an equal number of weights.",
+        at_least=1,
+        at_most=MOST_UNITS,
+    )
+    weights: int | None = option(
+        None, "The number of weights that every cell gets, embeddings aside.", at_least=1
+    )
+    batch_size: int = option(64, "Cases in a batch.", at_least=1)
+    learning_rate: float = option(5e-3, "The peak of the learning-rate schedule.", above=0)
+    weight_decay: float = option(0.01, "Weight decay.", at_least=0)
+    clip: float = option(1.0, "Scale the gradient down to this norm; 0 turns clipping off.", at_least=0)
+    dropout: float = option(0.0, "Dropout outside the recurrence.", at_least=0, below=1)
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -55,20 +53,17 @@ class Settings(Options):
 
     @property
     def own_cells(self) -> list[str]:
-        """The names of the cells that the user wrote."""
+        """Name the cells that the user wrote."""
         return [cell_name(spec) for spec in self.cells if ":" in spec]
 
+    @property
+    def files(self) -> list[str]:
+        """List the options that may name a further input file, whose content then counts as data."""
+        return [name for name, declared in declarations(type(self)).items() if declared.details.get("file")]
+
     def check(self) -> None:
-        self.at_least(1, "seeds", "epochs", "patience", "hidden", "weights", "batch_size")
-        self.at_least(0, "seed", "weight_decay", "clip")
-        self.at_most(1000, "seeds")
-        self.at_most(2**32 - 1, "seed")
-        self.at_most(MOST_UNITS, "hidden")
-        self.fraction("dropout")
-        if self.learning_rate <= 0:
-            raise InputError(f"--learning-rate must be above 0, not {self.learning_rate:g}.")
-        if self.hidden is not None and self.weights is not None:
-            raise InputError("Give --hidden or --weights, not both.")
+        super().check()
+        self.not_both("hidden", "weights")
         if not self.cells:
             raise InputError("--cells must name at least one cell.")
         names = [cell_name(spec).casefold() for spec in self.cells]
@@ -79,56 +74,43 @@ class Settings(Options):
 
 @dataclass(frozen=True, kw_only=True)
 class SequenceSettings(Settings):
-    """For tasks whose layer runs over time."""
+    """A task whose layer runs over time has these settings too."""
 
-    layers: int = 1
-    """Stacked recurrent layers."""
-    init: Literal["default", "orthogonal", "forget-bias", "chrono"] = "default"
-    """How the recurrent weights start."""
-    recurrent_dropout: float = 0.0
-    """Dropout inside the recurrence."""
-
-    def check(self) -> None:
-        super().check()
-        self.at_least(1, "layers")
-        self.at_most(32, "layers")
-        self.fraction("recurrent_dropout")
+    layers: int = option(1, "Stacked recurrent layers.", at_least=1, at_most=32)
+    init: Literal["default", "orthogonal", "forget-bias", "chrono"] = option(
+        "default", "How the recurrent weights start."
+    )
+    recurrent_dropout: float = option(0.0, "Dropout inside the recurrence.", at_least=0, below=1)
 
 
 @dataclass(frozen=True, kw_only=True)
 class StreamSettings(SequenceSettings):
-    """For tasks with a target at every step of a long sequence."""
+    """A task with a target at every step of a long sequence may cut the gradient."""
 
-    truncate: int | None = None
-    """Carry the state along long sequences, and cut the gradient every this many steps."""
-
-    def check(self) -> None:
-        super().check()
-        self.at_least(1, "truncate")
+    truncate: int | None = option(
+        None, "Carry the state along long sequences, and cut the gradient every this many steps.", at_least=1
+    )
 
 
 @dataclass(frozen=True, kw_only=True)
 class Execution(Options):
-    """Where and how a comparison runs. A run may be resumed with other values of these."""
+    """These options say where and how a comparison runs. A run may be resumed with other values."""
 
-    out: str | None = None
-    """The run folder; by default one under runs/, named after the data."""
-    overwrite: bool = False
-    """Replace the run that the folder holds."""
-    jobs: int = 1
-    """Fits to run at once, each in its own process."""
-    cluster: str | None = None
-    """Send the fits to the Dask scheduler at this address."""
-    threads: int | None = None
-    """Threads for each fit; by default the cores are shared out among the jobs."""
-    device: str = "cpu"
-    """The PyTorch device to train on."""
-    quiet: bool = False
-    """Show no progress."""
+    out: str | None = option(
+        None, "The run folder; by default one under runs/, named after the data.", placeholder="DIR"
+    )
+    overwrite: bool = option(False, "Replace the run that the folder holds.")
+    jobs: int = option(1, "Fits to run at once, each in its own process.", at_least=1, at_most=1024)
+    cluster: str | None = option(
+        None, "Send the fits to the Dask scheduler at this address.", placeholder="ADDRESS"
+    )
+    threads: int | None = option(
+        None, "Threads for each fit; by default the jobs share out the cores.", at_least=1, at_most=1024
+    )
+    device: str = option("cpu", "The PyTorch device to train on.", placeholder="NAME")
+    quiet: bool = option(False, "Show no progress.")
 
     def check(self) -> None:
-        self.at_least(1, "jobs", "threads")
-        self.at_most(1024, "jobs", "threads")
         for name in ("out", "cluster"):
             if getattr(self, name) == "":
                 raise InputError(f"{flag(name)} cannot be empty.")
@@ -137,18 +119,13 @@ class Execution(Options):
 
 
 @dataclass(frozen=True, kw_only=True)
-class PredictOptions(Options):
-    """Which model of a run predicts, and how the new file is read."""
+class PredictOptions(ReadOptions):
+    """These options choose the model of a run that predicts, and say how the new file is read."""
 
-    model: str | None = None
-    """Any model of the run; by default the best."""
-    seed: int | None = None
-    """Which of its seeds; by default the best on validation data."""
-    replay: bool = False
-    """For series and events, predict from every step of the file and not only from the last."""
-    encoding: str | None = None
-    """The file's text encoding, if it is not UTF-8, UTF-16 or Windows-1252."""
-    decimal: Literal[".", ","] | None = None
-    """The decimal mark, where the file leaves it open."""
-    sheet: str | None = None
-    """The sheet of a workbook."""
+    unused = ("missing", "dates")
+
+    model: str | None = option(None, "Any model of the run; by default the best.", placeholder="NAME")
+    seed: int | None = option(None, "Which of its seeds; by default the best on validation data.")
+    replay: bool = option(
+        False, "For series and events, predict from every step of the file and not only from the last."
+    )

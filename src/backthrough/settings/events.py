@@ -1,9 +1,10 @@
-"""The settings of `compare events`."""
+"""`compare events` takes these settings."""
 
 from dataclasses import dataclass
 from typing import ClassVar
 
 from backthrough.settings.common import StreamSettings
+from backthrough.settings.options import option
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -14,19 +15,14 @@ class EventsSettings(StreamSettings):
     names). To fix the split, give three such lists under "train", "valid" and "test".
     """
 
+    unused = ("missing", "dates", "decimal", "sheet")
     gru_units: ClassVar[int] = 96
 
     epochs: int = 30
-    """The most passes over the training data."""
     patience: int = 15
-    """Stop after this many epochs without a better validation score."""
-    batch_size: int = 8
-    """Pieces in a batch."""
+    batch_size: int = option(8, "Pieces in a batch.")
     learning_rate: float = 1e-2
-    """The peak of the learning-rate schedule."""
-    dropout: float = 0.2
-    """Dropout on the recurrent layer's input and output."""
-    truncate: int | None = 128
-    """Carry the state along long pieces, and cut the gradient every this many frames."""
-    encoding: str | None = None
-    """The file's text encoding, if it is not UTF-8, UTF-16 or Windows-1252."""
+    dropout: float = option(0.2, "Dropout on the recurrent layer's input and output.")
+    truncate: int | None = option(
+        128, "Carry the state along long pieces, and cut the gradient every this many frames."
+    )

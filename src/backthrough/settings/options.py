@@ -1,93 +1,135 @@
-"""Turn what a user types, in Python or a file, into the types that a dataclass declares."""
+"""An option is declared once, and the command line, Python and the run folder all follow from that."""
 
 import datetime
 import difflib
 import math
 import numbers
+import operator
 import os
 from collections.abc import Iterable, Mapping
-from dataclasses import MISSING, asdict, dataclass, fields
+from dataclasses import MISSING, dataclass, field, fields
+from functools import partial
+from inspect import get_annotations
 from types import NoneType, UnionType
-from typing import Any, ClassVar, Literal, Self, Union, get_args, get_origin, get_type_hints
+from typing import Any, ClassVar, Literal, Self, TypedDict, Union, Unpack, get_args, get_origin
 
 from backthrough.errors import InputError
 
+REQUIRED = MISSING
+_BOUNDS = {"at_least": operator.ge, "above": operator.gt, "at_most": operator.le, "below": operator.lt}
+
+
+class Details(TypedDict, total=False):
+    """An option may declare these beside its default and its help."""
+
+    at_least: float
+    above: float
+    at_most: float
+    below: float
+    placeholder: str  # Help shows this word after the flag, such as COL.
+    commas: bool  # Values may be typed as a,b,c. Never for names of columns, which can hold commas.
+    file: bool  # The value may name a further input file, whose content then counts as data.
+
+
+def option(default: Any, help: str | None = None, **details: Unpack[Details]) -> Any:
+    """Declare a field of `Options`. A subclass that declares it again inherits what it leaves out."""
+    return field(default=default, metadata={**details, "help": help} if help else details)
+
+
+column = partial(option, placeholder="COL")
+duration = partial(option, placeholder="DURATION")
+input_file = partial(option, placeholder="FILE", file=True)
+
 
 def flag(name: str) -> str:
-    """The command-line spelling of a field: `batch_size` is `--batch-size`."""
+    """Spell a field as the command line does: `batch_size` is `--batch-size`."""
     return "--" + name.replace("_", "-")
+
+
+@dataclass(frozen=True)
+class Declaration:
+    """A declaration holds all that a class and its bases say of one option."""
+
+    hint: Any
+    default: Any
+    owner: type  # This class declared it first.
+    details: dict[str, Any]
 
 
 @dataclass(frozen=True, kw_only=True)
 class Options:
-    """Fields that coerce and check themselves.
+    """The fields, each made by `option`, convert what a user types and check it against their bounds.
 
-    A field is a `bool`, `int`, `float`, `str` or `Literal`, a `tuple[X, ...]` of one
-    of those, or either with `| None`. The docstring under a field is its `--help` text, and
-    a subclass that only changes a default inherits it. A lone value stands for a tuple of one;
-    a number, path or date stands for its text.
+    A field is a `bool`, `int`, `float`, `str` or `Literal`, a `tuple[X, ...]` of one of those, or either
+    with `| None`. A lone value stands for a tuple of one; a number, path or date stands for its text.
     """
 
-    comma_separated: ClassVar[frozenset[str]] = frozenset()
-    """Tuple fields that may be typed as `a,b,c`. Never column names, which can hold commas."""
+    unused: ClassVar[tuple[str, ...]] = ()
+    """These inherited options do not apply here: they keep their defaults, and nobody can give them."""
 
     def __post_init__(self) -> None:
-        hints = get_type_hints(type(self))
-        for field in fields(self):
-            value = getattr(self, field.name)
-            commas = field.name in self.comma_separated
-            object.__setattr__(self, field.name, _coerce(field.name, value, hints[field.name], commas))
+        for name, declared in declarations(type(self)).items():
+            value = _coerce(name, getattr(self, name), declared.hint, declared.details.get("commas", False))
+            _check_bounds(name, value, declared.details)
+            object.__setattr__(self, name, value)
         self.check()
 
     def check(self) -> None:
-        """Raise `InputError` on values that no data could make right. Call `super()`."""
+        """Raise `InputError` on what bounds cannot say, such as options that clash. Call `super()`."""
 
-    def at_least(self, least: float, *names: str) -> None:
-        """Refuse any of the named fields that is set and below `least`."""
-        for name in names:
-            value = getattr(self, name)
-            if value is not None and value < least:
-                raise InputError(f"{flag(name)} must be at least {least:g}, not {value:g}.")
-
-    def at_most(self, most: int, *names: str) -> None:
-        """Refuse any of the named fields that is set and above `most`."""
-        for name in names:
-            value = getattr(self, name)
-            if value is not None and value > most:
-                raise InputError(f"{flag(name)} must be at most {most:,}, not {value:,}.")
-
-    def fraction(self, *names: str) -> None:
-        """Refuse any of the named fields that is set and outside [0, 1)."""
-        for name in names:
-            value = getattr(self, name)
-            if value is not None and not 0 <= value < 1:
-                raise InputError(f"{flag(name)} must be at least 0 and below 1, not {value:g}.")
+    def not_both(self, first: str, second: str) -> None:
+        """Refuse two options that are both set."""
+        if getattr(self, first) is not None and getattr(self, second) is not None:
+            raise InputError(f"Give {flag(first)} or {flag(second)}, not both.")
 
     @classmethod
     def from_dict(cls, values: Mapping[str, Any]) -> Self:
         """Build from names and values; an unknown or missing name is an `InputError`."""
         check_names(values, cls)
-        absent = [
-            flag(each.name) for each in fields(cls) if each.default is MISSING and each.name not in values
-        ]
-        if absent:
+        required = [name for name, declared in declarations(cls).items() if declared.default is REQUIRED]
+        if absent := [flag(name) for name in required if name not in values]:
             raise InputError(f"{' and '.join(absent)} {'are' if absent[1:] else 'is'} required.")
         return cls(**values)
 
     def to_dict(self) -> dict[str, Any]:
-        """The fields as JSON would give them back."""
-        return {k: list(v) if isinstance(v, tuple) else v for k, v in asdict(self).items()}
+        """Return the options as JSON would give them back."""
+        values = {name: getattr(self, name) for name in declarations(type(self))}
+        return {name: list(value) if isinstance(value, tuple) else value for name, value in values.items()}
+
+
+def declarations(cls: type[Options]) -> dict[str, Declaration]:
+    """Gather the options that a class offers."""
+    found = {}
+    for each in fields(cls):
+        if each.name not in cls.unused:
+            bases = [base for base in reversed(cls.__mro__) if each.name in get_annotations(base)]
+            said = (vars(base)["__dataclass_fields__"][each.name].metadata for base in bases)
+            details = {key: value for metadata in said for key, value in metadata.items()}
+            found[each.name] = Declaration(each.type, each.default, bases[0], details)
+    return found
 
 
 def check_names(given: Iterable[str], *classes: type[Options]) -> None:
-    """Refuse a name that is a field of none of the classes, and suggest the nearest."""
-    names = [field.name for cls in classes for field in fields(cls)]
+    """Refuse a name that is an option of none of the classes, and suggest the nearest."""
+    names = [name for cls in classes for name in declarations(cls)]
     for name in given:
         if name not in names:
             near = difflib.get_close_matches(name, names, n=1)
             raise InputError(
                 f"There is no option {name!r}." + (f" Did you mean {near[0]!r}?" if near else "")
             )
+
+
+def _check_bounds(name: str, value: Any, details: Mapping[str, Any]) -> None:
+    bounds = [bound for bound in _BOUNDS if bound in details]
+    for number in () if value is None else value if isinstance(value, tuple) else (value,):
+        if broken := [bound for bound in bounds if not _BOUNDS[bound](number, details[bound])]:
+            # A share is told its whole range, as 90 may have been meant for 0.9.
+            told = broken if isinstance(number, int) else bounds
+            wanted = " and ".join(f"{bound.replace('_', ' ')} {details[bound]:,}" for bound in told)
+            if told == ["above", "below"]:
+                wanted = f"between {details['above']:,} and {details['below']:,}"
+            raise InputError(f"{flag(name)} must be {wanted}, not {number:,.15g}.")
 
 
 def _coerce(name: str, value: Any, hint: Any, commas: bool) -> Any:
@@ -111,7 +153,7 @@ def _scalar(name: str, value: Any, hint: Any) -> Any:
     if get_origin(hint) is Literal:
         if value in get_args(hint):
             return value
-        wanted = "one of " + ", ".join(map(str, get_args(hint)))
+        wanted = "one of " + ", ".join(word if word[0].isalnum() else repr(word) for word in get_args(hint))
     elif hint is bool:
         if isinstance(value, bool):
             return value

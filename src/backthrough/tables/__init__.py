@@ -4,13 +4,14 @@
 `series` lays the rows on a grid.
 """
 
+from backthrough.settings.reading import ReadOptions, SeriesOptions
 from backthrough.tables.lookup import find_column, find_columns
 from backthrough.tables.read import load_table, read_table, read_text
 from backthrough.tables.series.again import prepare_like
 from backthrough.tables.series.prepare import prepare_series
-from backthrough.tables.series.recipe import Recipe, SeriesOptions
+from backthrough.tables.series.recipe import Recipe
 from backthrough.tables.series.regular import Series, SeriesData
-from backthrough.tables.table import Data, ReadOptions, Table
+from backthrough.tables.table import Data, Table
 from backthrough.tables.times.grid import Grid
 from backthrough.tables.write import write_csv
 

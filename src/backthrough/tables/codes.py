@@ -19,17 +19,17 @@ _CODES = np.array(
 _HUGE = 1e20  # netCDF and GIS fill values start here
 
 
-def split_missing(missing: Iterable[str | float]) -> tuple[list[float], list[str]]:
+def split_missing(missing: Iterable[str]) -> tuple[list[float], list[str]]:
     """The numbers and the words among the values of --missing."""
     numbers, words = [], []
     for value in missing:
         # '-200,-300' is two values, but '-999,9' is one with a decimal comma.
-        listing = isinstance(value, str) and "," in value and not re.fullmatch(r"-?\d+,\d+", value)
-        for part in str(value).split(",") if listing else [value]:
+        listing = "," in value and not re.fullmatch(r"-?\d+,\d+", value)
+        for part in value.split(",") if listing else [value]:
             try:
                 numbers.append(float(part))
             except ValueError:
-                words.append(str(part).strip())
+                words.append(part.strip())
     return numbers, words
 
 

@@ -5,10 +5,12 @@ import unicodedata
 import warnings
 from collections.abc import Iterable, Sequence
 from pathlib import Path
+from typing import Any
 
 import pandas as pd
 import pyarrow as pa
 
+from backthrough.settings.reading import ReadOptions
 from backthrough.tables.codes import mask_codes, split_missing
 from backthrough.tables.columns import TEXT, as_text, is_text, map_non_ascii
 from backthrough.tables.files.decoding import decode
@@ -17,20 +19,11 @@ from backthrough.tables.files.unpacking import read_bytes
 from backthrough.tables.lookup import match_column
 from backthrough.tables.notes import Repair, counted
 from backthrough.tables.numbers import convert_numbers
-from backthrough.tables.table import Data, ReadOptions, Table
+from backthrough.tables.table import Data, Table
 from backthrough.tables.times.stamps import convert_dates
 
 
-def read_table(
-    path: Data,
-    *,
-    missing: Iterable[str | float] | str | float = (),
-    text: Iterable[str] | str = (),
-    dates: str | None = None,
-    decimal: str | None = None,
-    encoding: str | None = None,
-    sheet: str | None = None,
-) -> pd.DataFrame:
+def read_table(path: Data, *, text: Iterable[str] | str = (), **options: Any) -> pd.DataFrame:
     """Read a table as people save it, with numbers as numbers, dates as dates and the rest as text.
 
     Reads CSV and other text tables (plain, gzip or zip), Excel, Parquet, JSON Lines and SPSS.
@@ -39,22 +32,18 @@ def read_table(
 
     Args:
         path: the file, or a DataFrame to tidy in the same way.
-        missing: numbers or words that mean a missing value, beside blanks, NA and -9999 and its kin.
         text: columns to keep as written, such as postcodes. Their empty cells are ''.
-        dates: 'day-first', 'month-first' or a strftime format, where the dates do not show it.
-        decimal: '.' or ',', where the numbers do not show it.
-        encoding: for text that is not UTF-8, UTF-16 or Windows-1252.
-        sheet: the sheet of a workbook; by default its largest.
+        options: the flags that settle what a file leaves open, as in `backthrough preview --help`:
+            `missing`, `dates`, `decimal`, `encoding` and `sheet`.
 
     Raises:
         InputError: with the line and the cause, if the file cannot be read without guessing.
     """
-    codes = (missing,) if isinstance(missing, str | int | float) else tuple(missing)
     verbatim = [text] if isinstance(text, str) else list(text)
-    options = ReadOptions(missing=codes, decimal=decimal, encoding=encoding, sheet=sheet)
-    table = load_table(path, options, text=verbatim)
+    reading = ReadOptions.from_dict(options)
+    table = load_table(path, reading, text=verbatim)
     kept = {table.column(name, "text") for name in verbatim}
-    convert_dates(table, [name for name in table.frame.columns if name not in kept], dates)
+    convert_dates(table, [name for name in table.frame.columns if name not in kept], reading.dates)
     if repairs := [note for note in table.notes if isinstance(note, Repair)]:
         warnings.warn(f"{table.name}: {' '.join(repairs)}", stacklevel=2)
     for name in [name for name, column in table.frame.items() if is_text(column)]:

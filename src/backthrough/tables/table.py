@@ -1,4 +1,4 @@
-"""A table that has been read, and the options for reading one."""
+"""A table that has been read."""
 
 import os
 from dataclasses import dataclass, field
@@ -6,27 +6,11 @@ from typing import TypeAlias
 
 import pandas as pd
 
-from backthrough.errors import InputError
 from backthrough.tables.columns import Integers
 from backthrough.tables.lookup import find_column
 from backthrough.tables.notes import quoted
 
 Data: TypeAlias = str | os.PathLike[str] | pd.DataFrame
-
-
-@dataclass(frozen=True, kw_only=True)
-class ReadOptions:
-    """What a file cannot say about itself. Each is the flag of the same name."""
-
-    missing: tuple[str | float, ...] = ()
-    encoding: str | None = None
-    decimal: str | None = None
-    sheet: str | None = None
-    dates: str | None = None  # 'day-first', 'month-first', 'year-first' or a strftime format
-
-    def __post_init__(self) -> None:
-        if self.decimal not in (None, ".", ","):
-            raise InputError(f"--decimal must be '.' or ',', not {quoted(self.decimal)}.")
 
 
 @dataclass

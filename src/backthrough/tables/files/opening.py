@@ -8,6 +8,7 @@ from pathlib import Path
 import pandas as pd
 
 from backthrough.errors import InputError
+from backthrough.settings.reading import ReadOptions
 from backthrough.tables.files.body import cut_table
 from backthrough.tables.files.decoding import decode
 from backthrough.tables.files.delimited import split_cells
@@ -16,7 +17,7 @@ from backthrough.tables.files.records import is_json, read_json
 from backthrough.tables.files.separators import SEPARATORS
 from backthrough.tables.files.unpacking import read_bytes
 from backthrough.tables.files.workbooks import read_sheet
-from backthrough.tables.table import Data, ReadOptions, Table
+from backthrough.tables.table import Data, Table
 
 
 def open_table(data: Data, options: ReadOptions, expected: Sequence[str]) -> tuple[Table, str | None]:

@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from backthrough.errors import InputError
+from backthrough.settings.reading import ReadOptions
 from backthrough.tables.codes import mask_codes, split_missing
 from backthrough.tables.lookup import find_columns, match_column
 from backthrough.tables.notes import listed, quoted
@@ -15,7 +16,7 @@ from backthrough.tables.series.regular import SeriesData
 from backthrough.tables.series.resampling import resample
 from backthrough.tables.series.rows import series_keys, trim
 from backthrough.tables.series.values import build_values
-from backthrough.tables.table import Data, ReadOptions, Table
+from backthrough.tables.table import Data, Table
 from backthrough.tables.times.grid import Grid
 from backthrough.tables.times.parts import find_time
 from backthrough.tables.times.reading import read_timeline

@@ -5,6 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 from backthrough.errors import InputError
+from backthrough.settings.reading import SeriesOptions
 from backthrough.tables.codes import mask_codes, split_missing
 from backthrough.tables.lookup import find_columns
 from backthrough.tables.notes import quoted
@@ -13,7 +14,7 @@ from backthrough.tables.series.duplicates import drop_copies, guess_id, many_rep
 from backthrough.tables.series.gaps import fill_limit
 from backthrough.tables.series.inputs import judge_columns, require_numbers
 from backthrough.tables.series.placement import Placement, note_grid, place
-from backthrough.tables.series.recipe import Recipe, SeriesOptions, Source
+from backthrough.tables.series.recipe import Recipe, Source
 from backthrough.tables.series.regular import SeriesData
 from backthrough.tables.series.resampling import grid_for_every, resample
 from backthrough.tables.series.rows import series_keys, trim
@@ -80,7 +81,7 @@ def prepare_table(table: Table, options: SeriesOptions, *, train_until: float | 
         dates=line.dates,
         timezone=options.timezone,
         id=key,
-        missing=tuple(map(str, options.missing)),
+        missing=options.missing,
         fill_limit=fill_limit(grid),
         sources=tuple(judge_columns(table, wanted, named, placement, training, fill_limit(grid))),
     )

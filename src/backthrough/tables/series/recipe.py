@@ -1,24 +1,9 @@
-"""What the user asks for, and the decisions that followed, so that they can be repeated."""
+"""A recipe records how a table became series, so that another can be prepared alike."""
 
 from dataclasses import asdict, dataclass
 from typing import Any, Literal
 
-from backthrough.tables.table import ReadOptions
 from backthrough.tables.times.grid import Grid
-
-
-@dataclass(frozen=True, kw_only=True)
-class SeriesOptions(ReadOptions):
-    """How to turn a table into series. Each is the flag of the same name."""
-
-    target: tuple[str, ...] = ()
-    time: tuple[str, ...] = ()  # ('none',): one step a row
-    id: str | None = None
-    inputs: tuple[str, ...] | None = None  # None: every usable column
-    known: tuple[str, ...] = ()
-    every: str | None = None
-    sum: tuple[str, ...] = ()
-    timezone: str | None = None
 
 
 @dataclass(frozen=True)
