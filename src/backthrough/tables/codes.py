@@ -7,8 +7,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from backthrough.tables.columns import Floats
-from backthrough.tables.notes import by_column, counted, quoted
+from backthrough.tables.notes import by_column
 from backthrough.tables.table import Table
+from backthrough.wording import counted, quoted
 
 _NINES = [float("9" * whole + tail) for whole in range(2, 10) for tail in ("", ".9", ".99", ".999")]
 _CODES = np.array(

@@ -5,7 +5,8 @@ import unicodedata
 from collections.abc import Iterable
 
 from backthrough.errors import InputError
-from backthrough.tables.notes import Repair, counted, listed, quoted
+from backthrough.tables.notes import Repair
+from backthrough.wording import counted, listed, quoted
 
 
 def fold(name: str) -> str:

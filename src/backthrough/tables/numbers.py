@@ -11,8 +11,9 @@ import pyarrow.compute as pc
 
 from backthrough.errors import InputError
 from backthrough.tables.columns import TEXT, as_arrow, from_arrow, map_non_ascii, matches
-from backthrough.tables.notes import Repair, counted, listed, quoted
+from backthrough.tables.notes import Repair
 from backthrough.tables.table import Table
+from backthrough.wording import counted, listed, quoted
 
 MISSING_WORDS = frozenset(
     {"", "na", "n/a", "n.a.", "nan", "-nan", "nat", "<na>", "null", "none", "nil", "missing", "#n/a", "#nv"}

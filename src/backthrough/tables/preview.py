@@ -6,12 +6,12 @@ import pandas as pd
 from backthrough.errors import InputError
 from backthrough.settings.reading import SeriesOptions
 from backthrough.tables.codes import mask_codes, split_missing
-from backthrough.tables.notes import counted, listed, quoted
 from backthrough.tables.read import load_with_codes
 from backthrough.tables.series.prepare import prepare_table
 from backthrough.tables.series.recipe import Recipe
 from backthrough.tables.table import Data, Table
 from backthrough.tables.times.stamps import holds_dates
+from backthrough.wording import counted, listed, quoted
 
 
 def understand(data: Data, options: SeriesOptions) -> tuple[Table, Recipe | None, str | None]:

@@ -17,10 +17,11 @@ from backthrough.tables.files.decoding import decode
 from backthrough.tables.files.opening import open_table
 from backthrough.tables.files.unpacking import read_bytes
 from backthrough.tables.lookup import match_column
-from backthrough.tables.notes import Repair, counted
+from backthrough.tables.notes import Repair
 from backthrough.tables.numbers import convert_numbers
 from backthrough.tables.table import Data, Table
 from backthrough.tables.times.stamps import convert_dates
+from backthrough.wording import counted
 
 
 def read_table(path: Data, *, text: Iterable[str] | str = (), **options: Any) -> pd.DataFrame:

@@ -8,7 +8,7 @@ import pandas as pd
 
 from backthrough.tables.columns import Integers
 from backthrough.tables.lookup import find_column
-from backthrough.tables.notes import quoted
+from backthrough.wording import quoted
 
 Data: TypeAlias = str | os.PathLike[str] | pd.DataFrame
 

@@ -14,8 +14,9 @@ from backthrough.tables.files.cells import Cells
 from backthrough.tables.files.header import Header, find_header, kind_of
 from backthrough.tables.limits import check_shape
 from backthrough.tables.lookup import unique_names
-from backthrough.tables.notes import Repair, counted, quoted
+from backthrough.tables.notes import Repair
 from backthrough.tables.table import Table
+from backthrough.wording import counted, quoted
 
 _TOTAL = re.compile(r"((grand )?totals?|sum|summe|gesamt|average|mean):?", re.IGNORECASE)
 _RARE = 0.05

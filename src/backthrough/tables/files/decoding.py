@@ -7,7 +7,7 @@ import charset_normalizer
 
 from backthrough.errors import InputError
 from backthrough.tables.limits import check_bytes
-from backthrough.tables.notes import quoted
+from backthrough.wording import quoted
 
 _ENCODINGS = ["utf_8", "utf_16", "cp1252"]
 

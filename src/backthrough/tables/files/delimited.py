@@ -16,7 +16,7 @@ from backthrough.tables.files.cells import Batch, Cells, batched
 from backthrough.tables.files.separators import ONE_COLUMN, csv_rows, find_separator, quote_spaced_cells
 from backthrough.tables.limits import MAX_BYTES, check_shape
 from backthrough.tables.lookup import match_column
-from backthrough.tables.notes import counted
+from backthrough.wording import counted
 
 _BLOCK_BYTES = 2**20
 _PREAMBLE = re.compile(rb"(?:(?:(?:#|```)[^\n]*|\"?sep=.\"?|[ \t]*)\n)*+")

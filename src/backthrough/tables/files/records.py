@@ -13,8 +13,8 @@ import pandas as pd
 from backthrough.errors import InputError
 from backthrough.tables.files.frames import from_frame
 from backthrough.tables.limits import check_shape
-from backthrough.tables.notes import quoted
 from backthrough.tables.table import Table
+from backthrough.wording import quoted
 
 _NO_RECORD = re.compile(rb"\s*(#|//|```|$)")
 _SHAPE = "A JSON table is one record a line, or one list of records."

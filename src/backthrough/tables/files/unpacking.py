@@ -12,7 +12,7 @@ from typing import Any
 
 from backthrough.errors import InputError
 from backthrough.tables.limits import check_bytes
-from backthrough.tables.notes import listed, quoted
+from backthrough.wording import listed, quoted
 
 _OPENERS: dict[bytes, Callable[[io.BytesIO], Any]] = {
     b"\x1f\x8b": gzip.open,

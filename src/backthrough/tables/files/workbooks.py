@@ -11,7 +11,7 @@ from backthrough.tables.columns import as_text
 from backthrough.tables.files.cells import Cells, batched
 from backthrough.tables.limits import check_shape
 from backthrough.tables.lookup import match_column
-from backthrough.tables.notes import listed, quoted
+from backthrough.wording import listed, quoted
 
 
 def read_sheet(content: bytes, name: str, sheet: str | None, notes: list[str]) -> Cells:

@@ -6,7 +6,6 @@ from backthrough.errors import InputError
 from backthrough.settings.reading import ReadOptions
 from backthrough.tables.codes import mask_codes, split_missing
 from backthrough.tables.lookup import find_columns, match_column
-from backthrough.tables.notes import listed, quoted
 from backthrough.tables.read import load_with_codes
 from backthrough.tables.series.duplicates import drop_copies, many_repeats, repeats_refusal
 from backthrough.tables.series.inputs import require_numbers
@@ -22,6 +21,7 @@ from backthrough.tables.times.parts import find_time
 from backthrough.tables.times.reading import read_timeline
 from backthrough.tables.times.spacing import infer_grid
 from backthrough.tables.times.timeline import Timeline
+from backthrough.wording import listed, quoted
 
 
 def prepare_like(data: Data, recipe: Recipe, options: ReadOptions | None = None) -> SeriesData:

@@ -6,10 +6,11 @@ import numpy as np
 import pandas as pd
 
 from backthrough.errors import InputError
-from backthrough.tables.notes import Repair, counted, quoted
+from backthrough.tables.notes import Repair
 from backthrough.tables.table import Table
 from backthrough.tables.times.spacing import OFF_GRID
 from backthrough.tables.times.timeline import Timeline
+from backthrough.wording import counted, quoted
 
 EVENTS = 0.2  # the share of rows with a repeated time from which they are events, not readings
 

@@ -10,7 +10,6 @@ import pandas as pd
 from backthrough.errors import InputError
 from backthrough.tables.columns import Integers, mostly
 from backthrough.tables.lookup import fold
-from backthrough.tables.notes import counted, listed, quoted
 from backthrough.tables.numbers import first_word
 from backthrough.tables.series.gaps import age_of, series_firsts
 from backthrough.tables.series.placement import Placement
@@ -20,6 +19,7 @@ from backthrough.tables.times.grid import Grid
 from backthrough.tables.times.parts import calendar_part
 from backthrough.tables.times.stamps import holds_dates
 from backthrough.tables.times.written import looks_like_clock
+from backthrough.wording import counted, listed, quoted
 
 MAX_LEVELS = 24
 _FLAG_NAME = re.compile(r"\b(cd|flags?|flg|qc|qa|quality|qualifiers?|approval)\b")

@@ -8,7 +8,6 @@ import numpy as np
 from backthrough.errors import InputError
 from backthrough.tables.columns import Floats, Integers
 from backthrough.tables.limits import MAX_ROWS
-from backthrough.tables.notes import counted, listed, quoted
 from backthrough.tables.series.duplicates import note_averaged
 from backthrough.tables.series.recipe import Source
 from backthrough.tables.series.regular import Series
@@ -16,6 +15,7 @@ from backthrough.tables.table import Table
 from backthrough.tables.times.grid import Grid
 from backthrough.tables.times.spacing import OFF_GRID, clock_for, snap
 from backthrough.tables.times.timeline import Timeline
+from backthrough.wording import counted, listed, quoted
 
 _SPARSE = 50  # steps of the grid for each row of the file
 

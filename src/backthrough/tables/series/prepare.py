@@ -8,7 +8,6 @@ from backthrough.errors import InputError
 from backthrough.settings.reading import SeriesOptions
 from backthrough.tables.codes import mask_codes, split_missing
 from backthrough.tables.lookup import find_columns
-from backthrough.tables.notes import quoted
 from backthrough.tables.read import load_with_codes
 from backthrough.tables.series.duplicates import drop_copies, guess_id, many_repeats, repeats_refusal
 from backthrough.tables.series.gaps import fill_limit
@@ -24,6 +23,7 @@ from backthrough.tables.times.parts import TimeParts, find_time, name_time
 from backthrough.tables.times.reading import read_timeline
 from backthrough.tables.times.spacing import infer_grid, suggest_every
 from backthrough.tables.times.timeline import Timeline
+from backthrough.wording import quoted
 
 
 def prepare_series(data: Data, options: SeriesOptions, *, train_until: float | str = 0.7) -> SeriesData:

@@ -8,9 +8,9 @@ import pandas as pd
 
 from backthrough.errors import InputError
 from backthrough.tables.columns import TEXT, Integers
-from backthrough.tables.notes import counted, listed, quoted
 from backthrough.tables.table import Table
 from backthrough.tables.times.timeline import Timeline
+from backthrough.wording import counted, listed, quoted
 
 
 def series_keys(table: Table, key: str | None) -> tuple[Integers, list[str] | None]:

@@ -7,12 +7,13 @@ import pandas as pd
 
 from backthrough.tables.columns import Floats
 from backthrough.tables.limits import check_shape
-from backthrough.tables.notes import by_column, counted
+from backthrough.tables.notes import by_column
 from backthrough.tables.series.gaps import age_of, series_firsts
 from backthrough.tables.series.inputs import level_of
 from backthrough.tables.series.placement import Placement
 from backthrough.tables.series.recipe import Recipe, Source
 from backthrough.tables.table import Table
+from backthrough.wording import counted
 
 
 def build_values(table: Table, recipe: Recipe, placement: Placement) -> tuple[Floats, np.ndarray]:

@@ -4,7 +4,7 @@ import re
 from fractions import Fraction
 
 from backthrough.errors import InputError
-from backthrough.tables.notes import quoted
+from backthrough.wording import quoted
 
 SECOND = 1_000_000
 MINUTE = 60 * SECOND

@@ -9,12 +9,12 @@ import pandas as pd
 from backthrough.errors import InputError
 from backthrough.tables.columns import mostly
 from backthrough.tables.lookup import find_columns, fold
-from backthrough.tables.notes import listed, quoted
 from backthrough.tables.numbers import first_word
 from backthrough.tables.table import Table
 from backthrough.tables.times.numeric import numeric_form
 from backthrough.tables.times.stamps import holds_dates
 from backthrough.tables.times.written import DOTTED_CLOCK, looks_like_clock, parse_month, parse_zone
+from backthrough.wording import listed, quoted
 
 # Column name -> 'date', 'clock', 'zone', 'number', 'hhmm', 'period/48' or one of the calendar parts.
 TimeParts = dict[str, str]

@@ -7,7 +7,6 @@ import pandas as pd
 
 from backthrough.errors import InputError
 from backthrough.tables.columns import Integers
-from backthrough.tables.notes import counted, listed, quoted
 from backthrough.tables.table import Table
 from backthrough.tables.times.assembly import assemble, numbers_of
 from backthrough.tables.times.coordinates import NO_TIME, added, scaled
@@ -16,6 +15,7 @@ from backthrough.tables.times.parts import TimeParts
 from backthrough.tables.times.spacing import usual_gap
 from backthrough.tables.times.summer_time import apply_zone
 from backthrough.tables.times.timeline import Timeline
+from backthrough.wording import counted, listed, quoted
 
 
 def read_timeline(

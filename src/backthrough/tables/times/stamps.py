@@ -12,7 +12,7 @@ import pyarrow.compute as pc
 
 from backthrough.errors import InputError
 from backthrough.tables.columns import Integers, as_arrow, as_text, mostly
-from backthrough.tables.notes import Repair, counted, quoted
+from backthrough.tables.notes import Repair
 from backthrough.tables.table import Table
 from backthrough.tables.times.coordinates import NO_TIME, added, each_distinct
 from backthrough.tables.times.day_order import settle_order
@@ -26,6 +26,7 @@ from backthrough.tables.times.written import (
     parse_date,
     parse_zone,
 )
+from backthrough.wording import counted, quoted
 
 _DOUBTFUL = re.compile(r"(?<![\d/.-])\d\d?[-/.] ?\d\d?[-/.]")
 

@@ -8,12 +8,12 @@ import pandas as pd
 
 from backthrough.errors import InputError
 from backthrough.tables.columns import Integers
-from backthrough.tables.notes import quoted
 from backthrough.tables.table import Table
 from backthrough.tables.times.coordinates import NO_TIME
 from backthrough.tables.times.durations import DAY, HOUR
 from backthrough.tables.times.parts import TimeParts
 from backthrough.tables.times.timeline import Timeline
+from backthrough.wording import quoted
 
 # One zone for each common rule of summer time. Only the hours of the changes matter, not the offset.
 _SUMMER_TIME_RULES = {

@@ -10,12 +10,12 @@ import torch
 
 from backthrough.settings import PredictOptions
 from backthrough.settings.events import EventsSettings
-from backthrough.tables.notes import counted
 from backthrough.tasks import Arrays, Preparation, SavedModel
 from backthrough.tasks.events.models import Lookup, Network, frame_nll, replay
 from backthrough.tasks.events.reading import UNSPLIT, read_parts
 from backthrough.tasks.events.rolls import Rolls
 from backthrough.tasks.records import Shapes
+from backthrough.wording import counted
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ import numpy as np
 
 from backthrough.errors import InputError
 from backthrough.tables import read_text
-from backthrough.tables.notes import quoted
+from backthrough.wording import quoted
 
 Piece = list[list[str]]  # frames of events
 

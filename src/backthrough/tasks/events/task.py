@@ -8,7 +8,6 @@ from backthrough.errors import InputError
 from backthrough.figures import Section
 from backthrough.settings.events import EventsSettings
 from backthrough.stats import Metric
-from backthrough.tables.notes import counted
 from backthrough.tasks import Results, Task
 from backthrough.tasks.events import charts
 from backthrough.tasks.events.fold import ENOUGH_PIECES, EventsFold
@@ -16,6 +15,7 @@ from backthrough.tasks.events.models import BASELINES
 from backthrough.tasks.events.preparation import Alphabet
 from backthrough.tasks.events.reading import PARTS, UNSPLIT, Piece, read_parts
 from backthrough.tasks.events.rolls import Rolls
+from backthrough.wording import counted
 
 MOST_EVENTS = 10_000
 HELD_OUT = 0.15

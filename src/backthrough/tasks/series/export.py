@@ -12,7 +12,6 @@ import numpy as np
 from backthrough.errors import InputError
 from backthrough.extras import how_to_install
 from backthrough.tables import Series
-from backthrough.tables.notes import listed, quoted
 from backthrough.tasks.records import SavedModel
 from backthrough.tasks.series.calendar import PERIODS
 from backthrough.tasks.series.features import KNEE
@@ -20,6 +19,7 @@ from backthrough.tasks.series.intervals import NARROWEST, interval
 from backthrough.tasks.series.naive import Anchor, seasonal_lags
 from backthrough.tasks.series.panel import Panel, Rows
 from backthrough.tasks.series.preparation import SeriesPreparation
+from backthrough.wording import listed, quoted
 
 try:
     import onnx

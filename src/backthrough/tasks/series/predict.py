@@ -8,13 +8,13 @@ import pandas as pd
 from backthrough.errors import InputError
 from backthrough.settings import PredictOptions
 from backthrough.tables import ReadOptions, prepare_like
-from backthrough.tables.notes import counted, listed, quoted
 from backthrough.tasks.records import SavedModel
 from backthrough.tasks.series.baselines import forecast_baseline
 from backthrough.tasks.series.intervals import interval
 from backthrough.tasks.series.layout import Layout
 from backthrough.tasks.series.panel import Panel, Rows
 from backthrough.tasks.series.preparation import SeriesPreparation
+from backthrough.wording import counted, listed, quoted
 
 MOST_FORECASTS = 50_000_000
 

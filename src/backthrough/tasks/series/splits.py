@@ -8,9 +8,9 @@ import numpy as np
 from backthrough.errors import InputError
 from backthrough.settings.series import SeriesSettings
 from backthrough.tables import Series
-from backthrough.tables.notes import counted, listed, quoted
 from backthrough.tasks.series.layout import Layout
 from backthrough.tasks.series.panel import Flags, Panel, Rows
+from backthrough.wording import counted, listed, quoted
 
 TRAINING, VALIDATION = 0.70, 0.15
 FEWEST_WINDOWS = 4

@@ -8,7 +8,6 @@ import numpy as np
 from backthrough.figures import Section
 from backthrough.settings.series import SeriesSettings
 from backthrough.tables import SeriesOptions, prepare_series
-from backthrough.tables.notes import counted, listed, quoted
 from backthrough.tasks.protocol import Task
 from backthrough.tasks.records import Results
 from backthrough.tasks.series import charts
@@ -18,6 +17,7 @@ from backthrough.tasks.series.metrics import METRICS, Main
 from backthrough.tasks.series.panel import Panel, Rows
 from backthrough.tasks.series.preparation import SeriesPreparation
 from backthrough.tasks.series.splits import TRAINING, cut, divide, scored
+from backthrough.wording import counted, listed, quoted
 
 LOSS_NAMES = {"mae": "absolute error", "mse": "squared error", "huber": "Huber loss"}
 

@@ -13,11 +13,11 @@ from backthrough.settings.text import TextSettings
 from backthrough.tables import ReadOptions, Table, load_table
 from backthrough.tables.files.opening import open_table
 from backthrough.tables.lookup import fold
-from backthrough.tables.notes import counted, quoted
 from backthrough.tasks.text.labels import read_codes
 from backthrough.tasks.text.metrics import Codes
 from backthrough.tasks.text.scales import HECKHAUSEN, THEMES
 from backthrough.tasks.text.tokens import Indices
+from backthrough.wording import counted, quoted
 
 MOST_STRATA = 50
 TRAIN, VALIDATION, TEST = range(3)

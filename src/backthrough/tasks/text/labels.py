@@ -13,8 +13,8 @@ from backthrough.settings.text import TextSettings
 from backthrough.tables import Table, find_columns
 from backthrough.tables.columns import as_text
 from backthrough.tables.lookup import fold
-from backthrough.tables.notes import counted, listed, quoted
 from backthrough.tasks.text.metrics import Codes
+from backthrough.wording import counted, listed, quoted
 
 MOST_CATEGORIES = 200
 

@@ -13,7 +13,6 @@ from backthrough.settings import PredictOptions
 from backthrough.settings.text import TextSettings
 from backthrough.tables import ReadOptions
 from backthrough.tables.lookup import match_column, unique_names
-from backthrough.tables.notes import counted, listed, quoted
 from backthrough.tasks import Arrays, Preparation, SavedModel
 from backthrough.tasks.records import Shapes, check_shapes
 from backthrough.tasks.text.baselines import baseline_logits
@@ -26,6 +25,7 @@ from backthrough.tasks.text.network import Network, network_logits
 from backthrough.tasks.text.scales import read_scales
 from backthrough.tasks.text.tokens import UNKNOWN, Tokens, count_words
 from backthrough.tasks.text.vocabulary import LEARNED_WIDTH, Vocabulary
+from backthrough.wording import counted, listed, quoted
 
 
 @dataclass(frozen=True)

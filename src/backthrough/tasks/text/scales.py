@@ -9,8 +9,8 @@ from numpy.typing import NDArray
 
 from backthrough.errors import InputError
 from backthrough.tables.lookup import fold, match_column
-from backthrough.tables.notes import listed, quoted
 from backthrough.tasks.text.metrics import Codes
+from backthrough.wording import listed, quoted
 
 HECKHAUSEN = "heckhausen"
 SUCCESS = ("NS", "IS", "ES", "P", "A+")

@@ -6,10 +6,10 @@ from typing import NamedTuple
 import numpy as np
 
 from backthrough.errors import InputError
-from backthrough.tables.notes import counted, listed, quoted
 from backthrough.tasks.text.corpus import TEST, TRAIN, VALIDATION, Corpus
 from backthrough.tasks.text.metrics import Codes, sum_by
 from backthrough.tasks.text.tokens import Indices
+from backthrough.wording import counted, listed, quoted
 
 HELD_OUT = 0.15  # of the training part, for stopping and thresholds
 FEWEST_GROUPS = 4  # two folds, each of which leaves a group for training and one for validation

@@ -9,7 +9,6 @@ from backthrough.errors import InputError
 from backthrough.figures import Section
 from backthrough.settings.text import DEFAULT_FOLDS, TextSettings
 from backthrough.stats import Metric
-from backthrough.tables.notes import counted, quoted
 from backthrough.tasks import Results, Task
 from backthrough.tasks.text.baselines import BASELINES
 from backthrough.tasks.text.coded import Coded
@@ -23,6 +22,7 @@ from backthrough.tasks.text.sections import report_sections
 from backthrough.tasks.text.splits import HELD_OUT, given_split, hold_out, make_folds
 from backthrough.tasks.text.tokens import Tokens, split
 from backthrough.tasks.text.vocabulary import Pretrained, Vocabulary
+from backthrough.wording import counted, quoted
 
 _SCORES = {
     "macro_f1": "macro-F1",

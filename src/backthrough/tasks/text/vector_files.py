@@ -15,8 +15,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from backthrough.errors import InputError
-from backthrough.tables.notes import listed, quoted
 from backthrough.tasks.text.tokens import normalise
+from backthrough.wording import listed, quoted
 
 Vectors = NDArray[np.float32]
 

@@ -15,12 +15,12 @@ from backthrough.structure import LRAAM, Forest
 from backthrough.structure.limits import MOST_CHILDREN
 from backthrough.structure.recursive import load_tree_cell
 from backthrough.tables import ReadOptions
-from backthrough.tables.notes import counted, listed, quoted
 from backthrough.tasks import Arrays, Preparation, SavedModel
 from backthrough.tasks.records import Shapes
 from backthrough.tasks.trees.baselines import Baseline
 from backthrough.tasks.trees.models import Network, in_parts
 from backthrough.tasks.trees.reading import read_source
+from backthrough.wording import counted, listed, quoted
 
 
 @dataclass(frozen=True)

@@ -16,7 +16,7 @@ from backthrough.structure.brackets import read_brackets
 from backthrough.structure.limits import MOST_CHILDREN
 from backthrough.structure.terms import read_terms
 from backthrough.tables import ReadOptions, load_table, read_text
-from backthrough.tables.notes import counted, quoted
+from backthrough.wording import counted, quoted
 
 _FOR_A_TABLE = "For a table of terms, name its columns with --term and --label."
 

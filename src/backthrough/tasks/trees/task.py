@@ -12,13 +12,13 @@ from backthrough.settings.trees import TreesSettings
 from backthrough.stats import Metric
 from backthrough.structure import Forest
 from backthrough.tables import ReadOptions
-from backthrough.tables.notes import counted, listed, quoted
 from backthrough.tasks import Results, Task
 from backthrough.tasks.trees import charts
 from backthrough.tasks.trees.baselines import BASELINES
 from backthrough.tasks.trees.fold import TreesFold, at_root, updates_an_epoch
 from backthrough.tasks.trees.preparation import Signature, symbols_of
 from backthrough.tasks.trees.reading import read_source
+from backthrough.wording import counted, listed, quoted
 
 MOST_CLASSES = 200
 HELD_OUT = 0.15

@@ -1,0 +1,21 @@
+"""Every note and message words its counts, names and lists with these."""
+
+from collections.abc import Iterable
+
+
+def counted(count: int, noun: str, plural: str | None = None) -> str:
+    """Write a count with its noun: '1 row', '1,200 rows'."""
+    return f"{count:,} {noun if count == 1 else plural or noun + 's'}"
+
+
+def quoted(value: object, limit: int = 60) -> str:
+    """Quote a user's name or cell on one line, cut short and with control characters escaped."""
+    text = str(value)
+    return repr(text if len(text) <= limit else text[: limit - 3] + "...")
+
+
+def listed(items: Iterable[str], limit: int = 8) -> str:
+    """Join the first items and count the rest: 'a, b, c and 5 more'."""
+    every = list(items)
+    more = f" and {len(every) - limit:,} more" if len(every) > limit else ""
+    return ", ".join(every[:limit]) + more
