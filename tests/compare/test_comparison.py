@@ -16,7 +16,7 @@ from backthrough.tasks import task_class
 
 def test_results_hold_the_mean_over_seeds(finished_run):
     results = json.loads((finished_run / "results.json").read_text())
-    assert (results["format"], results["task"]) == (1, "series")
+    assert (results["format"], results["task"]) == (2, "series")
     kinds = {name: model["kind"] for name, model in results["models"].items()}
     assert kinds == {"gru": "cell", "persistence": "baseline", "seasonal": "baseline", "ridge": "baseline"}
     assert results["best"] == min(kinds, key=lambda name: results["models"][name]["validation"]["mae"])

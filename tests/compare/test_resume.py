@@ -190,9 +190,9 @@ def test_a_damaged_file_is_named(wave, small, folder, name, damage):
 
 @pytest.mark.parametrize("name", ["settings.json", "results.json"])
 def test_a_newer_format_is_refused(wave, small, folder, name):
-    (folder / name).write_text(json.dumps(json.loads((folder / name).read_text()) | {"format": 2}))
+    (folder / name).write_text(json.dumps(json.loads((folder / name).read_text()) | {"format": 3}))
     for attempt in (lambda: bt.load(folder), lambda: bt.compare_series(wave, **small, out=folder)):
-        with pytest.raises(bt.InputError, match=r"format 2.*Upgrade"):
+        with pytest.raises(bt.InputError, match=r"format 3.*Upgrade"):
             attempt()
 
 

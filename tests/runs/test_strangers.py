@@ -21,7 +21,6 @@ from samples import compare_sample
 
 import backthrough as bt
 from backthrough.cli import main
-from backthrough.settings import TASKS
 from backthrough.tasks.text.growth import check_tokenizer
 
 STORED = Path(__file__).with_name("format-1")
@@ -35,9 +34,9 @@ sys.addaudithook(lambda event, details: [watch(event, details) for watch in watc
 class Visit:
     """A copy of a stored run, beside a folder of the user's own files."""
 
-    def __init__(self, task, root):
+    def __init__(self, task, root, source=None):
         self.task, self.root = task, root
-        self.run = shutil.copytree(STORED / task / "run", root / "run")
+        self.run = shutil.copytree(source or STORED / task / "run", root / "run")
         (self.data,) = (STORED / task).glob("new.*")
         self.outside = root / "outside"
         self.outside.mkdir()
@@ -116,11 +115,11 @@ VALUES = [
 SHAPES = [(), (0,), (3,), (0, 10**9), (2, 20_000, 1, 1, 1), (2, 20_000, 1, 1, 1, 1)]
 
 
-@pytest.mark.parametrize("task", TASKS)
-@settings(max_examples=int(os.environ.get("BACKTHROUGH_EXAMPLES", 20)))
+@settings(max_examples=int(os.environ.get("BACKTHROUGH_EXAMPLES", 15)))
 @given(rng=st.randoms(use_true_random=True))
-def test_each_command_works_or_refuses_whatever_is_stored(task, tmp_path_factory, rng):
-    visit = Visit(task, tmp_path_factory.mktemp("visit"))
+def test_each_command_works_or_refuses_whatever_is_stored(sample_run, tmp_path_factory, rng):
+    task, current = sample_run.results["task"], rng.random() < 0.7  # The others are in format 1.
+    visit = Visit(task, tmp_path_factory.mktemp("visit"), sample_run.path if current else None)
     fits = json.loads((visit.run / "results.json").read_text("utf-8"))["fits"]
     model, fold, seed = rng.choice([fit for fit in fits if fit[1] == fits[-1][1]])
     fit = f"models/{model}.fold{fold}{'' if seed is None else f'.seed{seed}'}.json"
@@ -133,8 +132,7 @@ def test_each_command_works_or_refuses_whatever_is_stored(task, tmp_path_factory
             path.write_bytes(safetensors.numpy.save(arrays))
             document["arrays_sha256"] = hashlib.sha256(path.read_bytes()).hexdigest()
         else:
-            holder, key = rng.choice(list(places(document | {"flow": None} if name == fit else document))[1:])
-            holder = document if isinstance(holder, dict) and "format" in holder else holder
+            holder, key = rng.choice(list(places(document)))
             value = rng.choice(VALUES)
             holder[key] = value.format(outside=visit.outside) if isinstance(value, str) else value
     with visit.confined():
@@ -143,6 +141,11 @@ def test_each_command_works_or_refuses_whatever_is_stored(task, tmp_path_factory
                 with contextlib.redirect_stderr(io.StringIO()) as complaint:
                     assert command(*arguments) in (0, 2)
                 assert "out of memory" not in complaint.getvalue()
+        if current and name != "figures/index.json":
+            if name == fit:  # The comparison then resumes, and draws its report from the stored fits.
+                (visit.run / "results.json").unlink()
+            with contextlib.suppress(bt.InputError):
+                compare_sample(task, visit.run)
     shutil.rmtree(visit.root)
 
 

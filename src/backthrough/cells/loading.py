@@ -10,7 +10,7 @@ from backthrough.cells import CELLS, Cell
 from backthrough.errors import InputError
 
 
-def load_cell(cell: str | type[Cell]) -> type[Cell]:
+def load_cell(cell: str | type) -> type[Cell]:
     """The class that `cell` names. Naming a file runs it."""
     if isinstance(cell, type) and issubclass(cell, Cell):
         return cell

@@ -5,33 +5,31 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from backthrough import flow
-from backthrough.settings import SequenceSettings, StreamSettings
-from backthrough.tasks import Fit, Task
+from backthrough.tasks import AnyTask, Fit
 from backthrough.training.history import History
 
 NOTABLE = 0.03  # a share of the validation loss
 
 
 def advise(
-    task: Task, fits: Sequence[Fit], models: Mapping[str, Mapping[str, Any]], best: str, cell: str | None
+    task: AnyTask, fits: Sequence[Fit], models: Mapping[str, Mapping[str, Any]], best: str, cell: str | None
 ) -> list[str]:
     """`best` is the model, and `cell` the cell, that did best on validation data."""
-    settings = task.settings
+    # A remedy that the task has no option for keeps its default.
+    remedies = {k: v for k, v in task.settings.to_dict().items() if k in ("clip", "init", "truncate")}
     from_flow = flow.advise(
         {fit.name: fit.flow for fit in fits if fit.flow},
         best=cell,
         beaten_by=best if models[best]["kind"] == "baseline" else None,
         diverged=[name for name, model in models.items() if model["kind"] == "cell" and model["diverged"]],
-        clip=settings.clip,
-        init=settings.init if isinstance(settings, SequenceSettings) else "default",
-        truncate=settings.truncate if isinstance(settings, StreamSettings) else None,
+        **remedies,
     )
     histories = [fit.history for fit in fits if fit.name == cell and fit.outcome]
     from_curves = training_advice(task, cell, histories) if cell else None
     return [*from_flow, from_curves] if from_curves else from_flow
 
 
-def training_advice(task: Task, cell: str, histories: Sequence[History]) -> str | None:
+def training_advice(task: AnyTask, cell: str, histories: Sequence[History]) -> str | None:
     """Whether the median fit of a cell overfits, or was stopped while it was still learning."""
     settings, loss = task.settings, f"validation {task.loss_name}"
     curves = [[epoch.validation_loss for epoch in history.epochs] for history in histories]

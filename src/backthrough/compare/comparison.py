@@ -52,12 +52,12 @@ def compare(task: str, data: Any, options: Mapping[str, Any], *, stderr: bool = 
         if resumed:
             _check_resumable(folder, manifest)
         else:
-            folder.start(manifest)
+            folder.start(replace(manifest, settings=fitter.fold(fitter.last_fold).settings))
         using_fits = partial(distrusting, folder.path) if resumed else nullcontext
         _fit_missing(fitter, request, console, using_fits)
         with waiting(console, "Writing the report"), using_fits():
             folder.write_preparation(fitter.fold(fitter.last_fold).preparation)
-            folder.write_results(summarise(fitter, folder, manifest))
+            folder.write_results(summarise(fitter, folder, manifest.data))
     return Run(folder, request.cells)
 
 
@@ -72,9 +72,10 @@ def _prepare(task: str, data: Any, request: Request) -> Fitter:
         check_memory(fitter.fold(0).preparation, request.cells, fitter.hidden)
     check_own_cells(fitter.fold(0).preparation, request.cells, fitter.hidden, request.settings)
     # The cluster's device need not exist here.
-    trial = fitter if execution.cluster is None else replace(fitter, device="cpu")
+    local = fitter if execution.cluster is None else replace(fitter, device="cpu")
+    threads = threads_for_a_fit(execution)
     for name in request.cells:
-        trial.rehearse(FitKey(name, 0, None), threads_for_a_fit(execution))
+        local.rehearse(local.trial(FitKey(name, 0, None), threads), threads)
     if execution.cluster is not None:
         check_cluster(execution.cluster)
     return fitter

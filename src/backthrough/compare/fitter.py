@@ -13,13 +13,12 @@ from threadpoolctl import threadpool_limits
 from torch import nn
 
 from backthrough.compare.sizes import SMALLER, blamed_on
+from backthrough.compare.trial import Trial
 from backthrough.flow import FlowWatch
 from backthrough.memory import refusing_exhaustion
 from backthrough.runs import FitKey
-from backthrough.settings import SequenceSettings
-from backthrough.tasks import Arrays, Fit, Fold, Outcome, Task
+from backthrough.tasks import AnyFold, AnyTask, Arrays, Fit, Outcome
 from backthrough.training.history import Epoch
-from backthrough.training.initialisation import initialise
 from backthrough.training.loop import train
 
 BLEND = "blend"
@@ -29,12 +28,12 @@ BLEND = "blend"
 class Fitter:
     """All that a process needs to make any fit of a comparison."""
 
-    task: Task
+    task: AnyTask
     cells: dict[str, Any]
     device: str
     hidden: dict[str, int] = field(default_factory=dict)
-    _latest: tuple[int, Fold] | None = None
-    _rehearsed: set[str] = field(default_factory=set)
+    _latest: tuple[int, AnyFold] | None = None
+    _rehearsed: set[tuple[str, int | None]] = field(default_factory=set)
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_latest": None, "_rehearsed": set()}
@@ -54,7 +53,7 @@ class Fitter:
             keys += [FitKey(name, fold, seed) for seed in seeds for name in seeded]
         return keys
 
-    def fold(self, index: int) -> Fold:
+    def fold(self, index: int) -> AnyFold:
         """Fits come in the order of their folds, so one fold at a time is kept."""
         if self._latest is None or self._latest[0] != index:
             self._latest = None
@@ -70,14 +69,31 @@ class Fitter:
     ) -> tuple[Fit, Arrays]:
         """Fit a cell or a baseline. The weights come back too if `predict` will need them."""
         if key.name in self.cells:
-            self.rehearse(key, threads)
+            return self.run(self.trial(key, threads), threads, on_batch, on_epoch)
         with self._repeatable(key, threads) as fold:
-            if key.name in self.cells:
-                return self._train(key, fold, on_batch, on_epoch)
             started = time.perf_counter()
             outcome = self._filed(fold.baseline(key.name), key)
             seconds = time.perf_counter() - started
-            return Fit(**key._asdict(), kind="baseline", outcome=outcome, seconds=seconds), {}
+        if key.fold != self.last_fold:
+            outcome = replace(outcome, fitted={})
+        return Fit(**key._asdict(), kind="baseline", outcome=outcome, seconds=seconds), {}
+
+    def trial(self, key: FitKey, threads: int) -> Trial:
+        """Give a cell its fold's settings and its own size."""
+        with self._repeatable(key, threads) as fold:
+            return Trial(key, replace(fold.settings, hidden=self.hidden[key.name], weights=None))
+
+    def run(
+        self,
+        trial: Trial,
+        threads: int,
+        on_batch: Callable[[float], None] = lambda progress: None,
+        on_epoch: Callable[[Epoch], None] = lambda epoch: None,
+    ) -> tuple[Fit, Arrays]:
+        """Train a cell and validate it, and test it if the trial asks for that."""
+        self.rehearse(trial, threads)
+        with self._repeatable(trial.key, threads) as fold:
+            return self._train(trial, fold.with_settings(trial.settings), on_batch, on_epoch)
 
     def blend(self, key: FitKey, threads: int, members: Sequence[Fit]) -> Fit:
         """Combine those of one seed's cells that did not diverge."""
@@ -94,30 +110,33 @@ class Fitter:
             weights=sum(fit.weights or 0 for fit in members),
         )
 
-    def rehearse(self, key: FitKey, threads: int) -> None:
+    def rehearse(self, trial: Trial, threads: int) -> None:
         """Take one gradient with a spare model, once in each process.
 
         Kernels are then compiled off the clock, and a fault in a user's cell shows before any training.
         """
-        name = key.name
-        if name not in self._rehearsed:
-            with self._repeatable(key, threads) as fold, blamed_on(name, self.task.settings):
+        name = trial.key.name
+        if (name, trial.settings.hidden) not in self._rehearsed:
+            with self._repeatable(trial.key, threads) as fold, blamed_on(name, trial.settings):
+                fold = fold.with_settings(trial.settings)
                 batch = fold.batches(np.random.default_rng(0))[0]
                 next(fold.losses(self._new_model(name, fold), batch)).backward()
-            self._rehearsed.add(name)
+            self._rehearsed.add((name, trial.settings.hidden))
 
-    def _new_model(self, name: str, fold: Fold) -> nn.Module:
-        model = fold.new_model(self.cells[name], self.hidden[name])
-        if isinstance(self.task.settings, SequenceSettings):
-            initialise(model, self.task.settings.init, steps=fold.steps)
+    def _new_model(self, name: str, fold: AnyFold) -> nn.Module:
+        model: nn.Module = fold.new_model(self.cells[name], fold.settings.hidden)
         return model.to(self.device)
 
     def _train(
-        self, key: FitKey, fold: Fold, on_batch: Callable[[float], None], on_epoch: Callable[[Epoch], None]
+        self,
+        trial: Trial,
+        fold: AnyFold,
+        on_batch: Callable[[float], None],
+        on_epoch: Callable[[Epoch], None],
     ) -> tuple[Fit, Arrays]:
-        settings = self.task.settings
+        key = trial.key
         model = self._new_model(key.name, fold)
-        probe = fold.probe() if (key.fold, key.seed) == (0, settings.seed) else None
+        probe = fold.probe() if trial.tested and (key.fold, key.seed) == (0, trial.settings.seed) else None
         watch = FlowWatch(model, probe) if probe else None
 
         def after_epoch(epoch: Epoch) -> None:
@@ -130,7 +149,7 @@ class Fitter:
         outcome = None
         if not history.diverged:
             with torch.no_grad():
-                outcome = self._filed(fold.evaluate(model), key)
+                outcome = self._filed(fold.evaluate(model, tested=trial.tested), key)
             if outcome.score and not math.isfinite(outcome.score.value):
                 outcome, history = None, replace(history, diverged="the test score was not finite")
         fit = Fit(
@@ -138,19 +157,20 @@ class Fitter:
             kind="cell",
             outcome=outcome,
             seconds=history.epochs[-1].seconds if history.epochs else 0.0,
-            hidden=self.hidden[key.name],
+            hidden=trial.settings.hidden,
+            settings=trial.values(),
             weights=fold.preparation.count_weights(model),
             history=history,
             flow=watch.finish() if watch and outcome else None,
         )
-        keep = outcome and key.fold == self.last_fold
+        keep = outcome and trial.tested and key.fold == self.last_fold
         return fit, {name: value.cpu().numpy() for name, value in model.state_dict().items() if keep}
 
     def _filed(self, outcome: Outcome, key: FitKey) -> Outcome:
         return replace(outcome, score=outcome.score and replace(outcome.score, fold=key.fold))
 
     @contextmanager
-    def _repeatable(self, key: FitKey, threads: int) -> Iterator[Fold]:
+    def _repeatable(self, key: FitKey, threads: int) -> Iterator[AnyFold]:
         """Fix the seed and the thread count, and give the caller's back afterwards."""
         before = torch.get_num_threads()
         try:

@@ -3,12 +3,26 @@
 from collections.abc import Mapping
 from typing import Any
 
-from backthrough.settings import SequenceSettings, StreamSettings
 from backthrough.stats.wording import listed
-from backthrough.tasks import Task
+from backthrough.tasks import AnyTask
+
+# Each option has its phrase, and the value at which it goes unmentioned.
+_CHOICES: dict[str, tuple[str, object]] = {
+    "learning_rate": ("a peak learning rate of {:g}", None),
+    "weight_decay": ("weight decay of {:g}", None),
+    "batch_size": ("{} cases a batch", None),
+    "clip": ("gradients clipped to a norm of {:g}", 0),
+    "dropout": ("dropout of {:g}", 0),
+    "layers": ("{} stacked layers", 1),
+    "recurrent_dropout": ("recurrent dropout of {:g}", 0),
+    "init": ("{} initialisation", "default"),
+    "truncate": ("backpropagation truncated to {} steps", None),
+}
 
 
-def training_methods(task: Task, models: Mapping[str, Mapping[str, Any]], versions: Mapping[str, str]) -> str:
+def training_methods(
+    task: AnyTask, models: Mapping[str, Mapping[str, Any]], versions: Mapping[str, str]
+) -> str:
     settings = task.settings
     sizes = [
         f"{name} ({model['hidden']} units, {model['weights']:,} weights)"
@@ -16,25 +30,12 @@ def training_methods(task: Task, models: Mapping[str, Mapping[str, Any]], versio
         if model["kind"] == "cell"
     ]
     seeds = "one seed" if settings.seeds == 1 else f"{settings.seeds} seeds"
+    values = settings.to_dict()
     choices = [
-        f"a peak learning rate of {settings.learning_rate:g}",
-        f"weight decay of {settings.weight_decay:g}",
+        phrase.format(values[name])
+        for name, (phrase, off) in _CHOICES.items()
+        if values.get(name) not in (None, off)
     ]
-    if settings.batch_size:
-        choices.append(f"{settings.batch_size} cases a batch")
-    if settings.clip:
-        choices.append(f"gradients clipped to a norm of {settings.clip:g}")
-    if settings.dropout:
-        choices.append(f"dropout of {settings.dropout:g}")
-    if isinstance(settings, SequenceSettings):
-        if settings.layers > 1:
-            choices.append(f"{settings.layers} stacked layers")
-        if settings.recurrent_dropout:
-            choices.append(f"recurrent dropout of {settings.recurrent_dropout:g}")
-        if settings.init != "default":
-            choices.append(f"{settings.init} initialisation")
-    if isinstance(settings, StreamSettings) and settings.truncate:
-        choices.append(f"backpropagation truncated to {settings.truncate} steps")
     ending = f"ran for {settings.epochs} epoch{'s' * (settings.epochs > 1)}"
     if settings.patience < settings.epochs - 1:
         ending += f", or until {settings.patience} had passed with no gain"

@@ -12,15 +12,16 @@ from backthrough.memory import memory_limit, refusing_exhaustion
 from backthrough.nn.conformance import check_kernels
 from backthrough.settings import Settings
 from backthrough.settings.common import MOST_UNITS
-from backthrough.tasks import Preparation
+from backthrough.tasks import AnyPreparation
 from backthrough.training.outline import outline, stored_numbers
 
 SMALLER = "Try a smaller --batch-size or model, or fewer --jobs."
 BYTES_A_WEIGHT = 20  # It has a value, a gradient, Adam's two moments and the best epoch's copy.
 
 
-def hidden_sizes(preparation: Preparation, cells: Mapping[str, Any], settings: Settings) -> dict[str, int]:
+def hidden_sizes(preparation: AnyPreparation, cells: Mapping[str, Any], settings: Settings) -> dict[str, int]:
     """Each cell's number of units: `--hidden`, or else what comes nearest to the common weight count."""
+    gru: Any = preparation.load_cell("gru")
 
     @cache
     def count(cell: Any, hidden: int) -> int:
@@ -32,7 +33,7 @@ def hidden_sizes(preparation: Preparation, cells: Mapping[str, Any], settings: S
         if settings.hidden is not None:
             count(cell, settings.hidden)  # a cell that cannot be built fails now, before any training
             return settings.hidden
-        wanted = settings.weights or count(preparation.load_cell("gru"), settings.gru_units)
+        wanted = settings.weights or count(gru, settings.gru_units)
         units = nearest(lambda hidden: count(cell, hidden), wanted)
         if units is None:
             raise InputError(f"{name} has under {wanted:,} weights at {MOST_UNITS:,} units. Give --hidden.")
@@ -45,7 +46,7 @@ def hidden_sizes(preparation: Preparation, cells: Mapping[str, Any], settings: S
     return sizes
 
 
-def check_memory(preparation: Preparation, cells: Mapping[str, Any], hidden: Mapping[str, int]) -> None:
+def check_memory(preparation: AnyPreparation, cells: Mapping[str, Any], hidden: Mapping[str, int]) -> None:
     """Refuse a model that cannot be trained here, before the system kills the process for trying."""
     for name, cell in cells.items():
         model = outline(partial(preparation.build, cell, hidden[name]))
@@ -58,7 +59,7 @@ def check_memory(preparation: Preparation, cells: Mapping[str, Any], hidden: Map
 
 
 def check_own_cells(
-    preparation: Preparation, cells: Mapping[str, Any], hidden: Mapping[str, int], settings: Settings
+    preparation: AnyPreparation, cells: Mapping[str, Any], hidden: Mapping[str, int], settings: Settings
 ) -> None:
     """Refuse a user's cell whose kernels disagree with its code, at the size at which it will be trained."""
     for name in settings.own_cells:

@@ -17,7 +17,7 @@ from backthrough.compare.fitter import Fitter
 from backthrough.compare.methods import training_methods
 from backthrough.figures import Section
 from backthrough.report import write_report
-from backthrough.runs import FitKey, Manifest, RunFolder
+from backthrough.runs import FitKey, RunFolder
 from backthrough.runs.models import ModelStore
 from backthrough.stats import Contender, Metric, judge
 from backthrough.tasks import Fit, Results
@@ -25,9 +25,9 @@ from backthrough.tasks import Fit, Results
 KINDS = ("cell", "blend", "baseline")
 
 
-def summarise(fitter: Fitter, folder: RunFolder, manifest: Manifest) -> dict[str, Any]:
+def summarise(fitter: Fitter, folder: RunFolder, data_name: str) -> dict[str, Any]:
     """Write the report, and return the content of `results.json`."""
-    task, plan = fitter.task, fitter.plan()
+    task, plan, manifest = fitter.task, fitter.plan(), folder.read_manifest()
     metric = task.metrics[0]
     fits = [folder.read_fit(key)[0] for key in plan if key.fold < task.folds]
     names = dict.fromkeys(fit.name for fit in sorted(fits, key=lambda fit: KINDS.index(fit.kind)))
@@ -50,7 +50,7 @@ def summarise(fitter: Fitter, folder: RunFolder, manifest: Manifest) -> dict[str
     write_report(
         folder.path,
         title=task.title(),
-        subtitle=manifest.data,
+        subtitle=data_name,
         verdict=verdict,
         metrics=task.metrics,
         findings=findings,

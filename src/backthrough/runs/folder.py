@@ -25,7 +25,7 @@ from backthrough.runs.files import (
 from backthrough.runs.manifest import Manifest
 from backthrough.runs.results import FitKey, ModelName, check_results
 from backthrough.stats import Score
-from backthrough.tasks import Arrays, Fit, Outcome, Preparation, task_class
+from backthrough.tasks import AnyPreparation, Arrays, Fit, Outcome, task_class
 
 _LOCK = ".lock"
 # What a run writes besides its settings, in the order in which `--overwrite` deletes it.
@@ -144,11 +144,11 @@ class RunFolder:
             check_results(results := read_document(self.results))
         return results
 
-    def write_preparation(self, preparation: Preparation) -> None:
+    def write_preparation(self, preparation: AnyPreparation) -> None:
         values, arrays = preparation.save()
         write_document(self.preparation, {"values": values}, arrays)
 
-    def read_preparation(self, manifest: Manifest) -> Preparation:
+    def read_preparation(self, manifest: Manifest) -> AnyPreparation:
         kind = task_class(manifest.task).preparation_class
         with distrusting(self.preparation):
             document = read_document(self.preparation)

@@ -23,7 +23,10 @@ class Manifest:
     """The content of `settings.json`."""
 
     task: str
+    given: Settings
+    """The command asked for these, with None wherever it left a value to the data."""
     settings: Settings
+    """The last fold, whose models predict, resolved them to these."""
     data: str
     """The data's file name, or what kind of object it was."""
     checksums: dict[str, str]
@@ -37,6 +40,7 @@ class Manifest:
         files = {name: getattr(settings, name) for name in sorted(settings.files)}
         return cls(
             task=task,
+            given=settings,
             settings=settings,
             data=Path(data).name if isinstance(data, str | os.PathLike) else type(data).__name__,
             checksums={k: data_checksum(v) for k, v in {"data": data, **files}.items() if v is not None},
@@ -51,16 +55,18 @@ class Manifest:
         )
 
     def to_dict(self) -> dict[str, Any]:
-        return {**vars(self), "settings": self.settings.to_dict()}
+        return {**vars(self), "given": self.given.to_dict(), "settings": self.settings.to_dict()}
 
     @classmethod
     def from_dict(cls, values: Mapping[str, Any]) -> Self:
         if values["task"] not in TASKS:
             raise InputError(f"This version of Backthrough has no task {values['task']!r}. Upgrade it.")
-        settings = settings_class(values["task"]).from_dict(values["settings"])
+        # Format 1 holds only what was given, under "settings".
+        stored = values.get("given", values["settings"]), values["settings"]
+        given, settings = map(settings_class(values["task"]).from_dict, stored)
         names = "checksums", "own_cells", "versions"
         texts = {name: msgspec.convert(values[name], dict[str, str]) for name in names}
-        return cls(task=values["task"], settings=settings, data=str(values["data"]), **texts)
+        return cls(task=values["task"], given=given, settings=settings, data=str(values["data"]), **texts)
 
     def changes(self, new: "Manifest") -> list[str]:
         """How `new` differs, in words. Files count by content, so they may move."""
@@ -85,8 +91,8 @@ class Manifest:
         return found
 
     def _choices(self) -> dict[str, Any]:
-        values = {k: v for k, v in self.settings.to_dict().items() if k not in self.settings.files}
-        return {**values, "cells": [cell_name(spec) for spec in self.settings.cells]}
+        values = {k: v for k, v in self.given.to_dict().items() if k not in self.given.files}
+        return {**values, "cells": [cell_name(spec) for spec in self.given.cells]}
 
 
 def _shown(value: Any) -> str:

@@ -1,7 +1,7 @@
 """The models of a run's last fold, rebuilt from their files."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -15,7 +15,7 @@ from backthrough.runs.manifest import Manifest
 from backthrough.runs.results import FitKey
 from backthrough.settings import cell_name
 from backthrough.stats import Metric
-from backthrough.tasks import Arrays, Fit, Preparation, SavedModel
+from backthrough.tasks import AnyPreparation, Arrays, Fit, SavedModel
 from backthrough.tasks.records import check_shapes
 from backthrough.training.outline import outline, stored_numbers
 
@@ -33,10 +33,10 @@ class ModelStore:
     """The cells that the user has named. No others of their own are ever imported."""
 
     @cached_property
-    def preparation(self) -> Preparation:
+    def preparation(self) -> AnyPreparation:
         return self.folder.read_preparation(self.manifest)
 
-    def load(self, name: str, seed: int | None = None) -> SavedModel:
+    def load(self, name: str, seed: int | None = None) -> SavedModel[nn.Module]:
         """A model with the given seed, or else with the one that did best on validation data."""
         if self.folder.read_manifest() != self.manifest:
             raise InputError(f"Another run has replaced this one in {self.folder.path}. Load it again.")
@@ -61,7 +61,7 @@ class ModelStore:
         assert fit.outcome is not None
         return self.metric.loss(fit.outcome.validation[self.metric.key])
 
-    def _rebuild(self, key: FitKey, *, in_blend: bool = False) -> SavedModel:
+    def _rebuild(self, key: FitKey, *, in_blend: bool = False) -> SavedModel[nn.Module]:
         fit, state = self.folder.read_fit(key)
         assert fit.outcome is not None
         check_shapes(fit.outcome.fitted, self.preparation.fitted_shapes())
@@ -84,7 +84,11 @@ class ModelStore:
 
     def _network(self, fit: Fit, state: Arrays) -> nn.Module:
         """Build a cell's model only if the stored weights can fill it, so that no stored size is trusted."""
-        preparation, cell, hidden = self.preparation, self._cell(fit.name), fit.hidden or 0
+        settings = self.manifest.settings
+        preparation = replace(
+            self.preparation, settings=settings.from_dict(settings.to_dict() | fit.settings)
+        )
+        cell, hidden = self._cell(fit.name), fit.hidden or 0
         misfit = f"The saved weights do not fit the cell {fit.name}."
         room = sum(array.size for array in state.values())
         planned = outline(lambda: preparation.build(cell, hidden))
@@ -94,7 +98,7 @@ class ModelStore:
         if planned is None or stored_numbers(planned) > room:
             raise InputError(f"{misfit} The sizes in {self.folder.path} call for other weights.")
         with torch.random.fork_rng(devices=[]):
-            network = preparation.build(cell, hidden).eval()
+            network: nn.Module = preparation.build(cell, hidden).eval()
         try:
             network.load_state_dict({name: torch.from_numpy(array) for name, array in state.items()})
         except RuntimeError as error:

@@ -59,7 +59,7 @@ class Run:
         """The content of `results.json`."""
         fits = [FitKey(*key) for key in self.results["fits"]]
         self._store = ModelStore(folder, manifest, fits, Metric(**self.results["metrics"][0]), cells)
-        self._predictors: dict[tuple[str, int | None], SavedModel] = {}
+        self._predictors: dict[tuple[str, int | None], SavedModel[nn.Module]] = {}
 
     @property
     def best(self) -> str:
@@ -103,7 +103,7 @@ class Run:
     def network(self, model: str | None = None, *, seed: int | None = None) -> nn.Module:
         """A cell's trained PyTorch model; by default the best cell's."""
         saved = self._store.load(model or self._best_cell(), seed)
-        if not isinstance(saved.network, nn.Module):
+        if saved.network is None:
             raise InputError(f"{saved.name} is a {saved.kind}, not a network.")
         return saved.network
 

@@ -1,25 +1,37 @@
-"""The four jobs, behind one protocol. A task `name` is `tasks.name.NameTask`."""
+"""Every job stands behind one protocol. A task `name` is `tasks.name.NameTask`."""
 
 from importlib import import_module
+from typing import Any
 
-from backthrough.tasks.protocol import Fold, Preparation, Task
-from backthrough.tasks.records import Arrays, Fit, Outcome, Results, SavedModel
+from backthrough.tasks.protocol import CellClass, Fold, Preparation, Task
+from backthrough.tasks.records import Arrays, Fit, Outcome, Results, SavedModel, Shapes, check_shapes
 
 __all__ = [
+    "AnyFold",
+    "AnyPreparation",
+    "AnyTask",
     "Arrays",
+    "CellClass",
     "Fit",
     "Fold",
     "Outcome",
     "Preparation",
     "Results",
     "SavedModel",
+    "Shapes",
     "Task",
+    "check_shapes",
     "task_class",
 ]
 
+# Code that serves every task passes its settings, networks and batches on without looking into them.
+AnyTask = Task[Any, Any, Any]
+AnyFold = Fold[Any, Any, Any]
+AnyPreparation = Preparation[Any, Any]
 
-def task_class(name: str) -> type[Task]:
-    """The task of one of `settings.TASKS`."""
+
+def task_class(name: str) -> type[AnyTask]:
+    """Find the task that is named in `settings.TASKS`."""
     module = import_module(f"backthrough.tasks.{name}")
-    found: type[Task] = getattr(module, f"{name.title()}Task")
+    found: type[AnyTask] = getattr(module, f"{name.title()}Task")
     return found

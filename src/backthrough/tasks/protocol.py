@@ -1,29 +1,31 @@
-"""What a task supplies. Fitting, resuming, judging and reporting are shared.
+"""A task supplies these three classes. Fitting, resuming, judging and reporting are done for it.
 
-`Task`         the user's data, read and checked; it deals out folds and draws its own charts
-`Fold`         one division into training, validation and test data
-`Preparation`  what was learned from a fold's training part besides weights; it is all that
-                 `predict` and `export` have
+`Task`         holds the user's data, read and checked; it deals out folds and draws its own charts
+`Fold`         divides the data into training, validation and test parts
+`Preparation`  holds what a fold's training part taught besides weights; `predict` has nothing else
 
-A comparison runs `task = NameTask(data, settings)` and then, for each `task.fold(i)`, every
-baseline, every cell with every seed, and a blend for each seed. The last fold's preparation and
-models are saved for `predict`.
+A comparison makes `NameTask(data, settings)` and then fits, on each `task.fold(i)`, every baseline,
+every cell with every seed, and a blend for each seed. The last fold's preparation and models are saved.
+
+The classes are generic in the task's settings `S`, its network `N` and its description of a batch `B`.
 """
 
 from __future__ import annotations
 
+import copy
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, ClassVar, Self
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Generic, Self
 
 from torch import nn
 
 from backthrough.cells.loading import load_cell
 from backthrough.errors import InputError
-from backthrough.settings import PredictOptions, Settings
+from backthrough.settings import PredictOptions
 from backthrough.stats import Metric
 from backthrough.tasks.records import Arrays, Fit, Outcome, Results, SavedModel, Shapes
-from backthrough.training.problem import Problem
+from backthrough.training.problem import B, N, Problem, S
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -31,17 +33,22 @@ if TYPE_CHECKING:
     from backthrough.figures import Section
     from backthrough.flow import Probe
 
+CellClass = type[nn.Module]
 
-class Preparation(ABC):
-    """Scalers, vocabularies, column names: the way from a user's file to a model and back."""
+
+@dataclass(frozen=True)
+class Preparation(ABC, Generic[S, N]):
+    """Scalers, vocabularies and column names lead from a user's file to a model and back."""
+
+    settings: S
 
     @abstractmethod
-    def save(self) -> tuple[dict[str, Any], Arrays]:
-        """Everything but the settings, as JSON values and arrays."""
+    def save(self) -> tuple[Mapping[str, object], Arrays]:
+        """Return everything but the settings, as JSON values and arrays."""
 
     @classmethod
     @abstractmethod
-    def restore(cls, settings: Any, values: dict[str, Any], arrays: Arrays) -> Self:
+    def restore(cls, settings: S, values: Mapping[str, object], arrays: Arrays) -> Self:
         """Undo `save`. The folder may be a stranger's, so check every type, and bound every size."""
 
     @abstractmethod
@@ -49,104 +56,129 @@ class Preparation(ABC):
         """Give the shape of every array that `Outcome.fitted` may hold."""
 
     @staticmethod
-    def load_cell(spec: Any) -> Any:
+    def load_cell(spec: str | type) -> CellClass:
         """Turn an entry of `--cells`, or a class, into what `build` takes."""
         return load_cell(spec)
 
     @abstractmethod
-    def build(self, cell: Any, hidden: int) -> nn.Module:
-        """A new model. It is also built at trial sizes, never run, to match weight counts."""
+    def build(self, cell: CellClass, hidden: int) -> N:
+        """Make a new network. This is also called on the meta device, to count weights."""
 
-    def count_weights(self, model: nn.Module) -> int:
-        """The weights that are made equal across cells: all but embeddings."""
+    def count_weights(self, model: N) -> int:
+        """Count the weights that are made equal across cells, which are all but embeddings."""
         modules = (m for m in model.modules() if not isinstance(m, nn.Embedding))
         return sum(p.numel() for module in modules for p in module.parameters(recurse=False))
 
     @abstractmethod
-    def predict(self, data: Any, model: SavedModel, options: PredictOptions) -> pd.DataFrame:
-        """Predictions for a path or a DataFrame, with notes for the user in `attrs["notes"]`."""
+    def predict(self, data: object, model: SavedModel[N], options: PredictOptions) -> pd.DataFrame:
+        """Predict for a path or an object in memory, with notes for the user in `attrs["notes"]`."""
 
     def totals(self, predictions: pd.DataFrame) -> pd.DataFrame | None:
-        """Predictions summed by group, where the task has such a thing."""
+        """Sum predictions by group, where the task has such a thing."""
         return None
 
-    def export(self, model: SavedModel) -> tuple[bytes, list[str]]:
+    def export(self, model: SavedModel[N]) -> tuple[bytes, list[str]]:
         """Return `model` as a checked ONNX file, and lines that tell the user about it."""
-        raise InputError("Only the models of a series run can be exported.")
+        raise InputError("The models of this kind of run cannot be exported.")
 
 
-class Fold(Problem):
-    """One division of the data. Only `evaluate`, `baseline` and `blend` see its test part."""
+class Fold(Problem[S, N, B]):
+    """A fold is one division of the data. Only `score_test` reads its test part.
 
-    preparation: Preparation
-    steps: int = 1
-    """The typical length of a sequence, for `--init chrono`."""
+    Its `settings` are resolved: every default that depends on the data has been given its value.
+    """
 
-    def new_model(self, cell: Any, hidden: int) -> nn.Module:
-        """A model ready to train. Override to start from pretrained vectors or base rates."""
-        return self.preparation.build(cell, hidden)
+    preparation: Preparation[S, N]
+
+    def with_settings(self, settings: S) -> Self:
+        """Return the same data under a trial's settings, which may differ in the model and its training."""
+        fold = copy.copy(self)
+        fold.settings, fold.preparation = settings, replace(self.preparation, settings=settings)
+        return fold
+
+    def new_model(self, cell: CellClass, hidden: int) -> N:
+        """Make a network that is ready to train."""
+        model = self.preparation.build(cell, hidden)
+        self.start(model)
+        return model
+
+    def start(self, model: N) -> None:
+        """Give a new network its first weights, such as the base rates of the training part."""
 
     @abstractmethod
-    def evaluate(self, model: Any) -> Outcome:
-        """Calibrate a trained model on validation data and score it. Runs without gradients."""
+    def fit_baseline(self, name: str) -> Arrays:
+        """Fit one of `Task.baselines`, and return its coefficients."""
 
     @abstractmethod
-    def baseline(self, name: str) -> Outcome:
-        """Fit and score one of `Task.baselines`."""
+    def validate(self, model: SavedModel[N]) -> Outcome:
+        """Score a model on validation data, and add to its `fitted` what is calibrated there."""
+
+    @abstractmethod
+    def score_test(self, model: SavedModel[N], validated: Outcome) -> Outcome:
+        """Add the test scores to what `validate` returned."""
+
+    def evaluate(self, network: N, *, tested: bool = True) -> Outcome:
+        """Validate a trained network, and test it unless it is only a candidate."""
+        return self._assess(SavedModel(name="", kind="cell", fitted={}, network=network), tested)
+
+    def baseline(self, name: str, *, tested: bool = True) -> Outcome:
+        """Fit and validate a baseline, and test it unless it is only a candidate."""
+        return self._assess(SavedModel(name=name, kind="baseline", fitted=self.fit_baseline(name)), tested)
+
+    def _assess(self, model: SavedModel[N], tested: bool) -> Outcome:
+        validated = self.validate(model)
+        return self.score_test(model, validated) if tested else validated
 
     def blend(self, members: Sequence[Fit]) -> Outcome:
-        """Combine one seed's cells, two or more. Called only if `Task.blends`."""
+        """Combine two or more of one seed's cells. This is called only if `Task.blends`."""
         raise NotImplementedError
 
     def probe(self) -> Probe | None:
-        """Validation cases on which to measure gradient flow and ablation."""
+        """Choose validation cases on which to measure gradient flow and ablation."""
         return None
 
 
-class Task(ABC):
-    """A user's data, ready for a comparison. It must pickle, to reach other processes."""
+class Task(ABC, Generic[S, N, B]):
+    """A task holds a user's data, ready for a comparison. It must pickle, to reach other processes."""
 
-    preparation_class: ClassVar[type[Preparation]]
+    preparation_class: type[Preparation[S, N]]
 
-    settings: Settings
+    settings: S
     notes: list[str]
-    """How the data was read and split, in sentences, for the screen and the report."""
+    """These sentences say how the data was read and split, on the screen and in the report."""
     metrics: Sequence[Metric]
-    """The scores for the results table. The first chooses `best` and decides the verdict.
-
-    That one is a loss from 0 up, or if higher is better, a share from 0 to 1.
-    """
+    """The first chooses `best` and decides the verdict. It is a loss from 0 up, or a share from 0 to 1."""
     baselines: Sequence[str]
     blends: bool = False
     folds: int = 1
-    """The number of folds that have a test part."""
+    """This many folds have a test part."""
     refits: bool = False
-    """Whether `fold(folds)` exists too: all data, no test part, one seed, for `predict`."""
+    """If true, `fold(folds)` exists too. It has all the data and no test part, and serves `predict`."""
     loss_name: str = "loss"
-    """What `Fold.validation_loss` measures, for the learning curves."""
+    """The learning curves call `Fold.validation_loss` by this name."""
     optimiser: str = "AdamW on a one-cycle schedule"
-    """What `Fold.optimizers` and `Fold.schedule` do, for the methods paragraph."""
+    """The methods paragraph says this of `Fold.optimizers` and `Fold.schedule`."""
 
     @abstractmethod
-    def __init__(self, data: Any, settings: Any) -> None:
+    def __init__(self, data: object, settings: S) -> None:
         """Read a path or an object in memory. Every refusal happens here or in `fold(0)`."""
 
     @abstractmethod
-    def fold(self, index: int) -> Fold:
+    def fold(self, index: int) -> Fold[S, N, B]:
         """Prepare a fold, the same every time. The caller keeps it for as long as it needs."""
 
     @abstractmethod
     def title(self) -> str:
-        """The job in a line, such as "T (degC), 12 h ahead from 120 h"."""
+        """Name the job in a line."""
 
     @abstractmethod
     def methods(self) -> str:
-        """Data, splits, model and baselines, as sentences for the report's methods paragraph."""
+        """Describe the data, splits, model and baselines for the report's methods paragraph."""
 
-    def sections(self, results: Results) -> list[Section]:
-        """The task's own charts and tables. Scores, learning curves and flow are drawn for it."""
+    def sections(self, results: Results[N]) -> list[Section]:
+        """Draw the task's own charts and tables. Scores, learning curves and flow are drawn for it."""
         return []
 
-    def findings(self, results: Results) -> list[str]:
-        """Computed sentences to show under the verdict."""
+    def findings(self, results: Results[N]) -> list[str]:
+        """Compute sentences to show under the verdict."""
         return []

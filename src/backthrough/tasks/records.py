@@ -2,12 +2,13 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, Generic, Literal
 
 from numpy.typing import NDArray
 
 from backthrough.stats import Score
 from backthrough.training.history import History
+from backthrough.training.problem import N
 
 Arrays = dict[str, NDArray[Any]]
 """Numeric or boolean arrays, as safetensors stores them."""
@@ -62,30 +63,32 @@ class Fit:
     weights: int | None = None
     history: History = field(default_factory=History)
     flow: dict[str, Any] | None = None
+    settings: dict[str, Any] = field(default_factory=dict)
+    """A cell was trained with these resolved values. Format 1 has none, and the run's own stand in."""
 
 
 @dataclass(frozen=True, kw_only=True)
-class SavedModel:
-    """A model of the last fold, read back from the run folder."""
+class SavedModel(Generic[N]):
+    """A model predicts from these alone, whether it was just fitted or is read from the run folder."""
 
     name: str
     kind: Kind
     fitted: Arrays
     seed: int | None = None
-    network: Any = None
-    """A cell's model, on the CPU and in evaluation mode."""
-    members: tuple["SavedModel", ...] = ()
+    network: N | None = None
+    """A cell's model, in evaluation mode."""
+    members: tuple["SavedModel[N]", ...] = ()
     """A blend's cells, in the order in which `Fold.blend` got them."""
 
 
 @dataclass(frozen=True, kw_only=True)
-class Results:
+class Results(Generic[N]):
     """A finished comparison, as a task needs it to draw its own part of the report."""
 
     fits: tuple[Fit, ...]
     """Those with a test score: neither diverged nor on a fold without a test part."""
     best: str
-    load: Callable[[str], SavedModel]
+    load: Callable[[str], SavedModel[N]]
     best_cell: str | None = None
     """On validation data, as `best` is; `None` if every cell diverged."""
 

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from backthrough.training.history import Epoch, History
-from backthrough.training.problem import Problem
+from backthrough.training.problem import B, N, Problem, S
 
 # Adam and saturating gates can keep a wrecked model finite, so ending this many times worse than
 # the untrained model counts as divergence too.
@@ -22,8 +22,8 @@ class _Diverged(Exception):
 
 
 def train(
-    problem: Problem,
-    model: nn.Module,
+    problem: Problem[S, N, B],
+    model: N,
     rng: np.random.Generator,
     *,
     on_batch: Callable[[float], None] = lambda progress: None,
@@ -123,7 +123,7 @@ def _dense_gradient(weight: Tensor) -> Tensor:
     return weight.grad.values()
 
 
-def _validate(problem: Problem, model: nn.Module) -> float:
+def _validate(problem: Problem[S, N, B], model: N) -> float:
     model.eval()
     with torch.no_grad():
         return float(problem.validation_loss(model))

@@ -2,8 +2,8 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Generic, TypeVar
 
 import numpy as np
 import torch
@@ -13,18 +13,22 @@ from backthrough.settings import Settings
 
 WARM_UP = 0.15
 
+S = TypeVar("S", bound=Settings)
+N = TypeVar("N", bound=nn.Module)  # the network
+B = TypeVar("B")  # a light description of a batch
 
-class Problem(ABC):
+
+class Problem(ABC, Generic[S, N, B]):
     """Training and validation data, and the loss on them.
 
     The loop sets the model's mode, seeds PyTorch, clips, steps and stops. The model may be on
     any device: move each batch to `device_of(model)`.
     """
 
-    settings: Settings
+    settings: S
 
     @abstractmethod
-    def batches(self, rng: np.random.Generator) -> Sequence[Any]:
+    def batches(self, rng: np.random.Generator) -> Sequence[B]:
         """One epoch's batches, as light descriptions such as arrays of indices.
 
         All order comes from `rng`, so that every cell sees the same batches. Length buckets,
@@ -32,24 +36,28 @@ class Problem(ABC):
         """
 
     @abstractmethod
-    def losses(self, model: Any, batch: Any) -> Iterator[Tensor]:
+    def losses(self, model: N, batch: B) -> Iterator[Tensor]:
         """Yield a scalar loss for each update: one a batch, or one a chunk under truncation."""
 
     @abstractmethod
-    def validation_loss(self, model: Any) -> float:
+    def validation_loss(self, model: N) -> float:
         """The figure that picks the best epoch, lower being better. Runs without gradients."""
 
-    def optimizers(self, model: Any) -> list[torch.optim.Optimizer]:
+    def optimizers(self, model: N) -> list[torch.optim.Optimizer]:
         """Optimisers that between them hold every trained weight. Sparse gradients are fine."""
-        weights = [weight for weight in model.parameters() if weight.requires_grad]
-        rate, decay = self.settings.learning_rate, self.settings.weight_decay
-        return [torch.optim.AdamW(weights, lr=rate, weight_decay=decay, fused=True)]
+        return [adamw(model.parameters(), self.settings)]
 
     def schedule(self, progress: float) -> float:
         """The factor on every learning rate, as `progress` goes from 0 to 1: one cycle."""
         if progress < WARM_UP:
             return 0.04 + 0.96 * progress / WARM_UP
         return 0.5 + 0.5 * math.cos(math.pi * (progress - WARM_UP) / (1 - WARM_UP))
+
+
+def adamw(weights: Iterable[Tensor], settings: Settings) -> torch.optim.Optimizer:
+    """Make the usual optimiser for those of `weights` that are trained."""
+    trained = [weight for weight in weights if weight.requires_grad]
+    return torch.optim.AdamW(trained, settings.learning_rate, weight_decay=settings.weight_decay, fused=True)
 
 
 def device_of(model: nn.Module) -> torch.device:

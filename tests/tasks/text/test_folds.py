@@ -5,8 +5,9 @@ from hypothesis import strategies as st
 
 import backthrough as bt
 from backthrough.settings.text import TextSettings
-from backthrough.tasks.text import TextTask, batches
-from backthrough.tasks.text.splits import deal
+from backthrough.tasks.shared import batches
+from backthrough.tasks.shared.splits import deal
+from backthrough.tasks.text import TextTask
 
 
 def task(data, **options):

@@ -2,9 +2,9 @@ import numpy as np
 import pytest
 from sklearn import metrics as sk
 
-from backthrough.tasks.text.blend import blended, fit_blend
-from backthrough.tasks.text.decisions import Rule
-from backthrough.tasks.text.metrics import outcomes, ranking, rates, sum_by, summary
+from backthrough.tasks.shared.blending import blended, fit_blend
+from backthrough.tasks.shared.classification import outcomes, ranking, rates, sum_by, summary
+from backthrough.tasks.shared.thresholds import Rule
 
 
 def cases(seed, texts=300):

@@ -6,9 +6,9 @@ import pytest
 
 import backthrough as bt
 from backthrough.settings.text import TextSettings
+from backthrough.tasks.shared.classification import sum_by
 from backthrough.tasks.text.agreement import icc, measures, rater_agreement
 from backthrough.tasks.text.corpus import read_corpus
-from backthrough.tasks.text.metrics import sum_by
 from backthrough.tasks.text.scales import read_scales
 
 SUCCESS, FAILURE = {"NS", "IS", "ES", "P", "A+"}, {"NF", "IF", "EF", "C", "A-", "F"}

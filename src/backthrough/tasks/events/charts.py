@@ -7,21 +7,21 @@ import torch
 from backthrough.figures import Heatmap, Lines, Section
 from backthrough.tasks import Results
 from backthrough.tasks.events.fold import EventsFold
-from backthrough.tasks.events.models import Lookup
+from backthrough.tasks.events.models import Network, frame_model
 
 _NLL = "NLL (nats a frame)"
 _SHOWN_FRAMES = 64
 _SHOWN_EVENTS = 24
 
 
-def sections(results: Results, split: EventsFold) -> list[Section]:
+def sections(results: Results[Network], split: EventsFold) -> list[Section]:
     return [
         Section(title="Convergence", figures=_convergence(results)),
         Section(title="Predictions", figures=[_roll(results, split), _by_position(results, split)]),
     ]
 
 
-def _convergence(results: Results) -> list[Lines]:
+def _convergence(results: Results[Network]) -> list[Lines]:
     epochs = pd.DataFrame(
         [
             (fit.name, epoch.epoch, epoch.updates, epoch.seconds, epoch.validation_loss)
@@ -59,9 +59,8 @@ def _convergence(results: Results) -> list[Lines]:
     ]
 
 
-def _roll(results: Results, split: EventsFold) -> Heatmap:
-    saved = results.load(results.best)
-    model = saved.network or Lookup(saved.fitted["logits"])
+def _roll(results: Results[Network], split: EventsFold) -> Heatmap:
+    model = frame_model(results.load(results.best))
     inputs, targets = (split.test.dense(rows[:, :_SHOWN_FRAMES]) for rows in split.test.rows(np.array([0])))
     with torch.no_grad():
         rolls = {"What happened": targets[0], f"What {results.best} expected": model(inputs)[0].sigmoid()}
@@ -92,7 +91,7 @@ def _roll(results: Results, split: EventsFold) -> Heatmap:
     )
 
 
-def _by_position(results: Results, split: EventsFold) -> Lines:
+def _by_position(results: Results[Network], split: EventsFold) -> Lines:
     start = 2 ** np.log2(split.test.position + 1).astype(int)  # frames 1, 2 to 3, 4 to 7 and so on
     frames = pd.concat(
         pd.DataFrame({"model": fit.name, "frame": start, "nll": fit.outcome.arrays["nll"]})

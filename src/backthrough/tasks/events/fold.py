@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -13,10 +13,20 @@ from torch import Tensor
 from backthrough.flow import Probe
 from backthrough.settings.events import EventsSettings
 from backthrough.stats import score_losses, time_blocks
-from backthrough.tasks import Fold, Outcome
-from backthrough.tasks.events.models import FrameModel, Lookup, Network, count_logits, frame_nll, replay
-from backthrough.tasks.events.preparation import Alphabet
-from backthrough.tasks.events.rolls import BLANK, Indices, Rolls
+from backthrough.tasks import Arrays, Outcome, SavedModel
+from backthrough.tasks.events.models import (
+    FrameModel,
+    Lookup,
+    Network,
+    count_logits,
+    frame_model,
+    frame_nll,
+    replay,
+)
+from backthrough.tasks.events.preparation import EventsPreparation
+from backthrough.tasks.events.rolls import BLANK, Rolls
+from backthrough.tasks.shared.arrays import Indices
+from backthrough.tasks.shared.layers import SequenceFold
 from backthrough.training.problem import device_of
 from backthrough.training.truncation import truncated
 
@@ -28,9 +38,9 @@ _ABLATION_VALUES = 2**23
 
 
 @dataclass
-class EventsFold(Fold):
+class EventsFold(SequenceFold[EventsSettings, Network, Indices]):
     settings: EventsSettings
-    preparation: Alphabet
+    preparation: EventsPreparation
     train: Rolls
     validation: Rolls
     test: Rolls
@@ -38,10 +48,8 @@ class EventsFold(Fold):
     def __post_init__(self) -> None:
         self.steps = int(np.median(self.train.lengths))
 
-    def new_model(self, cell: Any, hidden: int) -> Network:
-        model = self.preparation.build(cell, hidden)
+    def start(self, model: Network) -> None:
         model.start_from(Lookup(count_logits("persistence", self.train)))
-        return model
 
     def batches(self, rng: np.random.Generator) -> Sequence[Indices]:
         return self.train.buckets(self.settings.batch_size, rng)
@@ -71,22 +79,17 @@ class EventsFold(Fold):
         )
         return total / rolls.frames
 
-    def evaluate(self, model: FrameModel) -> Outcome:
-        validation, _ = _score(model, self.validation)
-        test, nll = _score(model, self.test)
+    def fit_baseline(self, name: str) -> Arrays:
+        return {"logits": count_logits(name, self.train)}
+
+    def validate(self, model: SavedModel[Network]) -> Outcome:
+        return Outcome(validation=_score(frame_model(model), self.validation)[0], fitted=model.fitted)
+
+    def score_test(self, model: SavedModel[Network], validated: Outcome) -> Outcome:
+        test, nll = _score(frame_model(model), self.test)
         enough = len(self.test.lengths) >= ENOUGH_PIECES
         blocks = self.test.piece if enough else time_blocks(np.arange(self.test.frames), _PROBE_FRAMES)
-        fitted = {"logits": model.logits.numpy()} if isinstance(model, Lookup) else {}
-        return Outcome(
-            validation=validation,
-            test=test,
-            score=score_losses(nll, blocks),
-            arrays={"nll": nll},
-            fitted=fitted,
-        )
-
-    def baseline(self, name: str) -> Outcome:
-        return self.evaluate(Lookup(count_logits(name, self.train)))
+        return replace(validated, test=test, score=score_losses(nll, blocks), arrays={"nll": nll})
 
     def probe(self) -> Probe | None:
         """Validation frames, each with a window of the frames before it."""

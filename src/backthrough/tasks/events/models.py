@@ -8,9 +8,10 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from backthrough.nn import Recurrent
 from backthrough.settings.events import EventsSettings
+from backthrough.tasks import CellClass, SavedModel
 from backthrough.tasks.events.rolls import BLANK, Rolls
+from backthrough.tasks.shared.layers import recurrent_layer
 from backthrough.training.problem import device_of
 
 BASELINES = ("frequency", "persistence")
@@ -29,17 +30,9 @@ class FrameModel(nn.Module):
 
 
 class Network(FrameModel):
-    def __init__(self, cell: Any, width: int, hidden: int, settings: EventsSettings) -> None:
+    def __init__(self, cell: CellClass, width: int, hidden: int, settings: EventsSettings) -> None:
         super().__init__()
-        self.recurrent = Recurrent(
-            cell,
-            width,
-            hidden,
-            settings.layers,
-            batch_first=True,
-            dropout=settings.dropout if settings.layers > 1 else 0.0,
-            recurrent_dropout=settings.recurrent_dropout,
-        )
+        self.recurrent = recurrent_layer(cell, width, hidden, settings, batch_first=True)
         self.dropout = nn.Dropout(settings.dropout)
         self.head = nn.Linear(hidden, width)
         # From each event's last value straight to its logit. Dropout hides held events from the cell.
@@ -69,6 +62,11 @@ class Lookup(FrameModel):
 
     def steps(self, previous: Tensor, state: Any = None, lengths: Tensor | None = None) -> tuple[Tensor, Any]:
         return torch.where(previous > 0, self.logits[1], self.logits[0]), None
+
+
+def frame_model(model: SavedModel[Network]) -> FrameModel:
+    """Make a cell's or a baseline's model ready to run."""
+    return model.network or Lookup(model.fitted["logits"])
 
 
 def count_logits(name: str, train: Rolls) -> NDArray[np.float32]:

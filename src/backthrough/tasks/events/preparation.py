@@ -1,7 +1,8 @@
 """The events that a run knows, and prediction with them."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Self
 
 import msgspec
 import numpy as np
@@ -10,33 +11,31 @@ import torch
 
 from backthrough.settings import PredictOptions
 from backthrough.settings.events import EventsSettings
-from backthrough.tasks import Arrays, Preparation, SavedModel
-from backthrough.tasks.events.models import Lookup, Network, frame_nll, replay
+from backthrough.tasks import Arrays, CellClass, Preparation, SavedModel, Shapes
+from backthrough.tasks.events.models import Network, frame_model, frame_nll, replay
 from backthrough.tasks.events.reading import UNSPLIT, read_parts
 from backthrough.tasks.events.rolls import Rolls
-from backthrough.tasks.records import Shapes
 from backthrough.wording import counted
 
 
 @dataclass(frozen=True)
-class Alphabet(Preparation):
-    settings: EventsSettings
+class EventsPreparation(Preparation[EventsSettings, Network]):
     events: list[str]  # those of the training part
 
-    def save(self) -> tuple[dict[str, Any], Arrays]:
+    def save(self) -> tuple[Mapping[str, object], Arrays]:
         return {"events": self.events}, {}
 
     @classmethod
-    def restore(cls, settings: Any, values: dict[str, Any], arrays: Arrays) -> Self:
+    def restore(cls, settings: EventsSettings, values: Mapping[str, object], arrays: Arrays) -> Self:
         return cls(settings, msgspec.convert(values["events"], list[str]))
 
     def fitted_shapes(self) -> Shapes:
         return {"logits": (2, len(self.events) + 1)}
 
-    def build(self, cell: Any, hidden: int) -> Network:
+    def build(self, cell: CellClass, hidden: int) -> Network:
         return Network(cell, len(self.events) + 1, hidden, self.settings)
 
-    def predict(self, data: Any, model: SavedModel, options: PredictOptions) -> pd.DataFrame:
+    def predict(self, data: object, model: SavedModel[Network], options: PredictOptions) -> pd.DataFrame:
         """Each event's probability in the frame after each piece, or with `replay` in every frame."""
         parts = read_parts(data, options.encoding)
         # An empty frame at the end of each piece stands for the one to come.
@@ -45,7 +44,7 @@ class Alphabet(Preparation):
         wanted = np.flatnonzero(to_come | options.replay)
         chances = np.empty((len(wanted), rolls.width), np.float32)
         nll = np.empty(len(wanted), np.float32)
-        for rows, logits in replay(model.network or Lookup(model.fitted["logits"]), rolls):
+        for rows, logits in replay(frame_model(model), rolls):
             kept = torch.from_numpy(to_come[rows.numpy()] | options.replay)
             at = np.searchsorted(wanted, rows[kept].numpy())
             chances[at] = logits[kept].sigmoid().numpy()

@@ -11,21 +11,16 @@ import numpy as np
 
 from backthrough.errors import InputError
 from backthrough.tables import read_text
+from backthrough.tasks.shared.splits import PART_NAMES
 from backthrough.wording import quoted
 
 Piece = list[list[str]]  # frames of events
 
-PARTS = ("train", "validation", "test")
 UNSPLIT = ""
 LAYOUT = (
     "Give a list of pieces, each a list of frames, each a list of events, as in "
     '[[[60, 64], [62]], [[55], []]], or three such lists under "train", "valid" and "test".'
 )
-_PART_NAMES = {
-    **dict.fromkeys(["train", "training"], "train"),
-    **dict.fromkeys(["valid", "validation", "val", "dev"], "validation"),
-    **dict.fromkeys(["test", "testing"], "test"),
-}
 _LISTS = (list, tuple, np.ndarray)
 
 
@@ -37,7 +32,7 @@ def read_parts(data: Any, encoding: str | None = None) -> dict[str, list[Piece]]
         return {UNSPLIT: _pieces(data, UNSPLIT)}
     parts = {}
     for key, pieces in data.items():
-        part = _PART_NAMES.get(str(key).strip().casefold())
+        part = PART_NAMES.get(str(key).strip().casefold())
         if part is None:
             raise InputError(f"{quoted(key)} is not a part of the split. {LAYOUT}")
         if part in parts:

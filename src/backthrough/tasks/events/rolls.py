@@ -6,13 +6,11 @@ from typing import Any, Self
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from scipy import sparse
 from torch import Tensor
 
 from backthrough.tasks.events.reading import Piece
-
-Indices = NDArray[np.intp]
+from backthrough.tasks.shared.arrays import Indices
 
 BLANK = -1  # the row of no events: padding, and the input before a piece begins
 

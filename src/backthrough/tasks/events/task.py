@@ -1,7 +1,5 @@
 """A user's pieces, read and split."""
 
-from typing import Any
-
 import numpy as np
 
 from backthrough.errors import InputError
@@ -11,36 +9,36 @@ from backthrough.stats import Metric
 from backthrough.tasks import Results, Task
 from backthrough.tasks.events import charts
 from backthrough.tasks.events.fold import ENOUGH_PIECES, EventsFold
-from backthrough.tasks.events.models import BASELINES
-from backthrough.tasks.events.preparation import Alphabet
-from backthrough.tasks.events.reading import PARTS, UNSPLIT, Piece, read_parts
+from backthrough.tasks.events.models import BASELINES, Network
+from backthrough.tasks.events.preparation import EventsPreparation
+from backthrough.tasks.events.reading import UNSPLIT, Piece, read_parts
 from backthrough.tasks.events.rolls import Rolls
+from backthrough.tasks.shared.arrays import Indices
+from backthrough.tasks.shared.splits import PARTS, draw_parts
 from backthrough.wording import counted
 
 MOST_EVENTS = 10_000
-HELD_OUT = 0.15
 
 
-class EventsTask(Task):
-    preparation_class = Alphabet
+class EventsTask(Task[EventsSettings, Network, Indices]):
+    preparation_class = EventsPreparation
     metrics = (
         Metric("nll", "NLL", "nats a frame"),
         Metric("frame_accuracy", "frame accuracy", higher_is_better=True),
     )
     baselines = BASELINES
     loss_name = "NLL (nats a frame)"
-    settings: EventsSettings
 
-    def __init__(self, data: Any, settings: EventsSettings) -> None:
+    def __init__(self, data: object, settings: EventsSettings) -> None:
         self.settings, self.notes = settings, []
         given = read_parts(data, settings.encoding)
         parts = {part: [piece for piece in pieces if piece] for part, pieces in given.items()}
         if empty := sum(map(len, given.values())) - sum(map(len, parts.values())):
             self.notes.append(f"Left out {counted(empty, 'piece')} with no frames.")
         parts = self._split(parts)
-        alphabet = Alphabet(settings, _events(parts["train"]))
-        train, validation, test = (Rolls.of(parts[part], alphabet.events) for part in PARTS)
-        self.split = EventsFold(settings, alphabet, train, validation, test)
+        preparation = EventsPreparation(settings, _events(parts["train"]))
+        train, validation, test = (Rolls.of(parts[part], preparation.events) for part in PARTS)
+        self.split = EventsFold(settings, preparation, train, validation, test)
 
         self.notes.append(f"{self._sizes()}.")
         if unknown := validation.unknown + test.unknown:
@@ -62,15 +60,8 @@ class EventsTask(Task):
                 f"{counted(len(pool), 'piece')} cannot be split for training, validation and test. Cut a "
                 'long sequence into pieces: the earlier under "train", the later under "valid" and "test".'
             )
-        # The draw is the same whatever the seed, so that runs on one file share their test pieces.
-        order = list(np.random.default_rng(0).permutation(len(pool)))
-        count = max(1, round(HELD_OUT * len(pool)))
-        drawn = {part: sorted(order.pop() for _ in range(count)) for part in missing} | {
-            "train": sorted(order)
-        }
-        self.notes.append(
-            f"Drew {counted(count, 'piece')} at random for {', and as many for '.join(missing)}."
-        )
+        ranks = np.argsort(np.random.default_rng(0).permutation(len(pool))[::-1])
+        drawn = draw_parts(ranks, missing, "piece", self.notes)
         return parts | {part: [pool[at] for at in chosen] for part, chosen in drawn.items()}
 
     def _sizes(self) -> str:
@@ -100,7 +91,7 @@ class EventsTask(Task):
             "frequency, and its frequency given whether it was on in the frame before (persistence)."
         )
 
-    def sections(self, results: Results) -> list[Section]:
+    def sections(self, results: Results[Network]) -> list[Section]:
         return charts.sections(results, self.split)
 
 

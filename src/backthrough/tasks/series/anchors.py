@@ -4,7 +4,8 @@ import numpy as np
 
 from backthrough.tasks.series.layout import Layout
 from backthrough.tasks.series.naive import Anchor, Naive
-from backthrough.tasks.series.panel import Flags, Floats, Panel, Rows, mean_of_present
+from backthrough.tasks.series.panel import Flags, Panel, Rows, mean_of_present
+from backthrough.tasks.shared.arrays import Floats
 
 MARGIN = 1.1  # a cell does this much better than the straight line that stands in for it
 

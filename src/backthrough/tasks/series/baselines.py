@@ -5,12 +5,13 @@ from collections.abc import Callable, Iterator
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from backthrough.tasks.records import Arrays
+from backthrough.tasks import Arrays
 from backthrough.tasks.series.calendar import waves
 from backthrough.tasks.series.naive import Anchor
-from backthrough.tasks.series.panel import Floats, Rows
+from backthrough.tasks.series.panel import Rows
 from backthrough.tasks.series.splits import sample
 from backthrough.tasks.series.windows import Windows
+from backthrough.tasks.shared.arrays import Floats
 
 MOST_RIDGE_WINDOWS = 50_000
 MOST_RIDGE_INPUTS = 1_500

@@ -3,7 +3,7 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from backthrough.tasks.series.panel import Floats
+from backthrough.tasks.shared.arrays import Floats
 
 DAY = 86_400
 PERIODS = {"time of day": DAY, "day of week": 7 * DAY, "time of year": 31_556_952}

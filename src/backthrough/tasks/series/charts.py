@@ -6,17 +6,24 @@ import numpy as np
 import pandas as pd
 
 from backthrough.figures import Figure, Lines, Section, Table
-from backthrough.tasks.records import Results
+from backthrough.tasks import Results
 from backthrough.tasks.series.layout import Layout, time_unit
 from backthrough.tasks.series.metrics import BY_LEAD, METRICS, Main
-from backthrough.tasks.series.panel import Floats, Panel
+from backthrough.tasks.series.model import Forecaster
+from backthrough.tasks.series.panel import Panel
 from backthrough.tasks.series.splits import Parts
+from backthrough.tasks.shared.arrays import Floats
 
 MOST_PANELS = 6
 
 
 def sections(
-    panel: Panel, layout: Layout, parts: Sequence[Parts], share: float, main: Main, results: Results
+    panel: Panel,
+    layout: Layout,
+    parts: Sequence[Parts],
+    share: float,
+    main: Main,
+    results: Results[Forecaster],
 ) -> list[Section]:
     by_lead = _by_lead(panel, layout, results)
     errors: list[Figure] = []
@@ -31,11 +38,13 @@ def sections(
     return [*found, Section(title="Where the errors are", figures=errors)] if errors else found
 
 
-def _stored(results: Results, name: str, key: str) -> list[Floats]:
+def _stored(results: Results[Forecaster], name: str, key: str) -> list[Floats]:
     return [fit.outcome.arrays[key] for fit in results.of(name) if fit.outcome is not None]
 
 
-def _against_truth(panel: Panel, layout: Layout, share: float, main: Main, results: Results) -> Lines:
+def _against_truth(
+    panel: Panel, layout: Layout, share: float, main: Main, results: Results[Forecaster]
+) -> Lines:
     """The best model with its interval, and the best of the other kind, cell or baseline."""
     last = max(fit.fold for fit in results.fits)
     outcomes = [(fit, fit.outcome) for fit in results.fits if fit.fold == last and fit.outcome is not None]
@@ -79,7 +88,7 @@ def _against_truth(panel: Panel, layout: Layout, share: float, main: Main, resul
     )
 
 
-def _by_lead(panel: Panel, layout: Layout, results: Results) -> pd.DataFrame:
+def _by_lead(panel: Panel, layout: Layout, results: Results[Forecaster]) -> pd.DataFrame:
     step, _ = time_unit(panel.recipe.grid)
     index = pd.MultiIndex.from_product(
         [[lead * step for lead in layout.leads], list(panel.recipe.targets)], names=["lead", "target"]
@@ -118,7 +127,7 @@ def _lead_figures(panel: Panel, by_lead: pd.DataFrame, main: Main) -> list[Figur
     return [chart, table]
 
 
-def _interval_table(panel: Panel, share: float, results: Results) -> Table:
+def _interval_table(panel: Panel, share: float, results: Results[Forecaster]) -> Table:
     rows = []
     for name in results.names:
         count, *_, inside, width = np.sum(_stored(results, name, "by_lead"), axis=(0, 2))
@@ -137,7 +146,7 @@ def _interval_table(panel: Panel, share: float, results: Results) -> Table:
     )
 
 
-def _target_table(panel: Panel, results: Results) -> Table:
+def _target_table(panel: Panel, results: Results[Forecaster]) -> Table:
     means = {name: np.mean(_stored(results, name, "by_target"), axis=0) for name in results.names}
     rows = [
         (target, name, *means[name][k]) for k, target in enumerate(panel.recipe.targets) for name in means
@@ -150,7 +159,7 @@ def _target_table(panel: Panel, results: Results) -> Table:
     )
 
 
-def _series_table(panel: Panel, parts: Sequence[Parts], results: Results) -> Table:
+def _series_table(panel: Panel, parts: Sequence[Parts], results: Results[Forecaster]) -> Table:
     columns = {}
     for name in results.names:
         sums = np.zeros((2, len(panel.ids)))

@@ -12,13 +12,14 @@ import numpy as np
 from backthrough.errors import InputError
 from backthrough.extras import how_to_install
 from backthrough.tables import Series
-from backthrough.tasks.records import SavedModel
+from backthrough.tasks import SavedModel
 from backthrough.tasks.series.calendar import PERIODS
 from backthrough.tasks.series.features import KNEE
+from backthrough.tasks.series.framing import Framing
 from backthrough.tasks.series.intervals import NARROWEST, interval
+from backthrough.tasks.series.model import Forecaster
 from backthrough.tasks.series.naive import Anchor, seasonal_lags
 from backthrough.tasks.series.panel import Panel, Rows
-from backthrough.tasks.series.preparation import SeriesPreparation
 from backthrough.wording import listed, quoted
 
 try:
@@ -36,18 +37,18 @@ CHECKED_VALUES = 50_000  # in a window. The graph takes any length, so a longer 
 OUTPUTS = ("forecast", "low", "high")
 
 
-def export(preparation: SeriesPreparation, model: SavedModel) -> tuple[bytes, list[str]]:
+def export(framing: Framing, model: SavedModel[Forecaster]) -> tuple[bytes, list[str]]:
     """Return the file only once ONNX Runtime agrees with PyTorch."""
-    if model.kind != "cell":
+    if model.network is None:
         raise InputError(f"{model.name} is a baseline, and only cells are exported. Name one with --model.")
-    built = _Builder(preparation).build(model)
+    built = _Builder(framing).build(model)
     onnx.checker.check_model(built, full_check=True)
-    content, columns = built.SerializeToString(), len(preparation.recipe.columns)
-    lookback = min(preparation.layout.lookback, max(CHECKED_VALUES // columns, 1))
-    preparation.layout.check_room(CHECKED_WINDOWS, columns)
+    content, columns = built.SerializeToString(), len(framing.recipe.columns)
+    lookback = min(framing.layout.lookback, max(CHECKED_VALUES // columns, 1))
+    framing.layout.check_room(CHECKED_WINDOWS, columns)
     session = onnxruntime.InferenceSession(content, providers=["CPUExecutionProvider"])
     shapes = [(1, lookback), (CHECKED_WINDOWS, lookback + 3)]
-    worst = float(np.max([_disagreement(preparation, model, session, *shape) for shape in shapes]))
+    worst = float(np.max([_disagreement(framing, model, session, *shape) for shape in shapes]))
     if not worst <= TOLERANCE:
         raise InputError(
             f"Nothing was written: ONNX Runtime's forecasts differ from PyTorch's by {worst:.1e} "
@@ -61,25 +62,25 @@ def export(preparation: SeriesPreparation, model: SavedModel) -> tuple[bytes, li
     ]
 
 
-def feed(preparation: SeriesPreparation, panel: Panel, origins: Rows, steps: int) -> dict[str, Any]:
+def feed(framing: Framing, panel: Panel, origins: Rows, steps: int) -> dict[str, Any]:
     """The exported model's inputs for these windows."""
     rows = origins[:, None] + np.arange(1 - steps, 1)
     inputs: dict[str, Any] = {"history": panel.values[rows]}
-    if preparation.periods and panel.clock is not None:
+    if framing.periods and panel.clock is not None:
         inputs["clock"] = panel.clock[rows]
-    if preparation.recipe.known:
-        inputs["known"] = panel.known[origins[:, None] + preparation.layout.leads]
-    if len(preparation.ids) > 1:
+    if framing.recipe.known:
+        inputs["known"] = panel.known[origins[:, None] + framing.layout.leads]
+    if len(framing.ids) > 1:
         names = [panel.ids[series] for series in panel.series_of[origins]]
-        inputs["series"] = np.array([preparation.ids.index(name) for name in names], dtype=np.int64)
+        inputs["series"] = np.array([framing.ids.index(name) for name in names], dtype=np.int64)
     return inputs
 
 
 class _Builder:
     """Mirrors `features`, `naive`, `model` and `intervals`, operator by operator."""
 
-    def __init__(self, preparation: SeriesPreparation) -> None:
-        self.preparation, self.scaling, recipe = preparation, preparation.scaling, preparation.recipe
+    def __init__(self, framing: Framing) -> None:
+        self.framing, self.scaling, recipe = framing, framing.scaling, framing.recipe
         self.graph = g = Graph()
         self.targets = slice(len(recipe.targets))
         columns = listed(map(quoted, recipe.columns), 30)
@@ -87,16 +88,17 @@ class _Builder:
             "history", DOUBLE, ["batch", "steps", len(recipe.columns)], f"oldest first: {columns}"
         )
         self.series = None
-        if len(preparation.ids) > 1:
+        if len(framing.ids) > 1:
             self.series = g.input(
                 "series", INT64, ["batch"], "each window's place in the metadata's list `series`"
             )
         self.past = g.Gather(self.history, np.arange(len(recipe.targets)), axis=2)
         self.length = g.Gather(g.Shape(self.history), 1)
 
-    def build(self, model: SavedModel) -> onnx.ModelProto:
-        g, scaling, preparation = self.graph, self.scaling, self.preparation
-        recipe, layout = preparation.recipe, preparation.layout
+    def build(self, model: SavedModel[Forecaster]) -> onnx.ModelProto:
+        g, scaling, framing = self.graph, self.scaling, self.framing
+        recipe, layout = framing.recipe, framing.layout
+        assert model.network is not None
         x = g.Transpose(self._features(), perm=[1, 0, 2])
         for cell in model.network.layer.cells:
             x = recurrent(g, x, cell)
@@ -111,7 +113,7 @@ class _Builder:
             g.Max(g.Add(forecast, g.Mul(width, end)), scaling.floor)
             for end in model.fitted["interval_bounds"]
         ]
-        share = f"end of its {preparation.settings.interval:.0%} interval"
+        share = f"end of its {framing.settings.interval:.0%} interval"
         meanings = listed(map(quoted, recipe.targets)), f"the lower {share}", f"the upper {share}"
         for name, value, meaning in zip(OUTPUTS, (forecast, *ends), meanings, strict=True):
             g.output(name, value, ["batch", *scaling.anchors.shape], meaning)
@@ -120,7 +122,7 @@ class _Builder:
             "columns": recipe.columns,
             "targets": recipe.targets,
             "known": recipe.known,
-            "series": preparation.ids if self.series else [],
+            "series": framing.ids if self.series else [],
             "step": recipe.grid.span(1),
             "lookback": layout.lookback,
             "leads": layout.leads,
@@ -128,7 +130,7 @@ class _Builder:
         return g.model({key: json.dumps(value) for key, value in metadata.items()})
 
     def _features(self) -> Any:
-        g, features = self.graph, self.preparation.features
+        g, features = self.graph, self.framing.features
         parts = [self._level(self.history, slice(None)), self._change(self.history, 1, self.scaling.step)]
         if features.season:
             parts.append(self._change(self.past, features.season, self.scaling.seasonal))
@@ -143,7 +145,7 @@ class _Builder:
         return g.Concat(x, g.Sin(phase), g.Cos(phase), axis=2)
 
     def _head(self, h: str, network: Any) -> Any:
-        g, scaling, names = self.graph, self.scaling, self.preparation.recipe.known
+        g, scaling, names = self.graph, self.scaling, self.framing.recipe.known
         correction = g.Reshape(g.linear(h, network.head), [-1, *scaling.gain.shape])
         if names:
             head, columns = network.known_head, slice(-len(names), None)
@@ -161,7 +163,7 @@ class _Builder:
         g, anchors = self.graph, self.scaling.anchors
         value = g.Gather(self.past, [-1], axis=1)
         if (anchors == Anchor.SEASONAL).any():
-            lags = seasonal_lags(self.preparation.layout).astype(np.int64)
+            lags = seasonal_lags(self.framing.layout).astype(np.int64)
             rows = g.Where(g.Less(lags, self.length), -1 - lags, -1)
             value = g.Where(anchors == Anchor.SEASONAL, g.Gather(self.past, rows, axis=1), value)
         if (anchors == Anchor.MEAN).any():
@@ -193,23 +195,24 @@ class _Builder:
 
 
 def _disagreement(
-    preparation: SeriesPreparation, model: SavedModel, session: Any, batch: int, steps: int
+    framing: Framing, model: SavedModel[Forecaster], session: Any, batch: int, steps: int
 ) -> float:
     """The largest difference, in spreads, on random walks with the training data's scales."""
-    rng, scaling, recipe = np.random.default_rng(batch), preparation.scaling, preparation.recipe
-    places = rng.integers(len(preparation.ids), size=batch)
-    shape = steps + preparation.layout.leads[-1], len(recipe.columns)
+    rng, scaling, recipe = np.random.default_rng(batch), framing.scaling, framing.recipe
+    places = rng.integers(len(framing.ids), size=batch)
+    shape = steps + framing.layout.leads[-1], len(recipe.columns)
     series = []
     for start, s in enumerate(places):
         values = scaling.centre[s] + scaling.step[s] * rng.normal(size=shape).cumsum(axis=0) / np.sqrt(steps)
         series.append(
-            Series(preparation.ids[s], values, np.zeros(shape, bool), recipe.grid, start * recipe.grid.step)
+            Series(framing.ids[s], values, np.zeros(shape, bool), recipe.grid, start * recipe.grid.step)
         )
     panel = Panel(series, recipe)
-    windows, origins = preparation.windows(panel), panel.starts + steps - 1
+    windows, origins = framing.windows(panel), panel.starts + steps - 1
+    assert model.network is not None
     forecast = windows.forecast(model.network, origins, steps)
     ours = np.stack([forecast, *interval(windows, origins, forecast, model.fitted)])
-    theirs = np.stack(session.run(OUTPUTS, feed(preparation, panel, origins, steps)))
+    theirs = np.stack(session.run(OUTPUTS, feed(framing, panel, origins, steps)))
     difference = np.abs(theirs - ours) / scaling.spread[places, None, : len(recipe.targets)]
     return float(difference[~np.isnan(ours)].max())
 

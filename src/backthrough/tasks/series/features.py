@@ -11,8 +11,9 @@ from numpy.typing import NDArray
 
 from backthrough.tables import Recipe
 from backthrough.tasks.series.calendar import waves
-from backthrough.tasks.series.panel import Floats, Panel
+from backthrough.tasks.series.panel import Panel
 from backthrough.tasks.series.scaling import Scaling
+from backthrough.tasks.shared.arrays import Floats
 
 KNEE = 3.0
 ROWS_AT_ONCE = 65_536

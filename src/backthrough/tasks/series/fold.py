@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -13,19 +14,21 @@ from torch.nn import functional
 from backthrough.flow import Probe
 from backthrough.settings.series import SeriesSettings
 from backthrough.stats import time_blocks
-from backthrough.tasks.protocol import Fold
-from backthrough.tasks.records import Arrays, Outcome
-from backthrough.tasks.series.baselines import fit_ridge, forecast_baseline
+from backthrough.tasks import Arrays, Outcome, SavedModel
+from backthrough.tasks.series.baselines import fit_ridge
 from backthrough.tasks.series.calendar import usable_periods
 from backthrough.tasks.series.intervals import calibrate, interval
 from backthrough.tasks.series.layout import Layout, time_unit
 from backthrough.tasks.series.metrics import METRICS, Main, Scorer
 from backthrough.tasks.series.model import Forecaster
 from backthrough.tasks.series.naive import Anchor
-from backthrough.tasks.series.panel import Floats, Panel, Rows
+from backthrough.tasks.series.panel import Panel, Rows
+from backthrough.tasks.series.predict import forecast_with
 from backthrough.tasks.series.preparation import SeriesPreparation
 from backthrough.tasks.series.scaling import fit_scaling
 from backthrough.tasks.series.splits import Cuts, Parts, sample, scored
+from backthrough.tasks.shared.arrays import Floats
+from backthrough.tasks.shared.layers import SequenceFold
 from backthrough.training.problem import device_of
 from backthrough.training.truncation import truncated
 
@@ -41,18 +44,19 @@ PROBE_WINDOWS = 32
 SERIES_AS_BLOCKS = 8
 
 
-class SeriesFold(Fold):
-    settings: SeriesSettings
+class SeriesFold(SequenceFold[SeriesSettings, Forecaster, Rows]):
     preparation: SeriesPreparation
 
     def __init__(
         self, panel: Panel, layout: Layout, cuts: Cuts, parts: Parts, settings: SeriesSettings, main: Main
     ) -> None:
+        windows = epoch_windows(len(parts.training), settings)
+        settings = replace(settings, windows=windows, batch_size=settings.batch_size or _batch_size(windows))
         self.settings, self.layout, self.steps = settings, layout, layout.lookback
         self.preparation = _prepare(panel, layout, cuts, parts.training, settings)
         self.windows = self.preparation.windows(panel)
         self.training = parts.training
-        self.jitter = settings.jitter * self.windows.drift(self.training)
+        self.drift = self.windows.drift(self.training)
         outputs = len(layout.leads) * len(panel.recipe.targets)
         self.validation = Scorer(self.windows, scored(parts.validation, outputs), main)
         stopping = sample(self.validation.origins, min(STOPPING_WINDOWS, STOPPING_VALUES // outputs + 1))
@@ -61,14 +65,14 @@ class SeriesFold(Fold):
         self.blocks = _blocks(panel, layout, cuts, self.test.origins)
 
     def batches(self, rng: np.random.Generator) -> Sequence[Rows]:
-        count = epoch_windows(len(self.training), self.settings)
+        count, size = self.settings.windows, self.settings.batch_size
+        assert count is not None and size is not None
         passes = [rng.permutation(self.training) for _ in range(math.ceil(count / len(self.training)))]
-        size = self.settings.batch_size or _batch_size(count)
         return np.array_split(np.concatenate(passes)[:count], math.ceil(count / size))
 
     def losses(self, model: Forecaster, batch: Rows) -> Iterator[Tensor]:
         # With each window's levels shifted at random, a slow input cannot serve as a date to learn by heart.
-        shift = torch.randn(len(batch), 1, len(self.jitter)) * self.jitter
+        shift = torch.randn(len(batch), 1, len(self.drift)) * (self.settings.jitter * self.drift)
         if self.settings.truncate is not None:
             step = partial(self._chunk, model, batch, shift)
             yield from truncated(step, torch.arange(self.steps)[None], every=self.settings.truncate)
@@ -103,21 +107,20 @@ class SeriesFold(Fold):
     def validation_loss(self, model: Forecaster) -> float:
         return self.stopping.value(self.windows.forecast(model, self.stopping.origins))
 
-    def evaluate(self, model: Forecaster) -> Outcome:
-        return self._outcome(partial(self.windows.forecast, model), {})
+    def fit_baseline(self, name: str) -> Arrays:
+        if name != "ridge":
+            return {}
+        return fit_ridge(self.windows, self.training, self.stopping.origins, self.stopping.value)
 
-    def baseline(self, name: str) -> Outcome:
-        fitted: Arrays = {}
-        if name == "ridge":
-            fitted = fit_ridge(self.windows, self.training, self.stopping.origins, self.stopping.value)
-        return self._outcome(partial(forecast_baseline, name, fitted, self.windows), fitted)
+    def validate(self, model: SavedModel[Forecaster]) -> Outcome:
+        values = forecast_with(model, self.windows, self.validation.origins)
+        bounds = calibrate(self.windows, self.validation.origins, values, self.settings.interval)
+        return Outcome(validation=self.validation.summary(values), fitted=model.fitted | bounds)
 
-    def _outcome(self, forecast: Callable[[Rows], Floats], fitted: Arrays) -> Outcome:
-        windows, validation, test = self.windows, self.validation, self.test
-        calibration = forecast(validation.origins)
-        fitted = fitted | calibrate(windows, validation.origins, calibration, self.settings.interval)
-        values = forecast(test.origins)
-        low, high = interval(windows, test.origins, values, fitted)
+    def score_test(self, model: SavedModel[Forecaster], validated: Outcome) -> Outcome:
+        test = self.test
+        values = forecast_with(model, self.windows, test.origins)
+        low, high = interval(self.windows, test.origins, values, validated.fitted)
         by_lead, shown, summary = test.by_lead(values, low, high), test.excerpt(), test.summary(values)
         targets = range(values.shape[2])
         each = [test.summary(values, k) for k in targets] if len(targets) > 1 else [summary]
@@ -128,12 +131,11 @@ class SeriesFold(Fold):
             "excerpt_origins": test.origins[shown],
             "excerpt": np.stack([values[shown, -1], low[shown, -1], high[shown, -1]]),
         }
-        return Outcome(
-            validation=validation.summary(calibration),
+        return replace(
+            validated,
             test=summary | {"coverage": float(by_lead[4].sum() / by_lead[0].sum())},
             score=test.score(values, self.blocks),
             arrays=arrays,
-            fitted=fitted,
         )
 
     def probe(self) -> Probe:

@@ -8,9 +8,10 @@ import math
 
 import numpy as np
 
-from backthrough.tasks.records import Arrays
-from backthrough.tasks.series.panel import Floats, Rows
+from backthrough.tasks import Arrays
+from backthrough.tasks.series.panel import Rows
 from backthrough.tasks.series.windows import Windows
+from backthrough.tasks.shared.arrays import Floats
 
 NARROWEST = 0.1  # the least width, as a share of the mean
 

@@ -6,8 +6,9 @@ import numpy as np
 import pandas as pd
 
 from backthrough.stats import Metric, Score, score_totals
-from backthrough.tasks.series.panel import Floats, Rows
+from backthrough.tasks.series.panel import Rows
 from backthrough.tasks.series.windows import Windows
+from backthrough.tasks.shared.arrays import Floats
 
 Main = Literal["mae", "rmse", "mase"]
 METRICS = {

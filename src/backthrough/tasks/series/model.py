@@ -5,6 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from backthrough.nn import Recurrent
+
 KNOWN_UNITS = 32
 
 
@@ -13,7 +15,7 @@ class Forecaster(nn.Module):
 
     gain: Tensor
 
-    def __init__(self, layer: nn.Module, hidden: int, gain: Tensor, known: int, dropout: float) -> None:
+    def __init__(self, layer: Recurrent, hidden: int, gain: Tensor, known: int, dropout: float) -> None:
         super().__init__()
         self.layer = layer
         self.dropout = nn.Dropout(dropout)

@@ -5,7 +5,8 @@ from enum import IntEnum
 import numpy as np
 
 from backthrough.tasks.series.layout import Layout
-from backthrough.tasks.series.panel import Floats, Panel, Rows
+from backthrough.tasks.series.panel import Panel, Rows
+from backthrough.tasks.shared.arrays import Floats
 
 
 class Anchor(IntEnum):

@@ -7,8 +7,8 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from backthrough.tables import Recipe, Series
+from backthrough.tasks.shared.arrays import Floats
 
-Floats = NDArray[np.float64]
 Rows = NDArray[np.intp]
 Flags = NDArray[np.bool_]
 

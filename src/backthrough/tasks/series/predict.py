@@ -7,43 +7,42 @@ import pandas as pd
 
 from backthrough.errors import InputError
 from backthrough.settings import PredictOptions
-from backthrough.tables import ReadOptions, prepare_like
-from backthrough.tasks.records import SavedModel
+from backthrough.tables import prepare_like
+from backthrough.tasks import SavedModel
 from backthrough.tasks.series.baselines import forecast_baseline
+from backthrough.tasks.series.framing import Framing
 from backthrough.tasks.series.intervals import interval
 from backthrough.tasks.series.layout import Layout
+from backthrough.tasks.series.model import Forecaster
 from backthrough.tasks.series.panel import Panel, Rows
-from backthrough.tasks.series.preparation import SeriesPreparation
+from backthrough.tasks.series.windows import Windows
+from backthrough.tasks.shared.arrays import Floats
 from backthrough.wording import counted, listed, quoted
 
 MOST_FORECASTS = 50_000_000
 
 
 def predict(
-    preparation: SeriesPreparation, data: Any, model: SavedModel, options: PredictOptions
+    framing: Framing, data: Any, model: SavedModel[Forecaster], options: PredictOptions
 ) -> pd.DataFrame:
     """A row for each origin and lead."""
-    recipe, layout = preparation.recipe, preparation.layout
-    reading = ReadOptions(encoding=options.encoding, decimal=options.decimal, sheet=options.sheet)
-    found = prepare_like(data, recipe, reading)
+    recipe, layout = framing.recipe, framing.layout
+    found = prepare_like(data, recipe, options)
     notes = list(map(str, found.notes))
 
-    trained = set(preparation.ids)
+    trained = set(framing.ids)
     layout.check_room(sum(one.id in trained for one in found.series), len(recipe.columns))
     series = [one.extended(layout.leads[-1]) for one in found.series if one.id in trained]
     if strangers := [quoted(one.id) for one in found.series if one.id not in trained]:
         problem = f"The run was not trained on series {listed(strangers)}, and has no scale for them."
         if not series:
-            raise InputError(f"{problem} It knows {listed(map(quoted, preparation.ids))}.")
+            raise InputError(f"{problem} It knows {listed(map(quoted, framing.ids))}.")
         notes.append(f"{problem} They get no forecast.")
     panel = Panel(series, recipe)
     origins = (_every_origin if options.replay else _last_origins)(panel, layout, notes)
 
-    windows = preparation.windows(panel)
-    if model.kind == "cell":
-        forecast = windows.forecast(model.network, origins)
-    else:
-        forecast = forecast_baseline(model.name, model.fitted, windows, origins)
+    windows = framing.windows(panel)
+    forecast = forecast_with(model, windows, origins)
     if model.name == "seasonal" and (panel.history()[origins] < (layout.season or 0)).any():
         notes.append("Where the file has no value a season earlier, the last value stands in for it.")
     low, high = interval(windows, origins, forecast, model.fitted)
@@ -73,6 +72,13 @@ def predict(
     return frame
 
 
+def forecast_with(model: SavedModel[Forecaster], windows: Windows, origins: Rows) -> Floats:
+    """Forecast (B, L, K) values in the data's units with a model of any kind."""
+    if model.network is not None:
+        return windows.forecast(model.network, origins)
+    return forecast_baseline(model.name, model.fitted, windows, origins)
+
+
 def _every_origin(panel: Panel, layout: Layout, notes: list[str]) -> Rows:
     candidates = np.flatnonzero(panel.observed)
     origins = candidates[panel.history()[candidates] >= layout.lookback]
@@ -99,7 +105,9 @@ def _last_origins(panel: Panel, layout: Layout, notes: list[str]) -> Rows:
     for name, start, end in zip(panel.ids, panel.starts, panel.ends, strict=True):
         rows = start + np.flatnonzero(observed[start:end])
         subject = "The file" if name is None else f"Series {quoted(name)}"
-        problem = _obstacle(panel, layout, start, rows[-1]) if len(rows) else "has no value of the target."
+        problem = (
+            _why_no_forecast(panel, layout, start, rows[-1]) if len(rows) else "has no value of the target."
+        )
         if problem is not None:
             problems.append(f"{subject} {problem}")
             continue
@@ -118,7 +126,7 @@ def _last_origins(panel: Panel, layout: Layout, notes: list[str]) -> Rows:
     return np.array(origins)
 
 
-def _obstacle(panel: Panel, layout: Layout, start: int, origin: int) -> str | None:
+def _why_no_forecast(panel: Panel, layout: Layout, start: int, origin: int) -> str | None:
     recipe, first = panel.recipe, origin + 1 - layout.lookback
     needs = f"the model reads the last {recipe.grid.span(layout.lookback)}"
     if first < start:

@@ -1,65 +1,36 @@
-"""All that a run keeps besides weights: how to read a file, and how to scale it."""
+"""A series run keeps its framing, and builds, predicts and exports by it."""
 
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass
-from typing import Any, Self
+from typing import Self
 from zoneinfo import ZoneInfo
 
 import msgspec
-import numpy as np
 import pandas as pd
 import torch
 
-from backthrough.nn import Recurrent
 from backthrough.settings import PredictOptions
 from backthrough.settings.series import SeriesSettings
 from backthrough.tables import Recipe
-from backthrough.tasks.protocol import Preparation
-from backthrough.tasks.records import Arrays, SavedModel, Shapes, check_shapes
+from backthrough.tasks import Arrays, CellClass, Preparation, SavedModel, Shapes, check_shapes
 from backthrough.tasks.series.calendar import PERIODS
-from backthrough.tasks.series.features import Features
+from backthrough.tasks.series.framing import Framing
 from backthrough.tasks.series.layout import Layout
 from backthrough.tasks.series.model import Forecaster
-from backthrough.tasks.series.naive import Anchor
-from backthrough.tasks.series.panel import Panel
+from backthrough.tasks.series.predict import predict
 from backthrough.tasks.series.scaling import Scaling
-from backthrough.tasks.series.windows import Windows
+from backthrough.tasks.shared.layers import recurrent_layer
 
 
 @dataclass(frozen=True)
-class SeriesPreparation(Preparation):
-    settings: SeriesSettings
-    recipe: Recipe
-    layout: Layout
-    periods: tuple[str, ...]
-    ids: tuple[str | None, ...]  # of the series that were trained on, in the order of `scaling`
-    scaling: Scaling
-
-    @property
-    def features(self) -> Features:
-        seasonal = (self.scaling.anchors == Anchor.SEASONAL).any()
-        return Features(self.recipe, self.layout.season if seasonal else None, self.periods)
-
-    def windows(self, panel: Panel) -> Windows:
-        """A series that is not among `ids` gets the first one's scale: cut no window from it."""
-        place = {name: index for index, name in enumerate(self.ids)}
-        places = np.array([place.get(name, 0) for name in panel.ids])
-        return Windows(panel, self.layout, self.features, self.scaling, places)
-
-    def build(self, cell: Any, hidden: int) -> Forecaster:
+class SeriesPreparation(Framing, Preparation[SeriesSettings, Forecaster]):
+    def build(self, cell: CellClass, hidden: int) -> Forecaster:
         settings = self.settings
-        layer = Recurrent(
-            cell,
-            len(self.features.names),
-            hidden,
-            settings.layers,
-            batch_first=True,
-            dropout=settings.dropout if settings.layers > 1 else 0.0,
-            recurrent_dropout=settings.recurrent_dropout,
-        )
+        layer = recurrent_layer(cell, len(self.features.names), hidden, settings, batch_first=True)
         gain = torch.tensor(self.scaling.gain, dtype=torch.float32)
         return Forecaster(layer, hidden, gain, len(self.recipe.known), settings.dropout)
 
-    def save(self) -> tuple[dict[str, Any], Arrays]:
+    def save(self) -> tuple[Mapping[str, object], Arrays]:
         values = {
             "recipe": self.recipe.to_dict(),
             "layout": asdict(self.layout),
@@ -69,7 +40,7 @@ class SeriesPreparation(Preparation):
         return values, self.scaling.arrays()
 
     @classmethod
-    def restore(cls, settings: Any, values: dict[str, Any], arrays: Arrays) -> Self:
+    def restore(cls, settings: SeriesSettings, values: Mapping[str, object], arrays: Arrays) -> Self:
         recipe, layout = msgspec.convert(values["recipe"], Recipe), msgspec.convert(values["layout"], Layout)
         periods = msgspec.convert(values["periods"], tuple[str, ...])
         ids = msgspec.convert(values["ids"], tuple[str | None, ...])
@@ -98,12 +69,10 @@ class SeriesPreparation(Preparation):
             "intercept": (leads * targets,),
         }
 
-    def predict(self, data: Any, model: SavedModel, options: PredictOptions) -> pd.DataFrame:
-        from backthrough.tasks.series.predict import predict
-
+    def predict(self, data: object, model: SavedModel[Forecaster], options: PredictOptions) -> pd.DataFrame:
         return predict(self, data, model, options)
 
-    def export(self, model: SavedModel) -> tuple[bytes, list[str]]:
-        from backthrough.tasks.series.export import export
+    def export(self, model: SavedModel[Forecaster]) -> tuple[bytes, list[str]]:
+        from backthrough.tasks.series.export import export  # ONNX is optional.
 
         return export(self, model)

@@ -11,8 +11,9 @@ from backthrough.tasks.series.anchors import choose_anchors
 from backthrough.tasks.series.calendar import waves
 from backthrough.tasks.series.layout import Layout
 from backthrough.tasks.series.naive import Naive
-from backthrough.tasks.series.panel import Floats, Panel, Rows, mean_of_present
+from backthrough.tasks.series.panel import Panel, Rows, mean_of_present
 from backthrough.tasks.series.splits import sample
+from backthrough.tasks.shared.arrays import Floats
 
 MOST_WINDOWS, MOST_VALUES = 100_000, 2_000_000  # on which the naive forecasts are compared
 EARLY_SHARE = 0.7

@@ -1,19 +1,18 @@
 """A user's table as a forecasting job."""
 
-from dataclasses import fields
 from typing import Any
 
 import numpy as np
 
 from backthrough.figures import Section
 from backthrough.settings.series import SeriesSettings
-from backthrough.tables import SeriesOptions, prepare_series
-from backthrough.tasks.protocol import Task
-from backthrough.tasks.records import Results
+from backthrough.tables import prepare_series
+from backthrough.tasks import Results, Task
 from backthrough.tasks.series import charts
 from backthrough.tasks.series.fold import SeriesFold, epoch_windows
 from backthrough.tasks.series.layout import Layout
 from backthrough.tasks.series.metrics import METRICS, Main
+from backthrough.tasks.series.model import Forecaster
 from backthrough.tasks.series.panel import Panel, Rows
 from backthrough.tasks.series.preparation import SeriesPreparation
 from backthrough.tasks.series.splits import TRAINING, cut, divide, scored
@@ -22,16 +21,12 @@ from backthrough.wording import counted, listed, quoted
 LOSS_NAMES = {"mae": "absolute error", "mse": "squared error", "huber": "Huber loss"}
 
 
-class SeriesTask(Task):
+class SeriesTask(Task[SeriesSettings, Forecaster, Rows]):
     preparation_class = SeriesPreparation
-    settings: SeriesSettings
 
     def __init__(self, data: Any, settings: SeriesSettings) -> None:
-        options = SeriesOptions(
-            **{field.name: getattr(settings, field.name) for field in fields(SeriesOptions)}
-        )
         found = prepare_series(
-            data, options, train_until=settings.validation_from or settings.test_from or TRAINING
+            data, settings, train_until=settings.validation_from or settings.test_from or TRAINING
         )
         self.settings, self.folds = settings, settings.folds
         self.layout = Layout.of(settings, found.recipe.grid)
@@ -84,12 +79,12 @@ class SeriesTask(Task):
             "errors."
         )
 
-    def sections(self, results: Results) -> list[Section]:
+    def sections(self, results: Results[Forecaster]) -> list[Section]:
         return charts.sections(
             self.panel, self.layout, self.parts, self.settings.interval, self.main, results
         )
 
-    def findings(self, results: Results) -> list[str]:
+    def findings(self, results: Results[Forecaster]) -> list[str]:
         fits = results.of(results.best)
         coverage = np.mean([fit.outcome.test["coverage"] for fit in fits if fit.outcome is not None])
         wanted = self.settings.interval

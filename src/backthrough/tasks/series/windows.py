@@ -8,8 +8,9 @@ from backthrough.tasks.series.features import Features, soften
 from backthrough.tasks.series.layout import Layout
 from backthrough.tasks.series.model import Forecaster
 from backthrough.tasks.series.naive import Naive
-from backthrough.tasks.series.panel import Floats, Panel, Rows
+from backthrough.tasks.series.panel import Panel, Rows
 from backthrough.tasks.series.scaling import Scaling
+from backthrough.tasks.shared.arrays import Floats
 from backthrough.training.problem import device_of
 
 STEPS_AT_ONCE = 65_536  # windows × steps in one pass without gradients

@@ -11,9 +11,10 @@ from numpy.typing import ArrayLike
 from scipy import stats
 
 from backthrough.stats.paired import ALPHA
+from backthrough.tasks.shared.arrays import Codes
+from backthrough.tasks.shared.classification import macro, sum_by
 from backthrough.tasks.text.coded import Coded
 from backthrough.tasks.text.corpus import Corpus
-from backthrough.tasks.text.metrics import Codes, macro, sum_by
 from backthrough.tasks.text.scales import Scale
 
 _PANELS = 10

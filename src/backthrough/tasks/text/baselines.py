@@ -7,23 +7,18 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-from scipy import special
 from sklearn.feature_extraction.text import TfidfVectorizer
 from sklearn.linear_model import LogisticRegression
 
 from backthrough.tasks import Arrays
-from backthrough.tasks.text.metrics import Codes, Logits, macro, ranking
+from backthrough.tasks.shared.arrays import Codes, Logits
+from backthrough.tasks.shared.classification import base_logits, macro, ranking
 from backthrough.tasks.text.tokens import split
 
 TFIDF, MAJORITY = BASELINES = ("tfidf", "majority")
 
 _MOST_TERMS = 100_000
 _STRENGTHS = (1.0, 4.0, 16.0)  # scikit-learn's C
-
-
-def base_logits(codes: Codes) -> Logits:
-    """Each category's log odds, with Jeffreys' half added to both counts."""
-    return np.asarray(special.logit((codes.sum(0) + 0.5) / (len(codes) + 1)), np.float32)
 
 
 def fit_tfidf(texts: Sequence[str], codes: Codes, held_texts: Sequence[str], held_codes: Codes) -> Arrays:

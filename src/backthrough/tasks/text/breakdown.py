@@ -9,11 +9,11 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from backthrough.tasks.shared.arrays import Codes, Indices
+from backthrough.tasks.shared.classification import outcomes, ranking, rates, sum_by
+from backthrough.tasks.shared.thresholds import Rule
 from backthrough.tasks.text.coded import Coded, array
-from backthrough.tasks.text.decisions import Rule
-from backthrough.tasks.text.metrics import Codes, outcomes, ranking, rates, sum_by
 from backthrough.tasks.text.scales import Scale
-from backthrough.tasks.text.tokens import Indices
 
 Keys = Mapping[str, Any]
 View = Callable[[Codes], Codes]

@@ -7,21 +7,21 @@ from typing import Self
 import numpy as np
 
 from backthrough.tasks import Fit, Results
+from backthrough.tasks.shared.arrays import Codes, Indices
 from backthrough.tasks.text.corpus import Corpus
-from backthrough.tasks.text.metrics import Codes
-from backthrough.tasks.text.tokens import Indices
+from backthrough.tasks.text.network import Network
 
 
 @dataclass(frozen=True)
 class Coded:
     corpus: Corpus
     tests: Sequence[Indices]  # each fold's test texts
-    results: Results
+    results: Results[Network]
     rows: Indices  # all of those, fold after fold
     decisions: dict[str, list[Codes]]  # for `rows`, by model and seed; a seed that ever diverged is left out
 
     @classmethod
-    def gather(cls, corpus: Corpus, tests: Sequence[Indices], results: Results) -> Self:
+    def gather(cls, corpus: Corpus, tests: Sequence[Indices], results: Results[Network]) -> Self:
         decisions = {}
         for name in results.names:
             by_seed: dict[int | None, list[Codes]] = {}

@@ -1,8 +1,8 @@
 """From a user's table to texts with their codes, groups, strata and parts."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import pandas as pd
@@ -13,22 +13,15 @@ from backthrough.settings.text import TextSettings
 from backthrough.tables import ReadOptions, Table, load_table
 from backthrough.tables.files.opening import open_table
 from backthrough.tables.lookup import fold
+from backthrough.tasks.shared.arrays import Codes, Indices
+from backthrough.tasks.shared.splits import Cases, read_split_column
 from backthrough.tasks.text.labels import read_codes
-from backthrough.tasks.text.metrics import Codes
-from backthrough.tasks.text.scales import HECKHAUSEN, THEMES
-from backthrough.tasks.text.tokens import Indices
 from backthrough.wording import counted, quoted
 
 MOST_STRATA = 50
-TRAIN, VALIDATION, TEST = range(3)
 
 _MISSING = r"(?:nan|n/a|null|#n/a|#nv|#[a-z/0]+[!?])?"  # not NA, which may be initials
 _ROLES = ("text", "group", "stratum", "rater", "split_column")
-_PARTS = {
-    **dict.fromkeys(["train", "training"], TRAIN),
-    **dict.fromkeys(["validation", "valid", "val", "dev", "development"], VALIDATION),
-    **dict.fromkeys(["test", "testing"], TEST),
-}
 
 
 @dataclass(frozen=True)
@@ -41,26 +34,19 @@ class Ratings:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Corpus:
+class Corpus(Cases):
+    noun: ClassVar[str] = "text"
+
     texts: list[str]
-    categories: list[str]
-    codes: Codes
-    groups: Indices  # numbered from 0; without `--group` each text is its own
     strata: "pd.Categorical | None"
-    parts: Indices | None  # from `--split-column`
     ratings: Ratings | None
-    columns: dict[str, str]  # the file's own spelling of the column in each role
     notes: list[str]
 
-    @property
-    def grouped(self) -> bool:
-        return "group" in self.columns
 
-
-def read_corpus(data: Any, settings: TextSettings) -> Corpus:
+def read_corpus(data: Any, settings: TextSettings, derived: Collection[str] = ()) -> Corpus:
+    """Read the table. Columns named in `derived` were computed from the codes, and so are no categories."""
     given = {role: name for role in _ROLES if (name := getattr(settings, role)) is not None}
-    options = ReadOptions(encoding=settings.encoding, sheet=settings.sheet)
-    table = read_as_written(data, options, [*given.values(), *settings.labels])
+    table = read_as_written(data, settings, [*given.values(), *settings.labels])
     columns = {role: table.column(name, flag(role)) for role, name in given.items()}
     cells = {role: plain_cells(table, name, flag(role)) for role, name in columns.items()}
     for role in ("group", "rater", "split_column"):
@@ -68,10 +54,11 @@ def read_corpus(data: Any, settings: TextSettings) -> Corpus:
             require_filled(table, columns[role], flag(role))
             cells[role] = cells[role].str.normalize("NFKC")
 
-    themes = {*map(fold, THEMES)} if HECKHAUSEN in map(fold, settings.scales) else set()
-    derived = [name for name in table.frame.columns if fold(name) in themes]
-    categories, codes = read_codes(table, settings, [*columns.values(), *derived])
-    parts = _parts(table, columns["split_column"]) if "split_column" in columns else None
+    computed = [name for name in table.frame.columns if fold(name) in map(fold, derived)]
+    categories, codes = read_codes(table, settings, [*columns.values(), *computed])
+    parts = None
+    if "split_column" in columns:
+        parts = read_split_column(table, columns["split_column"], cells.get("group"))
     notes = list(table.notes)
 
     rows, ratings = np.arange(len(codes)), None
@@ -88,7 +75,7 @@ def read_corpus(data: Any, settings: TextSettings) -> Corpus:
         codes=codes,
         groups=pd.factorize(cells["group"].iloc[rows])[0] if "group" in cells else np.arange(len(rows)),
         strata=_strata(cells["stratum"].iloc[rows]) if "stratum" in cells else None,
-        parts=None if parts is None else _whole_groups(table, parts, cells.get("group"))[rows],
+        parts=None if parts is None else parts[rows],
         ratings=ratings,
         columns=columns,
         notes=notes,
@@ -114,29 +101,6 @@ def require_filled(table: Table, column: str, option: str) -> None:
             f"Column {quoted(column)} ({option}) is empty in {counted(int(empty.sum()), 'row')}, first at "
             f"{table.where(int(empty.argmax()))}. Fill it in for every row; merged cells count only once."
         )
-
-
-def _parts(table: Table, column: str) -> Indices:
-    parts = table.frame[column].str.casefold().map(_PARTS)
-    if parts.isna().any():
-        raise InputError(
-            f"{table.cell(int(parts.isna().argmax()), column)} is not train, validation or test."
-        )
-    for part, name in ((TRAIN, "train"), (TEST, "test")):
-        if not (parts == part).any():
-            raise InputError(f"No row says {name!r} in column {quoted(column)} (--split-column).")
-    return np.asarray(parts, np.intp)
-
-
-def _whole_groups(table: Table, parts: Indices, groups: "pd.Series[str] | None") -> Indices:
-    if groups is not None:
-        strays = parts != pd.Series(parts).groupby(groups).transform("first").to_numpy()
-        if strays.any():
-            raise InputError(
-                f"--split-column puts the group {table.cell(int(strays.argmax()), str(groups.name))} in two "
-                "parts, which would flatter every model. Use --folds, or leave out --group."
-            )
-    return parts
 
 
 def _strata(cells: "pd.Series[str]") -> pd.Categorical:

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
 
 import numpy as np
 import torch
@@ -11,60 +10,47 @@ from torch.nn.functional import binary_cross_entropy_with_logits as cross_entrop
 
 from backthrough.flow import Probe
 from backthrough.settings.text import TextSettings
-from backthrough.stats import score_totals
-from backthrough.tasks import Arrays, Fit, Fold, Outcome
-from backthrough.tasks.text import batches
-from backthrough.tasks.text.baselines import MAJORITY, base_logits, baseline_logits, fit_tfidf
-from backthrough.tasks.text.blend import blended, fit_blend
+from backthrough.tasks import Arrays, Fit, Outcome, SavedModel
+from backthrough.tasks.shared import batches
+from backthrough.tasks.shared.arrays import Indices, Logits
+from backthrough.tasks.shared.blending import blended, fit_blend
+from backthrough.tasks.shared.classification import base_logits
+from backthrough.tasks.shared.layers import SequenceFold
+from backthrough.tasks.shared.optimisers import FROM_SCRATCH, PRETRAINED, with_embeddings
+from backthrough.tasks.shared.splits import Split
+from backthrough.tasks.text.baselines import MAJORITY, fit_tfidf
 from backthrough.tasks.text.corpus import Corpus
-from backthrough.tasks.text.metrics import Codes, Logits, macro_f1, outcomes, summary
 from backthrough.tasks.text.mistakes import explain_mistakes, omissions
 from backthrough.tasks.text.network import Network, as_inputs, network_logits
-from backthrough.tasks.text.preparation import Codebook
-from backthrough.tasks.text.splits import Split
-from backthrough.tasks.text.tokens import Indices, Tokens
-from backthrough.training.sparse import RowAdagrad
+from backthrough.tasks.text.preparation import TextPreparation
+from backthrough.tasks.text.tokens import Tokens
 
-# The embeddings' rates, as multiples of the learning rate. Pretrained vectors need only a nudge.
-_FROM_SCRATCH, _PRETRAINED = 40, 5
-_UPDATES_AN_EPOCH = 150
 _PROBE_CASES = 24
 _ABLATION_CASES = 256
 
 
 @dataclass
-class TextFold(Fold):
+class TextFold(SequenceFold[TextSettings, Network, Indices]):
     settings: TextSettings
-    preparation: Codebook
+    preparation: TextPreparation
     corpus: Corpus
     tokens: Tokens  # of every text, in this fold's vocabulary
     split: Split
-    kept: bool  # whether `predict` will use this fold's models
 
     def __post_init__(self) -> None:
         self.lengths = np.minimum(self.tokens.lengths, self.settings.max_tokens)
         self.steps = max(1, int(np.median(self.lengths[self.split.train])))
-        self.batch_size = self.settings.batch_size or min(
-            64, max(8, len(self.split.train) // _UPDATES_AN_EPOCH)
-        )
 
-    def new_model(self, cell: Any, hidden: int) -> Network:
-        model = self.preparation.build(cell, hidden)
-        with torch.no_grad():
-            model.head.bias.copy_(torch.from_numpy(base_logits(self.corpus.codes[self.split.train])))
-        return model
+    def start(self, model: Network) -> None:
+        model.head.bias.detach().copy_(torch.from_numpy(base_logits(self.corpus.codes[self.split.train])))
 
     def optimizers(self, model: Network) -> list[torch.optim.Optimizer]:
-        rate, decay = self.settings.learning_rate, self.settings.weight_decay
-        dense = [w for w in model.parameters() if w.requires_grad and w is not model.embedding.weight]
-        boost = _FROM_SCRATCH if model.vectors is None else _PRETRAINED
-        return [
-            torch.optim.AdamW(dense, lr=rate, weight_decay=decay, fused=True),
-            RowAdagrad([model.embedding.weight], lr=boost * rate),
-        ]
+        boost = FROM_SCRATCH if model.vectors is None else PRETRAINED
+        return with_embeddings(model, model.embedding, self.settings, boost)
 
     def batches(self, rng: np.random.Generator) -> Sequence[Indices]:
-        rows, size = self.split.train, self.batch_size
+        rows, size = self.split.train, self.settings.batch_size
+        assert size is not None
         match self.settings.batches:
             case "length":
                 chosen = batches.bucketed(self.lengths[rows], size, rng)
@@ -80,41 +66,42 @@ class TextFold(Fold):
 
     def validation_loss(self, model: Network) -> float:
         rows = self.split.validation
-        return cross_entropy(torch.from_numpy(self._logits(model, rows)), self._targets(rows)).item()
+        logits = network_logits(model, self.tokens.take(rows), self.settings.max_tokens)
+        return cross_entropy(torch.from_numpy(logits), self._targets(rows)).item()
 
-    def evaluate(self, model: Network) -> Outcome:
-        _, validation, test = self.split
-        held = self._logits(model, validation)
-        outcome = self._score(held, self._logits(model, test))
-        arrays: Arrays = outcome.arrays | {"validation": held}
-        if len(test):  # only the last fold's networks are kept, so this cannot wait for the report
-            limit, encode = self.settings.max_tokens, self.preparation.vocabulary.encode
+    def fit_baseline(self, name: str) -> Arrays:
+        (train, validation, _), codes = self.split, self.corpus.codes
+        if name == MAJORITY:
+            return {"bias": base_logits(codes[train])}
+        return fit_tfidf(self._texts(train), codes[train], self._texts(validation), codes[validation])
 
-            def omit_words(text: str) -> Logits:
-                return network_logits(model, omissions(text, encode, limit), limit)
+    def validate(self, model: SavedModel[Network]) -> Outcome:
+        truth, held = self.corpus.codes[self.split.validation], self._logits(model, self.split.validation)
+        outcome = self.preparation.rule.validate(truth, held, model.fitted, tuned=model.name != MAJORITY)
+        return (
+            replace(outcome, arrays={"validation": held}) if model.network else outcome
+        )  # The blend needs them.
 
-            decisions, logits = arrays["decisions"], arrays["logits"]
-            arrays |= explain_mistakes(
-                self._texts(test), self.corpus.codes[test], decisions, logits, omit_words
-            )
-        return replace(outcome, arrays=arrays)
+    def score_test(self, model: SavedModel[Network], validated: Outcome) -> Outcome:
+        test, network, limit = self.split.test, model.network, self.settings.max_tokens
+        outcome = self._tested(self._logits(model, test), validated)
+        if network is None or not len(test):
+            return outcome
 
-    def baseline(self, name: str) -> Outcome:
-        train, validation, test = self.split
-        codes = self.corpus.codes
-        fitted: Arrays = {"bias": base_logits(codes[train])}
-        if name != MAJORITY:
-            fitted = fit_tfidf(self._texts(train), codes[train], self._texts(validation), codes[validation])
-        held, tested = (baseline_logits(fitted, self._texts(rows)) for rows in (validation, test))
-        outcome = self._score(held, tested, tuned=name != MAJORITY)
-        return replace(outcome, fitted=outcome.fitted | fitted) if self.kept else outcome
+        def omit_words(text: str) -> Logits:
+            return network_logits(network, omissions(text, self.preparation.vocabulary.encode, limit), limit)
+
+        # Only the last fold's networks are kept, so this cannot wait for the report.
+        decisions, logits = outcome.arrays["decisions"], outcome.arrays["logits"]
+        mistakes = explain_mistakes(self._texts(test), self.corpus.codes[test], decisions, logits, omit_words)
+        return replace(outcome, arrays=outcome.arrays | mistakes)
 
     def blend(self, members: Sequence[Fit]) -> Outcome:
         arrays = [fit.outcome.arrays for fit in members if fit.outcome]
         truth, held = self.corpus.codes[self.split.validation], [each["validation"] for each in arrays]
         weights = fit_blend(truth, held)
-        outcome = self._score(blended(weights, held), blended(weights, [each["logits"] for each in arrays]))
-        return replace(outcome, fitted=outcome.fitted | {"blend": weights})
+        validated = self.preparation.rule.validate(truth, blended(weights, held), {"blend": weights})
+        return self._tested(blended(weights, [each["logits"] for each in arrays]), validated)
 
     def probe(self) -> Probe | None:
         rows = self.split.validation[self.lengths[self.split.validation] > 1]
@@ -135,34 +122,12 @@ class TextFold(Fold):
             unit="tokens",
         )
 
-    def _score(self, held: Logits, tested: Logits, *, tuned: bool = True) -> Outcome:
-        """Set the thresholds on the validation texts' logits, and score both parts."""
-        rule, (_, validation, test) = self.preparation.rule, self.split
-        truth = self.corpus.codes[validation]
-        thresholds = rule.thresholds(truth, held) if tuned else np.zeros(truth.shape[1])
-        outcome = Outcome(
-            validation=self._summary(truth, rule.decide(held, thresholds), held),
-            arrays={"logits": tested},
-            fitted={"thresholds": thresholds},
-        )
-        if not len(test):
-            return outcome
-        truth, decisions = self.corpus.codes[test], rule.decide(tested, thresholds)
-        return replace(
-            outcome,
-            test=self._summary(truth, decisions, tested),
-            score=score_totals(outcomes(truth, decisions), macro_f1, self.corpus.groups[test]),
-            arrays={"logits": tested, "decisions": decisions},
-        )
+    def _tested(self, logits: Logits, validated: Outcome) -> Outcome:
+        corpus, test = self.corpus, self.split.test
+        return self.preparation.rule.score_test(corpus.codes[test], logits, corpus.groups[test], validated)
 
-    def _summary(self, truth: Codes, decisions: Codes, logits: Logits) -> dict[str, float]:
-        scores = summary(truth, decisions, self.preparation.rule.probabilities(logits))
-        if self.preparation.rule.choice == "one":  # the share of texts in the right class
-            scores["accuracy"] = float((truth == decisions).all(1).mean())
-        return scores
-
-    def _logits(self, model: Network, rows: Indices) -> Logits:
-        return network_logits(model, self.tokens.take(rows), self.settings.max_tokens)
+    def _logits(self, model: SavedModel[Network], rows: Indices) -> Logits:
+        return self.preparation.logits(model, self._texts(rows), self.tokens.take(rows))
 
     def _targets(self, rows: Indices) -> Tensor:
         return torch.from_numpy(self.corpus.codes[rows].astype(np.float32))

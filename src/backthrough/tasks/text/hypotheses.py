@@ -13,9 +13,9 @@ import pandas as pd
 
 from backthrough.stats import Estimate, Score, difference, holm, holm_intervals, score_cases, score_totals
 from backthrough.stats.paired import ALPHA
+from backthrough.tasks.shared.arrays import Codes, Floats, Indices, Logits
+from backthrough.tasks.shared.classification import macro, outcomes, rates, ratio, sum_by
 from backthrough.tasks.text.coded import Coded, array
-from backthrough.tasks.text.metrics import Codes, Floats, Logits, macro, outcomes, rates, ratio, sum_by
-from backthrough.tasks.text.tokens import Indices
 
 SUPPORTED, CONTRADICTED, UNDECIDED, UNTESTED = (
     "supported",

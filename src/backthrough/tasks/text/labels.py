@@ -13,7 +13,7 @@ from backthrough.settings.text import TextSettings
 from backthrough.tables import Table, find_columns
 from backthrough.tables.columns import as_text
 from backthrough.tables.lookup import fold
-from backthrough.tasks.text.metrics import Codes
+from backthrough.tasks.shared.arrays import Codes
 from backthrough.wording import counted, listed, quoted
 
 MOST_CATEGORIES = 200

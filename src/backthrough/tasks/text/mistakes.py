@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 
 from backthrough.tasks import Arrays
-from backthrough.tasks.text.metrics import Codes, Logits
+from backthrough.tasks.shared.arrays import Codes, Logits
 from backthrough.tasks.text.tokens import Tokens, word_spans
 
 SHOWN = 4  # of false alarms, and as many misses

@@ -1,16 +1,15 @@
 """The network: embeddings, a recurrent layer, pooling, and a logit for each category."""
 
-from typing import Any
-
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from backthrough.nn import Recurrent
 from backthrough.settings.text import TextSettings
-from backthrough.tasks.text.batches import by_length
-from backthrough.tasks.text.metrics import Logits
+from backthrough.tasks import CellClass
+from backthrough.tasks.shared.arrays import Logits
+from backthrough.tasks.shared.batches import by_length
+from backthrough.tasks.shared.layers import pool, recurrent_layer
 from backthrough.tasks.text.tokens import UNKNOWN, Tokens
 from backthrough.training.problem import device_of
 
@@ -29,7 +28,7 @@ class Network(nn.Module):
 
     def __init__(
         self,
-        cell: Any,
+        cell: CellClass,
         hidden: int,
         *,
         learned: int,
@@ -47,21 +46,13 @@ class Network(nn.Module):
         # The run stores the vectors once, and not with every model.
         fixed = None if vectors is None else torch.from_numpy(vectors)
         self.register_buffer("vectors", fixed, persistent=False)
-        self.recurrent = Recurrent(
-            cell,
-            width,
-            hidden,
-            settings.layers,
-            bidirectional=settings.bidirectional,
-            dropout=settings.dropout if settings.layers > 1 else 0.0,
-            recurrent_dropout=settings.recurrent_dropout,
-        )
+        self.recurrent = recurrent_layer(cell, width, hidden, settings, bidirectional=settings.bidirectional)
         outputs = sum(each.state_sizes[0] for each in self.recurrent.cells[-1 - settings.bidirectional :])
         self.head = nn.Linear(outputs, categories)
 
     def forward(self, ids: Tensor, lengths: Tensor) -> Tensor:
         output, _ = self.recurrent(self._embed(ids.T.contiguous()), lengths=lengths)
-        pooled = self._pool(output, lengths.to(output.device))
+        pooled = pool(output, lengths.to(output.device), self.pooling, self.recurrent.bidirectional)
         logits: Tensor = self.head(nn.functional.dropout(pooled, self.dropout, self.training))
         return logits
 
@@ -75,20 +66,6 @@ class Network(nn.Module):
         if self.training and self.dropout:  # one mask for all of a text's tokens
             x = x * nn.functional.dropout(x.new_ones(x.shape[1:]), self.dropout)
         return x
-
-    def _pool(self, output: Tensor, lengths: Tensor) -> Tensor:
-        """From (T, B, H) outputs, which are zero past a text's end, to (B, H). An empty text gives zeros."""
-        steps, batch, width = output.shape
-        if self.pooling == "mean":
-            return output.sum(0) / lengths.clamp(min=1)[:, None]
-        if self.pooling == "last":  # the backward direction ends on the first token
-            forward = width // (1 + self.recurrent.bidirectional)
-            ends = output[lengths - 1, torch.arange(batch, device=output.device), :forward]
-            return torch.cat([ends, output[0, :, forward:]], 1)
-        # max(0, h₁, …, h_T), so that padding needs no mask. As a channels-last image, the maximum and its
-        # position come from vector code, which `Tensor.max` lacks.
-        image = output.reshape(1, steps, 1, batch * width).permute(0, 3, 1, 2)
-        return nn.functional.max_pool2d(image, (steps, 1)).view(batch, width).relu()
 
 
 def network_logits(model: Network, tokens: Tokens, limit: int) -> Logits:

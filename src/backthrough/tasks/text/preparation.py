@@ -1,8 +1,8 @@
 """The vocabulary and categories that a run knows, and the coding of new texts with them."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Self
 
 import msgspec
 import numpy as np
@@ -11,16 +11,14 @@ import pandas as pd
 from backthrough.errors import InputError
 from backthrough.settings import PredictOptions
 from backthrough.settings.text import TextSettings
-from backthrough.tables import ReadOptions
 from backthrough.tables.lookup import match_column, unique_names
-from backthrough.tasks import Arrays, Preparation, SavedModel
-from backthrough.tasks.records import Shapes, check_shapes
+from backthrough.tasks import Arrays, CellClass, Preparation, SavedModel, Shapes, check_shapes
+from backthrough.tasks.shared.arrays import Codes, Logits
+from backthrough.tasks.shared.blending import blended
+from backthrough.tasks.shared.thresholds import Choice, Rule
 from backthrough.tasks.text.baselines import baseline_logits
-from backthrough.tasks.text.blend import blended
 from backthrough.tasks.text.corpus import plain_cells, read_as_written, require_filled
-from backthrough.tasks.text.decisions import Choice, Rule
 from backthrough.tasks.text.growth import check_tokenizer
-from backthrough.tasks.text.metrics import Codes, Logits
 from backthrough.tasks.text.network import Network, network_logits
 from backthrough.tasks.text.scales import read_scales
 from backthrough.tasks.text.tokens import UNKNOWN, Tokens, count_words
@@ -29,24 +27,23 @@ from backthrough.wording import counted, listed, quoted
 
 
 @dataclass(frozen=True)
-class Codebook(Preparation):
-    settings: TextSettings
+class TextPreparation(Preparation[TextSettings, Network]):
     vocabulary: Vocabulary
     categories: list[str]
     choice: Choice
 
     @property
     def rule(self) -> Rule:
-        return Rule.of(self.choice, self.settings)
+        return Rule.of(self.choice, self.settings.sensitivity, self.settings.specificity)
 
-    def save(self) -> tuple[dict[str, Any], Arrays]:
+    def save(self) -> tuple[Mapping[str, object], Arrays]:
         known = self.vocabulary
         values = {"tokens": known.tokens, "learned": known.learned, "tokenizer": known.tokenizer}
         arrays: Arrays = {} if known.vectors is None else {"vectors": known.vectors.astype(np.float16)}
         return {"categories": self.categories, "choice": self.choice, **values}, arrays
 
     @classmethod
-    def restore(cls, settings: Any, values: dict[str, Any], arrays: Arrays) -> Self:
+    def restore(cls, settings: TextSettings, values: Mapping[str, object], arrays: Arrays) -> Self:
         tokens, categories = (msgspec.convert(values[name], list[str]) for name in ("tokens", "categories"))
         tokenizer = msgspec.convert(values["tokenizer"], str | None)
         if tokenizer is not None:
@@ -61,7 +58,7 @@ class Codebook(Preparation):
         tfidf: Shapes = {"terms": (None,), "idf": (None,), "weights": (None, count), "bias": (count,)}
         return tfidf | {"thresholds": (count,), "blend": (count, None)}
 
-    def build(self, cell: Any, hidden: int) -> Network:
+    def build(self, cell: CellClass, hidden: int) -> Network:
         vectors = self.vocabulary.vectors
         return Network(
             cell,
@@ -73,13 +70,12 @@ class Codebook(Preparation):
             settings=self.settings,
         )
 
-    def predict(self, data: Any, model: SavedModel, options: PredictOptions) -> pd.DataFrame:
+    def predict(self, data: object, model: SavedModel[Network], options: PredictOptions) -> pd.DataFrame:
         """The file's own columns, then each text's words, codes, scales and probabilities."""
         if options.replay:
             raise InputError("--replay is for series and events. Every text is coded without it.")
         settings = self.settings
-        reading = ReadOptions(encoding=options.encoding, sheet=options.sheet)
-        table = read_as_written(data, reading, [settings.text])
+        table = read_as_written(data, options, [settings.text])
         texts = plain_cells(table, table.column(settings.text, "--text"), "--text").tolist()
         tokens = self.vocabulary.encode(texts)
         notes = table.notes + length_notes(tokens, settings.max_tokens)
@@ -91,7 +87,7 @@ class Codebook(Preparation):
             else:
                 notes.append(f"There is no column {quoted(settings.group)}, so there are no totals.")
 
-        logits = self._logits(model, texts, tokens)
+        logits = self.logits(model, texts, tokens)
         decisions = self.rule.decide(logits, model.fitted["thresholds"])
         values = [np.array([count_words(text) for text in texts]), *self._points(decisions)]
         values += list(self.rule.probabilities(logits).round(6).T)
@@ -116,14 +112,15 @@ class Codebook(Preparation):
         count = unique_names([*group, *summed, "texts"], [])[-1]
         return totals.set_axis([count, *summed], axis=1).reset_index()
 
-    def _logits(self, model: SavedModel, texts: Sequence[str], tokens: Tokens) -> Logits:
-        if model.kind == "baseline":
-            return baseline_logits(model.fitted, texts)
+    def logits(self, model: SavedModel[Network], texts: Sequence[str], tokens: Tokens) -> Logits:
+        """Run a model of any kind on texts, which are given both as written and as tokens."""
+        if model.network is not None:
+            return network_logits(model.network, tokens, self.settings.max_tokens)
         if model.kind == "blend":
             return blended(
-                model.fitted["blend"], [self._logits(each, texts, tokens) for each in model.members]
+                model.fitted["blend"], [self.logits(each, texts, tokens) for each in model.members]
             )
-        return network_logits(model.network, tokens, self.settings.max_tokens)
+        return baseline_logits(model.fitted, texts)
 
     def _points(self, codes: Codes) -> list[np.ndarray]:
         scales = read_scales(self.settings.scales, self.categories)

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from backthrough.errors import InputError
 from backthrough.tables.lookup import fold, match_column
-from backthrough.tasks.text.metrics import Codes
+from backthrough.tasks.shared.arrays import Codes
 from backthrough.wording import listed, quoted
 
 HECKHAUSEN = "heckhausen"
@@ -53,6 +53,11 @@ def read_scales(specs: Sequence[str], categories: Sequence[str]) -> list[Scale]:
             raise InputError(f"{quoted(scale.name)} (--scales) already names a category or another scale.")
         names.append(scale.name)
     return scales
+
+
+def derived_columns(specs: Sequence[str]) -> Sequence[str]:
+    """Name the columns that these scales compute, which a coder's file may hold as well."""
+    return THEMES if HECKHAUSEN in map(fold, specs) else ()
 
 
 def _plain(spec: str, categories: Sequence[str]) -> Scale:

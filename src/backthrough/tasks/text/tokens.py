@@ -13,7 +13,7 @@ import regex
 from numpy.typing import NDArray
 from tokenizers import Tokenizer
 
-Indices = NDArray[np.intp]
+from backthrough.tasks.shared.arrays import Indices
 
 UNKNOWN = 0  # the id of a token outside the vocabulary, and of padding
 

@@ -5,17 +5,14 @@ from dataclasses import dataclass
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from scipy import sparse
 from scipy.optimize import minimize
 from scipy.sparse.linalg import splu
 from torch import Tensor
 
-from backthrough.engine.levels import NONE
 from backthrough.structure import Forest
 from backthrough.tasks import Arrays
-
-Floats = NDArray[np.float64]
+from backthrough.tasks.shared.arrays import Floats
 
 BASELINES = ("majority", "bag")
 
@@ -34,7 +31,7 @@ class Bags:
         dag, shape = forest.dag, (forest.nodes, forest.nodes)
         self.sizes = np.minimum(dag.totals(1), 1e300)
         # Sums are carried as means over the subtree, which cannot overflow.
-        parents, slots = np.nonzero(dag.children != NONE)
+        parents, slots = np.nonzero(dag.children >= 0)
         children = dag.children[parents, slots]
         whole = 1 + np.bincount(parents, self.sizes[children], forest.nodes)
         shares = sparse.csc_array((self.sizes[children] / whole[parents], (parents, children)), shape)

@@ -21,7 +21,7 @@ _GRADIENT_NODES = 20_000
 _SAMPLED_BATCHES = 50
 
 
-def sections(results: Results, split: TreesFold) -> list[Section]:
+def sections(results: Results[Network], split: TreesFold) -> list[Section]:
     figures = [_accuracy(results, split.test), *_gradients(results, split.validation)]
     return [Section(title="By depth", figures=figures), Section(title="Sharing", figures=[_sharing(split)])]
 
@@ -52,7 +52,7 @@ def _sharing(split: TreesFold) -> Table:
     )
 
 
-def _accuracy(results: Results, test: Forest) -> Lines:
+def _accuracy(results: Results[Network], test: Forest) -> Lines:
     depths = test.dag.heights[test.marks.nodes]
     fewest = max(_FEWEST_TARGETS, len(depths) // _MOST_POINTS**2)
     starts, gathered = [], fewest
@@ -83,7 +83,7 @@ def _accuracy(results: Results, test: Forest) -> Lines:
     )
 
 
-def _gradients(results: Results, validation: Forest) -> list[Figure]:
+def _gradients(results: Results[Network], validation: Forest) -> list[Figure]:
     sizes = validation.sizes.numpy()
     small = np.random.default_rng(0).permutation(np.flatnonzero(sizes <= _GRADIENT_NODES))
     trees = validation[small[np.cumsum(sizes[small]) <= _GRADIENT_NODES]].expanded()
@@ -92,7 +92,7 @@ def _gradients(results: Results, validation: Forest) -> list[Figure]:
     curves = [
         gradient_by_depth(network, trees).assign(model=name)
         for name, network in networks.items()
-        if len(trees) and not isinstance(network.recursive, LRAAM)
+        if network and len(trees) and not isinstance(network.recursive, LRAAM)
     ]
     if not curves:
         return []

@@ -9,53 +9,51 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from backthrough.engine.layout import Integers
 from backthrough.settings.trees import TreesSettings
 from backthrough.stats import score_losses
 from backthrough.structure import Forest
-from backthrough.tasks import Fold, Outcome
+from backthrough.tasks import Arrays, Fold, Outcome, SavedModel
+from backthrough.tasks.shared.arrays import Indices
+from backthrough.tasks.shared.optimisers import with_embeddings
 from backthrough.tasks.trees.baselines import bag_regressions, majority
-from backthrough.tasks.trees.models import Classifier, Network, target_logits
-from backthrough.tasks.trees.preparation import Signature
-from backthrough.training.sparse import RowAdagrad
-
-EMBEDDING_RATE = 40  # times the learning rate
+from backthrough.tasks.trees.models import Classifier, Network, classifier, target_logits
+from backthrough.tasks.trees.preparation import TreesPreparation
 
 
 @dataclass
-class TreesFold(Fold):
+class TreesFold(Fold[TreesSettings, Network, Indices]):
     settings: TreesSettings
-    preparation: Signature
+    preparation: TreesPreparation
     train: Forest
     validation: Forest
     test: Forest
 
-    def batches(self, rng: np.random.Generator) -> Sequence[Integers]:
+    def batches(self, rng: np.random.Generator) -> Sequence[Indices]:
         return np.array_split(rng.permutation(len(self.train)), updates_an_epoch(self.settings, self.train))
 
-    def losses(self, model: Network, batch: Integers) -> Iterator[Tensor]:
+    def losses(self, model: Network, batch: Indices) -> Iterator[Tensor]:
         yield model.loss(self.train if len(batch) == len(self.train) else self.train[batch])
 
     def optimizers(self, model: Network) -> list[torch.optim.Optimizer]:
-        symbols = RowAdagrad(model.embedding.parameters(), EMBEDDING_RATE * self.settings.learning_rate)
-        return [*super().optimizers(torch.nn.ModuleList([model.recursive, model.head])), symbols]
+        return with_embeddings(model, model.embedding, self.settings)
 
     def validation_loss(self, model: Classifier) -> float:
         logits, targets = target_logits(model, self.validation), self.validation.targets
         return torch.nn.functional.cross_entropy(logits, targets).item()
 
-    def evaluate(self, model: Classifier) -> Outcome:
-        validation, _ = _score(model, self.validation)
-        test, hits = _score(model, self.test)
+    def fit_baseline(self, name: str) -> Arrays:
+        tried = [majority(self.train)] if name == "majority" else bag_regressions(self.train)
+        return max(tried, key=lambda model: _score(model, self.validation)[0]["accuracy"]).fitted
+
+    def validate(self, model: SavedModel[Network]) -> Outcome:
+        return Outcome(validation=_score(classifier(model), self.validation)[0], fitted=model.fitted)
+
+    def score_test(self, model: SavedModel[Network], validated: Outcome) -> Outcome:
+        test, hits = _score(classifier(model), self.test)
         # Copies of one structure share a block.
         _, first, copy_of = np.unique(self.test.dag.roots, return_index=True, return_inverse=True)
         score = score_losses(hits, first[copy_of][self.test.marks.owners()])
-        return Outcome(validation=validation, test=test, score=score, arrays={"hits": hits})
-
-    def baseline(self, name: str) -> Outcome:
-        tried = [majority(self.train)] if name == "majority" else bag_regressions(self.train)
-        best = max(tried, key=lambda model: _score(model, self.validation)[0]["accuracy"])
-        return replace(self.evaluate(best), fitted=best.fitted)
+        return replace(validated, test=test, score=score, arrays={"hits": hits})
 
 
 def updates_an_epoch(settings: TreesSettings, train: Forest) -> int:

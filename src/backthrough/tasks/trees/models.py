@@ -7,6 +7,8 @@ import torch
 from torch import Tensor, nn
 
 from backthrough.structure import LRAAM, Forest, Recursive
+from backthrough.tasks import SavedModel
+from backthrough.tasks.trees.baselines import Baseline
 from backthrough.training.dropout import Dropout
 
 Classifier = Callable[[Forest, Tensor], Tensor]  # (forest, nodes) -> their logits
@@ -52,6 +54,11 @@ class Network(nn.Module):
             error = self.recursive.reconstruction_error(forest, self.inputs(forest))
             return loss + error / self.recursive.decoder.out_features
         return loss
+
+
+def classifier(model: SavedModel[Network]) -> Classifier:
+    """Make a cell's or a baseline's model ready to run."""
+    return model.network or Baseline(model.fitted)
 
 
 def in_parts(forest: Forest) -> Iterator[Forest]:

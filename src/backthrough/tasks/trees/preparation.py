@@ -1,5 +1,6 @@
 """The symbols and classes that a run knows, and prediction with them."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Annotated, Any, Self
 
@@ -14,27 +15,23 @@ from backthrough.settings.trees import TreesSettings
 from backthrough.structure import LRAAM, Forest
 from backthrough.structure.limits import MOST_CHILDREN
 from backthrough.structure.recursive import load_tree_cell
-from backthrough.tables import ReadOptions
-from backthrough.tasks import Arrays, Preparation, SavedModel
-from backthrough.tasks.records import Shapes
-from backthrough.tasks.trees.baselines import Baseline
-from backthrough.tasks.trees.models import Network, in_parts
+from backthrough.tasks import Arrays, CellClass, Preparation, SavedModel, Shapes
+from backthrough.tasks.trees.models import Network, classifier, in_parts
 from backthrough.tasks.trees.reading import read_source
 from backthrough.wording import counted, listed, quoted
 
 
 @dataclass(frozen=True)
-class Signature(Preparation):
-    settings: TreesSettings
+class TreesPreparation(Preparation[TreesSettings, Network]):
     vocabulary: list[str]  # these two are the training part's
     classes: list[str]
     arity: int
 
-    def save(self) -> tuple[dict[str, Any], Arrays]:
+    def save(self) -> tuple[Mapping[str, object], Arrays]:
         return {"vocabulary": self.vocabulary, "classes": self.classes, "arity": self.arity}, {}
 
     @classmethod
-    def restore(cls, settings: Any, values: dict[str, Any], arrays: Arrays) -> Self:
+    def restore(cls, settings: TreesSettings, values: Mapping[str, object], arrays: Arrays) -> Self:
         vocabulary, classes = (msgspec.convert(values[name], list[str]) for name in ("vocabulary", "classes"))
         arity = msgspec.convert(values["arity"], Annotated[int, msgspec.Meta(ge=0, le=MOST_CHILDREN)])
         return cls(settings, vocabulary, classes, arity)
@@ -43,17 +40,16 @@ class Signature(Preparation):
         return {"weights": (len(self.vocabulary) + 2, len(self.classes)), "shares": (len(self.classes),)}
 
     @staticmethod
-    def load_cell(spec: Any) -> Any:
+    def load_cell(spec: str | type) -> CellClass:
         return LRAAM if spec in ("lraam", LRAAM) else load_tree_cell(spec, ["lraam"])
 
-    def build(self, cell: Any, hidden: int) -> Network:
+    def build(self, cell: CellClass, hidden: int) -> Network:
         sizes = len(self.vocabulary), self.settings.embedding, hidden, self.arity, len(self.classes)
         return Network(cell, *sizes, self.settings.dropout or 0.0)
 
-    def predict(self, data: Any, model: SavedModel, options: PredictOptions) -> pd.DataFrame:
+    def predict(self, data: object, model: SavedModel[Network], options: PredictOptions) -> pd.DataFrame:
         """Each structure's likeliest class, every class's probability, and its number of unseen symbols."""
-        reading = ReadOptions(encoding=options.encoding, sheet=options.sheet)
-        source = read_source(data, self.settings, reading, labelled=False, arity=self.arity)
+        source = read_source(data, self.settings, options, labelled=False, arity=self.arity)
         given = source.forest
         if given.classes and given is not data and not set(given.classes) & set(self.classes):
             raise InputError(
@@ -61,7 +57,7 @@ class Signature(Preparation):
                 "classes. Begin each with _ if its target is not known, as in (_ (_ good) (_ film))."
             )
         forest = given.recoded(self.vocabulary)
-        classify = model.network or Baseline(model.fitted)
+        classify = classifier(model)
         chances = torch.cat([classify(part, part.roots) for part in in_parts(forest)]).softmax(1).numpy()
 
         cases: dict[str, Any] = {"structure": np.arange(1, len(forest) + 1)}

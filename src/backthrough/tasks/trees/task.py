@@ -2,7 +2,6 @@
 
 import math
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 
@@ -11,17 +10,19 @@ from backthrough.figures import Section
 from backthrough.settings.trees import TreesSettings
 from backthrough.stats import Metric
 from backthrough.structure import Forest
-from backthrough.tables import ReadOptions
 from backthrough.tasks import Results, Task
+from backthrough.tasks.shared.arrays import Indices
+from backthrough.tasks.shared.optimisers import WITH_EMBEDDINGS
+from backthrough.tasks.shared.splits import draw_parts
 from backthrough.tasks.trees import charts
 from backthrough.tasks.trees.baselines import BASELINES
 from backthrough.tasks.trees.fold import TreesFold, at_root, updates_an_epoch
-from backthrough.tasks.trees.preparation import Signature, symbols_of
+from backthrough.tasks.trees.models import Network
+from backthrough.tasks.trees.preparation import TreesPreparation, symbols_of
 from backthrough.tasks.trees.reading import read_source
 from backthrough.wording import counted, listed, quoted
 
 MOST_CLASSES = 200
-HELD_OUT = 0.15
 MANY_SYMBOLS = 1000  # from here on they are like words: most are rare, and a model can learn them by heart
 
 _ACCURACY = Metric("accuracy", "accuracy", higher_is_better=True)
@@ -34,36 +35,33 @@ _MODES = {
 }
 
 
-class TreesTask(Task):
-    preparation_class = Signature
+class TreesTask(Task[TreesSettings, Network, Indices]):
+    preparation_class = TreesPreparation
     baselines = BASELINES
     loss_name = "cross-entropy"
-    optimiser = "AdamW, and Adagrad for the embeddings, on a one-cycle schedule"
-    settings: TreesSettings
+    optimiser = WITH_EMBEDDINGS
 
-    def __init__(self, data: Any, settings: TreesSettings) -> None:
+    def __init__(self, data: object, settings: TreesSettings) -> None:
         self.settings, self.notes = settings, []
-        given = {"training": data, "validation": settings.validation, "test": settings.test}
+        given = {"train": data, "validation": settings.validation, "test": settings.test}
         parts = self._split(
             {part: self._read(source) for part, source in given.items() if source is not None}
         )
-        train = parts["training"]
+        train = parts["train"]
         arity = max(forest.arity for forest in parts.values())
         vocabulary, classes = symbols_of(train), _classes(train)
         if not vocabulary:
             raise InputError("No node has a symbol. Give the leaves one, even if it is the same for all.")
         self.settings = _with_defaults(settings, train)
-        signature = Signature(self.settings, vocabulary, classes, arity)
+        preparation = TreesPreparation(self.settings, vocabulary, classes, arity)
         known = {part: forest.recoded(vocabulary, classes) for part, forest in parts.items()}
-        self.split = TreesFold(
-            self.settings, signature, known["training"], known["validation"], known["test"]
-        )
+        self.split = TreesFold(self.settings, preparation, known["train"], known["validation"], known["test"])
         self.roots_only = all(at_root(forest).all() for forest in parts.values())
         self.metrics = (_ACCURACY,) if self.roots_only else (_ACCURACY, _ROOT_ACCURACY)
 
         self.notes += [f"{self._sizes()}.", f"The classes are {listed(map(quoted, classes), 12)}."]
         for part in ("validation", "test"):
-            self.notes += signature.note_unseen(parts[part], f"{part} structure")
+            self.notes += preparation.note_unseen(parts[part], f"{part} structure")
             strange = known[part].marks.codes < 0
             if strange.all():
                 names = listed(map(quoted, parts[part].classes))
@@ -74,9 +72,8 @@ class TreesTask(Task):
                 count = counted(int(strange.sum()), f"{part} target")
                 self.notes.append(f"Counted as missed {count} of a class that training does not have.")
 
-    def _read(self, data: Any) -> Forest:
-        options = ReadOptions(encoding=self.settings.encoding, sheet=self.settings.sheet)
-        source = read_source(data, self.settings, options, labelled=True)
+    def _read(self, data: object) -> Forest:
+        source = read_source(data, self.settings, self.settings, labelled=True)
         forest = source.forest
         self.notes += source.notes
         if (forest.marks.codes < 0).any():
@@ -96,21 +93,16 @@ class TreesTask(Task):
         missing = [part for part in ("validation", "test") if part not in parts]
         if not missing:
             return parts
-        pool = parts["training"]
+        pool = parts["train"]
         distinct, copy_of = np.unique(pool.dag.roots, return_inverse=True)
         if len(distinct) <= len(missing):
             raise InputError(
                 f"{counted(len(distinct), 'distinct structure')} cannot be split for training, validation "
                 "and test."
             )
-        # The draw is the same whatever the seed, so that runs on one file share their test structures.
-        count = max(1, round(HELD_OUT * len(distinct)))
-        lot = np.random.default_rng(0).permutation(len(distinct))[copy_of] // count
-        self.notes.append(
-            f"Drew {counted(count, 'distinct structure')} at random for {', and as many for '.join(missing)}."
-        )
-        drawn = {part: pool[lot == number] for number, part in enumerate(missing)}
-        return parts | drawn | {"training": pool[lot >= len(missing)]}
+        ranks = np.random.default_rng(0).permutation(len(distinct))[copy_of]
+        drawn = draw_parts(ranks, missing, "distinct structure", self.notes)
+        return parts | {part: pool[chosen] for part, chosen in drawn.items()}
 
     def _sizes(self) -> str:
         train, validation, test = (
@@ -128,7 +120,7 @@ class TreesTask(Task):
         return f"Each {what}'s {self.settings.label or 'target'}, out of {classes} classes"
 
     def methods(self) -> str:
-        settings, lraam = self.settings, _LRAAM * ("lraam" in self.settings.cells)
+        settings, lraam = self.settings, _LRAAM if "lraam" in self.settings.cells else ""
         return (
             f"{self._sizes()}. Each symbol had an embedding of {settings.embedding} numbers. A cell made "
             "each node's state from its symbol and its children's states, a softmax classified that state, "
@@ -139,7 +131,7 @@ class TreesTask(Task):
             "(bag), with its penalty chosen on validation data."
         )
 
-    def sections(self, results: Results) -> list[Section]:
+    def sections(self, results: Results[Network]) -> list[Section]:
         return charts.sections(results, self.split)
 
 

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 
 from backthrough.figures import Section
+from backthrough.tasks.shared.thresholds import Rule
 from backthrough.tasks.text.coded import Coded
-from backthrough.tasks.text.decisions import Rule
 from backthrough.tasks.text.hypotheses import Duel
 from backthrough.tasks.text.scales import Scale
 from backthrough.tasks.text.sections.claims import claims_section

@@ -8,8 +8,8 @@ import pandas as pd
 
 from backthrough.figures import Passages, Section
 from backthrough.tasks import Fit
+from backthrough.tasks.shared.thresholds import Rule
 from backthrough.tasks.text.coded import Coded, array
-from backthrough.tasks.text.decisions import Rule
 from backthrough.tasks.text.mistakes import shown_words, surest
 
 

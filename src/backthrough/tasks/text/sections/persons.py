@@ -5,9 +5,9 @@ from collections.abc import Sequence
 import pandas as pd
 
 from backthrough.figures import Figure, Heatmap, Intervals, Section, Table
+from backthrough.tasks.shared.classification import sum_by
 from backthrough.tasks.text.agreement import measures, model_agreement, rater_agreement
 from backthrough.tasks.text.coded import Coded
-from backthrough.tasks.text.metrics import sum_by
 from backthrough.tasks.text.scales import Scale
 
 _RATER_HEADINGS = ["Scale", "Raters", "Cases", "ICC", "Low", "High"]

@@ -5,12 +5,12 @@ from dataclasses import replace
 
 import numpy as np
 import pandas as pd
+from sklearn.metrics import roc_curve
 
 from backthrough.figures import Lines
+from backthrough.tasks.shared.thresholds import Rule
 from backthrough.tasks.text.baselines import MAJORITY
 from backthrough.tasks.text.coded import Coded, array
-from backthrough.tasks.text.decisions import Rule
-from backthrough.tasks.text.metrics import curve
 
 _ALARMS = np.linspace(0, 1, 41) ** 2  # closer together where the curves bend
 _PANELS = 30
@@ -54,8 +54,8 @@ def _curves(coded: Coded, rule: Rule, model: str) -> Iterator[pd.DataFrame]:
     for fit in coded.results.of(model):
         truth, scores = coded.truth_of(fit), rule.probabilities(array(fit, "logits"))
         for category in np.flatnonzero(truth.any(0) & ~truth.all(0)):
-            tp, fp = curve(truth[:, category], scores[:, category])
-            sums[category] += np.interp(_ALARMS, fp / fp[-1], tp / tp[-1])
+            alarms, found, _ = roc_curve(truth[:, category], scores[:, category], drop_intermediate=False)
+            sums[category] += np.interp(_ALARMS, alarms, found)
             counts[category] += 1
     for category in np.flatnonzero(counts):
         points = {"false_alarms": _ALARMS, "sensitivity": sums[category] / counts[category]}

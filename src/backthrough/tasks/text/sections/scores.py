@@ -6,9 +6,9 @@ from dataclasses import replace
 import pandas as pd
 
 from backthrough.figures import Heatmap, Section
+from backthrough.tasks.shared.thresholds import Rule
 from backthrough.tasks.text import breakdown
 from backthrough.tasks.text.coded import Coded
-from backthrough.tasks.text.decisions import Rule
 from backthrough.tasks.text.scales import Scale
 from backthrough.tasks.text.sections.roc import roc_curves
 

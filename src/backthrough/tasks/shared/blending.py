@@ -1,17 +1,17 @@
-"""The blend: for each category, a logistic regression on the cells' logits."""
+"""The blend of a category is a logistic regression on the cells' logits."""
 
 from collections.abc import Sequence
 
 import numpy as np
 from scipy import optimize, special
 
-from backthrough.tasks.text.metrics import Codes, Floats, Logits
+from backthrough.tasks.shared.arrays import Codes, Floats, Logits
 
-_PRIOR = 30.0  # the precision of a Gaussian round equal weights, which a rare category then keeps
+_PRIOR = 30.0  # This is the precision of a Gaussian round equal weights, which a rare category keeps.
 
 
 def fit_blend(truth: Codes, members: Sequence[Logits]) -> Floats:
-    """(categories, members + 1): a weight for each member, then a bias."""
+    """Fit a weight for each member, and then a bias: (categories, members + 1)."""
     start = np.append(np.full(len(members), 1 / len(members)), 0)
 
     def loss(weights: Floats, x: Floats, y: Codes) -> tuple[float, Floats]:

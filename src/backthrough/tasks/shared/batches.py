@@ -1,8 +1,8 @@
-"""Which texts share a batch."""
+"""These functions decide which cases share a batch."""
 
 import numpy as np
 
-from backthrough.tasks.text.tokens import Indices
+from backthrough.tasks.shared.arrays import Indices
 
 _JITTER = 0.15
 
@@ -12,13 +12,13 @@ def shuffled(count: int, size: int, rng: np.random.Generator) -> list[Indices]:
 
 
 def bucketed(lengths: Indices, size: int, rng: np.random.Generator) -> list[Indices]:
-    """Batches of like length, so that little is padding. Their members and order differ from call to call."""
+    """Make batches of like length, so that little is padding. Their members and order differ from call to call."""
     order = np.argsort(_blurred(lengths, rng))
     return _in_any_order(np.array_split(order, -(-len(order) // size)), rng)
 
 
 def whole_groups(lengths: Indices, groups: Indices, size: int, rng: np.random.Generator) -> list[Indices]:
-    """Batches of about `size` texts that split no group. Groups of like length go together."""
+    """Make batches of about `size` cases that split no group. Groups of like length go together."""
     _, groups, counts = np.unique(groups, return_inverse=True, return_counts=True)
     order = np.argsort(_blurred(np.bincount(groups, lengths) / counts, rng))
     batch = np.empty_like(order)
@@ -27,12 +27,12 @@ def whole_groups(lengths: Indices, groups: Indices, size: int, rng: np.random.Ge
     return _in_any_order(np.split(rows, np.flatnonzero(np.diff(batch[groups][rows])) + 1), rng)
 
 
-def by_length(lengths: Indices, tokens: int) -> list[Indices]:
-    """For prediction: batches that, with their padding, hold at most `tokens` tokens, or else one text."""
+def by_length(lengths: Indices, steps: int) -> list[Indices]:
+    """Make batches for prediction that hold at most `steps` steps with their padding, or else one case."""
     order = np.argsort(-lengths, kind="stable")
     batches, start = [], 0
     while start < len(order):
-        size = max(1, tokens // max(1, lengths[order[start]]))
+        size = max(1, steps // max(1, lengths[order[start]]))
         batches.append(order[start : start + size])
         start += size
     return batches

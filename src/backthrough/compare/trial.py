@@ -1,0 +1,25 @@
+"""A trial is one cell on one fold, with one seed and with every setting resolved."""
+
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+from backthrough.runs import FitKey
+from backthrough.settings import Settings
+
+
+@dataclass(frozen=True)
+class Trial:
+    key: FitKey
+    settings: Settings
+    """These are the fold's resolved settings, with the cell's own number of units as `hidden`."""
+    tested: bool = True
+    """A candidate among several settings is only validated, so the test part has no say in the choice."""
+
+    def candidate(self, **changes: Any) -> Self:
+        """Return a trial of other settings for the model or its training, which is only validated."""
+        return replace(self, settings=replace(self.settings, **changes), tested=False)
+
+    def values(self) -> dict[str, Any]:
+        """Return what the run folder keeps. Paths are left out, as files count by their content."""
+        paths = {"cells", *self.settings.files}
+        return {name: value for name, value in self.settings.to_dict().items() if name not in paths}

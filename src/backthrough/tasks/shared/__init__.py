@@ -1,0 +1,1 @@
+"""Tasks are built from these parts, none of which knows any one task."""

@@ -1,0 +1,89 @@
+"""These scores compare a model's codes with the given ones. What is undefined is NaN, never 0."""
+
+import math
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from scipy import special
+from sklearn.metrics import average_precision_score, roc_auc_score
+
+from backthrough.stats import Metric
+from backthrough.tasks.shared.arrays import Codes, Floats, Logits
+
+_LABELS = {
+    "macro_f1": "macro-F1",
+    "auroc": "AUROC",
+    "sensitivity": "sensitivity",
+    "specificity": "specificity",
+    "accuracy": "accuracy",
+    "average_precision": "average precision",
+    "kappa": "kappa",
+}
+METRICS = {key: Metric(key, label, higher_is_better=True) for key, label in _LABELS.items()}
+
+
+def base_logits(codes: Codes) -> Logits:
+    """Give each category's log odds, with Jeffreys' half added to both counts."""
+    return np.asarray(special.logit((codes.sum(0) + 0.5) / (len(codes) + 1)), np.float32)
+
+
+def outcomes(truth: Codes, decisions: Codes) -> Codes:
+    """Mark the true positives, false positives, false negatives and true negatives: (cases, 4, categories)."""
+    return np.stack([truth & decisions, ~truth & decisions, truth & ~decisions, ~truth & ~decisions], axis=1)
+
+
+def rates(counts: NDArray[Any]) -> dict[str, Floats]:
+    """Score each category, from `outcomes` summed over cases."""
+    tp, fp, fn, tn = counts.astype(np.float64)
+    cases = tp + fp + fn + tn
+    return {
+        "prevalence": ratio(tp + fn, cases),
+        "accuracy": ratio(tp + tn, cases),
+        "sensitivity": ratio(tp, tp + fn),
+        "specificity": ratio(tn, tn + fp),
+        "f1": ratio(2 * tp, 2 * tp + fp + fn),
+        "kappa": ratio(2 * (tp * tn - fp * fn), (tp + fp) * (fp + tn) + (tp + fn) * (fn + tn)),
+    }
+
+
+def ranking(truth: Codes, scores: NDArray[Any]) -> dict[str, Floats]:
+    """Compute each category's AUROC and average precision, which need no threshold."""
+    auroc, precision = np.full((2, truth.shape[1]), np.nan)
+    for category in np.flatnonzero(truth.any(0) & np.isfinite(scores).all(0)):
+        has, score = truth[:, category], scores[:, category]
+        auroc[category] = np.nan if has.all() else roc_auc_score(has, score)
+        precision[category] = average_precision_score(has, score)
+    return {"auroc": auroc, "average_precision": precision}
+
+
+def summary(truth: Codes, decisions: Codes, scores: NDArray[Any]) -> dict[str, float]:
+    """Average every score over the categories that have it."""
+    counts = outcomes(truth, decisions).sum(0)
+    each = rates(counts) | ranking(truth, scores)
+    means = {key: macro(each[key]) for key in ("auroc", "average_precision", "sensitivity", "specificity")}
+    kappa = macro(each["kappa"][truth.any(0) & ~truth.all(0)])
+    return {"macro_f1": macro_f1(counts), **means, "accuracy": macro(each["accuracy"]), "kappa": kappa}
+
+
+def macro_f1(counts: NDArray[Any]) -> float:
+    """Average F1 over the categories that some case has, which are the same for every model."""
+    tp, fp, fn, _ = counts
+    return macro(ratio(2 * tp, 2 * tp + fp + fn)[tp + fn > 0])
+
+
+def sum_by(values: NDArray[Any], keys: NDArray[Any]) -> NDArray[np.int64]:
+    """Sum counts or points over the cases of each key, in the order of the keys."""
+    order = np.argsort(keys, kind="stable")
+    _, starts = np.unique(keys[order], return_index=True)
+    return np.add.reduceat(values[order], starts, axis=0, dtype=np.int64)
+
+
+def macro(values: Floats) -> float:
+    defined = values[~np.isnan(values)]
+    return float(defined.mean()) if len(defined) else math.nan
+
+
+def ratio(top: Any, bottom: Any) -> Floats:
+    quotient: Floats = np.divide(top, np.where(bottom == 0, np.nan, bottom))
+    return quotient
