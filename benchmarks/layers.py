@@ -24,7 +24,10 @@ from torch.nn.utils.rnn import pack_padded_sequence
 
 import backthrough as bt
 from backthrough.cells import CELLS
-from backthrough.engine import derive, plans
+from backthrough.engine.cpu import backend
+from backthrough.engine.ir import derive
+from backthrough.engine.ir.operations import Row
+from backthrough.engine.plans import survey
 from backthrough.nn.stepping import find_plan
 
 SHAPES = {  # B, T, I, H
@@ -144,7 +147,7 @@ def guard():
     """A subclass counts as a user's cell, so its step is recorded on every call. Both run the same kernels."""
 
     def find(cell, batch):
-        find_plan(cell, *plans.inspect(cell), batch=batch)
+        find_plan(cell, survey(cell), batch=batch)
 
     header("Finding the kernels, ms: built in / a user's", *SHAPES)
     for name in "rnn", "gru", "lstm":
@@ -177,7 +180,7 @@ def recompute():
     """The design not taken: save only inputs and states, and compute the gates again on the way back."""
 
     def rows_only(forward, roots, operands):
-        return tuple(node for node in forward if node.op == "row")
+        return tuple(node for node in forward if isinstance(node.op, Row))
 
     header("Recomputing over saving", *SHAPES)
     for cell in "gru", "lstm":
@@ -189,7 +192,7 @@ def recompute():
                 tempfile.TemporaryDirectory() as folder,
                 patch.dict(os.environ, BACKTHROUGH_CACHE=folder),
                 patch.object(derive, "_to_save", rows_only),
-                patch.object(plans, "_kernels", {}),
+                patch.object(backend, "_kernels", {}),
             ):
                 train(lean, x)
             slower, base = race(partial(train, lean, x), partial(train, saving, x))

@@ -12,8 +12,9 @@ from torch.nn.utils.rnn import PackedSequence
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 import backthrough as bt
-from backthrough.engine import pool
-from backthrough.engine.launch import Kernels
+from backthrough.engine.cpu import pool
+from backthrough.engine.cpu.launch import Launcher
+from backthrough.engine.cpu.sequences import SequenceKernels
 
 CELLS = ["rnn", "lstm", "gru", "peephole", "gru-cho"]
 GUARD = 256  # floats on each side
@@ -81,12 +82,12 @@ def twins(kind, *sizes, **options):
 
 def launches():
     """A context that counts the calls of generated code."""
-    return patch.object(Kernels, "_launch", autospec=True, side_effect=Kernels._launch)
+    return patch.object(Launcher, "launch", autospec=True, side_effect=Launcher.launch)
 
 
 def threads(count):
     """A context in which that many workers share a batch, however small the job."""
-    return patch.object(Kernels, "workers", lambda self, layout: max(1, min(count, layout.batch)))
+    return patch.object(SequenceKernels, "workers", lambda self, layout: max(1, min(count, layout.batch)))
 
 
 @contextmanager

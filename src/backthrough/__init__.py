@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from backthrough import nn, structure
     from backthrough.cells import Cell
     from backthrough.compare import compare_events, compare_series, compare_text, compare_trees
-    from backthrough.engine import reference
+    from backthrough.engine.reference import reference
     from backthrough.errors import InputError
     from backthrough.explanation import explain
     from backthrough.flow import gradient_flow
@@ -58,7 +58,7 @@ _HOMES = {
     "initialise": "training.initialisation",
     "load": "runs",
     "read_table": "tables",
-    "reference": "engine",
+    "reference": "engine.reference",
     "truncated": "training.truncation",
 }
 

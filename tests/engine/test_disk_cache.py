@@ -1,3 +1,4 @@
+import shutil
 from unittest.mock import patch
 
 import pytest
@@ -5,7 +6,7 @@ import torch
 from layer_checks import assert_close
 
 import backthrough as bt
-from backthrough.engine import jit, plans
+from backthrough.engine.cpu import backend, disk_cache, jit
 
 
 @pytest.fixture
@@ -17,7 +18,7 @@ def compilations(tmp_path, monkeypatch):
     def run(hidden=2):
         layer = bt.nn.Recurrent("rnn", 1, hidden)
         with (
-            patch.object(plans, "_kernels", {}),
+            patch.object(backend, "_kernels", {}),
             patch.object(jit, "assemble", wraps=jit.assemble) as assemble,
         ):
             for x in torch.randn(3, 2, 1), torch.randn(50, 31, 1):
@@ -41,6 +42,15 @@ def test_a_damaged_entry_is_compiled_again(compilations, tmp_path, damage):
     (entry,) = (tmp_path / "cache" / "kernels").iterdir()
     entry.write_bytes(damage(entry.read_bytes()))
     assert [compilations(), compilations()] == [1, 0]
+
+
+@pytest.mark.parametrize("file", ["ir/derive.py", "tracing/lower.py", "cpu/codegen/step.py", "layout.py"])
+def test_an_edit_anywhere_in_the_engine_changes_the_key(file, tmp_path, monkeypatch):
+    monkeypatch.setattr(disk_cache, "_ENGINE", shutil.copytree(disk_cache._ENGINE, tmp_path / "engine"))
+    before = disk_cache._compiler_version.__wrapped__()
+    with (tmp_path / "engine" / file).open("r+") as source:
+        source.write("#")
+    assert disk_cache._compiler_version.__wrapped__() != before
 
 
 def test_a_cache_that_cannot_be_written_costs_only_the_compilation(compilations, tmp_path):

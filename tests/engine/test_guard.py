@@ -17,8 +17,11 @@ from torch import nn
 
 import backthrough as bt
 from backthrough import cells
-from backthrough.engine import jit, lower, plans
-from backthrough.engine.codegen.pointwise import EMITTERS
+from backthrough.engine import plans
+from backthrough.engine.cpu import jit
+from backthrough.engine.cpu.codegen.pointwise import EMITTERS
+from backthrough.engine.ir.operations import Pointwise
+from backthrough.engine.tracing import lower
 from backthrough.structure import Recursive, TreeCell, from_terms
 
 SCALE, STEPS = 0.5, 0
@@ -291,7 +294,7 @@ def test_compare_checks_a_users_cell_before_it_trains(wave, small, monkeypatch, 
             return super().forward(x, h).erf()
 
     monkeypatch.setenv("BACKTHROUGH_CACHE", str(tmp_path))
-    monkeypatch.setitem(EMITTERS, "erf", EMITTERS["tanh"])
+    monkeypatch.setitem(EMITTERS, Pointwise.ERF, EMITTERS[Pointwise.TANH])
     with pytest.raises(bt.InputError, match="fused output of Erring is off by"):
         bt.compare_series(wave, **small | {"cells": [Erring]}, out=tmp_path / "run", quiet=True)
 
@@ -299,7 +302,7 @@ def test_compare_checks_a_users_cell_before_it_trains(wave, small, monkeypatch, 
 @pytest.mark.parametrize(
     ("breakage", "cause"),
     [
-        ("sys.modules['llvmlite.binding'] = None", "machine code cannot be generated"),
+        ("sys.modules['llvmlite'] = None", "machine code cannot be generated"),
         ("del torch._C._has_storage", "lacks a name"),
     ],
 )

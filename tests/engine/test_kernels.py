@@ -24,10 +24,16 @@ from torch.nn.utils.rnn import pack_padded_sequence
 from torch.utils._pytree import tree_map
 
 import backthrough as bt
-from backthrough.engine import jit, plans, pool
-from backthrough.engine.codegen.target import Target, host
-from backthrough.engine.launch import Backward, Forward, Kernels
+from backthrough.engine import plans
+from backthrough.engine.autograd import run_fused
+from backthrough.engine.cpu import backend, jit, pool
+from backthrough.engine.cpu.codegen.target import Target, host
+from backthrough.engine.cpu.launch import Backward, Forward
+from backthrough.engine.cpu.sequences import SequenceKernels
+from backthrough.engine.ir.graph import Signature
 from backthrough.engine.layout import Layout
+from backthrough.engine.reference import unroll
+from backthrough.engine.tracing.trace import Step, trace
 from backthrough.nn import stepping
 from backthrough.nn.stepping import find_plan
 
@@ -36,7 +42,7 @@ SEEDS = st.integers(0, 1000)
 
 
 def plan_of(cell):
-    return find_plan(cell, *plans.inspect(cell))
+    return find_plan(cell, plans.survey(cell))
 
 
 @pytest.mark.parametrize("cell", CELLS)
@@ -81,7 +87,9 @@ def test_the_guard_zones_notice_a_stray_write():
 @pytest.mark.parametrize(("lanes", "registers"), [(4, 16), (4, 32), (8, 16), (16, 32)])
 def test_each_vector_width_runs(lanes, registers, monkeypatch):
     # LLVM splits vectors that are wider than this processor's.
-    monkeypatch.setattr(plans, "host", lambda: dataclasses.replace(host(), lanes=lanes, registers=registers))
+    monkeypatch.setattr(
+        backend, "host", lambda: dataclasses.replace(host(), lanes=lanes, registers=registers)
+    )
     torch.manual_seed(0)
     layer = bt.nn.Recurrent("gru-cho", 7, 75)
     assert f"vectors of {lanes} floats" in layer.explain()
@@ -100,9 +108,9 @@ def test_each_vector_width_runs(lanes, registers, monkeypatch):
     ids=["avx512", "sse2", "neon", "apple"],
 )
 def test_other_processors_get_an_object_file(target, header):
-    kernels = Kernels(plan_of(bt.nn.Recurrent("rnn", 7, 33).cells[0]).kernels.program, target)
+    kernels = SequenceKernels(plan_of(bt.nn.Recurrent("rnn", 7, 33).cells[0]).kernels.program, target)
     for variant in Forward(saving=True), Backward(for_input=True, for_weights=True):
-        assert jit.assemble(kernels.driver(variant).emit()).startswith(header)
+        assert jit.assemble(kernels.launcher.driver(variant).emit()).startswith(header)
 
 
 @pytest.mark.parametrize("cell", CELLS)
@@ -135,6 +143,26 @@ def test_extreme_inputs_behave_as_in_pytorch(kind, value):
     for ours, theirs in zip(floats_in(found), floats_in(expected), strict=True):
         assert torch.equal(ours.isnan(), theirs.isnan()) and torch.equal(ours.isinf(), theirs.isinf())
         assert_close(ours.nan_to_num(0, 1, -1), theirs.nan_to_num(0, 1, -1))
+
+
+@pytest.mark.parametrize("learned_constant", [False, True])
+def test_a_step_takes_several_inputs_and_a_constant_for_each_sequence(learned_constant):
+    def step(a, b, constant, h):
+        new = (a @ weight + b * constant + h).tanh()
+        return new, new
+
+    shapes = (5, 4, 2), (5, 4, 3), (4, 3), (4, 3), (2, 3)
+    a, b, constant, h, weight = tensors = [torch.randn(shape, requires_grad=True) for shape in shapes]
+    constant.requires_grad_(learned_constant)
+    program, _ = trace(Step(step, step, Signature((2, 3), (3,), (3,))), [weight])
+    lengths, sources = torch.tensor([2, 5, 0, 3]), [tensor for tensor in tensors if tensor.requires_grad]
+    with guarded():
+        fused = run_fused(backend.Cpu().along_time(program), Layout.padded(5, 4, lengths), tensors)
+        found = fused, torch.autograd.grad(uneven_sum(fused), sources)
+    own = unroll(
+        lambda x, h: [[y] for y in step(x[:, :2], x[:, 2:], constant, *h)], torch.cat([a, b], 2), [h], lengths
+    )
+    assert_close(found, (own, torch.autograd.grad(uneven_sum(own), sources)))
 
 
 def test_the_same_threads_give_the_same_bits():
@@ -188,9 +216,11 @@ def test_denormals_work_again_after_a_call():
 def test_tensors_are_checked_before_a_pointer_is_passed(change, message):
     cell = bt.nn.Recurrent("rnn", 7, 33).cells[0]
     plan = plan_of(cell)
-    x, h, weights = change(torch.randn(3, 2, 7), torch.randn(2, 33), plan.prologue(plans.inspect(cell)[0]))
+    x, h, weights = change(
+        torch.randn(3, 2, 7), torch.randn(2, 33), plan.prologue(plans.survey(cell).tensors)
+    )
     with pytest.raises(RuntimeError, match=message):
-        plan.kernels.forward(Layout.padded(3, 2), False, 1, x, [h], weights)
+        plan.kernels.forward(Layout.padded(3, 2), [x, h, *weights])
 
 
 def test_the_pool_recycles_and_stays_bounded(monkeypatch):

@@ -1,6 +1,6 @@
 import pytest
 
-from backthrough.engine.levels import Levels
+from backthrough.engine.layout import Levels
 from backthrough.errors import InputError
 
 SOUND = {"bounds": [0, 1, 2], "children": [[-1], [0]], "inputs": [0, -1], "input_rows": 1}

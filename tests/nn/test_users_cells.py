@@ -8,7 +8,8 @@ from layer_checks import assert_close, launches, results_and_gradients
 from torch import nn
 
 import backthrough as bt
-from backthrough.engine.codegen.pointwise import EMITTERS
+from backthrough.engine.cpu.codegen.pointwise import EMITTERS
+from backthrough.engine.ir.operations import Pointwise
 
 OUTSIDE = torch.ones(3)
 
@@ -98,7 +99,7 @@ def test_check_cell_names_a_cells_mistake(finish, message):
 
 def test_check_cell_catches_a_wrong_kernel(monkeypatch, tmp_path):
     monkeypatch.setenv("BACKTHROUGH_CACHE", str(tmp_path))
-    monkeypatch.setitem(EMITTERS, "erf", EMITTERS["tanh"])
+    monkeypatch.setitem(EMITTERS, Pointwise.ERF, EMITTERS[Pointwise.TANH])
     with pytest.raises(bt.InputError, match="fused output is off by"):
         bt.check_cell(cell_that(torch.erf), 2, 3)
 

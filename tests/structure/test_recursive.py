@@ -10,7 +10,7 @@ from layer_checks import assert_close, guarded, uneven_sum
 from torch import nn
 
 import backthrough as bt
-from backthrough.engine.fused_levels import LevelKernels
+from backthrough.engine.cpu.levels import LevelKernels
 from backthrough.structure import Recursive, TreeCell, from_brackets, from_edges, from_nested, from_terms
 
 CELLS = ["rnn", "lstm", "gru", "child-sum"]

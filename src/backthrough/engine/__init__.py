@@ -1,5 +1,1 @@
-"""Trace a step, derive its backward step, emit vector code and launch it."""
-
-from backthrough.engine.loop import reference
-
-__all__ = ["reference"]
+"""The engine traces a step, derives its backward step, and has a backend compile and launch both."""

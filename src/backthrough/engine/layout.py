@@ -1,16 +1,17 @@
-"""How a batch of sequences lies in its tensors: padded or packed, with or without lengths."""
+"""These types say how a batch lies in its tensors: as sequences, padded or packed, or as a DAG in levels."""
 
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
 
-from backthrough.engine import pool
 from backthrough.errors import InputError
 
 Integers = NDArray[np.int64]
+NONE = -1  # This stands in place of a child or a row of the input, and reads as zeros.
 
 
 class Layout(NamedTuple):
@@ -25,6 +26,7 @@ class Layout(NamedTuple):
     lengths: Integers | None = None  # descending
     order: Integers | None = None  # the sequence that has each of those lengths
     offsets: Integers | None = None  # packed: the row at which each time begins
+    reverse: bool = False  # Each sequence is run from its end.
 
     @staticmethod
     def padded(steps: int, batch: int, lengths: Tensor | None = None) -> "Layout":
@@ -54,18 +56,8 @@ class Layout(NamedTuple):
 
     @property
     def shape(self) -> tuple[int, ...]:
-        """Of a tensor in this layout, less its width."""
+        """A tensor in this layout has this shape, and then its width."""
         return (self.steps, self.batch) if self.offsets is None else (self.rows,)
-
-    def new(self, width: int) -> Tensor:
-        """A tensor for a kernel to fill. It leaves the padding alone, so that starts as zero."""
-        tensor = pool.empty(*self.shape, width)
-        return tensor.zero_() if self.offsets is None and self.rows < self.steps * self.batch else tensor
-
-    def rows_by_worker(self, workers: int) -> list[int]:
-        if self.lengths is None:
-            return [len(range(worker, self.batch, workers)) * self.steps for worker in range(workers)]
-        return [int(self.lengths[worker::workers].sum()) for worker in range(workers)]
 
     def lengths_in_order(self) -> Tensor | None:
         if self.lengths is None:
@@ -85,3 +77,40 @@ class Layout(NamedTuple):
         assert self.lengths is not None
         live = np.arange(self.steps)[:, None] < self.lengths
         return tuple(torch.from_numpy(index).to(device) for index in live.nonzero())
+
+
+@dataclass(frozen=True, eq=False)
+class Levels:
+    """Nodes are numbered level by level. The first holds the leaves, and a child lies in an earlier one.
+
+    The kernels trust these numbers, so they come only from `checked`, and are private copies.
+    """
+
+    bounds: Integers  # the node at which each level begins, and then the number of nodes
+    children: Integers  # (nodes, arity)
+    inputs: Integers  # each node's row of x
+    input_rows: int
+
+    @staticmethod
+    def checked(bounds: ArrayLike, children: ArrayLike, inputs: ArrayLike, input_rows: int) -> "Levels":
+        edges, below, rows = (np.array(each, np.int64, order="C") for each in (bounds, children, inputs))
+        if rows.ndim != 1 or below.ndim != 2 or len(below) != len(rows):
+            raise InputError("Every node needs one row of children and one input.")
+        if edges.ndim != 1 or len(edges) < 2 or edges[0] or edges[-1] != len(rows):
+            raise InputError(f"The levels must run from 0 to the number of nodes, {len(rows)}.")
+        if ((edges < 0) | (edges > len(rows))).any() or (np.diff(edges) < 0).any():
+            raise InputError("The levels must be in order.")
+        level_starts = np.repeat(edges[:-1], np.diff(edges) * below.shape[1])
+        if below.min(initial=NONE) < NONE or (below.ravel() >= level_starts).any():
+            raise InputError("Every child must be a node of an earlier level.")
+        if rows.min(initial=NONE) < NONE or rows.max(initial=NONE) >= input_rows:
+            raise InputError(f"Every node's input must be one of the {input_rows} rows of x.")
+        return Levels(edges, below, rows, input_rows)
+
+    @property
+    def nodes(self) -> int:
+        return len(self.inputs)
+
+    @property
+    def arity(self) -> int:
+        return int(self.children.shape[1])

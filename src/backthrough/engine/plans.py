@@ -6,19 +6,18 @@ its plan is looked up by the recording. A built-in cell reads only its own attri
 
 import threading
 import warnings
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from functools import cache
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
 from torch import Tensor, nn
 
 from backthrough.engine import torch_private
-from backthrough.engine.codegen.target import Target, host
-from backthrough.engine.graph import Program, Unsupported
-from backthrough.engine.record import Recording
-from backthrough.engine.trace import STAND_IN_BATCH, Prologue, Step, record_step, trace
+from backthrough.engine.backend import Backend, Kernels, backend_for
+from backthrough.engine.ir.graph import Program, Unsupported
+from backthrough.engine.tracing.trace import STAND_IN_BATCH, Prologue, Step, record_step, trace
 
 MAX_PROGRAMS = 16  # for one module, as each takes about a second to compile
 MAX_PLANS = 256  # for one module; each size of batch has its own, and the oldest is dropped
@@ -28,34 +27,31 @@ _BUILT_IN = ("backthrough.cells.", "torch.nn.modules.linear", "torch.nn.modules.
 _PLAIN = (bool, int, float, str, type(None))
 _lock = threading.RLock()
 
-K = TypeVar("K")
 
-
-@dataclass(frozen=True)
-class Plan(Generic[K]):
-    kernels: K
+class Plan(NamedTuple):
+    kernels: Kernels[Any]
     prologue: Prologue
 
 
-class Facts(NamedTuple):
-    """`values` holds all that a built-in cell's step depends on. Any other module has None."""
+class Survey(NamedTuple):
+    """`built_in` holds all that a built-in cell's step depends on. Any other module has None there."""
 
+    tensors: list[Tensor]
     hooked: bool
-    values: tuple[Any, ...] | None
+    built_in: tuple[Any, ...] | None
 
 
 @dataclass
 class _History:
-    plans: dict[Hashable, Plan[Any] | str] = field(default_factory=dict)  # or why there is none
+    plans: dict[Hashable, Plan | str] = field(default_factory=dict)  # or why there is none
     programs: set[str] = field(default_factory=set)
     warned: set[str] = field(default_factory=set)
 
 
 _histories: WeakKeyDictionary[nn.Module, _History] = WeakKeyDictionary()
-_kernels: dict[tuple[Any, str, Target], Any] = {}  # modules with equal programs share their kernels
 
 
-def inspect(module: nn.Module) -> tuple[list[Tensor], Facts]:
+def survey(module: nn.Module) -> Survey:
     """Find the module's tensors, and whether it is a built-in cell as it was shipped."""
     tensors: list[Tensor] = []
     values: list[Any] = []
@@ -86,7 +82,7 @@ def inspect(module: nn.Module) -> tuple[list[Tensor], Facts]:
                 built_in = False
                 if isinstance(value, (list, tuple, dict)):
                     found += value.values() if isinstance(value, dict) else value
-    return tensors, Facts(hooked, tuple(values) if built_in else None)
+    return Survey(tensors, hooked, tuple(values) if built_in else None)
 
 
 @cache
@@ -96,63 +92,48 @@ def _are_built_in(methods: tuple[Any, ...]) -> bool:
     return all(home.startswith(_BUILT_IN) for home in homes)
 
 
-def has_hooks(facts: Facts) -> bool:
-    return facts.hooked
-
-
 def plan_for(
     module: nn.Module,
-    tensors: Sequence[Tensor],
-    facts: Facts,
+    found: Survey,
     use: Hashable,
-    driver: Callable[[Program, Target], K],
     describe: Callable[[], Step],
+    make_kernels: Callable[[Backend, Program], Kernels[Any]],
+    *,
+    device: str = "cpu",
     batch: int = 0,
     warn: bool = True,
-) -> Plan[K] | str:
-    """The plan for this use of the module, or why it has none. Each reason is given once as a warning.
+) -> Plan | str:
+    """Return the plan for this use of the module, or why it has none. Each reason is given once as a warning.
 
-    `tensors` and `facts` come from `inspect`. A user's step is recorded on `batch` rows, as it may ask their number.
+    A user's step is recorded on `batch` rows, since it may ask how many there are.
     """
+    if isinstance(backend := backend_for(device), str):
+        return backend
     history = _histories.get(module) or _histories.setdefault(module, _History())
     key, recording = None, None
     try:
-        if facts.hooked:
+        if found.hooked:
             raise Unsupported("has hooks on its modules, which must run at every step")
-        if facts.values is None:
-            recording = record_step(describe(), tensors, batch or STAND_IN_BATCH)
-        key = use, recording.key if recording else facts.values
-        found = history.plans.get(key)
-        if found is not None and not isinstance(found, str):
-            return found
-        found = found or _make_plan(history, driver, describe(), tensors, recording)
+        if found.built_in is None:
+            recording = record_step(describe(), found.tensors, batch or STAND_IN_BATCH)
+        key = use, device, recording.key if recording else found.built_in
+        plan = history.plans.get(key)
+        if isinstance(plan, Plan):
+            return plan
+        if plan is None:
+            program, prologue = trace(describe(), found.tensors, recording)
+            if len(programs := history.programs | {program.text()}) > MAX_PROGRAMS:
+                raise Unsupported("reads Python values that keep changing; make them buffers")
+            history.programs = programs
+            plan = Plan(make_kernels(backend, program), prologue)
     except Unsupported as cause:
-        found = f"the step of {type(module).__name__} {cause}"
+        plan = f"the step of {type(module).__name__} {cause}"
     with _lock:
         if key:
-            history.plans[key] = found
+            history.plans[key] = plan
         if len(history.plans) > MAX_PLANS:
             del history.plans[next(iter(history.plans))]
-    if warn and isinstance(found, str) and found not in history.warned:
-        history.warned.add(found)
-        warnings.warn(f"Running on the reference loop, as {found}.", stacklevel=2)
-    return found
-
-
-def _make_plan(
-    history: _History,
-    driver: Callable[[Program, Target], K],
-    step: Step,
-    tensors: Sequence[Tensor],
-    recording: Recording | None,
-) -> Plan[K]:
-    program, prologue = trace(step, tensors, recording or record_step(step, tensors, STAND_IN_BATCH))
-    text = program.text()
-    with _lock:
-        if text not in history.programs and len(history.programs) >= MAX_PROGRAMS:
-            raise Unsupported("reads Python values that keep changing; make them buffers")
-        history.programs.add(text)
-        key = (driver, text, host())
-        if key not in _kernels:
-            _kernels[key] = driver(program, host())
-    return Plan(_kernels[key], prologue)
+    if warn and isinstance(plan, str) and plan not in history.warned:
+        history.warned.add(plan)
+        warnings.warn(f"Running on the reference loop, as {plan}.", stacklevel=2)
+    return plan

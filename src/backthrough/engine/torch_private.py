@@ -1,4 +1,4 @@
-"""Every private PyTorch name that the engine uses. Any release may drop one, so each is tried on import."""
+"""The engine uses PyTorch's private names only here. Any release may drop one, so each is tried on import."""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from backthrough.cells import Cell
-from backthrough.engine import reference
+from backthrough.engine.reference import reference
 from backthrough.errors import InputError
 from backthrough.nn.recurrent import Recurrent
 from backthrough.structure import Recursive, from_nested

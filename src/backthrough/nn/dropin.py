@@ -13,12 +13,13 @@ from torch.nn.utils.parametrize import is_parametrized, type_before_parametrizat
 from torch.nn.utils.rnn import PackedSequence
 
 from backthrough import cells
-from backthrough.engine.fused import obstacle, outside_dynamo, run_fused
-from backthrough.engine.launch import Kernels
-from backthrough.engine.plans import Plan, inspect
+from backthrough.engine.autograd import outside_dynamo
+from backthrough.engine.backend import Kernels, why_not_fused
+from backthrough.engine.layout import Layout
+from backthrough.engine.plans import Plan, survey
 from backthrough.errors import InputError
 from backthrough.nn.stack import Sequences, run_stack
-from backthrough.nn.stepping import Results, find_plan
+from backthrough.nn.stepping import Results, find_plan, run_kernels
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -56,16 +57,16 @@ def current_weights(layer: nn.RNNBase) -> list[Any]:
 
 
 @cache
-def _plan(*shape: Any) -> tuple[Kernels, list[int]]:
+def _plan(*shape: Any) -> tuple[Kernels[Layout], list[int]]:
     """The kernels of a standard cell, and where the weights that they take stand in PyTorch's order."""
     with torch.inference_mode(False):
         cell = blank_cell(*shape).float().to_empty(device="cpu")
-    tensors, facts = inspect(cell)
-    plan = find_plan(cell, tensors, facts)
+    found = survey(cell)
+    plan = find_plan(cell, found)
     assert isinstance(plan, Plan), plan
     names = {id(weight): name for name, weight in cell.named_parameters()}
     order = [name for name in TORCH_NAMES if name in names.values()]
-    return plan.kernels, [order.index(names[id(weight)]) for weight in plan.prologue(tensors)]
+    return plan.kernels, [order.index(names[id(weight)]) for weight in plan.prologue(found.tensors)]
 
 
 @outside_dynamo
@@ -76,10 +77,10 @@ def _try_fused(layer: nn.RNNBase, given: Any, state: Any) -> tuple[Any, Any] | N
     data = given.data if isinstance(given, PackedSequence) else given
     if not all(isinstance(each, Tensor) for each in (data, *states)):
         return None
-    if obstacle([data, *states]) or data.dim() not in (2, 3):
+    if why_not_fused([data, *states]) or data.dim() not in (2, 3):
         return None
     weights = current_weights(layer)
-    if not all(isinstance(weight, Tensor) for weight in weights) or obstacle(weights):
+    if not all(isinstance(weight, Tensor) for weight in weights) or why_not_fused(weights):
         return None
     sequences, directions = Sequences(given, layer.batch_first), 2 if layer.bidirectional else 1
     if data.shape[-1] != layer.input_size or not data.numel():
@@ -93,7 +94,7 @@ def _try_fused(layer: nn.RNNBase, given: Any, state: Any) -> tuple[Any, Any] | N
     def run(index: int, x: Tensor, first: list[Tensor | None], reverse: bool) -> Results:
         kernels, places = _plan(layer.mode, x.shape[-1], layer.hidden_size, layer.bias, layer.proj_size)
         start = index * len(places)
-        return run_fused(kernels, layout, reverse, x, first, [weights[start + place] for place in places])
+        return run_kernels(kernels, layout, reverse, [x, *first, *(weights[start + k] for k in places)])
 
     return run_stack(layer, sequences, states or [None] * len(widths), run)
 
@@ -179,6 +180,6 @@ def explain_layer(layer: nn.RNNBase) -> str:
         return (
             "Its own code: a subclass may compute something else, so backthrough.accelerate leaves it alone."
         )
-    if cause := obstacle([weight for weight in current_weights(layer) if weight is not None]):
+    if cause := why_not_fused([weight for weight in current_weights(layer) if weight is not None]):
         return f"PyTorch's own code: {cause}."
     return _plan(layer.mode, layer.input_size, layer.hidden_size, layer.bias, layer.proj_size)[0].describe()

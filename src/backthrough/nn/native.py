@@ -8,8 +8,8 @@ from torch import Tensor
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 
 from backthrough import cells
-from backthrough.engine.fused import obstacle
-from backthrough.engine.plans import has_hooks, inspect
+from backthrough.engine.backend import why_not_fused
+from backthrough.engine.plans import survey
 
 
 def on_cudnn(cell: Any) -> bool:
@@ -19,8 +19,8 @@ def on_cudnn(cell: Any) -> bool:
         and cell.from_x.weight.is_cuda
         and cell.from_x.bias is not None
         and cell.state_sizes[0] == cell.hidden_size
-        and obstacle([]) is None
-        and not has_hooks(inspect(cell)[1])
+        and why_not_fused([]) is None
+        and not survey(cell).hooked
     )
 
 

@@ -9,8 +9,8 @@ from torch.nn.utils.rnn import PackedSequence
 
 from backthrough.cells import Cell
 from backthrough.cells.loading import load_cell
-from backthrough.engine.fused import obstacle, weights_of
-from backthrough.engine.plans import inspect
+from backthrough.engine.backend import floating_point, why_not_fused
+from backthrough.engine.plans import survey
 from backthrough.errors import InputError
 from backthrough.nn.native import on_cudnn
 from backthrough.nn.stack import Sequences, run_stack
@@ -66,7 +66,7 @@ class Recurrent(nn.Module):
     def forward(
         self, x: Tensor | PackedSequence, state: State | None = None, lengths: Lengths | None = None
     ) -> tuple[Any, Any]:
-        """The output at every step, and the last state.
+        """Return the output at every step, and the last state.
 
         Past a sequence's length nothing is read and the output is zero. Its state is that of its last step.
         """
@@ -82,7 +82,7 @@ class Recurrent(nn.Module):
     def trace(
         self, x: Tensor, state: State | None = None, lengths: Lengths | None = None
     ) -> dict[str, Tensor]:
-        """Every state, marked gate and candidate at every step, by name.
+        """Return every state, marked gate and candidate at every step, by name.
 
         Each is shaped as one direction's output, behind a first axis of layers · directions.
         """
@@ -99,12 +99,13 @@ class Recurrent(nn.Module):
         }
 
     def explain(self) -> str:
-        """Whether a call would now run on the fused kernels and, if not, why."""
+        """Say whether a call would now run on the fused kernels and, if not, why."""
         if all(map(on_cudnn, self.cells)) and not self._drops:
             return "PyTorch's own recurrent operator, on cuDNN."
         for cell in self.cells:
-            tensors, facts = inspect(cell)
-            plan = obstacle(weights_of(tensors)) or find_plan(cell, tensors, facts, self._drops, warn=False)
+            found = survey(cell)
+            cause = why_not_fused(floating_point(found.tensors))
+            plan = cause or find_plan(cell, found, self._drops, warn=False)
             if isinstance(plan, str):
                 return f"Reference loop: {plan}."
             description = plan.kernels.describe()
@@ -130,10 +131,11 @@ class Recurrent(nn.Module):
         layout = checked if symbolic else sequences.layout(checked)
 
         def run(index: int, x: Tensor, states: list[Tensor | None], reverse: bool) -> Results:
+            mask = None
             if self._drops:
                 ones = x.new_ones(sequences.batch, self.hidden_size)
-                states = [*states, nn.functional.dropout(ones, self.recurrent_dropout)]
-            results = run_cell(self.cells[index], x, states, layout, reverse, traces is not None)
+                mask = nn.functional.dropout(ones, self.recurrent_dropout)
+            results = run_cell(self.cells[index], x, mask, states, layout, reverse, traces is not None)
             if traces is not None:
                 traces.append(results[0])
             return results

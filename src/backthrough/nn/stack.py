@@ -1,4 +1,4 @@
-"""Layers and directions, and the forms of input that `torch.nn` takes."""
+"""Stack layers and directions, on each form of input that `torch.nn` takes."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -17,7 +17,7 @@ RunDirection = Callable[[int, Tensor, list[Tensor | None], bool], Results]
 
 
 class Sequences:
-    """An input as time-major or packed data, with the way back to the caller's form."""
+    """This class holds an input as time-major or packed data, and knows the way back to the caller's form."""
 
     def __init__(self, given: Tensor | PackedSequence, batch_first: bool) -> None:
         self.packed = given if isinstance(given, PackedSequence) else None
@@ -64,7 +64,7 @@ class Sequences:
 def run_stack(
     layer: Any, sequences: Sequences, states: Sequence[Tensor | None], run: RunDirection
 ) -> tuple[Any, Any]:
-    """The output and the last state of `layer`, which has `torch.nn`'s options, in the caller's form."""
+    """Return the output and the last state of `layer`, which has `torch.nn`'s options, in the caller's form."""
     directions = 2 if layer.bidirectional else 1
     states = [state if state is None else sequences.state_in(state) for state in states]
     x, finals = sequences.data, []

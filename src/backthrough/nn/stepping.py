@@ -1,18 +1,20 @@
-"""One cell along one direction, on the kernels where they serve and on the reference loop otherwise."""
+"""Run one cell along one direction, on the kernels where they serve and on the reference loop otherwise."""
 
 from collections.abc import Sequence
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from backthrough.cells import CANDIDATE, Cell, observe
-from backthrough.engine.fused import obstacle, outside_dynamo, run_fused, weights_of
-from backthrough.engine.launch import Kernels
+from backthrough.engine.autograd import outside_dynamo, run_fused
+from backthrough.engine.backend import Backend, Kernels, floating_point, why_not_fused
+from backthrough.engine.ir.graph import Program, Signature
 from backthrough.engine.layout import Layout
-from backthrough.engine.loop import unroll
-from backthrough.engine.plans import Facts, Plan, inspect, plan_for
-from backthrough.engine.trace import Step
+from backthrough.engine.plans import Plan, Survey, plan_for, survey
+from backthrough.engine.reference import unroll
+from backthrough.engine.tracing.trace import Step
 from backthrough.errors import InputError
 from backthrough.nn.native import on_cudnn, run_native
 
@@ -39,7 +41,7 @@ def advance(cell: Cell, x: Tensor, states: Sequence[Tensor]) -> list[Tensor]:
 def advance_marked(
     cell: Cell, x: Tensor, states: Sequence[Tensor], mask: Tensor | None = None
 ) -> tuple[list[Tensor], dict[str, Tensor]]:
-    """The new states and the marked values by name. `mask` multiplies each candidate."""
+    """Return the new states and the marked values by name. `mask` multiplies each candidate."""
     marks: dict[str, Tensor] = {}
 
     def note(name: str, value: Tensor) -> Tensor:
@@ -56,69 +58,81 @@ def advance_marked(
     return new, marks
 
 
-def _step(cell: Cell, masked: bool, traced: bool, x: Tensor, states: Sequence[Tensor]) -> Results:
-    """The new states and the outputs. A dropout mask rides along as a last state that never changes."""
-    if not (masked or traced):
+def _step(cell: Cell, mask: Tensor | None, traced: bool, x: Tensor, states: Sequence[Tensor]) -> Results:
+    """Return the new states and the outputs. A traced step puts out every state and mark."""
+    if mask is None and not traced:
         new = advance(cell, x, states)
         return new, new[:1]
-    count = len(cell.states)
-    new, marks = advance_marked(cell, x, states[:count], states[count] if masked else None)
-    return [*new, *states[count:]], [*new, *marks.values()] if traced else new[:1]
+    new, marks = advance_marked(cell, x, states, mask)
+    return new, [*new, *marks.values()] if traced else new[:1]
 
 
 def find_plan(
-    cell: Cell,
-    tensors: list[Tensor],
-    facts: Facts,
-    masked: bool = False,
-    traced: bool = False,
-    batch: int = 0,
-    warn: bool = True,
-) -> Plan[Kernels] | str:
-    """The cell's plan, or why it has none. `tensors` and `facts` come from `inspect`."""
+    cell: Cell, found: Survey, masked: bool = False, traced: bool = False, **call: Any
+) -> Plan | str:
+    """Return the cell's plan, or why it has none. Further keywords go to `plan_for`."""
 
-    def flat_step(x: Tensor, *states: Tensor) -> list[Tensor]:
-        new, outputs = _step(cell, masked, traced, x, states)
+    def flat_step(x: Tensor, *rest: Tensor) -> list[Tensor]:
+        mask, states = (rest[0], rest[1:]) if masked else (None, rest)
+        new, outputs = _step(cell, mask, traced, x, states)
         return [*new, *outputs]
 
     def describe() -> Step:
-        return Step(flat_step, cell, [cell.input_size], [*cell.state_sizes, *[cell.hidden_size] * masked])
+        constants = (cell.hidden_size,) if masked else ()
+        return Step(flat_step, cell, Signature((cell.input_size,), constants, tuple(cell.state_sizes)))
 
-    return plan_for(cell, tensors, facts, (masked, traced), Kernels, describe, batch, warn)
+    return plan_for(cell, found, (masked, traced), describe, _along_time, **call)
+
+
+def _along_time(backend: Backend, program: Program) -> Kernels[Layout]:
+    return backend.along_time(program)
+
+
+def run_kernels(
+    kernels: Kernels[Layout], layout: Layout, reverse: bool, arguments: Sequence[Tensor | None]
+) -> Results:
+    """Run the kernels on (x, *constants, *states, *weights)."""
+    results = run_fused(kernels, layout._replace(reverse=True) if reverse else layout, arguments)
+    count = len(kernels.program.outputs)
+    return results[:count], results[count:]
 
 
 def run_cell(
     cell: Cell,
     x: Tensor,
+    mask: Tensor | None,
     states: Sequence[Tensor | None],
     layout: Layout | Tensor | None,
     reverse: bool,
     traced: bool,
 ) -> Results:
-    """Under tracing, where sizes are symbolic, `layout` is just the lengths of padded sequences, or None."""
+    """Run a cell along x. `mask` is recurrent dropout's.
+
+    Under tracing, where sizes are symbolic, `layout` is just the lengths of padded sequences, or None.
+    """
     if isinstance(layout, Layout):
-        return _run_eagerly(cell, x, states, layout, reverse, traced)
-    masked = len(states) > len(cell.states)
+        return _run_eagerly(cell, x, mask, states, layout, reverse, traced)
     given = _filled(cell, x, states, x.shape[1])
-    tensors = [*cell.parameters(), *cell.buffers()]
-    if torch.compiler.is_dynamo_compiling() and obstacle([x, *given, *weights_of(tensors)]) is None:
+    rows, tensors = [x, *([] if mask is None else [mask]), *given], [*cell.parameters(), *cell.buffers()]
+    if torch.compiler.is_dynamo_compiling() and why_not_fused([*rows, *floating_point(tensors)]) is None:
         from backthrough.engine.compiled import EAGER, register, run_compiled
 
-        name = register(find_plan, cell, masked, traced)
+        name = register(find_plan, cell, mask is not None, traced)
         if name == EAGER:
-            return _run_eagerly(cell, x, states, layout, reverse, traced)
+            return _run_eagerly(cell, x, mask, states, layout, reverse, traced)
         if name:
             # This step is dead code. Tracing it makes the compiler guard on all that the cell reads.
-            _step(cell, masked, traced, x.sum(0), given)
-            results: Results = run_compiled(name, x, given, tensors, layout, reverse)
-            return results
-    return unroll(partial(_step, cell, masked, traced), x, given, layout, reverse)
+            _step(cell, mask, traced, x.sum(0), given)
+            results = run_compiled(name, rows, tensors, layout, reverse)
+            return results[: -len(given)], results[-len(given) :]
+    return unroll(partial(_step, cell, mask, traced), x, given, layout, reverse)
 
 
 @outside_dynamo
 def _run_eagerly(
     cell: Cell,
     x: Tensor,
+    mask: Tensor | None,
     states: Sequence[Tensor | None],
     layout: Layout | Tensor | None,
     reverse: bool,
@@ -126,17 +140,16 @@ def _run_eagerly(
 ) -> Results:
     if not isinstance(layout, Layout):
         layout = Layout.padded(x.shape[0], x.shape[1], layout)
-    masked = len(states) > len(cell.states)
-    tensors, facts = inspect(cell)
-    if obstacle([x, *(state for state in states if state is not None), *weights_of(tensors)]) is None:
-        plan = find_plan(cell, tensors, facts, masked, traced, layout.batch)
+    rows, found = [x, *states] if mask is None else [x, mask, *states], survey(cell)
+    if why_not_fused([*(row for row in rows if row is not None), *floating_point(found.tensors)]) is None:
+        plan = find_plan(cell, found, mask is not None, traced, device=x.device.type, batch=layout.batch)
         if isinstance(plan, Plan):
-            return run_fused(plan.kernels, layout, reverse, x, states, plan.prologue(tensors))
+            return run_kernels(plan.kernels, layout, reverse, [*rows, *plan.prologue(found.tensors)])
     padded = layout.pad(x), _filled(cell, x, states, layout.batch), layout.lengths_in_order(), reverse
-    if on_cudnn(cell) and x.numel() and not (masked or traced):
+    if on_cudnn(cell) and x.numel() and mask is None and not traced:
         outputs, last = run_native(cell, *padded)
     else:
-        outputs, last = unroll(partial(_step, cell, masked, traced), *padded)
+        outputs, last = unroll(partial(_step, cell, mask, traced), *padded)
     return [layout.unpad(output) for output in outputs], last
 
 

@@ -7,8 +7,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from backthrough.engine.layout import Integers
-from backthrough.engine.levels import NONE
+from backthrough.engine.layout import NONE, Integers
 
 UNSEEN = -2  # in place of a symbol that the vocabulary lacks
 

@@ -10,8 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from backthrough.engine.layout import Integers
-from backthrough.engine.levels import NONE, Levels
+from backthrough.engine.layout import NONE, Integers, Levels
 from backthrough.errors import InputError
 from backthrough.structure.dag import UNSEEN, Dag, Targets
 from backthrough.structure.limits import check_nodes

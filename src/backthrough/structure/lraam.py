@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
-from backthrough.engine.levels import NONE
+from backthrough.engine.layout import NONE
 from backthrough.errors import InputError
 from backthrough.structure.forest import Forest
 from backthrough.structure.recursive import Recursive

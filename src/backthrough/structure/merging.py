@@ -5,7 +5,7 @@ from itertools import chain
 
 import numpy as np
 
-from backthrough.engine.levels import NONE
+from backthrough.engine.layout import NONE
 from backthrough.structure.dag import Dag, Targets
 from backthrough.structure.forest import Forest, encode_classes
 

@@ -8,11 +8,13 @@ from torch import Tensor, nn
 
 from backthrough.cells.loading import load_cell
 from backthrough.cells.trees import TREE_CELLS, TreeCell
-from backthrough.engine.fused import obstacle, outside_dynamo, weights_of
-from backthrough.engine.fused_levels import LevelKernels, run_fused_levels
-from backthrough.engine.levels import fold
-from backthrough.engine.plans import Plan, inspect, plan_for
-from backthrough.engine.trace import Step
+from backthrough.engine.autograd import outside_dynamo, run_fused
+from backthrough.engine.backend import Backend, Kernels, floating_point, why_not_fused
+from backthrough.engine.ir.graph import Program, Signature
+from backthrough.engine.layout import Levels
+from backthrough.engine.plans import Plan, plan_for, survey
+from backthrough.engine.reference import fold
+from backthrough.engine.tracing.trace import Step
 from backthrough.errors import InputError
 from backthrough.structure.forest import Forest
 from backthrough.structure.limits import check_arity
@@ -44,7 +46,7 @@ class Recursive(nn.Module):
         self.cell = load_tree_cell(cell)(input_size, hidden_size, arity, **cell_options)
 
     def forward(self, forest: Forest, x: Tensor, *, all_nodes: bool = False) -> Tensor:
-        """The (structures, H) states of the roots, or with `all_nodes` the (nodes, H) states of all.
+        """Return the (structures, H) states of the roots, or with `all_nodes` the (nodes, H) states of all.
 
         `x` has a row for each of `forest.symbols`, as `embedding(forest.symbols)` gives.
         """
@@ -52,7 +54,7 @@ class Recursive(nn.Module):
         return states if all_nodes else states.index_select(0, forest.roots.to(states.device))
 
     def explain(self) -> str:
-        """Whether the fused kernels run, and if not, why."""
+        """Say whether the fused kernels run, and if not, why."""
         plan = self._plan((), warn=False)[0]
         return f"Reference loop: {plan}." if isinstance(plan, str) else plan.kernels.describe()
 
@@ -68,22 +70,41 @@ class Recursive(nn.Module):
             )
         plan, tensors = self._plan([x], warn=True)
         if isinstance(plan, str):
-            return fold(partial(step, cell), x, cell.state_sizes, levels)[0]
-        return run_fused_levels(plan.kernels, levels, x, plan.prologue(tensors))[0]
+            return fold(partial(_step, cell), x, cell.state_sizes, levels)[0]
+        return run_fused(plan.kernels, levels, [x, *plan.prologue(tensors)])[0]
 
-    def _plan(self, inputs: Sequence[Tensor], warn: bool) -> tuple[Plan[LevelKernels] | str, list[Tensor]]:
-        """The plan, or why there is none; and the cell's tensors."""
-        cell = self.cell
-        tensors, facts = inspect(cell)
+    def _plan(self, inputs: Sequence[Tensor], warn: bool) -> tuple[Plan | str, list[Tensor]]:
+        """Return the plan, or why there is none, and the cell's tensors."""
+        cell, found = self.cell, survey(self.cell)
 
         def describe() -> Step:
-            return Step(partial(step, cell), cell, [cell.input_size, *cell.state_sizes * cell.arity], [])
+            return Step(
+                partial(_step, cell), cell, Signature((cell.input_size, *cell.state_sizes * cell.arity))
+            )
 
-        cause = obstacle([*inputs, *weights_of(tensors)])
-        return cause or plan_for(cell, tensors, facts, "levels", LevelKernels, describe, warn=warn), tensors
+        device = inputs[0].device.type if inputs else "cpu"
+        cause = why_not_fused([*inputs, *floating_point(found.tensors)])
+        plan = cause or plan_for(cell, found, "levels", describe, _up_levels, device=device, warn=warn)
+        return plan, found.tensors
 
 
-def step(cell: TreeCell, x: Tensor, *below: Tensor) -> list[Tensor]:
+def _up_levels(backend: Backend, program: Program) -> Kernels[Levels]:
+    return backend.up_levels(program)
+
+
+def states_by_level(cell: TreeCell, forest: Forest, x: Tensor) -> tuple[Tensor, list[Tensor]]:
+    """Run the reference loop. Return every node's output, and each level's states in turn, to differentiate by."""
+    states: list[Tensor] = []
+
+    def watched(x: Tensor, *below: Tensor) -> list[Tensor]:
+        # With views, one state's gradient leaves out what passes through another of the same node.
+        states.extend(new := [state.view_as(state) for state in _step(cell, x, *below)])
+        return new
+
+    return fold(watched, x, cell.state_sizes, forest.levels(cell.arity))[0], states
+
+
+def _step(cell: TreeCell, x: Tensor, *below: Tensor) -> list[Tensor]:
     """Call a cell on the first child's states, the second's and so on, and check what it returns."""
     count = len(cell.states)
     returned = cell(x, *(below[k::count] for k in range(count)))
@@ -97,7 +118,7 @@ def step(cell: TreeCell, x: Tensor, *below: Tensor) -> list[Tensor]:
 
 
 def load_tree_cell(cell: str | type[TreeCell], others: Sequence[str] = ()) -> type[TreeCell]:
-    """The class that `cell` names. `others` are names that the caller knows besides."""
+    """Find the class that `cell` names. `others` are names that the caller knows besides."""
     if isinstance(cell, str) and ":" not in cell:
         if cell.lower() not in TREE_CELLS:
             names = ", ".join([*TREE_CELLS, *others])

@@ -5,12 +5,10 @@ import copy
 import numpy as np
 import pandas as pd
 import torch
-from torch import Tensor
 
-from backthrough.engine.levels import fold
 from backthrough.figures import Figure, Lines, Section, Table
 from backthrough.structure import LRAAM, Forest
-from backthrough.structure.recursive import step
+from backthrough.structure.recursive import states_by_level
 from backthrough.tasks import Results
 from backthrough.tasks.trees.fold import TreesFold
 from backthrough.tasks.trees.models import Network
@@ -117,17 +115,11 @@ def _gradients(results: Results[Network], validation: Forest) -> list[Figure]:
 def gradient_by_depth(network: Network, trees: Forest) -> pd.DataFrame:
     """The norm of d(the root's margin)/d(a node's states), in float64. `trees` must share no node."""
     network = copy.deepcopy(network).double()
-    cell, states = network.recursive.cell, list[Tensor]()
-
-    def watched(x: Tensor, *below: Tensor) -> list[Tensor]:
-        # Views, so that one state's gradient leaves out what passes through another of the same node.
-        states.extend(new := [state.view_as(state) for state in step(cell, x, *below)])
-        return new
-
+    cell = network.recursive.cell
     with torch.enable_grad():
         x = network.inputs(trees).detach().requires_grad_()
-        roots = fold(watched, x, cell.state_sizes, trees.levels(cell.arity))[0][trees.roots]
-        first, second = network.head(roots).topk(2).values.T
+        outputs, states = states_by_level(cell, trees, x)
+        first, second = network.head(outputs[trees.roots]).topk(2).values.T
         gradients = torch.autograd.grad((first - second).sum(), states, materialize_grads=True)
     count = len(cell.states)
     table = torch.cat([torch.cat(gradients[k::count]) for k in range(count)], 1)

@@ -1,0 +1,107 @@
+"""One autograd function makes any backend's kernels differentiable, to any order."""
+
+import sys
+from collections.abc import Callable, Sequence
+from functools import wraps
+from typing import Any, ParamSpec, TypeVar
+
+import torch
+from torch import Tensor
+
+from backthrough.engine import torch_private
+from backthrough.engine.backend import PLAIN_TENSORS, Kernels, Saved
+from backthrough.engine.ir.derive import reached_along_time
+from backthrough.engine.ir.graph import Program
+from backthrough.engine.layout import Layout, Levels
+from backthrough.engine.reference import replay
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+
+def outside_dynamo(function: Callable[P, R]) -> Callable[P, R]:
+    """Act as `torch.compiler.disable` does, without its seconds of importing a compiler that may never be used."""
+    disabled: list[Callable[P, R]] = []
+
+    @wraps(function)
+    def call(*args: P.args, **kwargs: P.kwargs) -> R:
+        if "torch._dynamo" not in sys.modules:
+            return function(*args, **kwargs)
+        if not disabled:
+            disabled.append(torch.compiler.disable(function))
+        return disabled[0](*args, **kwargs)
+
+    return call
+
+
+def run_fused(
+    kernels: Kernels[Any], layout: Layout | Levels, arguments: Sequence[Tensor | None]
+) -> Sequence[Tensor]:
+    """Run the kernels, saving for the backward pass only if one can follow. `Kernels` gives the orders."""
+    if torch.is_grad_enabled() and any(tensor is not None and tensor.requires_grad for tensor in arguments):
+        results: Sequence[Tensor] = Fused.apply(kernels, layout, *arguments)  # type: ignore[no-untyped-call]
+        return results
+    return kernels.forward(layout, arguments)[0]
+
+
+class Fused(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, kernels: Kernels[Any], layout: Layout | Levels, *arguments: Tensor | None) -> Any:
+        tape = kernels.new_tape(kernels.tape_size(layout))
+        results, ctx.split = kernels.forward(layout, arguments, tape)
+        ctx.kernels, ctx.layout = kernels, layout
+        ctx.save_for_backward(tape, *results[len(kernels.program.outputs) :], *arguments)
+        ctx.set_materialize_grads(False)
+        return tuple(results)
+
+    @staticmethod
+    @outside_dynamo
+    def backward(ctx: Any, *gradients: Tensor | None) -> Any:
+        program, layout = ctx.kernels.program, ctx.layout
+        tape, *kept = ctx.saved_tensors
+        last, arguments = kept[: len(program.states)], kept[len(program.states) :]
+        reached = _reached(program, layout, tuple(gradient is not None for gradient in gradients))
+        wanted = [needs and place in reached for place, needs in enumerate(ctx.needs_input_grad[2:])]
+        # The kernels give first derivatives of plain tensors, and none for a constant.
+        plain = all(_has_memory(gradient) for gradient in gradients if gradient is not None)
+        if torch.is_grad_enabled() or not plain or any(program.signature.split(wanted)[1]):
+            found = _gradients_by_replay(program, layout, arguments, gradients, wanted)
+        else:
+            found = ctx.kernels.backward(layout, Saved(arguments, last, tape, ctx.split), gradients, wanted)
+        return None, None, *(d if want else None for d, want in zip(found, wanted, strict=True))
+
+
+def _reached(program: Program, layout: Layout | Levels, given: tuple[bool, ...]) -> set[int]:
+    """Find the arguments to which PyTorch would give a gradient, and not None, if it ran the step itself."""
+    if isinstance(layout, Layout):
+        ragged = layout.lengths is not None or not layout.steps
+        return reached_along_time(program, given, max(layout.steps, 1), ragged)
+    children = len(program.inputs) - 1  # The program takes their states as inputs, and the kernels do not.
+    return {max(k - children, 0) for path in program.gradient_paths for k in path if not 0 < k <= children}
+
+
+def _has_memory(gradient: Tensor) -> bool:
+    """Return False for the batched and symbolic gradients of vmap and the like."""
+    return type(gradient) in PLAIN_TENSORS and torch_private.has_storage(gradient)
+
+
+def _gradients_by_replay(
+    program: Program,
+    layout: Layout | Levels,
+    arguments: Sequence[Any],
+    gradients: Sequence[Tensor | None],
+    wanted: Sequence[bool],
+) -> list[Tensor | None]:
+    """Take the gradients from the reference loop, as a graph that can be differentiated in turn."""
+    keep_graph = torch.is_grad_enabled()
+    with torch.enable_grad(), torch.autocast(arguments[0].device.type, enabled=False):
+        # With fresh views, a tensor that is passed twice, or made from another, gets only its own share.
+        arguments = [tensor if tensor is None else tensor.view_as(tensor) for tensor in arguments]
+        results = replay(program, layout, arguments)
+    pairs = [(y, d) for y, d in zip(results, gradients, strict=True) if d is not None and y.requires_grad]
+    if not pairs or not any(wanted):
+        return [None] * len(wanted)
+    ys, ds = zip(*pairs, strict=True)
+    sources = [tensor for tensor, want in zip(arguments, wanted, strict=True) if want]
+    found = iter(torch.autograd.grad(ys, sources, ds, create_graph=keep_graph, allow_unused=True))
+    return [next(found) if want else None for want in wanted]

@@ -1,0 +1,108 @@
+"""A backend runs programs on one kind of device. This file says what it must supply, and picks one for a call."""
+
+import warnings
+from collections.abc import Sequence
+from functools import cache
+from importlib import import_module
+from typing import NamedTuple, Protocol, TypeVar
+
+import torch
+from torch import Tensor
+
+from backthrough.cells.base import is_observed
+from backthrough.engine import torch_private
+from backthrough.engine.ir.graph import Program
+from backthrough.engine.layout import Layout, Levels
+from backthrough.engine.reference import reference_requested
+
+# Each of these modules has a `load()` that returns its backend, or raises if that cannot work here.
+_MODULES = {"cpu": "backthrough.engine.cpu.backend"}
+PLAIN_TENSORS = (Tensor, torch.nn.Parameter)
+
+L = TypeVar("L", Layout, Levels, contravariant=True)
+
+
+class Saved(NamedTuple):
+    """The backward pass reads these of the forward pass. `split` is what that returned beside its results."""
+
+    arguments: Sequence[Tensor | None]
+    last_states: Sequence[Tensor]
+    tape: Tensor
+    split: int
+
+
+class Kernels(Protocol[L]):
+    """Kernels run one program forwards and backwards, along time or up a DAG.
+
+    Along time the arguments are (*inputs, *constants, *first states, *weights), where a state of None is zero, and
+    the results are (*outputs, *last states). Up a DAG they are (x, *weights) and a table for each output.
+    """
+
+    program: Program
+
+    def describe(self) -> str: ...
+
+    def tape_size(self, layout: L) -> int: ...
+
+    def new_tape(self, size: int) -> Tensor: ...
+
+    def forward(
+        self, layout: L, arguments: Sequence[Tensor | None], tape: Tensor | None = None
+    ) -> tuple[list[Tensor], int]:
+        """Return the results and a number that says how the work was split. A tape is filled for `backward`."""
+
+    def backward(
+        self, layout: L, saved: Saved, gradients: Sequence[Tensor | None], wanted: Sequence[bool]
+    ) -> list[Tensor | None]:
+        """Return a gradient for each argument. One that is not wanted, or is a constant's, may be None."""
+
+
+class Backend(Protocol):
+    def along_time(self, program: Program) -> Kernels[Layout]: ...
+
+    def up_levels(self, program: Program) -> Kernels[Levels]: ...
+
+
+@cache
+def backend_for(device_type: str) -> Backend | str:
+    """Load the backend of a device that has one. If it cannot work here, warn once and return the reason."""
+    try:
+        found: Backend | str = torch_private.MISSING or import_module(_MODULES[device_type]).load()
+    except (ImportError, OSError, AttributeError, RuntimeError) as error:
+        found = f"machine code cannot be generated or run here ({type(error).__name__}: {error})"
+    if isinstance(found, str):
+        warnings.warn(f"Running without the fused kernels, as {found}.", stacklevel=2)
+    return found
+
+
+def why_not_fused(tensors: Sequence[Tensor]) -> str | None:
+    """Say why no kernel can serve a call on these tensors just now, or return None if one can."""
+    if reference_requested():
+        return "backthrough.reference() is active"
+    if is_observed():
+        return "the cell's marks are being observed"
+    if torch.jit.is_tracing() or torch.compiler.is_exporting():
+        return "the model is being exported"
+    if torch.is_autocast_enabled("cpu"):
+        return "autocast is on"
+    if not torch_private.MISSING:
+        if torch_private.has_global_hooks():
+            return "a hook is registered for all modules"
+        if torch_private.transforms_are_active():
+            return "a torch.func transform or forward-mode differentiation is active"
+    if not tensors:
+        return torch_private.MISSING
+    compiling, device = torch.compiler.is_compiling(), tensors[0].device
+    served = device.type in _MODULES
+    for tensor in tensors:
+        if tensor.dtype is not torch.float32 or not served or tensor.device != device:
+            return f"the kernels take float32 on the CPU, not {tensor.dtype} on {tensor.device}"
+        if not compiling and type(tensor) not in PLAIN_TENSORS:
+            return f"the kernels take plain tensors, not {type(tensor).__name__}"
+    backend = None if compiling else backend_for(device.type)
+    return backend if isinstance(backend, str) else None
+
+
+def floating_point(tensors: Sequence[Tensor]) -> list[Tensor]:
+    """Keep the tensors that decide whether the kernels run. Masks and indices only meet them after the prologue."""
+    return [tensor for tensor in tensors if tensor.is_floating_point()]

@@ -1,1 +1,0 @@
-"""From a schedule to LLVM's intermediate code."""

@@ -1,0 +1,1 @@
+"""Code generation turns a schedule into the intermediate code of LLVM."""

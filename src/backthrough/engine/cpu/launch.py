@@ -1,0 +1,114 @@
+"""The launcher compiles a program's passes and calls them. No address reaches one before its tensor is checked."""
+
+from array import array
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from backthrough.engine.cpu import pool
+from backthrough.engine.cpu.codegen.target import Target
+from backthrough.engine.cpu.codegen.threads import Driver
+from backthrough.engine.cpu.jit import Kernel, parallel_for
+from backthrough.engine.cpu.schedule import Record, schedule_backward, schedule_forward
+from backthrough.engine.ir.derive import Derivative
+from backthrough.engine.ir.graph import Program
+
+_WORK_PER_THREAD = 1 << 19  # With fewer multiplications, waking a thread costs more than it saves.
+
+
+class Forward(NamedTuple):
+    saving: bool
+
+
+class Backward(NamedTuple):
+    for_input: bool
+    for_weights: bool
+
+
+def workers_for(multiplications: int) -> int:
+    return max(1, min(torch.get_num_threads(), multiplications // _WORK_PER_THREAD))
+
+
+class Addresses:
+    """This object takes the addresses of tensors for one call, and keeps alive any copy that it has to make."""
+
+    def __init__(self) -> None:
+        self._alive: list[Tensor] = []
+
+    def dense(self, tensor: Any, size: int) -> int:
+        """Return the address of exactly `size` floats in a row."""
+        if tensor.numel() != size:
+            raise RuntimeError(f"Expected a tensor of {size} elements, but got shape {tuple(tensor.shape)}")
+        self._alive.append(_readable(tensor).contiguous())
+        return self._alive[-1].data_ptr()
+
+    def strided(self, tensor: Tensor, shape: tuple[int, ...]) -> tuple[int, tuple[int, ...]]:
+        """Return the address and strides of a tensor of this shape, whose last axis is made dense."""
+        if tensor.shape != shape:
+            raise RuntimeError(f"Expected a tensor of shape {shape}, but got {tuple(tensor.shape)}")
+        tensor = _readable(tensor)
+        if (strides := tensor.stride())[-1] != 1:
+            tensor = tensor.contiguous()
+            strides = tensor.stride()
+        self._alive.append(tensor)
+        return tensor.data_ptr(), strides
+
+
+def _readable(tensor: Tensor) -> Tensor:
+    if tensor.dtype is not torch.float32 or not tensor.is_cpu or tensor.layout is not torch.strided:
+        raise RuntimeError(f"Expected a dense float32 tensor on the CPU, but got {tensor.type()}")
+    if not tensor.data_ptr() and tensor.numel():
+        raise RuntimeError("Expected a tensor that holds data, but its memory has been freed")
+    return tensor.resolve_neg() if tensor.is_neg() else tensor
+
+
+class Launcher:
+    """A launcher runs one program under one kind of driver. It compiles each variant when that is first called."""
+
+    def __init__(self, kind: type[Driver], program: Program, derivative: Derivative, target: Target) -> None:
+        self.kind, self.program, self.derivative, self.target = kind, program, derivative, target
+        self.tape_width = Record(target.lanes, derivative.saved).stride
+        self.weight_sizes = [rows * columns for rows, columns in program.weight_shapes]
+        self._variants: dict[Forward | Backward, tuple[Driver, Kernel]] = {}
+
+    def driver(self, variant: Forward | Backward) -> Driver:
+        lanes = self.target.lanes
+        if isinstance(variant, Forward):
+            schedule = schedule_forward(self.program, self.derivative.saved if variant.saving else (), lanes)
+        else:
+            inputs, weights = variant
+            schedule = schedule_backward(self.derivative, lanes, inputs=inputs, weights=weights)
+        return self.kind(self.program, schedule, self.target, isinstance(variant, Backward))
+
+    def compiled(self, variant: Forward | Backward) -> tuple[Driver, Kernel]:
+        if variant not in self._variants:
+            driver = self.driver(variant)
+            kernel = Kernel(
+                f"{self.kind.__name__} {variant}\n{self.program.text()}", self.target, driver.emit
+            )
+            self._variants.setdefault(variant, (driver, kernel))
+        return self._variants[variant]
+
+    def launch(
+        self,
+        variant: Forward | Backward,
+        workers: int,
+        weights: Sequence[Tensor | None],
+        d_weights: Sequence[Tensor | None],
+        fields: list[int],
+        addresses: Addresses,
+    ) -> None:
+        """Run a variant, which adds to `d_weights`. `fields` are the driver's own, and came from `addresses`."""
+        driver, kernel = self.compiled(variant)
+        header = [addresses.dense(w, size) for w, size in zip(weights, self.weight_sizes, strict=True)]
+        header += [0 if d is None else d.data_ptr() for d in d_weights] or [0] * len(weights)
+        workspace = pool.take(driver.workspace_size(workers))
+        call = array("q", [parallel_for(), workers, workspace.address, *header, *fields])
+        kernel.run(call.buffer_info()[0])
+        pool.give(workspace)
+
+
+def new_gradients(weights: Sequence[Any], wanted: bool) -> list[Tensor | None]:
+    return [pool.empty(*weight.shape).zero_() if wanted else None for weight in weights]

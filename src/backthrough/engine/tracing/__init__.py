@@ -1,0 +1,1 @@
+"""Tracing turns a Python step into a graph, or says why it cannot."""

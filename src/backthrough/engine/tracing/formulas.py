@@ -1,0 +1,126 @@
+"""These formulas write PyTorch's pointwise operators in ours, with the same values and gradients at the kinks.
+
+Each takes its operator's arguments, under ATen's names, with a node in place of each tensor.
+"""
+
+import math
+from collections.abc import Callable
+
+from backthrough.engine.ir.graph import (
+    Node,
+    Operand,
+    Unsupported,
+)
+from backthrough.engine.ir.operations import (
+    Pointwise,
+)
+
+
+def _clamp(x: Node, min: Operand | None = None, max: Operand | None = None) -> Node:
+    x = x if min is None else (x < min).select(min, x)
+    return x if max is None else (x > max).select(max, x)
+
+
+def _hardtanh(x: Node, min_val: float = -1, max_val: float = 1) -> Node:
+    return (x <= min_val).select(min_val, (x >= max_val).select(max_val, x))
+
+
+def _hardsigmoid(x: Node) -> Node:
+    return _hardtanh(x + 3, 0, 6) * (1 / 6)
+
+
+def _softplus(x: Node, beta: float = 1, threshold: float = 20) -> Node:
+    linear = x * beta > threshold
+    # The branch not taken gets a harmless argument, or its gradient would be 0 · ∞.
+    return linear.select(x, Pointwise.LOG1P(Pointwise.EXP(linear.select(0, x * beta))) * (1 / beta))
+
+
+def _elu(x: Node, alpha: float = 1, scale: float = 1, input_scale: float = 1) -> Node:
+    return (x > 0).select(x, Pointwise.EXPM1((x > 0).select(0, x * input_scale)) * alpha) * scale
+
+
+def _gelu(x: Node, approximate: str = "none") -> Node:
+    if approximate == "tanh":
+        return x * Pointwise.SIGMOID((x + x * x * x * 0.044715) * (2 * math.sqrt(2 / math.pi)))
+    return x * 0.5 * (1 + Pointwise.ERF(x * math.sqrt(0.5)))
+
+
+def _power(x: Node, exponent: Operand) -> Node:
+    if isinstance(x, Node) and not isinstance(exponent, Node) and 0 < abs(exponent) <= 8:
+        if exponent < 0:
+            return _power(1 / x, -exponent)
+        if exponent == 0.5:
+            return Pointwise.SQRT(x)
+        if exponent == int(exponent):
+            return x if exponent == 1 else _power(x, exponent - 1) * x
+    raise Unsupported("calls pow with an exponent other than ±0.5 or a whole number up to ±8")
+
+
+def _divide(a: Node, b: Operand, rounding_mode: str | None = None) -> Node:
+    if rounding_mode:
+        raise Unsupported("calls div with rounding")
+    return a / b
+
+
+def _extreme(a: Node, b: Node, if_less: Node, if_greater: Node) -> Node:
+    # A tie shares the gradient, and NaN comes through.
+    return (a < b).select(if_less, (a > b).select(if_greater, a * 0.5 + b * 0.5))
+
+
+_SAME_NAME = ("sigmoid", "tanh", "exp", "expm1", "log", "log1p", "sqrt", "erf", "neg", "detach")
+
+_COMPARISONS: dict[str, Callable[..., Node]] = {
+    "lt": lambda a, b: a < b,
+    "le": lambda a, b: a <= b,
+    "gt": lambda a, b: a > b,
+    "ge": lambda a, b: a >= b,
+}
+
+# These operators give a result of type bool, which is held as 0 or 1. PyTorch adds two masks by OR.
+MASK_FORMULAS: dict[str, Callable[..., Node]] = {
+    **_COMPARISONS,
+    **dict.fromkeys(("add", "bitwise_or", "maximum"), lambda a, b: a.select(1, b)),
+    **dict.fromkeys(("mul", "bitwise_and", "minimum"), lambda a, b: a.select(b, 0)),
+    "bitwise_not": lambda a: a.select(0, 1),
+    "where": lambda condition, a, b: condition.select(a, b),
+    "detach": lambda a: a,
+}
+
+# These operators give a result in float32. A mask among their arguments counts as 0 or 1.
+FORMULAS: dict[str, Callable[..., Node]] = {
+    **_COMPARISONS,  # in place, as in `x.gt_(0)`
+    **{name: Pointwise[name.upper()] for name in _SAME_NAME},
+    "add": lambda a, b, alpha=1: a + b * alpha,
+    "sub": lambda a, b, alpha=1: a - b * alpha,
+    "rsub": lambda a, b, alpha=1: b - a * alpha,
+    "mul": lambda a, b: a * b,
+    "div": _divide,
+    "reciprocal": lambda x: 1 / x,
+    "rsqrt": lambda x: 1 / Pointwise.SQRT(x),
+    "pow": _power,
+    "addcmul": lambda x, a, b, value=1: x + a * b * value,
+    "addcdiv": lambda x, a, b, value=1: x + a / b * value,
+    "lerp": lambda a, b, weight: a + (b - a) * weight,
+    "masked_fill": lambda x, mask, value: mask.select(value, x),
+    "where": lambda condition, a, b: condition.select(a, b),
+    "abs": lambda x: x * ((x > 0) - (x < 0)),
+    "maximum": lambda a, b: _extreme(a, b, b, a),
+    "minimum": lambda a, b: _extreme(a, b, a, b),
+    "clamp": _clamp,
+    "clamp_min": _clamp,
+    "clamp_max": lambda x, max: _clamp(x, max=max),
+    "relu": lambda x: (x <= 0).select(0, x),
+    "leaky_relu": lambda x, negative_slope=0.01: (x > 0).select(x, x * negative_slope),
+    "hardtanh": _hardtanh,
+    "hardsigmoid": _hardsigmoid,
+    "hardswish": lambda x: x * _hardsigmoid(x),
+    "silu": lambda x: x * Pointwise.SIGMOID(x),
+    "mish": lambda x: x * Pointwise.TANH(_softplus(x)),
+    "softplus": _softplus,
+    "log_sigmoid_forward": lambda x: -_softplus(-x),
+    "elu": _elu,
+    "gelu": _gelu,
+    "zeros_like": lambda x, **_: x.graph.const(0, x.width),
+    "ones_like": lambda x, **_: x.graph.const(1, x.width),
+    "full_like": lambda x, fill_value, **_: x.graph.const(fill_value, x.width),
+}
