@@ -93,13 +93,13 @@ def why_not_fused(tensors: Sequence[Tensor]) -> str | None:
     if not tensors:
         return torch_private.MISSING
     compiling, device = torch.compiler.is_compiling(), tensors[0].device
-    served = device.type in _MODULES
+    kind = "cpu" if tensors[0].is_cpu else device.type  # Asking for the type takes a microsecond.
     for tensor in tensors:
-        if tensor.dtype is not torch.float32 or not served or tensor.device != device:
+        if tensor.dtype is not torch.float32 or kind not in _MODULES or tensor.device != device:
             return f"the kernels take float32 on the CPU, not {tensor.dtype} on {tensor.device}"
         if not compiling and type(tensor) not in PLAIN_TENSORS:
             return f"the kernels take plain tensors, not {type(tensor).__name__}"
-    backend = None if compiling else backend_for(device.type)
+    backend = None if compiling else backend_for(kind)
     return backend if isinstance(backend, str) else None
 
 

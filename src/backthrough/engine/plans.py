@@ -14,6 +14,7 @@ from weakref import WeakKeyDictionary
 
 from torch import Tensor, nn
 
+from backthrough.cells import Cell
 from backthrough.engine import torch_private
 from backthrough.engine.backend import Backend, Kernels, backend_for
 from backthrough.engine.ir.graph import Program, Unsupported
@@ -67,9 +68,10 @@ def survey(module: nn.Module) -> Survey:
         else:
             seen[id(value)] = len(seen)
             if isinstance(value, nn.Module):
-                methods = kind.__call__, kind.forward, getattr(kind, "gate", 0), getattr(kind, "candidate", 0)
+                marks = (kind.gate, kind.candidate) if isinstance(value, Cell) else ()
+                methods = kind.__module__, kind.__call__, kind.forward, *marks
                 values.append(methods)
-                built_in = built_in and kind.__module__.startswith(_BUILT_IN) and _are_built_in(methods)
+                built_in = built_in and _is_built_in(*methods)
                 hooked = hooked or torch_private.has_hooks(value)
                 own = vars(value)
                 found += [own[name] for name in own.keys() - _BOOKKEEPING]
@@ -86,10 +88,10 @@ def survey(module: nn.Module) -> Survey:
 
 
 @cache
-def _are_built_in(methods: tuple[Any, ...]) -> bool:
+def _is_built_in(module: str, *methods: Any) -> bool:
     # A wrapper can copy a function's `__module__`, but not its globals.
-    homes = (getattr(method, "__globals__", {}).get("__name__", "") for method in methods if method)
-    return all(home.startswith(_BUILT_IN) for home in homes)
+    homes = (getattr(method, "__globals__", {}).get("__name__", "") for method in methods)
+    return all(home.startswith(_BUILT_IN) for home in (module, *homes))
 
 
 def plan_for(

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 from torch.fx import Proxy
-from torch.nn.utils.parametrize import is_parametrized, type_before_parametrizations
+from torch.nn.utils.parametrize import type_before_parametrizations
 from torch.nn.utils.rnn import PackedSequence
 
 from backthrough import cells
@@ -50,7 +50,7 @@ def torch_name(name: str, layer: nn.RNNBase, index: int) -> str:
 
 def current_weights(layer: nn.RNNBase) -> list[Any]:
     """List the weights that PyTorch's own `forward` would use now, however they were put there."""
-    if is_parametrized(layer):  # Kept in the list, computed weights would stop the layer from being copied.
+    if "parametrizations" in layer._modules:  # Kept in the list, computed weights would stop it being copied.
         return [getattr(layer, name) for name in layer._flat_weights_names]
     layer._update_flat_weights()
     return layer._flat_weights

@@ -41,8 +41,8 @@ class Addresses:
         """Return the address of exactly `size` floats in a row."""
         if tensor.numel() != size:
             raise RuntimeError(f"Expected a tensor of {size} elements, but got shape {tuple(tensor.shape)}")
-        self._alive.append(_readable(tensor).contiguous())
-        return self._alive[-1].data_ptr()
+        self._alive.append(tensor := _readable(tensor).contiguous())
+        return int(tensor.data_ptr())
 
     def strided(self, tensor: Tensor, shape: tuple[int, ...]) -> tuple[int, tuple[int, ...]]:
         """Return the address and strides of a tensor of this shape, whose last axis is made dense."""
@@ -83,13 +83,11 @@ class Launcher:
         return self.kind(self.program, schedule, self.target, isinstance(variant, Backward))
 
     def compiled(self, variant: Forward | Backward) -> tuple[Driver, Kernel]:
-        if variant not in self._variants:
-            driver = self.driver(variant)
-            kernel = Kernel(
-                f"{self.kind.__name__} {variant}\n{self.program.text()}", self.target, driver.emit
-            )
-            self._variants.setdefault(variant, (driver, kernel))
-        return self._variants[variant]
+        if found := self._variants.get(variant):
+            return found
+        driver = self.driver(variant)
+        kernel = Kernel(f"{self.kind.__name__} {variant}\n{self.program.text()}", self.target, driver.emit)
+        return self._variants.setdefault(variant, (driver, kernel))
 
     def launch(
         self,

@@ -10,22 +10,8 @@ from dataclasses import dataclass, field
 from typing import NamedTuple, assert_never
 
 from backthrough.engine.ir.derive import Derivative, WeightGradient
-from backthrough.engine.ir.graph import (
-    Node,
-    Program,
-    Value,
-    columns,
-    needed,
-)
-from backthrough.engine.ir.operations import (
-    Const,
-    Pointwise,
-    Product,
-    Row,
-    Spread,
-    Total,
-    Unit,
-)
+from backthrough.engine.ir.graph import Node, Program, Value, columns, needed
+from backthrough.engine.ir.operations import Const, Pointwise, Product, Row, Spread, Total, Unit
 
 TAPE = "tape"  # what the forward step saves
 DELTAS = "deltas"  # a few steps' gate gradients, waiting for one product into the weight gradients

@@ -6,23 +6,8 @@ from functools import lru_cache, reduce
 from operator import add
 from typing import NamedTuple, assert_never
 
-from backthrough.engine.ir.graph import (
-    Node,
-    Program,
-    Value,
-    columns,
-    needed,
-)
-from backthrough.engine.ir.operations import (
-    Block,
-    Const,
-    Pointwise,
-    Product,
-    Row,
-    Spread,
-    Total,
-    Unit,
-)
+from backthrough.engine.ir.graph import Node, Program, Value, columns, needed
+from backthrough.engine.ir.operations import Block, Const, Pointwise, Product, Row, Spread, Total, Unit
 
 
 class WeightGradient(NamedTuple):

@@ -6,22 +6,8 @@ from typing import assert_never
 import torch
 from torch import Tensor
 
-from backthrough.engine.ir.graph import (
-    Node,
-    Program,
-    Value,
-    needed,
-)
-from backthrough.engine.ir.operations import (
-    Block,
-    Const,
-    Pointwise,
-    Product,
-    Row,
-    Spread,
-    Total,
-    Unit,
-)
+from backthrough.engine.ir.graph import Node, Program, Value, needed
+from backthrough.engine.ir.operations import Block, Const, Pointwise, Product, Row, Spread, Total, Unit
 
 
 def interpret(

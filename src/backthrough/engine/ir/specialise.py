@@ -5,22 +5,8 @@ from functools import reduce
 from operator import add
 from typing import assert_never
 
-from backthrough.engine.ir.graph import (
-    Graph,
-    Node,
-    Program,
-    Value,
-    needed,
-)
-from backthrough.engine.ir.operations import (
-    Const,
-    Pointwise,
-    Product,
-    Row,
-    Spread,
-    Total,
-    Unit,
-)
+from backthrough.engine.ir.graph import Graph, Node, Program, Value, needed
+from backthrough.engine.ir.operations import Const, Pointwise, Product, Row, Spread, Total, Unit
 
 
 def with_zero_inputs(program: Program, zeros: Container[int]) -> Program:

@@ -6,14 +6,8 @@ Each takes its operator's arguments, under ATen's names, with a node in place of
 import math
 from collections.abc import Callable
 
-from backthrough.engine.ir.graph import (
-    Node,
-    Operand,
-    Unsupported,
-)
-from backthrough.engine.ir.operations import (
-    Pointwise,
-)
+from backthrough.engine.ir.graph import Node, Operand, Unsupported
+from backthrough.engine.ir.operations import Pointwise
 
 
 def _clamp(x: Node, min: Operand | None = None, max: Operand | None = None) -> Node:

@@ -24,16 +24,7 @@ from backthrough.engine.ir.graph import (
     needed,
     width_of,
 )
-from backthrough.engine.ir.operations import (
-    Block,
-    Const,
-    Pointwise,
-    Product,
-    Row,
-    Spread,
-    Total,
-    Unit,
-)
+from backthrough.engine.ir.operations import Block, Const, Pointwise, Product, Row, Spread, Total, Unit
 from backthrough.engine.tracing.formulas import FORMULAS, MASK_FORMULAS
 from backthrough.engine.tracing.record import Call, Recording, Ref, without_dead
 

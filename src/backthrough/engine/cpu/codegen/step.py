@@ -9,18 +9,8 @@ from backthrough.engine.cpu.codegen.pointwise import EMITTERS
 from backthrough.engine.cpu.codegen.products import Rows, add_outer, multiply
 from backthrough.engine.cpu.codegen.weights import WeightLayout
 from backthrough.engine.cpu.schedule import Place, Schedule, Sweep, round_up
-from backthrough.engine.ir.graph import (
-    Node,
-)
-from backthrough.engine.ir.operations import (
-    Const,
-    Pointwise,
-    Product,
-    Row,
-    Spread,
-    Total,
-    Unit,
-)
+from backthrough.engine.ir.graph import Node
+from backthrough.engine.ir.operations import Const, Pointwise, Product, Row, Spread, Total, Unit
 
 _VECTORS_AT_ONCE = 2  # an activation is a long chain of dependent operations; a second one fills its gaps
 

@@ -7,14 +7,8 @@ from backthrough.engine.cpu.codegen.copying import clear, copy, transpose
 from backthrough.engine.cpu.codegen.products import Rows
 from backthrough.engine.cpu.codegen.target import Target
 from backthrough.engine.cpu.schedule import LINE, Schedule, Sweep, round_up
-from backthrough.engine.ir.graph import (
-    Node,
-)
-from backthrough.engine.ir.operations import (
-    Block,
-    Product,
-    Unit,
-)
+from backthrough.engine.ir.graph import Node
+from backthrough.engine.ir.operations import Block, Product, Unit
 
 
 class WeightLayout:
