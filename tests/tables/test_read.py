@@ -282,6 +282,15 @@ def test_other_columns_settle_an_ambiguous_point(saved):
     assert bt.read_table(saved("a;b\n0,5;987\n1,5;1.234\n"))["b"].tolist() == [987, 1234]
 
 
+def test_the_recorded_choices_settle_a_file_that_is_too_short_to_show_them(saved):
+    chosen = load_table(saved(EUROPEAN.encode("cp1252")), ReadOptions(missing=("M",))).choices
+    assert chosen == ReadOptions(missing=("M",), encoding="CP1252", decimal=",")
+    short = saved("a\tb\nx\t987\ny\t1,234\n")
+    with pytest.raises(bt.InputError, match="--decimal"):
+        load_table(short)
+    assert load_table(short, chosen).frame["b"].tolist() == [987, 1.234]
+
+
 def test_another_encoding_by_name(saved):
     path = saved("город,n\nТверь,1\n".encode("cp1251"))
     assert bt.read_table(path, encoding="cp1251").to_dict("list") == {"город": ["Тверь"], "n": [1]}

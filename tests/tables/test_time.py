@@ -5,8 +5,9 @@ import pandas as pd
 import pytest
 
 from backthrough import InputError
-from backthrough.tables import Grid, SeriesOptions, prepare_series
+from backthrough.tables import Grid, SeriesOptions, load_table, prepare_series
 from backthrough.tables.times.durations import HOUR, MINUTE
+from backthrough.tables.times.reading import TimeReading, read_timeline
 
 HOURS = pd.date_range("2024-03-12 20:00", periods=60, freq="h", unit="us")
 Y = np.arange(60) ** 1.5
@@ -90,6 +91,16 @@ def test_even_spacing_settles_day_and_month(form, step):
     assert series_of({"date": written(form, times)}).times.equals(times)
 
 
+def test_a_reading_that_fails_its_checks_gives_way_to_the_next_and_leaves_no_note():
+    table = load_table(pd.DataFrame({"date": written("%m/%d/%Y %H:%M")}))
+    wrong, right = (TimeReading({"date": "date"}, order) for order in ("day-first", "month-first"))
+    keys, before = np.zeros(60, np.int64), list(table.notes)
+    assert read_timeline(table, [wrong, right], keys).at.tolist() == HOURS.asi8.tolist()
+    assert (table.notes, table.choices.dates) == ([*before, "The time is in 'date'."], "month-first")
+    with pytest.raises(InputError, match="no readable time"):
+        read_timeline(table, [wrong], keys)
+
+
 def test_a_file_that_mixes_the_two_orders_is_refused():
     days = pd.date_range("2024-01-01", periods=60)
     with pytest.raises(InputError, match="no readable time"):
@@ -120,9 +131,9 @@ def test_calendar_steps_have_no_gaps_and_go_on_into_the_future(step, form, seaso
     assert series.grid.season == season
 
 
-@pytest.mark.parametrize("first", [1598, 1797, 2298])
+@pytest.mark.parametrize("first", [622, 1598, 1797, 2298])
 def test_years_in_parts_reach_beyond_nanosecond_times(first):
-    months = np.datetime64(f"{first}-01") + np.arange(60)
+    months = np.datetime64(f"{first:04}-01") + np.arange(60)
     series = series_of({"year": first + np.arange(60) // 12, "month": np.arange(60) % 12 + 1})
     np.testing.assert_array_equal(series.times, months)
 

@@ -1,4 +1,4 @@
-"""Users' tables: reading them, finding their columns, and turning them into regular series.
+"""This package reads users' tables, finds their columns, and turns them into regular series.
 
 `files` gives cells as written, `read` makes numbers of them, `times` gives each row a time, and
 `series` lays the rows on a grid.
@@ -7,7 +7,7 @@
 from backthrough.settings.reading import ReadOptions, SeriesOptions
 from backthrough.tables.lookup import find_column, find_columns
 from backthrough.tables.read import load_table, read_table, read_text
-from backthrough.tables.series.again import prepare_like
+from backthrough.tables.series.new_file import prepare_like
 from backthrough.tables.series.prepare import prepare_series
 from backthrough.tables.series.recipe import Recipe
 from backthrough.tables.series.regular import Series, SeriesData

@@ -1,4 +1,4 @@
-"""Numbers that stand for a missing value, such as -9999."""
+"""Some numbers, such as -9999, stand for a missing value."""
 
 import re
 from collections.abc import Iterable, Mapping, Sequence
@@ -21,7 +21,7 @@ _HUGE = 1e20  # netCDF and GIS fill values start here
 
 
 def split_missing(missing: Iterable[str]) -> tuple[list[float], list[str]]:
-    """The numbers and the words among the values of --missing."""
+    """Separate the numbers and the words among the values of --missing."""
     numbers, words = [], []
     for value in missing:
         # '-200,-300' is two values, but '-999,9' is one with a decimal comma.
@@ -35,12 +35,10 @@ def split_missing(missing: Iterable[str]) -> tuple[list[float], list[str]]:
 
 
 def mask_codes(
-    table: Table,
-    names: Iterable[str],
-    given: Sequence[float],
-    known: Mapping[str, Sequence[float]] | None = None,
+    table: Table, names: Iterable[str], known: Mapping[str, Sequence[float]] | None = None
 ) -> dict[str, tuple[float, ...]]:
-    """Blank the given codes, those `known` for a column, and any others found. Returns them by column."""
+    """Blank the codes of --missing, those `known` for a column and any others found; return them by column."""
+    given = split_missing(table.choices.missing)[0]
     counts: dict[float, dict[str, int]] = {}
     used = {}
     for name in names:
@@ -66,7 +64,7 @@ def mask_codes(
 
 
 def _isolated_giants(distinct: Floats) -> NDArray[np.bool_]:
-    """Infinities, and huge values unless the column is made of such."""
+    """Mark infinities, and huge values unless the column is made of such."""
     return np.isinf(distinct) | (np.count_nonzero(np.abs(distinct) >= _HUGE / 1e3) <= 4)
 
 

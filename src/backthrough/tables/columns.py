@@ -1,4 +1,4 @@
-"""Small tools for a column of a table."""
+"""These small tools work on one column of a table."""
 
 from collections.abc import Callable
 
@@ -9,7 +9,6 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 Integers = NDArray[np.int64]
-
 Floats = NDArray[np.float64]
 
 # Text is held by Arrow, with NaN for a missing cell. Only pandas 3 calls that type "str".
@@ -24,14 +23,14 @@ def is_text(column: pd.Series) -> bool:
 
 
 def as_text(value: object) -> str:
-    """A typed cell as a text file would hold it. Spreadsheets keep 7 as 7.0."""
+    """Write a typed cell as a text file would hold it. Spreadsheets keep 7 as 7.0."""
     if isinstance(value, float) and value.is_integer() and abs(value) < 2**53:
         return str(int(value))
     return str(value)
 
 
 def as_arrow(column: pd.Series) -> pa.Array:
-    """A column as one Arrow array of text."""
+    """Return a column as one Arrow array of text."""
     return pa.chunked_array(pa.array(column.astype(TEXT))).combine_chunks()
 
 
@@ -59,8 +58,8 @@ def map_non_ascii(column: pd.Series, change: Callable[[str], str]) -> pd.Series:
 
 
 def mostly(column: pd.Series, test: Callable[[str], object]) -> bool:
-    """Whether most cells in a sample of a text column pass."""
-    if not isinstance(column.dtype, pd.StringDtype):
+    """Tell whether most cells in a sample of a text column pass."""
+    if not is_text(column):
         return False
     present = column.dropna()
     sample = present.iloc[:: max(1, len(present) // 50)].tolist()

@@ -1,4 +1,4 @@
-"""The largest input that is accepted. docs/files.md states the same figures."""
+"""Input past these limits is refused. docs/files.md states the same figures."""
 
 from backthrough.errors import InputError
 

@@ -1,4 +1,4 @@
-"""Finding a column by the name a user typed."""
+"""A column is found by the name that a user typed."""
 
 import difflib
 import unicodedata
@@ -10,18 +10,18 @@ from backthrough.wording import counted, listed, quoted
 
 
 def fold(name: str) -> str:
-    """A name without the differences that nobody means: case, spacing and Unicode form."""
+    """Take off a name the differences that nobody means: case, spacing and Unicode form."""
     return " ".join(unicodedata.normalize("NFKC", name).casefold().replace("_", " ").split())
 
 
 def match_column(columns: Iterable[str], name: str) -> list[str]:
-    """The column called exactly `name`, or else all that are called so once folded."""
+    """List the column called exactly `name`, or else all that are called so once folded."""
     names = list(columns)
     return [name] if name in names else [other for other in names if fold(other) == fold(name)]
 
 
 def find_column(columns: Iterable[str], name: str, flag: str = "") -> str:
-    """The table's own spelling of `name`. `flag`, such as '--target', goes into the refusal."""
+    """Find the table's own spelling of `name`. `flag`, such as '--target', goes into the refusal."""
     names = list(columns)
     matches = match_column(names, name)
     if len(matches) == 1:
@@ -36,7 +36,7 @@ def find_column(columns: Iterable[str], name: str, flag: str = "") -> str:
 
 
 def find_columns(columns: Iterable[str], names: Iterable[str], flag: str = "") -> list[str]:
-    """`find_column` for each name, without repeats. 'a,b' is two names unless it is one."""
+    """Find each name's column, without repeats. 'a,b' is two names unless it is one."""
     known = list(columns)
     found: list[str] = []
     for name in names:

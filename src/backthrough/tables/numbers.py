@@ -1,4 +1,4 @@
-"""Columns of text that are numbers, in whichever way people write them."""
+"""Columns of text become numbers, in whichever way people write them."""
 
 import re
 from collections.abc import Collection
@@ -37,19 +37,19 @@ def _pattern(mark: str) -> str:
 
 @dataclass
 class _Reading:
-    """A column's cells, and which of them are numbers with a decimal point, and with a decimal comma."""
+    """A reading marks which cells are numbers with a decimal point, and which with a decimal comma."""
 
     cells: pd.Series  # NaN where missing
     fits: dict[str, np.ndarray]
     unit: str
 
     def evidence(self, mark: str) -> int:
-        """How many cells are numbers only if `mark` is the decimal mark."""
+        """Count the cells that are numbers only if `mark` is the decimal mark."""
         return int((self.fits[mark] & ~self.fits[_OTHER[mark]]).sum())
 
 
 def convert_numbers(
-    table: Table, names: Collection[str], missing: Collection[str], decimal: str | None, separator: str | None
+    table: Table, names: Collection[str], missing: Collection[str], decimal: str | None
 ) -> None:
     """Turn those of the named text columns that hold numbers into numbers, in place."""
     blanks = pa.array(sorted(MISSING_WORDS | {word.lower() for word in missing}), pa.large_string())
@@ -67,28 +67,33 @@ def convert_numbers(
             readings[name] = reading
             marks_seen |= {mark for mark in _MARKS if reading.evidence(mark)}
 
+    marks_used = set(marks_seen)
     for name, reading in readings.items():
-        mark = decimal or _decide(table, name, reading, marks_seen, separator)
+        mark = decimal or _decide(table, name, reading, marks_seen)
         other = _OTHER[mark]
-        if decimal and separator and reading.evidence(other) > reading.evidence(mark):
+        if decimal and table.separator and reading.evidence(other) > reading.evidence(mark):
             row = int((reading.fits[other] & ~reading.fits[mark]).argmax())
             raise InputError(f"{table.cell(row, name)} is not a number with --decimal {quoted(decimal)}.")
         commas += [name] * (reading.evidence(",") > 0 or (mark == "," and not reading.evidence(".")))
         _store(table, name, reading, mark)
+        if mark not in marks_used and reading.cells.str.contains("[.,]", na=False).any():
+            marks_used.add(mark)
+    if decimal is None and len(marks_used) == 1:
+        table.record(decimal=marks_used.pop())
     if commas:
         text = f"Read decimal commas in {counted(len(commas), 'column')}: {listed(map(quoted, commas), 4)}."
         table.notes.append(text)
 
 
 def first_word(column: pd.Series) -> int:
-    """The first row of a text column that is neither a number nor missing."""
+    """Find the first row of a text column that is neither a number nor missing."""
     cells = column.astype(TEXT).fillna("")
     fine = cells.str.lower().isin(MISSING_WORDS) | matches(cells, f"{_pattern('.')}|{_pattern(',')}")
     return int((~fine).argmax())
 
 
 def _read_plain(cells: pa.Array, decimal: str | None) -> tuple[pd.Series, set[str]] | None:
-    """The quick way, for bare numbers that leave no doubt. Also returns the decimal mark, if any is used."""
+    """Read bare numbers that leave no doubt, which is quick. Also return the decimal mark, if any is used."""
     marks = {mark for mark in _MARKS if pc.any(pc.match_substring(cells, mark)).as_py()}
     for mark in marks:
         # 1.234 alone could be a thousand and more; 1.23 or 0.234 could not.
@@ -100,7 +105,7 @@ def _read_plain(cells: pa.Array, decimal: str | None) -> tuple[pd.Series, set[st
 
 
 def _cast(cells: pa.Array) -> pd.Series | None:
-    """The column if every cell is written as a program would write it."""
+    """Convert the column if every cell is written as a program would write it."""
     for dtype in (pa.int64(), pa.float64(), pa.bool_()):
         try:
             cells[:100].cast(dtype)  # a cast that fails is slow, as it words an error for every cell
@@ -114,7 +119,7 @@ def _cast(cells: pa.Array) -> pd.Series | None:
 
 
 def _read(cells: pd.Series) -> _Reading | None:
-    """None if the column is text."""
+    """Try a column's cells as numbers with either decimal mark. Return None if it is text."""
     present = cells.dropna()
     probe = present.iloc[:: max(1, len(present) // 500)]
     if matches(probe, rf"[^A-Za-z:/]*\d(?:[eE][-+]?\d+)?[^A-Za-z:/]*{_UNIT}?|.*[０-９].*").mean() < 0.4:
@@ -141,14 +146,15 @@ def _read(cells: pd.Series) -> _Reading | None:
     return _Reading(cells, fits, unit)
 
 
-def _decide(table: Table, name: str, reading: _Reading, marks_seen: set[str], separator: str | None) -> str:
-    """The decimal mark, by the column's own cells, then the other columns, then the separator."""
+def _decide(table: Table, name: str, reading: _Reading, marks_seen: set[str]) -> str:
+    """Choose the decimal mark, by the column's own cells, then the other columns, then the separator."""
     if reading.evidence(".") or reading.evidence(","):
         return max(_MARKS, key=reading.evidence)
     numbers = reading.cells[reading.fits["."]]
     doubtful = numbers[numbers.str.contains("[.,]")]
     if doubtful.empty:
         return "."
+    separator = table.separator
     written = "," if "," in doubtful.iloc[0] else "."
     if marks_seen == {written} or (written == "." and separator != ";" and not marks_seen):
         return written

@@ -1,13 +1,13 @@
-"""An account of a table for someone who has not yet said what it is for."""
+"""A preview describes a table to someone who has not yet said what it is for."""
 
 import numpy as np
 import pandas as pd
 
 from backthrough.errors import InputError
 from backthrough.settings.reading import SeriesOptions
-from backthrough.tables.codes import mask_codes, split_missing
-from backthrough.tables.read import load_with_codes
-from backthrough.tables.series.prepare import prepare_table
+from backthrough.tables.codes import mask_codes
+from backthrough.tables.columns import is_text
+from backthrough.tables.series.prepare import load_for_series, prepare_table
 from backthrough.tables.series.recipe import Recipe
 from backthrough.tables.table import Data, Table
 from backthrough.tables.times.stamps import holds_dates
@@ -15,15 +15,13 @@ from backthrough.wording import counted, listed, quoted
 
 
 def understand(data: Data, options: SeriesOptions) -> tuple[Table, Recipe | None, str | None]:
-    """The table, with the recipe for its series or else what stands in the way of one.
+    """Return the table, with the recipe for its series or else what stands in the way of one.
 
     A table of texts or terms is not taken for a series unless a flag says that it is one.
     """
-    table = load_with_codes(data, options, text=[options.id] if options.id else [], expected=options.target)
-    if not (options.target or options.time or options.id or options.every) and not _could_be_series(
-        table.frame
-    ):
-        mask_codes(table, table.frame.columns, split_missing(options.missing)[0])
+    table = load_for_series(data, options)
+    if not (options.target or options.time or options.id or options.every or _could_be_series(table.frame)):
+        mask_codes(table, table.frame.columns)
         return table, None, None
     try:
         return table, prepare_table(table, options).recipe, None
@@ -32,7 +30,7 @@ def understand(data: Data, options: SeriesOptions) -> tuple[Table, Recipe | None
 
 
 def describe_columns(table: Table, recipe: Recipe | None) -> pd.DataFrame:
-    """One row of text for each column: what it holds, and what a model would do with it."""
+    """Write one row of text for each column: what it holds, and what a model would do with it."""
     frame = table.frame
     rows = [(name, *_describe(frame[name]), f"{int(frame[name].isna().sum()):,}") for name in frame.columns]
     described = pd.DataFrame(rows, columns=["Column", "Holds", "Values", "Missing"])
@@ -47,9 +45,7 @@ def _could_be_series(frame: pd.DataFrame) -> bool:
     """Measurements take many values. Labels take few, and come beside long texts."""
     columns = [frame[name].dropna() for name in frame.columns]
     numbers = [column for column in columns if column.dtype.kind in "iuf"]
-    texts = [
-        column for column in columns if isinstance(column.dtype, pd.StringDtype) and not holds_dates(column)
-    ]
+    texts = [column for column in columns if is_text(column) and not holds_dates(column)]
     if any(column.str.len().mean() > 15 and column.nunique() > len(column) / 2 for column in texts):
         return any(np.any(column % 1) for column in numbers) and any(map(holds_dates, columns))
     return bool(numbers)

@@ -1,4 +1,4 @@
-"""The one reader of users' tables."""
+"""Users' tables are all read here."""
 
 import os
 import unicodedata
@@ -13,7 +13,7 @@ import pyarrow as pa
 from backthrough.settings.reading import ReadOptions
 from backthrough.tables.codes import mask_codes, split_missing
 from backthrough.tables.columns import TEXT, as_text, is_text, map_non_ascii
-from backthrough.tables.files.decoding import decode
+from backthrough.tables.files.decoding import decode, plain_lines
 from backthrough.tables.files.opening import open_table
 from backthrough.tables.files.unpacking import read_bytes
 from backthrough.tables.lookup import match_column
@@ -57,26 +57,26 @@ def load_table(data: Data, options: ReadOptions | None = None, *, text: Iterable
     """Read a table and say how. Columns named in `text` stay text, with '' for an empty cell."""
     options = options or ReadOptions()
     table = load_with_codes(data, options, text=list(text))
-    mask_codes(table, table.frame.columns, split_missing(options.missing)[0])
+    mask_codes(table, table.frame.columns)
     return table
 
 
 def read_text(path: str | os.PathLike[str], encoding: str | None = None) -> str:
-    """A text file that is not a table, unpacked and decoded as tables are, with plain line ends."""
+    """Read a text file that is not a table, unpacked and decoded as tables are, with plain line ends."""
     file = Path(path).expanduser()
-    return decode(read_bytes(file), file.name, encoding)[0].decode()
+    return plain_lines(decode(read_bytes(file), file.name, encoding)[0], file.name).decode()
 
 
 def load_with_codes(
     data: Data, options: ReadOptions, *, text: Sequence[str] = (), expected: Sequence[str] = ()
 ) -> Table:
-    """`load_table` with -9999 and its kin still in place, for a caller that must spare some columns."""
-    table, separator = open_table(data, options, [*text, *expected])
+    """Read a table and leave -9999 and its kin in place, for a caller that must spare some columns."""
+    table = open_table(data, options, [*text, *expected])
     frame = table.frame
     verbatim = {match for name in text for match in match_column(frame.columns, name)}
     free = [name for name in frame.columns if name not in verbatim and is_text(frame[name])]
     words = split_missing(options.missing)[1]
-    convert_numbers(table, free, words, options.decimal, separator)
+    convert_numbers(table, free, words, options.decimal)
     for name in frame.columns:
         column = frame[name]
         if name in verbatim and column.dtype != object and not is_text(column):

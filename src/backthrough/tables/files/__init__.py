@@ -1,1 +1,1 @@
-"""From a file of any supported kind to its cells, header and rows of data."""
+"""A file of any supported kind becomes its cells, header and rows of data."""

@@ -1,4 +1,4 @@
-"""Which rows under the header are data, and which columns are real."""
+"""This module decides which rows under the header are data, and which columns are real."""
 
 import re
 from collections.abc import Sequence
@@ -23,7 +23,7 @@ _RARE = 0.05
 
 
 def cut_table(cells: Cells, name: str, notes: list[str], expected: Sequence[str]) -> Table:
-    """The table of text cells that lies between the header and any footer."""
+    """Cut out the table of text cells that lies between the header and any footer."""
     if not cells.extents.any():
         raise InputError(f"{name} is empty." if not cells.comments else f"{name} holds only comment lines.")
     header = find_header(cells, expected)
@@ -60,11 +60,9 @@ class _Body:
             self.notes.append(f"Skipped {counted(int(above), self.word)} above the table.")
         if header.names is None:
             self.notes.append("No row holds column names, so they are 'column 1', 'column 2' and so on.")
-        elif header.row >= 0 and (
-            units := int(np.count_nonzero(cells.extents[header.row + 1 : header.body]))
-        ):
-            text = f"Skipped {counted(units, self.word)} of units or formats under the column names."
-            self.notes.append(text)
+        elif header.row >= 0 and (under := cells.extents[header.row + 1 : header.body]).any():
+            count = counted(int(np.count_nonzero(under)), self.word)
+            self.notes.append(f"Skipped {count} of units or formats under the column names.")
 
     def drop_footer(self) -> None:
         end = len(self.rows)
@@ -133,10 +131,12 @@ class _Body:
                     columns.append(pd.array(column, dtype=TEXT))
         frame = pd.DataFrame(dict(zip(unique_names(real, self.notes), columns, strict=True)), copy=False)
         ordinals = rows - np.searchsorted(void, rows) - rows[0]
-        return Table(frame, self.name, self.notes, cells.lines[rows], self.word, ordinals)
+        return Table(
+            frame, self.name, self.notes, cells.lines[rows], self.word, ordinals, {}, cells.separator
+        )
 
     def _has_row_names(self) -> bool:
-        """Whether every row has one cell more than there are names, and the first cells count from 1."""
+        """Tell whether every row has one cell more than there are names, and the first cells count from 1."""
         if len(self.rows) < 2 or (self.cells.extents[self.rows] != len(self.names) + 1).any():
             return False
         first = self.rows[:100]

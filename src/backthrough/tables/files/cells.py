@@ -1,4 +1,4 @@
-"""Rows of text cells, of any lengths: a text file or a sheet before anything is known about it."""
+"""A text file or a sheet is first only rows of text cells, of any lengths."""
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
@@ -19,7 +19,7 @@ Batch: TypeAlias = tuple[Integers, pa.ListArray]  # rows' line numbers, and thei
 
 
 def batched(rows: Iterable[tuple[int, list[str]]]) -> Iterator[Batch]:
-    """From (line number, cells) pairs."""
+    """Gather (line number, cells) pairs into batches."""
     remaining = iter(rows)
     while batch := list(islice(remaining, _BATCH)):
         lines, lists = zip(*batch, strict=True)
@@ -28,7 +28,7 @@ def batched(rows: Iterable[tuple[int, list[str]]]) -> Iterator[Batch]:
 
 @dataclass
 class Cells:
-    """Every cell, trimmed, end to end in one Arrow array: Python strings would take far more room."""
+    """Every cell lies trimmed in one Arrow array, as Python strings would take far more room."""
 
     flat: pa.Array
     starts: Integers  # each row's first cell in `flat`
@@ -61,6 +61,6 @@ class Cells:
         return list(self.flat.slice(self.starts[index], self.widths[index]).to_pylist())
 
     def column(self, index: int, rows: Integers) -> pa.Array:
-        """One cell of each of `rows`, with '' where a row is too short to have it."""
+        """Take one cell of each of `rows`, with '' where a row is too short to have it."""
         positions = pa.array(self.starts[rows] + index, mask=self.widths[rows] <= index)
         return self.flat.take(positions).fill_null("").cast(pa.large_string())

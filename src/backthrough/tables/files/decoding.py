@@ -1,4 +1,4 @@
-"""From bytes to text."""
+"""Bytes become text."""
 
 import codecs
 import re
@@ -12,8 +12,8 @@ from backthrough.wording import quoted
 _ENCODINGS = ["utf_8", "utf_16", "cp1252"]
 
 
-def decode(content: bytes, name: str, encoding: str | None) -> tuple[bytes, str]:
-    """The text as UTF-8 with plain line ends, and the name of its encoding."""
+def decode(content: bytes, name: str, encoding: str | None) -> tuple[str, str]:
+    """Return the text, and the name of its encoding."""
     try:
         allowed = _ENCODINGS if encoding is None else [codecs.lookup(encoding).name.removesuffix("-sig")]
     except LookupError:
@@ -27,10 +27,15 @@ def decode(content: bytes, name: str, encoding: str | None) -> tuple[bytes, str]
             f"{name} is binary, or text that is not in {encoding or 'UTF-8, UTF-16 or Windows-1252'}. "
             "If it is text, name its encoding with --encoding."
         )
-    text = str(match).encode()
+    return str(match), codecs.lookup(match.encoding).name.upper()
+
+
+def plain_lines(decoded: str, name: str) -> bytes:
+    """Give the text plain line ends, in UTF-8 for Arrow."""
     # NULs pad fixed-width exports and the files of loggers that lost power; ^Z ends DOS files.
-    text = text.replace(b"\r\n", b"\n").replace(b"\r", b"\n").replace(b"\0", b"").removesuffix(b"\x1a")
+    text = decoded.encode().replace(b"\r\n", b"\n").replace(b"\r", b"\n").replace(b"\0", b"")
+    text = text.removesuffix(b"\x1a")
     check_bytes(len(text), name)
     if len(re.findall(rb"[\x01-\x08\x0e-\x1a]", text[:4096])) > len(text[:4096]) / 20:
         raise InputError(f"{name} is a binary file, not a table.")
-    return text, codecs.lookup(match.encoding).name.upper()
+    return text

@@ -1,4 +1,4 @@
-"""A text table as rows of cells."""
+"""A text table is split into rows of cells."""
 
 import csv
 import io

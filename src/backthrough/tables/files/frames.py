@@ -1,4 +1,4 @@
-"""DataFrames, and the typed files that a library turns into one: Parquet and SPSS."""
+"""DataFrames become tables, as do the typed files that a library turns into one: Parquet and SPSS."""
 
 import io
 
@@ -41,7 +41,7 @@ def read_spss(content: bytes, name: str) -> Table:
 
 
 def from_frame(frame: pd.DataFrame, name: str, notes: list[str]) -> Table:
-    """A DataFrame as a table, leaving it unchanged. An index that says something becomes columns."""
+    """Make a table of a DataFrame, leaving it unchanged. An index that says something becomes columns."""
     if frame.empty:
         raise InputError(f"There are no rows of data in {name}.")
     check_shape(*frame.shape, name)
@@ -58,7 +58,7 @@ def from_frame(frame: pd.DataFrame, name: str, notes: list[str]) -> Table:
 
 
 def _plain(column: pd.Series) -> pd.Series:
-    """One of the types that the rest knows: NumPy numbers, times, text, or lists as they came."""
+    """Convert to one of the types that the rest knows: NumPy numbers, times, text, or lists as they came."""
     if isinstance(column.dtype, pd.CategoricalDtype):
         column = column.astype(object)
     if isinstance(column.dtype, pd.PeriodDtype):

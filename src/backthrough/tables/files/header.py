@@ -1,4 +1,4 @@
-"""Finding the column names among the titles, export details and units at the top of a table.
+"""The column names are found among the titles, export details and units at the top of a table.
 
 The rows further down show which columns hold numbers or dates. The header is the row that has
 the most different words, above the first row that looks like those.
@@ -39,13 +39,15 @@ def kind_of(cell: str) -> str:
     """'number', 'date', 'word', or '' for a cell that holds nothing."""
     if cell.lower() in MISSING_WORDS:
         return ""
+    if cell.replace(".", "", 1).isdecimal():  # Most cells are plain numbers, and this test is quick.
+        return "number"
     if looks_like_date(cell) or looks_like_clock(cell):
         return "date"
     return "number" if _NUMBER.fullmatch(cell) else "word"
 
 
 def find_header(cells: Cells, expected: Sequence[str]) -> Header:
-    """`expected` holds names that the caller knows to be columns; a row that has them is the header."""
+    """Find the header. A row that has the `expected` names, which are known to be columns, is it."""
     places = np.flatnonzero(cells.extents)[:_HEAD_ROWS].tolist()
     # A wide table shows its kinds in fewer rows.
     places = places[: max(40, 20_000 // int(cells.extents[places].max()))]
@@ -103,7 +105,7 @@ def _column_kinds(row_kinds: list[list[str]]) -> list[str]:
 
 
 def _votes(row: list[str], kinds: list[str]) -> tuple[int, int]:
-    """How many of a row's cells in number and date columns are of that kind, and how many are not."""
+    """Count how many of a row's cells in number and date columns are of that kind, and how many are not."""
     agree = [own == kind for own, kind in zip(row, kinds, strict=False) if own and kind in ("number", "date")]
     return sum(agree), len(agree) - sum(agree)
 
@@ -121,14 +123,14 @@ def _first_data_row(rows: list[list[str]], votes: list[tuple[int, int]]) -> int 
 
 
 def _is_annotation(row: list[str], votes: tuple[int, int]) -> bool:
-    """Whether a row between the names and the data holds units, formats or descriptions."""
+    """Tell whether a row between the names and the data holds units, formats or descriptions."""
     filled = [cell for cell in row if cell]
     units = sum(bool(_UNIT.fullmatch(cell)) for cell in filled)
     return votes[0] == 0 and (votes[1] >= 2 or 2 * units >= len(filled))
 
 
 def _numbered_names(rows: list[list[str]]) -> bool:
-    """Whether the first row is names such as 'text, 1, 2, 3' or 'country, 2019, 2020'."""
+    """Tell whether the first row is names such as 'text, 1, 2, 3' or 'country, 2019, 2020'."""
 
     def counts_up(row: list[str]) -> bool:
         numbers = [int(cell) for cell in row if cell.isdecimal() and len(cell) < 9]
@@ -140,7 +142,7 @@ def _numbered_names(rows: list[list[str]]) -> bool:
 
 
 def _commented_names(cells: Cells, width: int, first_row: int, *, plain: bool) -> list[str] | None:
-    """Names on a '#' line just above the data, as NumPy and weather buoys write them.
+    """Find names on a '#' line just above the data, as NumPy and weather buoys write them.
 
     Above `plain` words, which could be names themselves, only a first column called '#' counts.
     """

@@ -1,4 +1,4 @@
-"""From a path or a DataFrame to a table whose cells are still as written. Content decides, not the name."""
+"""A path or a DataFrame becomes a table of cells as written. The content decides how, not the name."""
 
 import os
 import re
@@ -8,9 +8,10 @@ from pathlib import Path
 import pandas as pd
 
 from backthrough.errors import InputError
+from backthrough.settings.options import declarations
 from backthrough.settings.reading import ReadOptions
 from backthrough.tables.files.body import cut_table
-from backthrough.tables.files.decoding import decode
+from backthrough.tables.files.decoding import decode, plain_lines
 from backthrough.tables.files.delimited import split_cells
 from backthrough.tables.files.frames import from_frame, read_parquet, read_spss
 from backthrough.tables.files.records import is_json, read_json
@@ -20,33 +21,42 @@ from backthrough.tables.files.workbooks import read_sheet
 from backthrough.tables.table import Data, Table
 
 
-def open_table(data: Data, options: ReadOptions, expected: Sequence[str]) -> tuple[Table, str | None]:
-    """The table with its text cells still text, and the separator if it had one."""
+def open_table(data: Data, options: ReadOptions, expected: Sequence[str]) -> Table:
+    """Open a table and leave its text cells as text. `expected` holds names known to be columns."""
+    table = _open(data, options, expected)
+    table.record(**{name: value for name in declarations(ReadOptions) if (value := getattr(options, name))})
+    return table
+
+
+def _open(data: Data, options: ReadOptions, expected: Sequence[str]) -> Table:
     if isinstance(data, pd.DataFrame | pd.Series):
-        return from_frame(pd.DataFrame(data), "the DataFrame", []), None
+        return from_frame(pd.DataFrame(data), "the DataFrame", [])
     if not isinstance(data, str | os.PathLike):
         raise InputError(f"The data must be a file's path or a DataFrame, not {type(data).__name__}.")
     path = Path(data).expanduser()
-    name, notes = path.name, list[str]()
-    content = read_bytes(path)
+    name, content = path.name, read_bytes(path)
     if not content:
         raise InputError(f"{name} is empty.")
     if content.startswith(b"PAR1\x15"):
-        return read_parquet(content, name), None
+        return read_parquet(content, name)
     if content.startswith((b"$FL2", b"$FL3")):
-        return read_spss(content, name), None
+        return read_spss(content, name)
     if content.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
-        return cut_table(read_sheet(content, name, options.sheet, notes), name, notes, expected), None
+        return read_sheet(content, name, options.sheet, expected)
 
-    content, encoding = decode(content, name, options.encoding)
+    text, encoding = decode(content, name, options.encoding)
+    content = plain_lines(text, name)
+    del text  # A large file is held only once.
     if is_json(content):
-        return read_json(content, name, [f"Read as JSON in {encoding}."]), None
-    if re.match(rb"(?i)\s*<(!doctype|html|\?xml)", content):
+        table = read_json(content, name, [f"Read as JSON in {encoding}."])
+    elif re.match(rb"(?i)\s*<(!doctype|html|\?xml)", content):
         raise InputError(f"{name} is a web page or XML, not a table. A failed download often leaves one.")
-    cells = split_cells(content, name, notes, expected)
-    del content
-    layout = (
-        f"separated by {SEPARATORS[cells.separator]}" if cells.separator in SEPARATORS else "in one column"
-    )
-    notes.insert(0, f"Read as {encoding} text, {layout}.")
-    return cut_table(cells, name, notes, expected), cells.separator
+    else:
+        notes: list[str] = []
+        cells = split_cells(content, name, notes, expected)
+        del content
+        marks = SEPARATORS.get(cells.separator or "")
+        notes.insert(0, f"Read as {encoding} text, {f'separated by {marks}' if marks else 'in one column'}.")
+        table = cut_table(cells, name, notes, expected)
+    table.record(encoding=encoding)
+    return table

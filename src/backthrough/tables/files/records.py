@@ -1,4 +1,4 @@
-"""JSON Lines, or a JSON list of records, as a table."""
+"""JSON Lines, or a JSON list of records, become a table."""
 
 import io
 import json
@@ -26,7 +26,7 @@ def is_json(text: bytes) -> bool:
 
 
 def read_json(text: bytes, name: str, notes: list[str]) -> Table:
-    """One record a line, or one list of records. Nested fields become 'outer.inner'."""
+    """Read one record a line, or one list of records. Nested fields become 'outer.inner'."""
     check_shape(text.count(b"\n"), 1, name)
     records = _records(text, name)
     frames, places = [], []

@@ -1,4 +1,4 @@
-"""What separates the cells of a text table."""
+"""A sample of lines shows what separates the cells of a text table."""
 
 import csv
 import re
@@ -19,7 +19,7 @@ _SAMPLE_ROWS = 400
 
 
 def find_separator(body: bytes, expected: Sequence[str]) -> str:
-    """One of `SEPARATORS`, or `ONE_COLUMN`. `expected` holds names that are known to be columns."""
+    """Choose one of `SEPARATORS`, or `ONE_COLUMN`. `expected` holds names that are known to be columns."""
     sample = body[:_SAMPLE_BYTES].decode(errors="ignore").split("\n")
     if len(body) > _SAMPLE_BYTES:
         sample = sample[:-1] or sample  # the last line is cut short
@@ -40,14 +40,14 @@ def find_separator(body: bytes, expected: Sequence[str]) -> str:
 
 
 def _splits(lines: list[str], mark: str) -> bool:
-    """Whether it splits the first row and another, or most of those that lie under any titles."""
+    """Tell whether `mark` splits the first row and another, or most of those under any titles."""
     split = [len(row) > 1 for row in csv_rows(lines, mark)]
     lower = split[len(split) // 2 :]
     return sum(split) >= min(2, len(split)) and (split[0] or sum(lower) >= 0.75 * len(lower))
 
 
 def _has_decimal_commas(lines: list[str], candidates: list[str]) -> bool:
-    """Whether, between some other separator, every comma in the lower rows is inside a number."""
+    """Tell whether, between some other separator, every comma in the lower rows is inside a number."""
     lower = lines[len(lines) // 2 :]
     marks = [mark for mark in candidates if mark != ","]
     if not marks and "," not in lines[0] and len(lines[0].split()) == len(lower[0].split()) > 1:
@@ -64,7 +64,7 @@ def _is_spaced(lines: list[str]) -> bool:
 
 
 def _is_lone_column(lines: list[str], expected: Sequence[str]) -> bool:
-    """Whether one name heads cells that have unquoted commas: texts, terms or decimals."""
+    """Tell whether one name heads cells that have unquoted commas: texts, terms or decimals."""
     head, *rest = map(str.strip, lines)
     if not re.search("[,;|\t]", head) and all(re.fullmatch(r"[-+]?[\d.]+(,\d+)?", line) for line in rest):
         return True

@@ -1,4 +1,4 @@
-"""From a path to the bytes of one table, unpacked."""
+"""A path gives the bytes of one table, unpacked."""
 
 import bz2
 import gzip
@@ -25,7 +25,7 @@ _BLOCK = 2**24
 
 
 def read_bytes(path: Path) -> bytes:
-    """The file's content, out of its gzip, bzip2, xz or zip wrapper."""
+    """Read the file's content, out of its gzip, bzip2, xz or zip wrapper."""
     try:
         if path.is_dir():
             raise InputError(f"{path} is a folder. Name a file in it.")

@@ -1,21 +1,24 @@
-"""One sheet of a workbook as rows of cells."""
+"""One sheet of a workbook becomes a table."""
 
 import io
 import re
 import zipfile
+from collections.abc import Sequence
 
 from python_calamine import CalamineError, CalamineWorkbook
 
 from backthrough.errors import InputError
 from backthrough.tables.columns import as_text
+from backthrough.tables.files.body import cut_table
 from backthrough.tables.files.cells import Cells, batched
 from backthrough.tables.limits import check_shape
 from backthrough.tables.lookup import match_column
+from backthrough.tables.table import Table
 from backthrough.wording import listed, quoted
 
 
-def read_sheet(content: bytes, name: str, sheet: str | None, notes: list[str]) -> Cells:
-    """The named sheet of a workbook, or else its largest."""
+def read_sheet(content: bytes, name: str, sheet: str | None, expected: Sequence[str]) -> Table:
+    """Read the named sheet of a workbook, or else its largest."""
     try:
         _check_dimensions(content, name)
         book = CalamineWorkbook.from_filelike(io.BytesIO(content))
@@ -27,11 +30,13 @@ def read_sheet(content: bytes, name: str, sheet: str | None, notes: list[str]) -
     except (CalamineError, zipfile.BadZipFile) as error:
         raise InputError(f"{name} cannot be read as a workbook ({error}).") from None
     check_shape(chosen.height, chosen.width, name)
-    notes.append(f"Read sheet {quoted(chosen.name)} of the workbook.")
+    notes = [f"Read sheet {quoted(chosen.name)} of the workbook."]
     if others := [quoted(title) for title in titles if title != chosen.name]:
         notes.append(f"That is the largest sheet; --sheet picks {listed(others)} instead.")
     rows = ([_sheet_text(cell) for cell in row] for row in chosen.to_python(skip_empty_area=False))
-    return Cells.gather(batched(enumerate(rows, 1)), name)
+    table = cut_table(Cells.gather(batched(enumerate(rows, 1)), name), name, notes, expected)
+    table.record(sheet=chosen.name)
+    return table
 
 
 def _sheet_text(value: object) -> str:

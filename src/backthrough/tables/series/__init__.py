@@ -1,1 +1,1 @@
-"""From a table with times to regular numeric series."""
+"""A table with times becomes regular numeric series."""

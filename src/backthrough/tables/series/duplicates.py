@@ -1,4 +1,4 @@
-"""Rows that share a time: copies, events, or several series in one file."""
+"""Rows that share a time are copies, events, or several series in one file."""
 
 from collections.abc import Sequence
 
@@ -10,7 +10,7 @@ from backthrough.tables.notes import Repair
 from backthrough.tables.table import Table
 from backthrough.tables.times.spacing import OFF_GRID
 from backthrough.tables.times.timeline import Timeline
-from backthrough.wording import counted, quoted
+from backthrough.wording import quoted
 
 EVENTS = 0.2  # the share of rows with a repeated time from which they are events, not readings
 
@@ -26,8 +26,7 @@ def drop_copies(table: Table, line: Timeline, *, totalled: bool) -> Timeline:
     copies &= repeats
     if not copies.any() or (totalled and (repeats & ~copies).mean() > EVENTS):
         return line
-    count, first = int(copies.sum()), table.where(int(line.rows[copies].min()))
-    table.notes.append(f"Dropped {counted(count, 'duplicate row')}, first at {first}.")
+    table.note_rows(np.sort(line.rows[copies]), "Dropped {}", "duplicate row")
     return line.select(~copies)
 
 
@@ -40,7 +39,7 @@ def many_repeats(line: Timeline) -> bool:
 
 
 def guess_id(table: Table, line: Timeline, spare: Sequence[str]) -> str | None:
-    """The column with the fewest values that tells apart the rows that share a time."""
+    """Find the column with the fewest values that tells apart the rows that share a time."""
     times = np.cumsum(~line.repeats())
     options = {}
     for name in _hashable(table):
@@ -72,8 +71,5 @@ def repeats_refusal(
 
 
 def note_averaged(table: Table, line: Timeline, repeats: np.ndarray) -> None:
-    count, first = int(repeats.sum()), table.where(int(line.rows[repeats].min()))
-    text = (
-        f"Averaged {counted(count, 'row')} with another of the same time but other values, first at {first}."
-    )
-    table.notes.append(Repair(text))
+    sentence = "Averaged {} with another of the same time but other values"
+    table.note_rows(np.sort(line.rows[repeats]), sentence, kind=Repair)

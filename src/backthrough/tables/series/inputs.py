@@ -1,4 +1,4 @@
-"""Which columns become inputs, and how they are encoded."""
+"""The training rows decide which columns become inputs, and how they are encoded."""
 
 import re
 from collections.abc import Sequence
@@ -11,7 +11,6 @@ from backthrough.errors import InputError
 from backthrough.tables.columns import Integers, mostly
 from backthrough.tables.lookup import fold
 from backthrough.tables.numbers import first_word
-from backthrough.tables.series.gaps import age_of, series_firsts
 from backthrough.tables.series.placement import Placement
 from backthrough.tables.series.recipe import Source
 from backthrough.tables.table import Table
@@ -36,25 +35,19 @@ def require_numbers(table: Table, name: str, what: str) -> None:
 
 
 def judge_columns(
-    table: Table,
-    wanted: Sequence[Source],
-    named: set[str],
-    placement: Placement,
-    training: np.ndarray,
-    limit: int,
+    table: Table, wanted: Sequence[Source], named: set[str], placement: Placement, training: np.ndarray
 ) -> list[Source]:
     """Encode or set aside each input, looking only at the `training` slots. `named` ones are kept."""
     rows = placement.line.rows[training[placement.slots]]
     keys = placement.line.keys[training[placement.slots]]
-    firsts = series_firsts(placement)
+    limit = placement.grid.fill_limit
     kept: list[Source] = []
     aside: dict[str, list[str]] = {}
     scored = training  # where the first target is observed, so a gap in an input would cost windows
     for source in wanted:
         column, reason = table.frame[source.name].iloc[rows], None
         if column.dtype.kind in "iufb":
-            placed = placement.put(table.frame[source.name].to_numpy(np.float64))
-            age = age_of(placed, firsts)
+            age = placement.ages(placement.put(table.frame[source.name].to_numpy(np.float64)))
             if source.role == "target":
                 scored = scored if kept or not (age[training] == 0).any() else training & (age == 0)
             else:
@@ -103,7 +96,7 @@ def _useless(column: pd.Series, keys: Integers, grid: Grid, *, sparse: bool) -> 
 
 
 def _levels(column: pd.Series, *, flagged: bool) -> tuple[tuple[str, ...], str | None]:
-    """The values worth a 0/1 column each, or why there are none. A blank counts as a value."""
+    """Find the values worth a 0/1 column each, or why there are none. A blank counts as a value."""
     counts = column.fillna("").value_counts()
     if flagged and len(counts) > 1 and _FLAG_NAME.search(fold(str(column.name))):
         return (), "quality flags"

@@ -1,4 +1,4 @@
-"""Laying the rows of a table on a grid."""
+"""The rows of a table are laid on a grid."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -22,7 +22,7 @@ _SPARSE = 50  # steps of the grid for each row of the file
 
 @dataclass
 class Placement:
-    """Where each row goes on the grid, all series end to end."""
+    """A placement says where each row goes on the grid, with all series end to end."""
 
     line: Timeline
     grid: Grid
@@ -48,7 +48,7 @@ class Placement:
         return int(self.bounds[-1])
 
     def put(self, column: Floats, *, summed: bool = False, known: bool = False) -> Floats:
-        """A table's column on the grid: the mean or the total of the rows in each slot, else NaN."""
+        """Put a column on the grid: each slot gets the mean or the total of its rows, or else NaN."""
         values, slots = column[self.line.rows], self.slots
         if self.readings is not None:
             values = _combine(values, self.readings, int(self.readings[-1]) + 1)
@@ -62,12 +62,18 @@ class Placement:
             placed[self.unfinished] = np.nan
         return placed
 
+    def ages(self, placed: Floats) -> Integers:
+        """Count the steps since the series' last value: 0 where there is one, -1 before the first."""
+        steps = np.arange(self.size)
+        latest = np.maximum.accumulate(np.where(np.isnan(placed), -1, steps))
+        return np.where(latest >= np.repeat(self.bounds[:-1], np.diff(self.bounds)), steps - latest, -1)
+
     def outlines(self) -> list[Series]:
-        """The series without any columns, for their times."""
+        """Make the series without any columns, for their times."""
         return self.series(None, np.empty((self.size, 0)), np.empty((self.size, 0), bool))
 
     def series(self, ids: Sequence[str] | None, values: Floats, filled: np.ndarray) -> list[Series]:
-        """Views of (size, C) arrays, one for each series."""
+        """Cut (size, C) arrays into a view for each series."""
         line = self.line
         offsets = None
         if line.offsets is not None:
@@ -89,20 +95,18 @@ class Placement:
 
 
 def place(table: Table, line: Timeline, grid: Grid) -> Placement:
-    """Rows that are regular already."""
+    """Place rows that are regular already."""
     line = clock_for(line, grid)
     coordinates, near = snap(line, grid)
-    if count := int((~near).sum()):
-        first = table.where(int(line.rows[near.argmin()]))
-        if count > max(1, OFF_GRID * len(near)):
-            raise InputError(f"{counted(count, 'row')} of {table.name}, first at {first}, are not {grid}.")
-        table.notes.append(f"Dropped {counted(count, 'row')} between the steps, first at {first}.")
+    if len(between := line.rows[~near]) > max(1, OFF_GRID * len(near)):
+        count, first = counted(len(between), "row"), table.where(int(between[0]))
+        raise InputError(f"{count} of {table.name}, first at {first}, are not {grid}.")
+    table.note_rows(between, "Dropped {} between the steps")
     moved = int(np.count_nonzero(near & (np.abs(coordinates - line.at) > grid.step / 1000)))
     if moved and grid.unit in ("time", "number"):
         table.notes.append(f"Moved {counted(moved, 'time')} to the nearest step.")
     placement = Placement.of(table, line.select(near), grid, coordinates[near])
-    if (repeats := np.diff(placement.slots, prepend=-1) == 0).any():
-        note_averaged(table, placement.line, repeats)
+    note_averaged(table, placement.line, np.diff(placement.slots, prepend=-1) == 0)
     return placement
 
 
@@ -118,7 +122,7 @@ def _check_size(table: Table, line: Timeline, grid: Grid, size: int) -> None:
 
 
 def _combine(values: Floats, groups: Integers, size: int) -> Floats:
-    """The mean of each group's values, NaN where it has none."""
+    """Take the mean of each group's values, NaN where it has none."""
     present = ~np.isnan(values)
     counts = np.bincount(groups[present], minlength=size)
     return np.bincount(groups[present], values[present], size) / np.where(counts, counts, np.nan)

@@ -1,4 +1,4 @@
-"""From a table to regular numeric series, and the recipe for doing so again."""
+"""A table becomes regular numeric series, with the recipe for doing so again."""
 
 from dataclasses import replace
 
@@ -6,21 +6,20 @@ import numpy as np
 
 from backthrough.errors import InputError
 from backthrough.settings.reading import SeriesOptions
-from backthrough.tables.codes import mask_codes, split_missing
+from backthrough.tables.codes import mask_codes
 from backthrough.tables.lookup import find_columns
 from backthrough.tables.read import load_with_codes
 from backthrough.tables.series.duplicates import drop_copies, guess_id, many_repeats, repeats_refusal
-from backthrough.tables.series.gaps import fill_limit
 from backthrough.tables.series.inputs import judge_columns, require_numbers
 from backthrough.tables.series.placement import Placement, note_grid, place
 from backthrough.tables.series.recipe import Recipe, Source
 from backthrough.tables.series.regular import SeriesData
 from backthrough.tables.series.resampling import grid_for_every, resample
 from backthrough.tables.series.rows import series_keys, trim
-from backthrough.tables.series.values import build_values
+from backthrough.tables.series.values import build_series
 from backthrough.tables.table import Data, Table
 from backthrough.tables.times.parts import TimeParts, find_time, name_time
-from backthrough.tables.times.reading import read_timeline
+from backthrough.tables.times.reading import TimeReading, read_timeline
 from backthrough.tables.times.spacing import infer_grid, suggest_every
 from backthrough.tables.times.timeline import Timeline
 from backthrough.wording import quoted
@@ -32,12 +31,16 @@ def prepare_series(data: Data, options: SeriesOptions, *, train_until: float | s
     Columns are judged on the rows before `train_until`, a share of each series or a date, so that
     later values cannot change which inputs a model has.
     """
-    table = load_with_codes(data, options, text=[options.id] if options.id else [], expected=options.target)
-    return prepare_table(table, options, train_until=train_until)
+    return prepare_table(load_for_series(data, options), options, train_until=train_until)
+
+
+def load_for_series(data: Data, options: SeriesOptions) -> Table:
+    """Read the table with its ids as text. Codes such as -9999 stay until the time is known."""
+    return load_with_codes(data, options, text=[options.id] if options.id else [], expected=options.target)
 
 
 def prepare_table(table: Table, options: SeriesOptions, *, train_until: float | str = 0.7) -> SeriesData:
-    """`prepare_series` on a table from `load_with_codes`. Without a target, it finds --id by itself."""
+    """Make series of a table from `load_for_series`. Without a target, this finds --id by itself."""
     names = table.frame.columns
     targets = find_columns(names, options.target, "--target")
     key = table.column(options.id, "--id") if options.id else None
@@ -49,7 +52,7 @@ def prepare_table(table: Table, options: SeriesOptions, *, train_until: float | 
     wanted, named = _wanted_columns(table, options, targets, key, parts)
 
     notes_so_far = len(table.notes)
-    line = read_timeline(table, parts, keys, dates=options.dates, timezone=options.timezone)
+    line = read_timeline(table, [TimeReading(parts, options.dates, options.timezone)], keys)
     totalled = any(source.summed for source in wanted)
     line = drop_copies(table, line, totalled=totalled)
     if many_repeats(line):
@@ -61,7 +64,8 @@ def prepare_table(table: Table, options: SeriesOptions, *, train_until: float | 
         if not (options.every and (found is None or totalled)):
             raise repeats_refusal(table, line, found, key)
 
-    codes = mask_codes(table, [source.name for source in wanted], split_missing(options.missing)[0])
+    codes = mask_codes(table, [source.name for source in wanted])
+    wanted = [replace(source, codes=codes.get(source.name, ())) for source in wanted]
     line, has_target = trim(table, line, targets, ids, keep_future=bool(options.known))
     own = infer_grid(line)
     grid = grid_for_every(line, options.every, own) if options.every else own
@@ -71,7 +75,6 @@ def prepare_table(table: Table, options: SeriesOptions, *, train_until: float | 
     placement = resample(table, line, grid, own, has_target) if resampled else place(table, line, grid)
     note_grid(table, placement, ids, wanted, resampled)
 
-    wanted = [replace(source, codes=codes.get(source.name, ())) for source in wanted]
     training = _training_slots(placement, has_target, train_until)
     recipe = Recipe(
         grid=grid,
@@ -82,18 +85,16 @@ def prepare_table(table: Table, options: SeriesOptions, *, train_until: float | 
         timezone=options.timezone,
         id=key,
         missing=options.missing,
-        fill_limit=fill_limit(grid),
-        sources=tuple(judge_columns(table, wanted, named, placement, training, fill_limit(grid))),
+        fill_limit=grid.fill_limit,
+        sources=tuple(judge_columns(table, wanted, named, placement, training)),
     )
-    return SeriesData(
-        table.name, placement.series(ids, *build_values(table, recipe, placement)), recipe, table.notes
-    )
+    return build_series(table, recipe, placement, ids)
 
 
 def _wanted_columns(
     table: Table, options: SeriesOptions, targets: list[str], key: str | None, parts: TimeParts
 ) -> tuple[list[Source], set[str]]:
-    """The columns that might be used, in their final order, and those that the user named."""
+    """List the columns that might be used, in their final order, and those that the user named."""
     names = table.frame.columns
     known = find_columns(names, options.known, "--known")
     summed = find_columns(names, options.sum, "--sum")
@@ -118,7 +119,7 @@ def _wanted_columns(
 
 
 def _training_slots(placement: Placement, has_target: np.ndarray, until: float | str) -> np.ndarray:
-    """The slots before a date, or before a share of the target's values, in each series and overall."""
+    """Mark the slots before a date, or before a share of the target's values, in each series and overall."""
     slots, lengths = np.arange(placement.size), np.diff(placement.bounds)
     firsts = placement.bounds[:-1]
     if isinstance(until, str):

@@ -8,7 +8,7 @@ from backthrough.tables.times.grid import Grid
 
 @dataclass(frozen=True)
 class Source:
-    """One column of the file, and how it becomes columns of `Series.values`."""
+    """A source is one column of the file, and says how it becomes columns of `Series.values`."""
 
     name: str
     role: Literal["target", "input", "known"]
@@ -26,7 +26,7 @@ class Source:
 
 @dataclass(frozen=True, kw_only=True)
 class Recipe:
-    """Everything needed to prepare another file exactly as the training file was."""
+    """A recipe holds everything needed to prepare another file exactly as the training file was."""
 
     grid: Grid
     resampled: bool
@@ -53,21 +53,12 @@ class Recipe:
 
     @property
     def columns(self) -> tuple[str, ...]:
-        """Names of the columns of `Series.values`: targets, past inputs, then known inputs."""
+        """Name the columns of `Series.values`: targets, past inputs, then known inputs."""
         return self.targets + self.inputs + self.known
 
     def to_dict(self) -> dict[str, Any]:
-        """Plain values, ready for JSON."""
+        """Return plain values, ready for JSON."""
         return asdict(self)
-
-    @classmethod
-    def from_dict(cls, saved: dict[str, Any]) -> "Recipe":
-        sources = tuple(Source(**_with_tuples(source)) for source in saved["sources"])
-        return cls(**_with_tuples(saved | {"grid": Grid(**saved["grid"]), "sources": sources}))
 
     def _columns(self, role: str) -> tuple[str, ...]:
         return tuple(name for source in self.sources if source.role == role for name in source.columns)
-
-
-def _with_tuples(fields: dict[str, Any]) -> dict[str, Any]:
-    return {key: tuple(value) if isinstance(value, list) else value for key, value in fields.items()}

@@ -1,4 +1,4 @@
-"""Regular numeric series: what a table becomes before windows are cut from it."""
+"""Windows are cut from these regular numeric series."""
 
 from dataclasses import dataclass, replace
 from datetime import timedelta, timezone
@@ -8,6 +8,7 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from backthrough.errors import InputError
+from backthrough.settings.reading import ReadOptions
 from backthrough.tables.columns import Integers
 from backthrough.tables.series.recipe import Recipe
 from backthrough.tables.times.grid import Grid
@@ -15,7 +16,7 @@ from backthrough.tables.times.grid import Grid
 
 @dataclass(frozen=True)
 class Series:
-    """One series with a row for every step of the grid, from its first time to its last.
+    """A series has a row for every step of the grid, from its first time to its last.
 
     `values` is (T, C) in the data's units. NaN marks what is missing and was not filled: no window
     may hold one. `filled` marks values carried forward over a short gap: they may be inputs, but
@@ -36,12 +37,12 @@ class Series:
 
     @property
     def observed(self) -> NDArray[np.bool_]:
-        """(T, C): true where the value is the file's own."""
+        """Mark the values that are the file's own, as (T, C)."""
         return ~(self.filled | np.isnan(self.values))
 
     @property
     def times(self) -> pd.Index:
-        """Each row's time or number, to show. A file with UTC offsets gets its latest offset."""
+        """Give each row's time or number, to show. A file with UTC offsets gets its latest offset."""
         if not self.zoned:
             return self._labels() if self.zone is None else self._in_zone(self.zone).tz_localize(None)
         latest = 0 if self.offsets is None else int(self.offsets[-1])
@@ -49,7 +50,7 @@ class Series:
 
     @property
     def clock(self) -> pd.DatetimeIndex | None:
-        """Each row's local wall-clock time, for calendar inputs. None without calendar times."""
+        """Give each row's local wall-clock time, for calendar inputs, or None without calendar times."""
         if not self.grid.dated:
             return None
         if self.zone is not None:
@@ -57,7 +58,7 @@ class Series:
         return pd.DatetimeIndex(self._labels(0 if self.offsets is None else self.offsets))
 
     def row_at(self, when: str | float, flag: str = "") -> int:
-        """The first row at or after a date (or a number, for numbered rows); T if there is none."""
+        """Find the first row at or after a date (or a number, for numbered rows); T if there is none."""
         clock = self.clock
         try:
             if clock is None:
@@ -72,7 +73,7 @@ class Series:
         return int(later[0]) if len(later) else len(self)
 
     def extended(self, steps: int) -> "Series":
-        """The series with `steps` more rows, all missing, so that the future has times."""
+        """Return the series with `steps` more rows, all missing, so that the future has times."""
         rows = (0, steps), (0, 0)
         return replace(
             self,
@@ -90,9 +91,10 @@ class Series:
 
 @dataclass(frozen=True)
 class SeriesData:
-    """All the series of one table. Their columns are `recipe.columns`."""
+    """These are all the series of one table. Their columns are `recipe.columns`."""
 
     name: str
     series: list[Series]
     recipe: Recipe
     notes: list[str]
+    choices: ReadOptions  # These options would read the file alike without a guess.

@@ -1,4 +1,4 @@
-"""Rows gathered into longer steps, each of which sees only its past."""
+"""Rows are gathered into longer steps, each of which sees only its past."""
 
 from dataclasses import replace
 
@@ -17,7 +17,7 @@ from backthrough.tables.times.timeline import Timeline
 
 
 def grid_for_every(line: Timeline, every: str, own: Grid | None) -> Grid:
-    """The grid that --every asks for. A bare number is steps of the file's own grid."""
+    """Make the grid that --every asks for. A bare number is steps of the file's own grid."""
     terms = parse_duration(every, "--every", monthly=own is not None and own.unit == "months")
     units = {unit for _, unit in terms}
     if units == {""} and own is None and line.kind == "number":
@@ -43,7 +43,7 @@ def grid_for_every(line: Timeline, every: str, own: Grid | None) -> Grid:
 
 
 def resample(table: Table, line: Timeline, grid: Grid, own: Grid | None, has_target: np.ndarray) -> Placement:
-    """Rows gathered into longer steps. `own` is their own grid, and `has_target` marks the table's rows."""
+    """Gather rows into longer steps. `own` is their own grid, and `has_target` marks the table's rows."""
     repeats, shifts = line.repeats(), None
     if line.offsets is not None and (grid.unit != "time" or grid.step > HOUR):
         # Days are the wall clock's. The rows stay in their true order, also through a repeated hour.
@@ -78,7 +78,7 @@ def resample(table: Table, line: Timeline, grid: Grid, own: Grid | None, has_tar
 
 
 def _bin_ends(line: Timeline, grid: Grid, at: Integers) -> Integers:
-    """The end of the interval (t - step, t] that each time falls in, so that no row sees a later one."""
+    """Find the end of each time's interval (t - step, t], so that no row sees a later one."""
     if grid.unit == "business days":
         return snap(replace(line, at=at), grid)[0]
     if grid.unit == "months":  # labelled by the last day, so that day's small hours belong to the next

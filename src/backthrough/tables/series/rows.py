@@ -1,4 +1,4 @@
-"""Which series each row belongs to, and where each series starts and ends."""
+"""Each row is given to its series, and each series is cut to where it has a target."""
 
 import re
 from collections.abc import Sequence
@@ -14,7 +14,7 @@ from backthrough.wording import counted, listed, quoted
 
 
 def series_keys(table: Table, key: str | None) -> tuple[Integers, list[str] | None]:
-    """Each row's series (-1 for none), and their names in natural order: H2 before H10."""
+    """Number each row's series (-1 for none), and name them in natural order: H2 before H10."""
     if key is None:
         return np.zeros(len(table.frame), np.int64), None
     column = table.frame[key].astype(TEXT).fillna("")
@@ -26,9 +26,7 @@ def series_keys(table: Table, key: str | None) -> tuple[Integers, list[str] | No
     keys = pd.Index(ids, dtype=TEXT).get_indexer(pd.Index(column)).astype(np.int64)
     if not ids:
         raise InputError(f"Column {quoted(key)} (--id) is empty.")
-    if count := int((keys < 0).sum()):
-        first = table.where(int(keys.argmin()))
-        table.notes.append(f"Dropped {counted(count, 'row')} with no {quoted(key)}, first at {first}.")
+    table.note_rows(np.flatnonzero(keys < 0), f"Dropped {{}} with no {quoted(key)}")
     return keys, ids
 
 

@@ -1,4 +1,4 @@
-"""The chosen columns as one array on the grid, with short gaps filled from the past."""
+"""The chosen columns become one array on the grid, with short gaps filled from the past."""
 
 from collections.abc import Iterator
 
@@ -8,27 +8,27 @@ import pandas as pd
 from backthrough.tables.columns import Floats
 from backthrough.tables.limits import check_shape
 from backthrough.tables.notes import by_column
-from backthrough.tables.series.gaps import age_of, series_firsts
 from backthrough.tables.series.inputs import level_of
 from backthrough.tables.series.placement import Placement
 from backthrough.tables.series.recipe import Recipe, Source
+from backthrough.tables.series.regular import SeriesData
 from backthrough.tables.table import Table
 from backthrough.wording import counted
 
 
-def build_values(table: Table, recipe: Recipe, placement: Placement) -> tuple[Floats, np.ndarray]:
-    """The (steps, C) values of all series end to end, and which of them were filled."""
+def build_series(table: Table, recipe: Recipe, placement: Placement, ids: list[str] | None) -> SeriesData:
+    """Put the recipe's columns on the grid, and fill their short gaps."""
     check_shape(placement.size, len(recipe.columns), f"The time grid of {table.name}")
     values = np.empty((placement.size, len(recipe.columns)))
     filled = np.zeros(values.shape, bool)
-    steps, firsts = np.arange(placement.size), series_firsts(placement)
+    steps = np.arange(placement.size)
     counts: dict[str, dict[str, int]] = {"short": {}, "held": {}, "left": {}}
     past = np.ones(placement.size, bool)
     position = 0
     for source in recipe.sources:
         for column in _encode(table, source):
             placed = placement.put(column, summed=source.summed, known=source.role == "known")
-            age = age_of(placed, firsts)
+            age = placement.ages(placed)
             if position == 0 and recipe.known:  # rows that only hold the future are not gaps
                 past = steps <= np.repeat(
                     np.maximum.reduceat(steps - age, placement.bounds[:-1]), np.diff(placement.bounds)
@@ -44,7 +44,7 @@ def build_values(table: Table, recipe: Recipe, placement: Placement) -> tuple[Fl
                 if count := int(np.count_nonzero(marks if source.role == "known" else marks & past)):
                     counts[kind][source.name] = count
     _note_filling(table, recipe, counts)
-    return values, filled
+    return SeriesData(table.name, placement.series(ids, values, filled), recipe, table.notes, table.choices)
 
 
 def _encode(table: Table, source: Source) -> Iterator[Floats]:

@@ -1,1 +1,1 @@
-"""Finding and reading the time of each row, and the grid that the times lie on."""
+"""This package finds and reads the time of each row, and the grid that the times lie on."""

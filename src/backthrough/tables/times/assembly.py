@@ -1,4 +1,4 @@
-"""One time for each row, from the columns that hold its parts."""
+"""Each row's time is put together from the columns that hold its parts."""
 
 import numpy as np
 import pandas as pd
@@ -7,7 +7,14 @@ import pyarrow.compute as pc
 
 from backthrough.tables.columns import Integers, as_arrow, mostly
 from backthrough.tables.table import Table
-from backthrough.tables.times.coordinates import NO_TIME, added, each_distinct, scaled
+from backthrough.tables.times.coordinates import (
+    NO_TIME,
+    added,
+    calendar_days,
+    each_distinct,
+    full_year,
+    scaled,
+)
 from backthrough.tables.times.durations import DAY, HOUR, MINUTE, SECOND
 from backthrough.tables.times.parts import TimeParts
 from backthrough.tables.times.stamps import Stamps, read_offsets, read_stamps
@@ -39,7 +46,7 @@ def assemble(table: Table, parts: TimeParts, dates: str | None, usual_order: str
         numbers = {
             part: numbers_of(table, name) for part, name in column.items() if part not in ("clock", "zone")
         }
-        stamps = Stamps(added(_calendar_days(numbers), within_day))
+        stamps = Stamps(added(_days_from_parts(numbers), within_day))
     else:
         # A clock alone: the day moves on whenever it passes midnight.
         known = pd.Series(within_day).where(within_day != NO_TIME).ffill()
@@ -67,15 +74,7 @@ def _within_day(part: str, values: np.ndarray) -> Integers:
     return scaled(np.where((values >= 0) & (values * length <= DAY + HOUR), values, np.nan), length)
 
 
-def _calendar_days(numbers: dict[str, np.ndarray]) -> Integers:
-    year = numbers["year"]
-    year = np.where(year < 100, year + np.where(year >= 69, 1900, 2000), year)
+def _days_from_parts(numbers: dict[str, np.ndarray]) -> Integers:
     month = numbers.get("month", 3 * numbers.get("quarter", 1) - 2)
-    # pandas 2 knows only the years 1678 to 2261, but the calendar repeats every 400 years.
-    cycles = np.where((year >= 1000) & (year < 1e4), (year - 1800) // 400, np.nan)
-    fields = pd.DataFrame({"year": year - 400 * cycles, "month": month, "day": numbers.get("day", 1)})
-    days = pd.to_datetime(fields.where(fields.abs() < 1e4), errors="coerce")
-    if "day of year" in numbers:
-        days += pd.to_timedelta(np.clip(numbers["day of year"], 0, 367) - 1, "D")
-    within_cycle = np.asarray(days.where(days.dt.year == fields["year"]), "M8[us]").view(np.int64)
-    return added(within_cycle, scaled(cycles, 146_097 * DAY))
+    later = np.clip(numbers.get("day of year", 1), 0, 367) - 1
+    return calendar_days(full_year(numbers["year"]), month, numbers.get("day", 1), later)

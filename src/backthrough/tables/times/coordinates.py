@@ -1,11 +1,14 @@
-"""Arrays of microseconds since 1970, in which a time may be missing."""
+"""Times are arrays of microseconds since 1970, in which one may be missing."""
 
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
+import pandas as pd
 import pyarrow as pa
 
 from backthrough.tables.columns import Integers
+from backthrough.tables.times.durations import DAY, SECOND
 
 NO_TIME = np.iinfo(np.int64).min  # NumPy's NaT
 
@@ -17,6 +20,31 @@ def added(first: Integers, second: Integers) -> Integers:
 def scaled(values: np.ndarray, factor: float) -> Integers:
     usable = np.abs(values * factor) < 2e18
     return np.where(usable, np.round(np.where(usable, values, 0) * factor).astype(np.int64), NO_TIME)
+
+
+def full_year(year: Any) -> Any:
+    """Put two-digit years in 1969 to 2068, as strptime does."""
+    return year + (year < 100) * (1900 + 100 * (year < 69))
+
+
+def calendar_days(year: np.ndarray, month: Any, day: Any, later: Any = 0) -> Integers:
+    """Find the start of each date, or of the day that is `later` days on within its year."""
+    # pandas 2 knows only the years 1678 to 2261, but the calendar repeats every 400 years.
+    cycles = np.where((year >= 1) & (year < 1e4), (year - 1800) // 400, np.nan)
+    year = year - 400 * cycles
+    real = (year % 1 == 0) & np.isin(month, range(1, 13)) & np.isin(day, range(1, 32))
+    which, packed = pd.factorize(np.where(real, year * 10**4 + month * 100 + day, 0).astype(np.int64))
+    days = pd.to_datetime(packed.astype(str), format="%Y%m%d", errors="coerce")[which]
+    days += pd.to_timedelta(later, "D")
+    within_cycle = np.asarray(days.where(days.year == year), "M8[us]").view(np.int64)
+    return added(within_cycle, scaled(cycles, 146_097 * DAY))
+
+
+def from_digits(digits: np.ndarray) -> Integers:
+    """Read numbers of the form YYYYMMDDhhmmss."""
+    month, day, hour, minute, second = (digits // 10**place % 100 for place in (8, 6, 4, 2, 0))
+    clock = scaled(3600 * hour + 60 * minute + second, SECOND)
+    return added(calendar_days(digits // 10**10, month, day), clock)
 
 
 def each_distinct(cells: pa.Array, parse: Callable[[str], int | None]) -> Integers:

@@ -1,4 +1,4 @@
-"""Whether 03/04/24 is in March or April."""
+"""The other dates of a column settle whether 03/04/24 is in March or April."""
 
 import numpy as np
 
@@ -11,7 +11,7 @@ from backthrough.tables.times.written import ORDERS
 def settle_order(
     readings: dict[str, Integers], usual: str | None, example: str, dotted: bool, notes: list[str]
 ) -> str | None:
-    """By which reading gives real dates, then by which spaces them evenly. None if all agree."""
+    """Choose the order that gives real dates, then the one that spaces them evenly; None if all agree."""
     failures = {order: np.count_nonzero(wall == NO_TIME) for order, wall in readings.items()}
     possible = [order for order in ORDERS if failures[order] == min(failures.values())]
     if 2 * failures[possible[0]] > len(readings[ORDERS[0]]):

@@ -1,4 +1,4 @@
-"""Lengths of time as users type them."""
+"""Lengths of time are read as users type them."""
 
 import re
 from fractions import Fraction
@@ -38,7 +38,7 @@ _TERM = r"\s*(\d{1,12}(?:\.\d{1,9})?|\.\d{1,9})\s*([a-zµ]*)\s*"
 def parse_duration(
     duration: str | int, flag: str = "", *, monthly: bool = False
 ) -> list[tuple[Fraction, str]]:
-    """The (amount, unit) terms of a duration. A lone 'm' is minutes, or months if `monthly`."""
+    """Split a duration into (amount, unit) terms. A lone 'm' is minutes, or months if `monthly`."""
     text = str(duration).strip().lower()
     units = _UNITS | {"m": "mo" if monthly else "min"}
     terms = re.findall(_TERM, text)

@@ -1,4 +1,4 @@
-"""The regular grid that a series lies on, and durations measured in its steps.
+"""A series lies on a regular grid, and durations are measured in its steps.
 
 Every kind of time is an integer coordinate: microseconds since 1970, working days since 1970,
 months since 1970, the file's own number times a power of ten, or the row number.
@@ -20,7 +20,7 @@ Unit = Literal["time", "business days", "months", "number", "rows"]
 
 @dataclass(frozen=True)
 class Grid:
-    """Rows `step` coordinates apart.
+    """The rows of a grid are `step` coordinates apart.
 
     `day` is the day of the month that labels monthly rows (31 for the last), and `decimals` the
     power of ten that makes a numeric time whole.
@@ -33,26 +33,31 @@ class Grid:
 
     @property
     def dated(self) -> bool:
-        """Whether rows have calendar times rather than bare numbers."""
+        """Tell whether rows have calendar times rather than bare numbers."""
         return self.unit not in ("number", "rows")
 
     @property
     def seconds(self) -> float | None:
-        """The usual length of a step, or None without calendar times."""
+        """Give the usual length of a step, or None without calendar times."""
         length = {"time": 1, "business days": DAY, "months": 365.25 * DAY / 12}.get(self.unit)
         return None if length is None else self.step * length / SECOND
 
     @property
     def season(self) -> int | None:
-        """Steps in the shortest natural period (a day, a week or a year), if there is one."""
+        """Count the steps in the shortest natural period (a day, a week or a year), if there is one."""
         periods = {"time": (DAY, WEEK, 52 * WEEK), "business days": (5,), "months": (12,)}
         for period in periods.get(self.unit, ()):
             if period > self.step and period % self.step == 0:
                 return period // self.step
         return None
 
+    @property
+    def fill_limit(self) -> int:
+        """A value is carried forward this many steps: an hour's worth, but at least 3 and at most 12."""
+        return int(np.clip(3600 // (self.seconds or 3600), 3, 12))
+
     def steps(self, duration: str | int, flag: str = "") -> int:
-        """The whole number of steps in '120h', '1h30min', '6mo' or a bare number of steps."""
+        """Count the steps in '120h', '1h30min', '6mo' or a bare number. They must be whole."""
         asked = f"{flag} {duration}".strip()
         total = Fraction(0)
         for amount, unit in parse_duration(duration, flag, monthly=self.unit == "months"):
@@ -73,7 +78,7 @@ class Grid:
         return int(total)
 
     def span(self, steps: int) -> str:
-        """`steps` as a user would type them, such as '12h'. The inverse of `steps`."""
+        """Write `steps` as a user would type them, such as '12h'. This is the inverse of `steps`."""
         length = steps * self.step
         if self.unit == "time":
             # Hourly data counts in hours, however many; ten-minute data in hours where it can.
@@ -85,7 +90,7 @@ class Grid:
         return f"{length}d" if self.unit == "business days" else f"{steps} step{'s' * (steps != 1)}"
 
     def labels(self, coordinates: Integers) -> pd.Index:
-        """The times, or numbers, that the coordinates stand for."""
+        """Give the times, or numbers, that the coordinates stand for."""
         if self.unit == "time":
             return pd.DatetimeIndex(coordinates.view("M8[us]"))
         if self.unit == "business days":

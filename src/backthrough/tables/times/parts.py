@@ -1,4 +1,4 @@
-"""Which columns of a table hold its time, and which part of the time each holds."""
+"""This module finds the columns that hold a table's time, and which part of it each holds."""
 
 import re
 from collections.abc import Collection, Iterable, Sequence
@@ -37,13 +37,13 @@ _COUNTER_NAME = re.compile(
 
 
 def calendar_part(name: str, taken: Collection[str] = ()) -> str | None:
-    """The part of a date that a column's name announces. A second 'mm' is the minute."""
+    """Tell the part of a date that a column's name announces. A second 'mm' is the minute."""
     parts = (part for part, names in _CALENDAR_PARTS.items() if re.fullmatch(names, _bare(name)))
     return next((part for part in parts if part not in taken), None)
 
 
 def find_time(table: Table, spare: Collection[str], keys: np.ndarray, dates: str | None) -> TimeParts:
-    """The time without flags; empty if there is none. `spare` are targets and such, `keys` the series."""
+    """Find the time without flags, if there is one. `spare` are targets and such, and `keys` the series."""
     frame = table.frame
     names = [name for name in frame.columns if name not in spare and frame[name].notna().any()]
     numeric = [name for name in names if frame[name].dtype.kind in "iuf"]
@@ -72,7 +72,7 @@ def find_time(table: Table, spare: Collection[str], keys: np.ndarray, dates: str
 
 
 def name_time(table: Table, typed: Sequence[str], dates: str | None) -> TimeParts:
-    """The parts held by the columns of --time: by content, then by name, then by position."""
+    """Tell the parts held by the columns of --time: by content, then by name, then by position."""
     frame = table.frame
     if [fold(name) for name in typed] == ["none"] and typed[0] not in frame.columns:
         return {}
@@ -106,12 +106,12 @@ def name_time(table: Table, typed: Sequence[str], dates: str | None) -> TimePart
 
 
 def _bare(name: str) -> str:
-    """A name without its unit: 'Time (s)' is 'time'."""
+    """Take the unit off a name: 'Time (s)' is 'time'."""
     return re.sub(r" ?[(\[].*| (s|ms|sec|utc|gmt|local)$", "", fold(name))
 
 
 def _named_parts(frame: pd.DataFrame, names: Iterable[str]) -> dict[str, str]:
-    """Part -> column. 'min' and 'mm' may as well be measurements, so the values must fit."""
+    """Find each part's column. 'min' and 'mm' may as well be measurements, so the values must fit."""
     highest = {"quarter": 4, "month": 12, "day": 366, "day of year": 366, "minute": 59, "second": 61}
     found: dict[str, str] = {}
     for name in names:
@@ -143,7 +143,7 @@ def _time_of_day(
     keys: np.ndarray,
     day: list[str],
 ) -> TimeParts:
-    """The columns that tell apart the rows of one day. Where no day repeats, 'hours' is a measurement."""
+    """Find the columns that tell a day's rows apart. Where no day repeats, 'hours' is a measurement."""
     if clock is not None and _TIME_NAME.fullmatch(_bare(clock)):
         return {clock: "clock"}
     parts: TimeParts = {}
@@ -175,7 +175,7 @@ def _has_time_of_day(column: pd.Series) -> bool:
 
 
 def _hour_form(column: pd.Series) -> str:
-    """Hours, clock readings such as 1330, or the numbered periods of a day."""
+    """Tell hours from clock readings such as 1330, and from the numbered periods of a day."""
     highest = column.quantile(0.995, interpolation="higher")
     if highest <= 25:
         return "hour"
@@ -184,7 +184,7 @@ def _hour_form(column: pd.Series) -> str:
 
 
 def _next_part(taken: set[str], column: pd.Series) -> str:
-    """What follows the parts so far, in the order year, month, day, hour, minute, second."""
+    """Tell what follows the parts so far, in the order year, month, day, hour, minute, second."""
     if not taken:
         return "year"
     if taken == {"year"}:
@@ -226,7 +226,7 @@ def _is_numeric_date(name: str, column: pd.Series) -> bool:
 
 
 def _find_counter(table: Table, time_names: list[str], numeric: list[str], keys: np.ndarray) -> TimeParts:
-    """A column of steps or elapsed time. 'T' may be a temperature, so the values must behave."""
+    """Find a column of steps or elapsed time. 'T' may be a temperature, so the values must behave."""
     frame = table.frame
     for name in (*time_names, *(name for name in numeric if _COUNTER_NAME.fullmatch(_bare(name)))):
         if name not in numeric:

@@ -1,6 +1,7 @@
-"""From the columns that hold the time to a timeline."""
+"""The columns that hold the time are read into a timeline, which is then checked."""
 
-from dataclasses import replace
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
 import pandas as pd
@@ -12,23 +13,45 @@ from backthrough.tables.times.assembly import assemble, numbers_of
 from backthrough.tables.times.coordinates import NO_TIME, added, scaled
 from backthrough.tables.times.grid import Grid
 from backthrough.tables.times.parts import TimeParts
-from backthrough.tables.times.spacing import usual_gap
 from backthrough.tables.times.summer_time import apply_zone
 from backthrough.tables.times.timeline import Timeline
 from backthrough.wording import counted, listed, quoted
 
 
-def read_timeline(
-    table: Table,
-    parts: TimeParts,
-    keys: Integers,
-    *,
-    dates: str | None,
-    timezone: str | None,
-    usual_order: str | None = None,
-    decimals: int | None = None,
-) -> Timeline:
-    """`keys` numbers each row's series, with -1 for none. The last two arguments repeat a recipe."""
+@dataclass(frozen=True)
+class TimeReading:
+    """A reading is one way to take a table's time."""
+
+    parts: TimeParts
+    dates: str | None = None  # as --dates
+    timezone: str | None = None  # as --timezone
+    usual_order: str | None = None  # The training file's order settles dates that could be either.
+    decimals: int | None = None  # A numeric time keeps the training file's decimals.
+
+
+def read_timeline(table: Table, readings: Sequence[TimeReading], keys: Integers) -> Timeline:
+    """Take the first reading that passes its checks, or raise the refusal of the first.
+
+    `keys` numbers each row's series, with -1 for none. A reading that is passed over leaves no notes.
+    """
+    failures = []
+    for reading in readings:
+        trial = replace(table, notes=[])
+        try:
+            line = _read(trial, reading, keys)
+            _refuse_stragglers(trial, line, reading)
+        except InputError as refusal:
+            failures.append((trial.notes, refusal))
+        else:
+            table.notes += trial.notes
+            table.record(dates=line.dates)
+            return line
+    table.notes += failures[0][0]
+    raise failures[0][1]
+
+
+def _read(table: Table, reading: TimeReading, keys: Integers) -> Timeline:
+    parts, decimals = reading.parts, reading.decimals
     rows: Integers = np.arange(len(keys))
     if not parts:
         table.notes.append("There is no time column, so each row is one step, oldest first.")
@@ -45,17 +68,15 @@ def read_timeline(
             decimals = int(np.clip(15 - np.ceil(np.log10(largest)), 0, 9)) if np.nansum(values % 1) else 0
         line = Timeline("number", rows, keys, scaled(values, 10**decimals), decimals=decimals)
     else:
-        stamps = assemble(table, parts, dates, usual_order)
-        line = Timeline("time", rows, keys, stamps.wall, dates=dates or stamps.order)
+        stamps = assemble(table, parts, reading.dates, reading.usual_order)
+        line = Timeline("time", rows, keys, stamps.wall, dates=reading.dates or stamps.order)
         if stamps.offsets is not None:
             at = added(stamps.wall, -stamps.offsets)
             line = replace(line, at=at, offsets=stamps.offsets, zone=stamps.zone, zoned=True)
     line = _drop_untimed(table, parts, line)
     if line.kind == "time":
-        line = apply_zone(table, parts, line, timezone)
-    line = _sort(table, line)
-    _refuse_stragglers(table, line, next(iter(parts)))
-    return line
+        line = apply_zone(table, parts, line, reading.timezone)
+    return _sort(table, line)
 
 
 def _drop_untimed(table: Table, parts: TimeParts, line: Timeline) -> Timeline:
@@ -88,9 +109,12 @@ def _sort(table: Table, line: Timeline) -> Timeline:
     return by_series.sorted() if backwards else by_series
 
 
-def _refuse_stragglers(table: Table, line: Timeline, column: str) -> None:
+def _refuse_stragglers(table: Table, line: Timeline, reading: TimeReading) -> None:
     """One mistyped year would stretch the grid, and the split with it, over decades of nothing."""
-    step, bounds = usual_gap(line), line.bounds()
+    if not reading.parts:
+        return
+    column = next(iter(reading.parts))
+    step, bounds = line.usual_gap(), line.bounds()
     spans = line.at[bounds[1:] - 1] - line.at[bounds[:-1]]
     counts = np.diff(bounds)
     for series in np.flatnonzero((spans / 2 > counts * float(step)) & (counts >= 5)):

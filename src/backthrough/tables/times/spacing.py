@@ -1,4 +1,4 @@
-"""The grid that a timeline lies on, and each row's place on it."""
+"""This module finds the grid that a timeline lies on, and each row's place on it."""
 
 from dataclasses import replace
 
@@ -20,7 +20,7 @@ _ROUND_STEPS = np.array(
 
 
 def infer_grid(line: Timeline) -> Grid | None:
-    """The grid that nearly all rows lie on; None if they are irregular or too few to tell."""
+    """Find the grid that nearly all rows lie on; None if they are irregular or too few to tell."""
     if line.kind == "rows":
         return Grid("rows")
     if not len(line.gaps()):
@@ -41,13 +41,8 @@ def infer_grid(line: Timeline) -> Grid | None:
     )
 
 
-def usual_gap(line: Timeline) -> int:
-    gaps = line.gaps()
-    return int(np.median(gaps)) if len(gaps) else 0
-
-
 def suggest_every(line: Timeline) -> str:
-    """A value for --every that leaves few steps empty."""
+    """Suggest a value for --every that leaves few steps empty."""
     wide = int(np.quantile(line.gaps(), 0.9))
     if line.kind != "time":
         return f"{wide / 10**line.decimals:.2g}"
@@ -57,7 +52,7 @@ def suggest_every(line: Timeline) -> str:
 
 
 def clock_for(line: Timeline, grid: Grid) -> Timeline:
-    """Elapsed time, unless the steps follow the wall clock: a day may have 23 hours."""
+    """Count in elapsed time, unless the steps follow the wall clock: a day may have 23 hours."""
     if line.offsets is None or (grid.unit == "time" and grid.step <= HOUR):
         return line
     wall = line.on_wall_clock()
@@ -69,7 +64,7 @@ def clock_for(line: Timeline, grid: Grid) -> Timeline:
 
 
 def snap(line: Timeline, grid: Grid) -> tuple[Integers, np.ndarray]:
-    """Each row's nearest coordinate on the grid, and whether it is near enough."""
+    """Find each row's nearest coordinate on the grid, and whether it is near enough."""
     at = line.at
     if grid.unit == "business days":
         days = at.view("M8[us]").astype("M8[D]")

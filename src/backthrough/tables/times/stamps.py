@@ -1,9 +1,10 @@
-"""One column of dates and times, written or numeric, as coordinates."""
+"""One column of dates and times, written or numeric, becomes coordinates."""
 
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 from datetime import timedelta, timezone
+from functools import cache
 
 import numpy as np
 import pandas as pd
@@ -11,19 +12,19 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from backthrough.errors import InputError
-from backthrough.tables.columns import Integers, as_arrow, as_text, mostly
+from backthrough.tables.columns import Integers, as_arrow, as_text, is_text, mostly
 from backthrough.tables.notes import Repair
 from backthrough.tables.table import Table
-from backthrough.tables.times.coordinates import NO_TIME, added, each_distinct
+from backthrough.tables.times.coordinates import NO_TIME, added, each_distinct, from_digits
 from backthrough.tables.times.day_order import settle_order
 from backthrough.tables.times.numeric import read_numeric
 from backthrough.tables.times.written import (
     INTERVAL_END,
     ORDERS,
     STAMP,
+    date_digits,
     looks_like_date,
     parse_clock,
-    parse_date,
     parse_zone,
 )
 from backthrough.wording import counted, quoted
@@ -33,7 +34,7 @@ _DOUBTFUL = re.compile(r"(?<![\d/.-])\d\d?[-/.] ?\d\d?[-/.]")
 
 @dataclass
 class Stamps:
-    """Wall-clock microseconds since 1970 for each row, with the UTC offsets if the file gives them."""
+    """Each row has wall-clock microseconds since 1970, and a UTC offset if the file gives one."""
 
     wall: Integers
     offsets: Integers | None = None
@@ -48,7 +49,7 @@ def holds_dates(column: pd.Series) -> bool:
 def read_stamps(
     table: Table, name: str, dates: str | None, usual_order: str | None = None, later: Integers | None = None
 ) -> Stamps:
-    """`dates` is the flag, and `usual_order` the training file's, for dates that could be either.
+    """Read a column of dates. `dates` is the flag, and `usual_order` the training file's order.
 
     `later` is the time of day, where other columns hold it.
     """
@@ -80,7 +81,7 @@ def convert_dates(table: Table, names: Iterable[str], dates: str | None) -> None
     """Turn those of the named text columns that hold dates into datetimes, in place."""
     for name in names:
         column = table.frame[name]
-        formatted = dates is not None and "%" in dates and isinstance(column.dtype, pd.StringDtype)
+        formatted = dates is not None and "%" in dates and is_text(column)
         if not (formatted or mostly(column, looks_like_date)):
             continue
         stamps = read_stamps(table, name, dates)
@@ -100,7 +101,7 @@ def convert_dates(table: Table, names: Iterable[str], dates: str | None) -> None
 
 
 def read_offsets(table: Table, name: str, zones: pa.Array, wall: Integers) -> Integers | None:
-    """UTC offsets from abbreviations or figures. One unknown zone throughout is as good as none."""
+    """Read UTC offsets from abbreviations or figures. One unknown zone throughout is as good as none."""
     offsets = each_distinct(zones, parse_zone)
     timed = wall != NO_TIME
     unknown = (offsets == NO_TIME) & timed
@@ -143,10 +144,15 @@ def _written(
     days = pc.binary_join_element_wise(day, year, pa.scalar("", cells.type)).fill_null(cells)
     clocks = added(each_distinct(clock.fill_null(""), parse_clock), later)
 
-    def read(order: str) -> Integers:
-        return added(each_distinct(days, lambda text: parse_date(text, order)), clocks)
+    encoded = days.dictionary_encode()
+    distinct = encoded.dictionary.to_pylist()
 
-    doubtful = next(filter(_DOUBTFUL.search, days.unique().to_pylist()), None)
+    @cache
+    def read(order: str) -> Integers:
+        digits = np.array([date_digits(text, order) for text in distinct], np.float64)
+        return added(from_digits(digits)[encoded.indices.to_numpy()], clocks)
+
+    doubtful = next(filter(_DOUBTFUL.search, distinct), None)
     if order is None and doubtful is not None:
         example = table.cell(pc.index(days, doubtful).as_py(), name)
         readings = {order: read(order) for order in ORDERS}

@@ -1,4 +1,4 @@
-"""Clock changes, so that a skipped hour is no gap and a repeated one no duplicate."""
+"""Clock changes are followed, so that a skipped hour is no gap and a repeated one no duplicate."""
 
 from dataclasses import replace
 from zoneinfo import ZoneInfo
@@ -67,8 +67,7 @@ def _to_utc(line: Timeline, zone: str) -> Integers:
 def _guess_summer_time(table: Table, line: Timeline) -> Timeline:
     """Adopt a rule of summer time if it explains the gaps and repeats, and adds none of its own."""
     ordered = line.sorted()
-    gaps = ordered.gaps()
-    step = int(np.median(gaps)) if len(gaps) else DAY
+    step = ordered.usual_gap() or DAY
 
     def faults(candidate: Timeline) -> int:
         return int(np.count_nonzero(np.diff(candidate.at)[np.diff(candidate.keys) == 0] != step))

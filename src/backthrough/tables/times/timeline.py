@@ -1,4 +1,4 @@
-"""The rows of a table in the order of their series and times."""
+"""A timeline puts the rows of a table in the order of their series and times."""
 
 from dataclasses import dataclass, replace
 from typing import Literal
@@ -10,7 +10,7 @@ from backthrough.tables.columns import Integers
 
 @dataclass(frozen=True)
 class Timeline:
-    """The rows that have a time, sorted by series and then by time."""
+    """A timeline holds the rows that have a time, sorted by series and then by time."""
 
     kind: Literal["time", "number", "rows"]
     rows: Integers  # of the table
@@ -35,14 +35,18 @@ class Timeline:
         return replace(self, at=self.at + self.offsets, offsets=None, zone=None, zoned=False).sorted()
 
     def gaps(self) -> Integers:
-        """The intervals between successive different times within each series."""
+        """Return the intervals between successive different times within each series."""
         gaps = np.diff(self.at)[np.diff(self.keys) == 0]
         return np.asarray(gaps[gaps > 0])
 
+    def usual_gap(self) -> int:
+        """Return the median interval, or 0 if there is none."""
+        return int(np.median(gaps)) if len(gaps := self.gaps()) else 0
+
     def repeats(self) -> np.ndarray:
-        """Whether each row has the time of the row before it."""
+        """Tell whether each row has the time of the row before it."""
         return np.append(False, (np.diff(self.at) == 0) & (np.diff(self.keys) == 0))
 
     def bounds(self) -> Integers:
-        """Where each series starts, and where the last ends."""
+        """Find where each series starts, and where the last ends."""
         return np.append(np.flatnonzero(np.diff(self.keys, prepend=-1)), len(self.keys))

@@ -1,8 +1,9 @@
-"""The pieces of one written time: its date, its time of day and its zone."""
+"""A written time has up to three pieces: its date, its time of day and its zone."""
 
 import re
 from datetime import date
 
+from backthrough.tables.times.coordinates import full_year
 from backthrough.tables.times.durations import DAY, HOUR, MINUTE, SECOND
 
 ORDERS = ("day-first", "month-first", "year-first")
@@ -25,6 +26,7 @@ _DATE = re.compile(
     rf"|\d{{4}}[-/ ]{_MONTH}(?:[-/ ]\d\d?)?|\d{{4}}[- ]?(?:q[1-4]|w\d\d?)|q[1-4][-/ ]?\d{{4}})",
     re.IGNORECASE,
 )
+_PACKED_CLOCK = r"(?:[01]\d|2[0-3])(?:[0-5]\d(?:[0-5]\d|60)?)?|24(?:00){0,2}"
 
 # Written for both Python's engine and Arrow's.
 CLOCK = r"\d\d?:\d\d(?::\d\d(?:[.,]\d+)?)?(?: ?[AaPp]\.?[Mm]\b\.?)?|\d\d? ?[AaPp][Mm]\b"
@@ -43,7 +45,7 @@ ZONES = {
 
 
 def looks_like_date(text: str) -> bool:
-    """Whether a cell is a date, with or without a time of day."""
+    """Tell whether a cell is a date, with or without a time of day."""
     if not 5 <= len(text) <= 60:
         return False
     if stamp := re.match(STAMP, re.sub(INTERVAL_END, r"\1", text)):
@@ -53,64 +55,49 @@ def looks_like_date(text: str) -> bool:
 
 
 def looks_like_clock(text: str) -> bool:
-    """Whether a cell is a time of day alone."""
+    """Tell whether a cell is a time of day alone."""
     return bool(re.fullmatch(rf"(?:{CLOCK}) ?(?:{ZONE})?", text))
 
 
-def parse_date(text: str, order: str) -> int | None:
-    """The start of a day, week, month or quarter, in microseconds since 1970.
+def date_digits(text: str, order: str) -> int | None:
+    """Rewrite a day, or the start of a week, month or quarter, as the number YYYYMMDDhhmmss.
 
     `order` applies only where neither a four-digit year in front nor a month's name settles it.
     """
     text = text.lower()
-    if hourly := re.fullmatch(r"(\d{4}-\d\d-\d\d)[ t](\d\d)", text):
-        start = parse_date(hourly[1], order)
-        return None if start is None else start + int(hourly[2]) * HOUR
-    if compact := re.fullmatch(r"(\d{4})(\d\d)(\d\d)(?:[t:]?(\d\d)(\d\d)?(\d\d)?z?)?", text):
-        start = parse_date("-".join(compact.groups()[:3]), order)
-        clock = parse_clock(":".join(part or "00" for part in compact.groups()[3:]))
-        return None if start is None or clock is None else start + clock
+    digits = re.findall(r"\d+", text)
+    if re.fullmatch(rf"\d{{4}}-\d\d-\d\d[ t]\d\d|\d{{8}}(?:[t:]?(?:{_PACKED_CLOCK})z?)?", text):
+        return int("".join(digits).ljust(14, "0"))
     if not _DATE.fullmatch(text):
         return None
-    try:
-        return (_calendar_day(re.sub(_WEEKDAY, "", text), order) - date(1970, 1, 1)).days * DAY
-    except ValueError:
-        return None
-
-
-def _calendar_day(text: str, order: str) -> date:
-    digits = re.findall(r"\d+", text)
+    text = re.sub(_WEEKDAY, "", text)
     year_first = len(digits[0]) == 4
+    year, *rest = digits if year_first or (order == "year-first" and len(digits) == 3) else digits[::-1]
+    month, day = int(rest[0]) if rest else 1, 1
     if name := re.search(_MONTH, text):
-        month = parse_month(name[0]) or 0
-        year, *day = digits if year_first else digits[::-1]
-        return date(_full_year(year), month, int(day[0]) if day else 1)
-    if len(digits) == 2:
-        year, part = digits if year_first else digits[::-1]
-        if "w" in text:
-            return date.fromisocalendar(int(year), int(part), 1)
-        return date(int(year), 3 * int(part) - 2 if "q" in text else int(part), 1)
-    places = (
-        (0, 1, 2) if year_first or order == "year-first" else (2, 1, 0) if order == "day-first" else (2, 0, 1)
-    )
-    return date(_full_year(digits[places[0]]), int(digits[places[1]]), int(digits[places[2]]))
+        month, day = parse_month(name[0]) or 0, month
+    elif "w" in text:
+        try:
+            return int(date.fromisocalendar(int(year), month, 1).isoformat().replace("-", "")) * 10**6
+        except ValueError:
+            return None
+    elif "q" in text:
+        month = 3 * month - 2
+    elif len(rest) == 2:
+        month, day = map(int, rest[::-1] if order == "month-first" and not year_first else rest)
+    whole_year: int = int(year) if len(year) > 2 else full_year(int(year))
+    return (whole_year * 10**4 + month * 100 + day) * 10**6 if day < 100 else None
 
 
 def parse_month(text: str) -> int | None:
-    """The number of a month's name."""
+    """Give the number of a month's name."""
     if not re.fullmatch(_MONTH, text.lower()):
         return None
     return next(number for number, start in enumerate(_MONTH_STARTS, 1) if re.match(start, text.lower()))
 
 
-def _full_year(digits: str) -> int:
-    """Two digits are 1969 to 2068, as in strptime."""
-    year = int(digits)
-    return year if len(digits) > 2 else year + (1900 if year >= 69 else 2000)
-
-
 def parse_clock(text: str) -> int | None:
-    """Microseconds since midnight. 24:00 is the end of the day."""
+    """Count the microseconds since midnight. 24:00 is the end of the day."""
     if not text:
         return 0
     hour, minute, second = (*re.findall(r"\d+(?:[.,]\d+)?", text), "0", "0")[:3]
@@ -122,7 +109,7 @@ def parse_clock(text: str) -> int | None:
 
 
 def parse_zone(text: str) -> int | None:
-    """Microseconds east of UTC."""
+    """Count the microseconds east of UTC."""
     if text in ZONES:
         return round(ZONES[text] * HOUR)
     offset = re.fullmatch(r"(?:UTC|GMT)? ?([-+])(\d\d?)(?::?(\d\d))?", text)

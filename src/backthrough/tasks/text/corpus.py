@@ -84,7 +84,7 @@ def read_corpus(data: Any, settings: TextSettings, derived: Collection[str] = ()
 
 def read_as_written(data: Any, options: ReadOptions, expected: Sequence[str]) -> Table:
     """Every column as text: the codes "1,2" are no decimal, and the person "007" is not 7."""
-    table, _ = open_table(data, options, expected)
+    table = open_table(data, options, expected)
     table.frame = load_table(table.frame, text=table.frame.columns).frame
     return table
 

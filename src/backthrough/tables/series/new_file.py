@@ -1,10 +1,10 @@
-"""Preparing a new file exactly as the training file was."""
+"""A new file is prepared exactly as the training file was."""
 
 from dataclasses import replace
 
 from backthrough.errors import InputError
 from backthrough.settings.reading import ReadOptions
-from backthrough.tables.codes import mask_codes, split_missing
+from backthrough.tables.codes import mask_codes
 from backthrough.tables.lookup import find_columns, match_column
 from backthrough.tables.read import load_with_codes
 from backthrough.tables.series.duplicates import drop_copies, many_repeats, repeats_refusal
@@ -14,11 +14,11 @@ from backthrough.tables.series.recipe import Recipe
 from backthrough.tables.series.regular import SeriesData
 from backthrough.tables.series.resampling import resample
 from backthrough.tables.series.rows import series_keys, trim
-from backthrough.tables.series.values import build_values
+from backthrough.tables.series.values import build_series
 from backthrough.tables.table import Data, Table
 from backthrough.tables.times.grid import Grid
 from backthrough.tables.times.parts import find_time
-from backthrough.tables.times.reading import read_timeline
+from backthrough.tables.times.reading import TimeReading, read_timeline
 from backthrough.tables.times.spacing import infer_grid
 from backthrough.tables.times.timeline import Timeline
 from backthrough.wording import listed, quoted
@@ -46,23 +46,15 @@ def prepare_like(data: Data, recipe: Recipe, options: ReadOptions | None = None)
         parts = find_time(table, spare, keys, recipe.dates)
         if not parts or ("number" in parts.values()) != ("number" in recipe.time_parts):
             find_columns(table.frame.columns, recipe.time, "the time in training")
-    formatted = "%" in (recipe.dates or "")
-    line = read_timeline(
-        table,
-        parts,
-        keys,
-        dates=options.dates or (recipe.dates if formatted else None),
-        usual_order=recipe.dates,
-        timezone=recipe.timezone,
-        decimals=recipe.grid.decimals,
-    )
-    totalled = any(source.summed for source in recipe.sources)
-    line = drop_copies(table, line, totalled=totalled)
+    dates = options.dates or (recipe.dates if "%" in (recipe.dates or "") else None)
+    reading = TimeReading(parts, dates, recipe.timezone, recipe.dates, recipe.grid.decimals)
+    line = read_timeline(table, [reading], keys)
+    line = drop_copies(table, line, totalled=any(source.summed for source in recipe.sources))
     if many_repeats(line) and not recipe.resampled:
         raise repeats_refusal(table, line, None, recipe.id, advise=False)
 
     known_codes = {source.name: source.codes for source in recipe.sources}
-    mask_codes(table, known_codes, split_missing(options.missing)[0], known_codes)
+    mask_codes(table, known_codes, known_codes)
     line, has_target = trim(table, line, recipe.targets, ids, keep_future=bool(recipe.known))
     own = infer_grid(line)
     _check_same_step(table, line, own, recipe)
@@ -71,9 +63,7 @@ def prepare_like(data: Data, recipe: Recipe, options: ReadOptions | None = None)
     else:
         placement = place(table, line, recipe.grid)
     note_grid(table, placement, ids, recipe.sources, recipe.resampled)
-    return SeriesData(
-        table.name, placement.series(ids, *build_values(table, recipe, placement)), recipe, table.notes
-    )
+    return build_series(table, recipe, placement, ids)
 
 
 def _adopt_names(table: Table, recipe: Recipe) -> None:
