@@ -101,3 +101,12 @@ def test_the_advice_leaves_out_a_layer_that_would_be_refused():
 def test_a_comparison_advises_no_scheme_that_does_not_apply(factor, expected):
     watch = FlowWatch(bt.nn.Recurrent(Leaky, 2, 3, factor=factor), Probe(inputs=(torch.randn(40, 2, 2),)))
     assert re.search(expected, advise({"leaky": watch.finish()})[0])
+
+
+def test_a_matrix_memory_that_keeps_only_unwritten_directions_has_a_short_reach():
+    layer, x = bt.nn.Recurrent("deltanet", 2, 4).double(), torch.randn(60, 2, 2).double()
+    nn.init.zeros_(layer.cells[0].to_qk.weight)  # Every step overwrites the same key.
+    flow = bt.gradient_flow(layer, x, loss=lambda result: result[0][-1, :, 0].sum())
+    assert flow.summary()["reach"].item() < 30 and "oldest inputs" in flow.advice()[0]
+    record = FlowWatch(layer, Probe(inputs=(x,), loss=lambda result: result[0][-1, :, 0].sum())).finish()
+    assert "dies long before" in advise({"deltanet": record})[0]

@@ -148,3 +148,33 @@ def test_pytorchs_cells_are_served():
     cell = nn.LSTMCell(3, 5)
     initialise(cell, "forget-bias")
     assert_close((cell.bias_ih + cell.bias_hh)[5:10], torch.ones(5))
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("cell", ["mingru", "lru", "slstm", "mlstm", "mamba", "deltanet"])
+def test_the_schemes_set_the_memory_of_the_newer_cells(cell):
+    def kept(scheme, steps):
+        """The least and the most that a step at rest keeps of the memory."""
+        layer = bt.nn.Recurrent(cell, 3, 64).double()
+        initialise(layer, scheme, steps=steps)
+        marks = {name: value.flatten() for name, value in layer.trace(torch.zeros(1, 1, 3).double()).items()}
+        factors = {
+            "mingru": lambda: 1 - marks["z"],
+            "lru": lambda: marks["r"],
+            "mamba": lambda: torch.sigmoid(-layer.cells[0].to_step.bias),
+            "deltanet": lambda: 1 - marks["beta"],
+        }.get(cell, lambda: marks["f"])()
+        return [float(end) for end in factors.detach().aminmax()]
+
+    assert kept("forget-bias", None) == pytest.approx([1 / (1 + 1 / math.e)] * 2)
+    least, most = kept("chrono", 10_000)
+    assert least > 0.9 and 0.999 < most < 1 - 0.99e-4
+
+
+@pytest.mark.parametrize("cell", ["mingru", "lru", "mlstm", "mamba", "deltanet"])
+def test_orthogonal_spares_matrices_that_are_not_recurrent(cell):
+    layer = bt.nn.Recurrent(cell, 3, 8)
+    before = copy.deepcopy(layer.state_dict())
+    with pytest.warns(UserWarning, match="no recurrent matrix"):
+        initialise(layer, "orthogonal")
+    assert not changed(layer, before)

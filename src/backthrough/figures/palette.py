@@ -16,6 +16,13 @@ _FIXED = {
     "peephole": "#56b4e9",
     "child-sum": "#56b4e9",
     "gru-cho": "#cc79a7",
+    # From Paul Tol's sets.
+    "mingru": "#88ccaa",
+    "lru": "#997700",
+    "slstm": "#6699cc",
+    "mlstm": "#004488",
+    "mamba": "#cc3311",
+    "deltanet": "#994455",
     "blend": "#332288",
 }
 _OWN_CELLS = ("#d55e00", "#882255", "#999933", "#aa4499")

@@ -5,7 +5,16 @@ from collections.abc import Iterator, Mapping, Sequence
 import numpy as np
 
 from backthrough.flow.curves import decay, reach
-from backthrough.flow.records import input_lags, length_flag, measured, part_of_window, sizes, span, takes
+from backthrough.flow.records import (
+    input_lags,
+    length_flag,
+    measured,
+    part_of_window,
+    reach_of,
+    sizes,
+    span,
+    takes,
+)
 from backthrough.flow.watch import Record
 
 SAME = 0.01  # errors within this share of each other count as the same
@@ -32,7 +41,7 @@ def advise(
         return sentences
     best = best if best in cells else min(cells, key=lambda cell: _full_error(cells[cell]))
     record = cells[best]
-    furthest = reach(sizes(record["loss"]["log10"]))
+    furthest = reach_of(record)
     needed = _needed(record)
     sentences += _window(best, record, needed, beaten_by)
     if furthest is not None:
@@ -106,7 +115,8 @@ def _window(cell: str, record: Record, needed: int | None, beaten_by: str | None
 def _vanishing(cell: str, cells: Mapping[str, Record], furthest: int, init: str) -> Iterator[str]:
     record = cells[cell]
     # Where the state keeps its gradient, the memory is there and the loss merely has no use for it.
-    if furthest + 1 > record["length"] / 2 or _verdict(record) != "vanishes":
+    lost_at_input = furthest != reach(sizes(record["loss"]["log10"]))
+    if furthest + 1 > record["length"] / 2 or not (_verdict(record) == "vanishes" or lost_at_input):
         return
     finding = (
         f"The gradient of {cell} dies long before the window ends: it is under 1% of its peak beyond "

@@ -4,7 +4,7 @@ import random
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from copy import deepcopy
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -33,6 +33,11 @@ class Call:
     lengths: Tensor
     output: Tensor  # (T, B, H·directions), a leaf
     final: Tensor  # (cells, B, D), a leaf
+
+    def of_sequences(self, chosen: Tensor) -> "Call":
+        """Keep only some of the batch, for a replay."""
+        tensors = {name: getattr(self, name)[:, chosen] for name in ("x", "initial", "output", "final")}
+        return replace(self, lengths=self.lengths[chosen], **tensors)
 
 
 def precise(tensor: Tensor) -> Tensor:

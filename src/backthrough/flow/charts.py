@@ -7,9 +7,9 @@ import numpy as np
 import pandas as pd
 
 from backthrough.figures import Figure, Heatmap, Lines, Section, Table
-from backthrough.flow.curves import decay, reach
+from backthrough.flow.curves import decay
 from backthrough.flow.jacobians import EXACT_WIDTH
-from backthrough.flow.records import input_lags, measured, sizes, span
+from backthrough.flow.records import input_lags, measured, reach_of, sizes, span
 from backthrough.flow.watch import Record
 
 FLOOR = -3.0  # of the heat map, in decades under its peak
@@ -62,7 +62,7 @@ def _summary(cells: Mapping[str, Record]) -> Table:
     rows = []
     for cell, record in cells.items():
         state, step, unit = record["after"]["state"], record["step"], record["unit"]
-        fall, furthest = decay(state["step"], sizes(state["log10"])), reach(sizes(record["loss"]["log10"]))
+        fall, furthest = decay(state["step"], sizes(state["log10"])), reach_of(record)
         rows.append(
             {
                 "Cell": cell,
@@ -169,21 +169,22 @@ def _details(cells: Mapping[str, Record]) -> Iterator[Figure]:
         _tidy(cells, {cell: table}, "step", measure=measure)
         for cell, measures in _each(cells, "after").items()
         for measure, table in measures.items()
-        if measure != "state"
+        if measure == "carry" or (measure != "state" and any(size is not None for size in table["log10"]))
     ]
-    yield Lines(
-        name="flow-by-path",
-        title="Flow by step, path by path",
-        note="c/h0 is the memory c against the first h, and so on. carry is the direct path alone, the "
-        "product of the forget or update gates: where it matches the rest, the gates hold the memory.",
-        data=pd.concat(paths),
-        x="step",
-        x_title=f"Time ({unit})",
-        by="model",
-        panel="measure",
-        folded=True,
-        **_CURVE,
-    )
+    if paths:
+        yield Lines(
+            name="flow-by-path",
+            title="Flow by step, path by path",
+            note="c/h0 is the memory c against the first h, and so on. carry is the direct path alone, the "
+            "product of the forget or update gates: where it matches the rest, the gates hold the memory.",
+            data=pd.concat(paths),
+            x="step",
+            x_title=f"Time ({unit})",
+            by="model",
+            panel="measure",
+            folded=True,
+            **_CURVE,
+        )
     gates = [
         (cell, gate, mean, 100 * closed, 100 * opened)
         for cell, saturation in _each(cells, "gates").items()

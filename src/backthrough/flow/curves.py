@@ -9,6 +9,7 @@ from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
 
 NOTICEABLE = 2.0  # decades: a gradient has vanished at 1% of what it was, and exploded at 100 times
+LOST = 2 * NOTICEABLE  # decades at the input, where gates that let little in cost a sound layer half of this
 
 _ZERO = -1e300  # stands for −∞, between which quantiles cannot interpolate
 
@@ -39,9 +40,32 @@ def decay(steps: ArrayLike, log10: ArrayLike) -> Decay:
     return Decay(10**slope, -math.log10(2) / slope if slope < 0 else math.inf, verdict)
 
 
-def reach(log10: ArrayLike) -> int | None:
-    """The last lag at which a `loss` curve is 1% of its peak, or None if no gradient arrives."""
-    log10 = np.asarray(log10, float)
+def reach(at_state: ArrayLike, at_input: ArrayLike | None = None) -> int | None:
+    """Find the last lag at which a `loss` curve is 1% of its peak, or None if no gradient arrives.
+
+    A matrix memory keeps its gradient along every direction that no input writes to. So the reach also ends
+    where the `input` curve is lost.
+    """
+    if not np.isfinite(at_state).any():
+        return None
+    lag = _last_within(np.asarray(at_state, float), NOTICEABLE)
+    lost = None if at_input is None else lost_beyond(at_input)
+    return lag if lost is None else min(lag, lost)
+
+
+def lost_beyond(at_input: ArrayLike) -> int | None:
+    """Find the lag beyond which an `input` curve is lost, if that is so for at least the oldest tenth.
+
+    The newest tenth does not set the peak, as those inputs may reach the output without passing the memory.
+    """
+    log10 = np.asarray(at_input, float)
     if not np.isfinite(log10).any():
         return None
-    return int(np.flatnonzero(log10 >= np.nanmax(log10) - NOTICEABLE)[-1])
+    tenth = len(log10) // 10
+    start = tenth if np.isfinite(log10[tenth:]).any() else 0
+    lag = start + _last_within(log10[start:], LOST)
+    return lag if lag < len(log10) - max(tenth, 1) else None
+
+
+def _last_within(log10: NDArray[np.float64], decades: float) -> int:
+    return int(np.flatnonzero(log10 >= np.nanmax(log10) - decades)[-1])

@@ -9,7 +9,7 @@ from torch import Tensor
 from backthrough.cells import CANDIDATE, observe
 from backthrough.flow.jacobians import jacobian_norms
 from backthrough.flow.relevance import memory_of
-from backthrough.flow.replay import ROWS, Trajectory
+from backthrough.flow.replay import Trajectory
 
 CLOSED, OPEN = 0.1, 0.9  # the usual bounds of a saturated gate
 
@@ -31,7 +31,10 @@ def inspect_gates(trajectory: Trajectory, counted: Tensor) -> Gates:
     memory = memory_of(trajectory, counted)
     kept = _retention(held, held.parts[memory])
     if kept is None:
-        return Gates(saturation, jacobian_norms(held, range(1, len(live) + 1))[f"{memory}/{memory}0"])
+        own = torch.zeros_like(counted)
+        own[held.parts[memory]] = counted[held.parts[memory]]
+        norms = jacobian_norms(held, range(1, len(live) + 1), counted=own, blocks=False)
+        return Gates(saturation, norms["state"])
     if not kept[live].any():
         return Gates(saturation)
     decades = kept.abs().log10()
@@ -48,7 +51,10 @@ def _saturation(trajectory: Trajectory) -> dict[str, list[float]]:
         totals[name] = totals.get(name, 0) + torch.tensor(sums, dtype=torch.float64)
         return value
 
-    x, states = (rows[trajectory.live].split(ROWS) for rows in (trajectory.x, trajectory.states[:-1]))
+    x, states = (
+        rows[trajectory.live].split(trajectory.rows_at_once)
+        for rows in (trajectory.x, trajectory.states[:-1])
+    )
     with torch.no_grad(), observe(count):
         for chunk in zip(x, states, strict=True):
             trajectory.step(*chunk)

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 from numpy.typing import NDArray
 
+from backthrough.flow.curves import reach
 from backthrough.flow.watch import LAGS, Record
 
 CLOCK_UNITS = ("s", "min", "h", "d")
@@ -24,6 +25,11 @@ def takes(record: Record, scheme: str) -> bool:
 def sizes(column: Sequence[float | None]) -> NDArray[np.float64]:
     """A recorded column of log10 sizes, with its zeros back at −∞."""
     return np.array([-math.inf if value is None else value for value in column])
+
+
+def reach_of(record: Record) -> int | None:
+    """Find how many steps back the gradient reaches. Format 1 did not record it at the input."""
+    return reach(sizes(record["loss"]["log10"]), sizes(record.get("input", [])))
 
 
 def input_lags(record: Record) -> range:

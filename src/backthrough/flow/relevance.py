@@ -4,7 +4,7 @@ A constant, a clock or a sum that nothing reads keeps its gradient for ever. Cou
 decay of all the rest.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 import torch
 from torch import Tensor
@@ -28,7 +28,7 @@ def written_entries(trajectory: Trajectory) -> Tensor:
     if written.all() or not written.any():  # A layer that ignores its input is measured whole.
         return ~nothing
     # An entry that follows nothing at all, such as a dead unit, holds no gradient and can stay.
-    follows = _spread(trajectory, nothing, lambda _, x, state: moved(~nothing, x, state, by_input=False))
+    follows = moved(~nothing, *_sample(trajectory), by_input=False).ne(0).any(0)
     return written | ~follows
 
 
@@ -54,14 +54,24 @@ def _noise(like: Tensor) -> Tensor:
 
 
 def _closure(trajectory: Trajectory, mask: Tensor, spread: Spread) -> Tensor:
-    while not torch.equal(grown := _spread(trajectory, mask, spread), mask):
+    """Add to `mask` all that it touches. A sample of steps finds nearly all, and a pass over the rest confirms."""
+    sample = [_sample(trajectory)]
+    while True:
+        while not torch.equal(grown := _spread(sample, mask, spread), mask):
+            mask = grown
+        if torch.equal(grown := _spread(trajectory.chunks(), mask, spread), mask):
+            return mask
         mask = grown
-    return mask
 
 
-def _spread(trajectory: Trajectory, mask: Tensor, spread: Spread) -> Tensor:
-    """Add to `mask` the entries that it touches at any step."""
-    for x, state in trajectory.chunks():
+def _sample(trajectory: Trajectory) -> tuple[Tensor, Tensor]:
+    x, states = trajectory.x.flatten(0, 1), trajectory.states[:-1].flatten(0, 1)
+    rows = torch.linspace(0, len(x) - 1, min(len(x), trajectory.rows_at_once)).long()
+    return x[rows], states[rows].requires_grad_()
+
+
+def _spread(rows: Iterable[tuple[Tensor, Tensor]], mask: Tensor, spread: Spread) -> Tensor:
+    for x, state in rows:
         if mask.all():
             break
         mask = mask | spread(mask, x, state).ne(0).any(0)

@@ -8,12 +8,11 @@ import pandas as pd
 from torch import nn
 
 from backthrough.cells import RNN
-from backthrough.flow.curves import NOTICEABLE
+from backthrough.flow.curves import LOST, NOTICEABLE, lost_beyond
 from backthrough.nn.inspection import cells_of, recurrent_layers
 from backthrough.training.initialisation import Shortfall, shortfall
 
 SCHEMES = ("chrono", "orthogonal")
-LOST = 2 * NOTICEABLE  # decades; gates that let little in cost a sound layer about half of this
 
 
 @dataclass(frozen=True)
@@ -102,11 +101,8 @@ def _lost_elsewhere(by_layer: Mapping[str, Mapping[str, np.ndarray]]) -> Iterato
                 f"The state of {layer} holds its gradient, but what reaches it from the loss is only {size}. "
                 "It is lost on the way there, or the loss is that small."
             )
-        elif np.isfinite(peak := own["input"].max()):
-            oldest = own["input"][-max(1, len(own["input"]) // 10) :].max()
-            if oldest < peak - LOST:
-                size = f"1e{oldest - peak:.0f} of its peak" if np.isfinite(oldest) else "zero"
-                yield (
-                    f"The state of {layer} holds its gradient, but that of the loss at the oldest inputs is "
-                    f"{size}. What the state keeps is not what the inputs write and the loss reads."
-                )
+        elif (lag := lost_beyond(own["input"])) is not None:
+            yield (
+                f"The state of {layer} holds its gradient, but the oldest inputs get little of it: beyond {lag} "
+                "steps it is under 1e-4 of its peak. The state does not keep what they write."
+            )

@@ -16,6 +16,7 @@ from backthrough.flow.capture import Call, describe, precise
 from backthrough.flow.slopes import PreciseSlopes
 
 ROWS = 1024  # steps × sequences that are differentiated at once
+ENTRIES = 2**18  # and the most entries of state among them, for cells that keep a matrix
 
 
 @dataclass(frozen=True)
@@ -39,6 +40,11 @@ class Trajectory:
     def width(self) -> int:
         """D, that of all states together."""
         return self.states.shape[-1]
+
+    @property
+    def rows_at_once(self) -> int:
+        """How many steps × sequences are worked on together."""
+        return max(1, min(ROWS, ENTRIES // self.width))
 
     @property
     def parts(self) -> dict[str, slice]:
@@ -73,7 +79,7 @@ class Trajectory:
 
     def chunks(self) -> Iterator[tuple[Tensor, Tensor]]:
         """A few steps' inputs and states at a time, as rows: given the states, steps are independent."""
-        steps = max(1, ROWS // len(self.lengths))
+        steps = max(1, self.rows_at_once // len(self.lengths))
         for x, state in zip(self.x.split(steps), self.states[:-1].split(steps), strict=True):
             yield x.flatten(0, 1), state.flatten(0, 1).clone().requires_grad_()
 

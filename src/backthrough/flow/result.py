@@ -54,15 +54,17 @@ class GradientFlow:
         """A row for each layer.
 
         `decay` is the factor a step on `state`, and `half_life` the steps that halve it. `reach` is the last
-        lag at which `loss` is 1% of its peak. The gradient "vanishes" if `state` ends below 0.01, "explodes"
-        above 100, and otherwise "holds". `method` is "exact" or "estimate".
+        lag at which `loss` is 1% of its peak, unless `input` is lost sooner.
+        The gradient "vanishes" if `state` ends below 0.01, "explodes" above 100, and otherwise "holds".
+        `method` is "exact" or "estimate".
         """
         rows = []
         for layer, curves in self._curves.groupby("layer", sort=False):
-            state, loss = (curves[curves["measure"] == measure] for measure in ("state", "loss"))
+            state, loss, at_input = (curves[curves["measure"] == name] for name in ("state", "loss", "input"))
+            furthest = reach(loss["log10"], at_input["log10"])
             fall = decay(state["step"], state["log10"])
             method = "estimate" if layer in self._estimated else "exact"
-            rows.append((layer, fall.factor, fall.half_life, reach(loss["log10"]), fall.verdict, method))
+            rows.append((layer, fall.factor, fall.half_life, furthest, fall.verdict, method))
         columns = ["layer", "decay", "half_life", "reach", "gradient", "method"]
         return pd.DataFrame(rows, columns=columns).astype({"reach": "Int64"})
 
@@ -73,6 +75,7 @@ class GradientFlow:
     def plot(self) -> Any:
         """A Plotly figure with a panel for each measure and a line for each layer."""
         data = self._curves.replace(-np.inf, np.nan)
+        data = data[data["log10"].notna().groupby(data["measure"]).transform("any")].copy()
         data["layer"] = data["layer"].replace({layer: f"{layer} (estimate)" for layer in self._estimated})
         chart = Lines(
             name="flow",

@@ -90,6 +90,7 @@ class FlowWatch:
         windows = long_enough[_spread(0, len(long_enough) - 1, WINDOWS)]
         steps = _spread(1, length, POINTS)
 
+        everyone = torch.arange(len(windows))
         trained = first.take(windows, length)
         alone = len(calls) == len(replays[0]) == 1
         head = head_jacobian(self.model, calls[0], [trained], trained) if alone else None
@@ -99,7 +100,7 @@ class FlowWatch:
             after["carry"] = inside.carry[[t - 1 for t in steps]]
 
         def earlier(epoch: int, steps: list[int]) -> Tensor:
-            trajectory = replay(self.history[epoch])[0].take(windows, length)
+            trajectory = replay(self.history[epoch].of_sequences(windows))[0].take(everyone, length)
             return jacobian_norms(trajectory, steps, counted=entries, blocks=False)["state"]
 
         before = earlier(0, steps)
@@ -118,6 +119,7 @@ class FlowWatch:
             "after": {measure: _table(sizes, step=steps) for measure, sizes in after.items()},
             "epochs": _table(torch.cat([before[-1:], *ends]), epoch=epochs),
             "loss": _table(course.sizes["loss"][:length], lag=list(range(length))),
+            "input": _plain(quartiles(course.sizes["input"][:length])[:, 0]),
             "inputs": _by_input(gradients, probe.input_names, length),
             "gates": inside.saturation,
             "schemes": [scheme for scheme in ("orthogonal", "chrono") if shortfall(layer, scheme) is None],

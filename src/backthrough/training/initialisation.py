@@ -6,8 +6,9 @@ bias lies are all read off the gradients of the cell's own step, so a user's mar
 
 import warnings
 from collections.abc import Sequence
+from contextlib import suppress
 from copy import deepcopy
-from typing import Literal, NamedTuple, get_args
+from typing import Literal, NamedTuple, Protocol, get_args, runtime_checkable
 
 import torch
 from torch import Tensor, nn
@@ -15,6 +16,7 @@ from torch import Tensor, nn
 from backthrough.cells import CANDIDATE, RNN, Cell, observe
 from backthrough.errors import InputError
 from backthrough.nn.inspection import Layer, cells_of, recurrent_layers
+from backthrough.training.recurrence import recurrent_matrices
 
 Scheme = Literal["default", "orthogonal", "forget-bias", "chrono"]
 
@@ -63,6 +65,14 @@ class Shortfall(NamedTuple):
     cure: str | None = None  # Where the user can cure it, `initialise` refuses and says how.
 
 
+@runtime_checkable
+class SetsRetention(Protocol):
+    """A cell whose memory decays at a rate of its own, and not by a sigmoid gate, sets that rate itself."""
+
+    def set_retention(self, logits: Tensor) -> None:
+        """Let each unit keep σ(logits) of its memory a step."""
+
+
 class _NoBias(Exception):
     pass
 
@@ -94,20 +104,25 @@ def _initialise_cell(cell: Cell, scheme: str, steps: int) -> str | None:
     """Return the scheme that was applied, if any was."""
     if not any(weight.requires_grad for weight in cell.parameters()):
         return None
-    # The last state need not be the memory, though that is the default: it may be a constant or a clock.
-    for memory in () if scheme == "orthogonal" else dict.fromkeys([cell.memory, *reversed(cell.states)]):
-        keeps, writes = _roles(cell, cell.states.index(memory))
-        if keeps:
-            break
-    else:
+    if scheme != "orthogonal" and isinstance(cell, SetsRetention):
+        cell.set_retention(_retention_logits(scheme, cell.hidden_size, steps))
+        return scheme
+    keeps, writes = ({}, []) if scheme == "orthogonal" else _roles(cell)
+    if not keeps:
         return "orthogonal" if _make_orthogonal(cell) else None
-    logits = torch.full((_gates_at_rest(cell)[next(iter(keeps))].numel(),), FORGET_BIAS)
-    if scheme == "chrono":
-        logits = logits.uniform_(1, max(steps - 1, 1)).log()  # keeps 1 − 1/τ, for τ in [2, steps]
-        keeps |= dict.fromkeys(writes, -1)  # and lets in 1/τ
-    for gate, sign in keeps.items():
-        _set_bias(cell, gate, sign * logits)
+    ((gate, sign),) = keeps.items()
+    logits = _retention_logits(scheme, _gates_at_rest(cell)[gate].numel(), steps)
+    _set_bias(cell, gate, sign * logits)
+    for gate in writes if scheme == "chrono" else ():
+        with suppress(_NoBias):  # An exponential input gate is no sigmoid, and normalises itself.
+            _set_bias(cell, gate, -logits)  # It lets in 1/τ.
     return scheme
+
+
+def _retention_logits(scheme: str, units: int, steps: int) -> Tensor:
+    if scheme == "chrono":  # A unit keeps 1 − 1/τ, for τ in [2, steps].
+        return torch.empty(units).uniform_(1, max(steps - 1, 1)).log()
+    return torch.full((units,), FORGET_BIAS)
 
 
 def _weights(cell: Cell, dim: int) -> list[Tensor]:
@@ -134,10 +149,12 @@ def _slopes(output: Tensor, inputs: Sequence[Tensor], create_graph: bool = False
 
 
 def _make_orthogonal(cell: Cell) -> bool:
-    """Say whether there were recurrent weights: those that still get a gradient when the input is zero."""
+    """Redraw the parts of the recurrent matrices that a zero input leaves in use. Say whether there were any."""
     x, *states = _at_rest(cell, batch=64)
-    new = torch.cat(_step(cell, [x, *map(torch.randn_like, states)]), -1)
-    weights, found = _weights(cell, 2), False
+    states = [torch.randn_like(state).requires_grad_() for state in states]
+    parts = _step(cell, [x, *states])
+    new = torch.cat(parts, -1)
+    weights, found = recurrent_matrices(_weights(cell, 2), states, parts), False
     for weight, slope in zip(weights, _slopes(new * torch.randn_like(new), weights), strict=True):
         rows, columns = (slope.any(axis).nonzero()[:, 0] for axis in (1, 0))
         for some_rows in rows.split(cell.hidden_size) if len(rows) else ():
@@ -148,14 +165,26 @@ def _make_orthogonal(cell: Cell) -> bool:
     return found
 
 
-def _roles(cell: Cell, index: int) -> tuple[dict[str, int], list[str]]:
-    """The gate that keeps the memory, with −1 if it does so by closing, and the others that write to it."""
+def _roles(cell: Cell) -> tuple[dict[str, int], list[str]]:
+    """Find the gate that keeps the memory, with −1 if it does so by closing, and the others that write to it."""
+    x, *states = _at_rest(cell, batch=16)
+    noise = torch.Generator().manual_seed(0)
+    in_use = [x, *(torch.randn(state.shape, generator=noise).to(state) for state in states)]
+    # The last state is the default memory, but may be a constant. And a gate may act only on a memory in use.
+    for memory in dict.fromkeys([cell.memory, *reversed(cell.states)]):
+        for arguments in _at_rest(cell), in_use:
+            keeps, writes = _roles_at(cell, arguments, cell.states.index(memory))
+            if keeps:
+                return keeps, writes
+    return {}, []
+
+
+def _roles_at(cell: Cell, arguments: list[Tensor], index: int) -> tuple[dict[str, int], list[str]]:
     marks: dict[str, Tensor] = {}
 
     def free(name: str, value: Tensor) -> Tensor:
         return marks.setdefault(name, torch.full_like(value, 0.5).requires_grad_())
 
-    arguments = _at_rest(cell)
     memory = arguments[1 + index].requires_grad_()
     with observe(free):
         new = _step(cell, arguments)[index]
