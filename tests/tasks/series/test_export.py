@@ -46,7 +46,14 @@ def untrained(fold, cell):
 
 @pytest.mark.parametrize(
     ("cell", "operator"),
-    [("rnn", "RNN"), ("lstm", "LSTM"), ("peephole", "LSTM"), ("gru", "GRU"), ("gru-cho", "GRU")],
+    [
+        ("rnn", "RNN"),
+        ("lstm", "LSTM"),
+        ("peephole", "LSTM"),
+        ("gru", "GRU"),
+        ("gru-cho", "GRU"),
+        ("mamba", "Scan"),
+    ],
 )
 def test_onnx_runtime_reproduces_predict_from_the_raw_table(sites, fold, tmp_path, cell, operator):
     model, path = untrained(fold, cell), tmp_path / "model.onnx"
@@ -80,11 +87,6 @@ def test_a_wrong_graph_is_caught_and_not_written(fold, finished_run, tmp_path, m
     assert not list(tmp_path.iterdir())
 
 
-def test_what_has_no_operator_is_refused(fold):
-    class Mine(bt.cells.CELLS["gru"]):
-        pass
-
-    with pytest.raises(bt.InputError, match="no operator for the cell Mine"):
-        fold.preparation.export(untrained(fold, Mine))
+def test_a_baseline_is_refused(fold):
     with pytest.raises(bt.InputError, match="ridge is a baseline"):
         fold.preparation.export(SavedModel(name="ridge", kind="baseline", fitted={}))

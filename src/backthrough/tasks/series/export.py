@@ -167,7 +167,7 @@ class _Builder:
             rows = g.Where(g.Less(lags, self.length), -1 - lags, -1)
             value = g.Where(anchors == Anchor.SEASONAL, g.Gather(self.past, rows, axis=1), value)
         if (anchors == Anchor.MEAN).any():
-            value = g.Where(anchors == Anchor.MEAN, g.ReduceMean(self.past, axes=[1]), value)
+            value = g.Where(anchors == Anchor.MEAN, g.ReduceMean(self.past, [1]), value)
         return value
 
     def _own(self, table: Any) -> Any:

@@ -1,4 +1,4 @@
-"""Building blocks of an ONNX graph, and each built-in cell as a native recurrent operator."""
+"""Building blocks of an ONNX graph, and a cell as a native recurrent operator where it has one."""
 
 from typing import Any
 
@@ -9,9 +9,10 @@ from onnx import helper, numpy_helper
 from torch import Tensor, nn
 
 from backthrough.cells import CELLS
-from backthrough.errors import InputError
+from backthrough.tasks.series.scan_operator import scanned
 
-OPSET, IR_VERSION = 17, 8
+OPSET, IR_VERSION = 18, 8
+NATIVE = ("rnn", "lstm", "gru", "peephole", "gru-cho")  # ONNX has an operator for each of these cells.
 
 
 class Graph:
@@ -62,12 +63,9 @@ class Graph:
 
 def recurrent(graph: Graph, x: str, cell: Any) -> str:
     """The outputs (T, B, H) of `cell` along the time-major `x`."""
-    name = next((name for name, kind in CELLS.items() if type(cell) is kind), None)
+    name = next((name for name in NATIVE if type(cell) is CELLS[name]), None)
     if name is None:
-        raise InputError(
-            f"ONNX has no operator for the cell {type(cell).__name__}. "
-            f"Export one of {', '.join(CELLS)}, chosen with --model."
-        )
+        return scanned(graph, x, cell, OPSET)
     from_x, from_h, bias_x = cell.from_x.weight, cell.from_h.weight, cell.from_x.bias
     if name == "gru-cho":
         from_h = torch.cat([from_h, cell.from_reset.weight])
