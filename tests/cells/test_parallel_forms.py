@@ -72,7 +72,8 @@ def deltanet(cell, x):
     beta = cell.to_beta(x).sigmoid().mT[..., None]
     system = torch.eye(STEPS) + (beta * k @ k.mT).tril(-1)
     written = torch.linalg.solve(system, beta * heads(cell, silu(cell.to_v(x))))
-    return units(cell, cell.norm((q @ k.mT).tril() @ written))
+    read = (q @ k.mT).tril() @ written
+    return units(cell, cell.gain * read / (read.square().mean(-1, keepdim=True) + 1e-5).sqrt())
 
 
 def mamba(cell, x):

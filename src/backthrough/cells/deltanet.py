@@ -2,7 +2,7 @@
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import silu
+from torch.nn.functional import rms_norm, silu
 
 from backthrough.cells.heads import HeadedCell, outer, read
 
@@ -21,7 +21,7 @@ class DeltaNet(HeadedCell):
         self.to_qk = nn.Linear(input_size, 2 * self.key_size)
         self.to_v = nn.Linear(input_size, hidden_size)
         self.to_beta = nn.Linear(input_size, self.heads)
-        self.norm = nn.RMSNorm(self.head_size, eps=1e-5)
+        self.gain = nn.Parameter(torch.ones(self.head_size))
 
     @property
     def state_sizes(self) -> tuple[int, ...]:
@@ -33,7 +33,7 @@ class DeltaNet(HeadedCell):
         beta = self.gate("beta", torch.sigmoid(self.to_beta(x)))
         s = self.as_matrices(s)
         s = s + outer(beta[:, :, None] * (v - read(s, k)), k)
-        return self.by_unit(self.norm(read(s, q))), s.flatten(1)
+        return self.by_unit(rms_norm(read(s, q), [self.head_size], self.gain, eps=1e-5)), s.flatten(1)
 
 
 def _unit(vectors: Tensor) -> Tensor:
