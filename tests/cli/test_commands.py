@@ -67,6 +67,7 @@ def test_a_terminal_gets_bars_and_a_column_name_stays_text(run, wave, tmp_path, 
     name = "[/bold] :smile: level"
     pd.read_csv(wave).rename(columns={"level": name}).to_csv("odd.csv", index=False)
     for variable, value in {
+        "FORCE_COLOR": "1",  # Rich before 14 knows only this one.
         "TTY_COMPATIBLE": "1",
         "TTY_INTERACTIVE": "1",
         "TERM": "xterm",

@@ -43,7 +43,7 @@ def test_a_run_on_two_threads_repeats_exactly(wave, small, numbers, tmp_path):
 
 
 def test_the_test_period_changes_no_weight_scaler_or_choice(wave, small, finished_run, tmp_path):
-    frame = pd.read_csv(wave)
+    frame = pd.read_csv(wave, engine="pyarrow")  # The default parser of older pandas can change the last bit.
     frame.loc[345:, ["level", "upstream"]] *= -30
     frame.to_csv(tmp_path / "changed.csv", index=False)
     changed = bt.compare_series(tmp_path / "changed.csv", **small, out=tmp_path / "run")
