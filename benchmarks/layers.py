@@ -14,12 +14,13 @@ import tempfile
 import time
 from functools import cache, partial
 from pathlib import Path
-from statistics import geometric_mean, median
+from statistics import geometric_mean
 from unittest.mock import patch
 
 import torch
 from layers_process import train
 from layers_rivals import jax_training, onnx_inference
+from timing import against, header, race, row, run_parts
 from torch.nn.utils.rnn import pack_padded_sequence
 
 import backthrough as bt
@@ -39,21 +40,6 @@ SHAPES = {  # B, T, I, H
 }
 GATES = {"RNN": 1, "GRU": 3, "LSTM": 4}
 HERE = Path(__file__).parent
-ROUNDS, TURN_SECONDS = 5, 0.04
-
-
-def race(*calls):
-    """Each call's median milliseconds. They take turns, so that a slow spell falls on all alike."""
-    times = [[] for _ in calls]
-    for _ in range(ROUNDS):
-        for call, own in zip(calls, times, strict=True):
-            time.sleep(0.03)  # the last library's threads spin for a while
-            call()
-            end = time.perf_counter() + TURN_SECONDS
-            while (start := time.perf_counter()) < end:
-                call()
-                own.append(1e3 * (time.perf_counter() - start))
-    return [median(own) for own in times]
 
 
 @cache
@@ -72,19 +58,6 @@ def contenders(cell, shape):
     theirs, ours = getattr(torch.nn, cell)(inputs, hidden), getattr(bt.nn, cell)(inputs, hidden)
     ours.load_state_dict(theirs.state_dict())
     return ours, theirs, torch.randn(steps, batch, inputs)
-
-
-def row(*cells):
-    print("|", " | ".join(cells), "|", flush=True)
-
-
-def header(*names):
-    row(*names)
-    row(*["---"] * len(names))
-
-
-def against(theirs, ours):
-    return f"{theirs:.3g} ({theirs / ours:.1f}×)"
 
 
 def training():
@@ -179,7 +152,7 @@ def scaling():
 def recompute():
     """The design not taken: save only inputs and states, and compute the gates again on the way back."""
 
-    def rows_only(forward, roots, operands):
+    def rows_only(forward, *_):
         return tuple(node for node in forward if isinstance(node.op, Row))
 
     header("Recomputing over saving", *SHAPES)
@@ -229,11 +202,4 @@ def memory():
 
 if __name__ == "__main__":
     parts = [training, inference, packed, cells, guard, scaling, recompute, first_call, memory]
-    by_name = {part.__name__.replace("_", "-"): part for part in parts}
-    if unknown := set(sys.argv[1:]) - set(by_name):
-        sys.exit(f"There is no part {min(unknown)!r}. Choose from {', '.join(by_name)}.")
-    torch.manual_seed(0)
-    print(f"PyTorch {torch.__version__} on {torch.get_num_threads()} threads")
-    for name in sys.argv[1:] or by_name:
-        print(f"\n## {name}\n")
-        by_name[name]()
+    run_parts(parts)

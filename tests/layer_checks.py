@@ -2,14 +2,16 @@
 
 import copy
 import math
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
+from functools import partial
+from operator import itemgetter
 from unittest.mock import patch
 
 import numpy as np
 import torch
 from torch import nn
 from torch.nn.utils.rnn import PackedSequence
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
 import backthrough as bt
 from backthrough.engine.cpu import pool
@@ -62,6 +64,35 @@ def assert_matches_float64(layer, *arguments):
         found = results_and_gradients(layer, *arguments)
     assert calls.call_count >= 2, layer.explain()
     assert_close(found, results_and_gradients(copy.deepcopy(layer).double(), *arguments))
+
+
+def plain_scan(step, state, xs, reverse=False):
+    ys = []
+    for t in range(len(tree_leaves(xs)[0]))[:: -1 if reverse else 1]:
+        state, y = step(state, tree_map(itemgetter(t), xs))
+        ys.insert(0 if reverse else t, y)
+    return state, tree_map(lambda *each: None if each[0] is None else torch.stack(each), *ys)
+
+
+def scan_results(scan, step, state, xs, dtype=torch.float32, plain=False):
+    """The results of a scan over a module, and the gradients of its arguments and weights, in that precision."""
+    step.to(dtype)  # In place, as its closures may hold its weights.
+    state, xs = tree_map(
+        lambda t: t.detach().to(dtype).requires_grad_() if t.is_floating_point() else t, (state, xs)
+    )
+    with bt.reference() if plain else nullcontext():
+        results = scan(step, state, xs)
+    sources = [*floats_in((state, xs)), *step.parameters()]
+    gradients = torch.autograd.grad(uneven_sum(results), sources, materialize_grads=True)
+    step.float()
+    return [leaf.double() for leaf in tree_leaves(results) if leaf is not None], gradients
+
+
+def assert_scan_matches(step, state, xs, reverse=False):
+    with launches() as calls:
+        found = scan_results(partial(bt.scan, reverse=reverse), step, state, xs)
+    assert calls.call_count == 2
+    assert_close(found, scan_results(partial(plain_scan, reverse=reverse), step, state, xs, torch.float64))
 
 
 def random_state(layer, *batch):

@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from backthrough.flow import gradient_flow
     from backthrough.nn.conformance import check_cell
     from backthrough.nn.dropin import accelerate
+    from backthrough.nn.scanning import scan
     from backthrough.runs import load
     from backthrough.tables import read_table
     from backthrough.training.initialisation import initialise
@@ -40,6 +41,7 @@ __all__ = [
     "nn",
     "read_table",
     "reference",
+    "scan",
     "structure",
     "truncated",
 ]
@@ -58,6 +60,7 @@ _HOMES = {
     "initialise": "training.initialisation",
     "load": "runs",
     "read_table": "tables",
+    "scan": "nn.scanning",
     "reference": "engine.reference",
     "truncated": "training.truncation",
 }

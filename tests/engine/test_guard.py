@@ -21,7 +21,8 @@ from backthrough.engine import plans
 from backthrough.engine.cpu import jit
 from backthrough.engine.cpu.codegen.pointwise import EMITTERS
 from backthrough.engine.ir.operations import Pointwise
-from backthrough.engine.tracing import lower
+from backthrough.engine.tracing import trace
+from backthrough.nn.stepping import find_plan
 from backthrough.structure import Recursive, TreeCell, from_terms
 
 SCALE, STEPS = 0.5, 0
@@ -176,12 +177,10 @@ def in_place(method):
 @pytest.mark.parametrize(
     ("finish", "cause"),
     [
-        (lambda cell, y: y * cell.per_row, "neither a row each nor per unit"),
-        (lambda cell, y: -y if len(y) == 4 else y, "size of the batch"),
         (lambda cell, y: y if y.tolist()[0][0] > 0 else -y, "through tolist"),
         (lambda cell, y: y * float(y.detach().numpy().max()), "through numpy"),
         (lambda cell, y: y * ((y > 0) + 1), "leaves float32"),
-        (lambda cell, y: y * torch.full_like(y, 2, dtype=torch.bool), "makes a mask"),
+        (lambda cell, y: y * y.signbit(), "makes a mask"),
         (in_place(torch.Tensor.detach_), "detach_"),
         (in_place(lambda z: setattr(z, "data", -z)), r"sets \.data"),
         (in_place(lambda z: z.register_hook(torch.neg)), "hook"),
@@ -189,9 +188,25 @@ def in_place(method):
 )
 def test_what_is_not_modelled_falls_back(finish, cause):
     run = Runner(finish)
-    run.cell.per_row = torch.rand(4, 3)
     with pytest.warns(UserWarning, match=cause):
         assert torch.equal(run(), run.expected())
+
+
+@pytest.mark.parametrize(
+    "finish",
+    [
+        lambda cell, y: y * cell.per_row[: len(y)],
+        lambda cell, y: -y if len(y) == 4 else y,
+        lambda cell, y: y * torch.full_like(y, 2, dtype=torch.bool) + (torch.ones_like(y) / len(y)).exp(),
+    ],
+)
+def test_a_step_may_depend_on_the_size_of_its_batch(finish):
+    run = Runner(finish)
+    run.cell.per_row = torch.rand(4, 3)
+    with launches() as calls, torch.no_grad():
+        for x in X, X[:, :1], X[:, :2]:
+            assert_close(run(x), run.expected(x))
+    assert calls.call_count == 3
 
 
 def test_a_step_may_ask_whether_gradients_are_on():
@@ -230,14 +245,14 @@ def test_layer_norm_of_a_constant_row_is_zero(width):
     assert calls.call_count == 1
 
 
-def test_a_shifted_state_is_refused_after_little_work():
+def test_a_shifted_state_is_not_cut_into_pieces():
     class Shifting(bt.Cell):
         def forward(self, x, s):
             return torch.cat([s[:, -1:], s[:, :-1]], 1) + x
 
-    with patch.object(lower, "_note_cuts", wraps=lower._note_cuts) as rounds:
-        assert "too many pieces" in bt.nn.Recurrent(Shifting, 1, 256).explain()
-    assert rounds.call_count < 100
+    cell = Shifting(1, 256)
+    assert len(find_plan(cell, plans.survey(cell)).kernels.program.nodes) < 10
+    bt.check_cell(Shifting, 1, 256)
 
 
 def test_values_that_keep_changing_stop_the_compiling(monkeypatch):
@@ -249,7 +264,7 @@ def test_values_that_keep_changing_stop_the_compiling(monkeypatch):
 
 def test_a_built_in_cell_is_recorded_only_if_it_is_patched_or_subclassed(monkeypatch):
     def recordings(layer):
-        with patch.object(plans, "record_step", wraps=plans.record_step) as record, torch.no_grad():
+        with patch.object(trace, "record", wraps=trace.record) as record, torch.no_grad():
             layer(X), record.reset_mock()
             found = layer(X)
             with bt.reference():

@@ -28,7 +28,7 @@ from backthrough.engine import plans
 from backthrough.engine.autograd import run_fused
 from backthrough.engine.cpu import backend, jit, pool
 from backthrough.engine.cpu.codegen.target import Target, host
-from backthrough.engine.cpu.launch import Backward, Forward
+from backthrough.engine.cpu.codegen.threads import Backward, Forward
 from backthrough.engine.cpu.sequences import SequenceKernels
 from backthrough.engine.ir.graph import Signature
 from backthrough.engine.layout import Layout
@@ -109,7 +109,7 @@ def test_each_vector_width_runs(lanes, registers, monkeypatch):
 )
 def test_other_processors_get_an_object_file(target, header):
     kernels = SequenceKernels(plan_of(bt.nn.Recurrent("rnn", 7, 33).cells[0]).kernels.program, target)
-    for variant in Forward(saving=True), Backward(for_input=True, for_weights=True):
+    for variant in Forward(saving=True), Backward(for_rows=(True,), for_weights=True):
         assert jit.assemble(kernels.launcher.driver(variant).emit()).startswith(header)
 
 
@@ -159,9 +159,7 @@ def test_a_step_takes_several_inputs_and_a_constant_for_each_sequence(learned_co
     with guarded():
         fused = run_fused(backend.Cpu().along_time(program), Layout.padded(5, 4, lengths), tensors)
         found = fused, torch.autograd.grad(uneven_sum(fused), sources)
-    own = unroll(
-        lambda x, h: [[y] for y in step(x[:, :2], x[:, 2:], constant, *h)], torch.cat([a, b], 2), [h], lengths
-    )
+    own = unroll(lambda x, h: [[y] for y in step(*x, constant, *h)], [a, b], [h], lengths)
     assert_close(found, (own, torch.autograd.grad(uneven_sum(own), sources)))
 
 

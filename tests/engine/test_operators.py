@@ -49,6 +49,24 @@ FUNCTIONS = [
     lambda x: torch.lerp(x, x * x, 0.25) + torch.addcmul(x, x, x, value=2) + torch.addcdiv(x, x, x * x + 1),
     lambda x: x**3 + x.detach() * x + torch.add(x, x, alpha=3) + torch.ones_like(x),
     lambda x: x**-2,
+    *(
+        torch.sin,
+        torch.cos,
+        torch.tan,
+        torch.atan,
+        torch.sinh,
+        torch.cosh,
+        torch.exp2,
+        torch.log2,
+        torch.log10,
+    ),
+    *(torch.round, torch.floor, torch.ceil, torch.trunc),
+    *(partial(torch.pow, exponent=exponent) for exponent in (1.5, 0.3, -1.5, 9, 10)),
+    lambda x: 1.7**x + x.abs() ** (x / 8) + x.sign() * x,
+    lambda x: x ** x.detach().round().clamp(0, 3) * (x * 0 + 1),
+    lambda x: (
+        x * (x == 1) + x * ((x != 2) ^ (x > 0)) + torch.logical_and(x, x < 3) + torch.logaddexp(x, -2 * x)
+    ),
 ]
 
 
@@ -56,6 +74,25 @@ def test_values_and_slopes_are_pytorchs_also_at_the_kinks():
     x = torch.cat([torch.arange(-14, 15) / 2, torch.linspace(-5.01, 5.02, 60), torch.tensor([-30, 30])])
     found, expected = (pointwise(FUNCTIONS, each) for each in (x, x.double()))
     torch.testing.assert_close(found, expected, rtol=1e-5, atol=2e-6, equal_nan=True)
+
+
+def test_sines_keep_their_accuracy_far_from_zero():
+    x = torch.cat([torch.logspace(-30, 9, 20_000), -torch.linspace(0, 100, 20_000)])
+    found, expected = (pointwise([torch.sin, torch.cos, torch.atan], each)[0] for each in (x, x.double()))
+    torch.testing.assert_close(found, expected, rtol=1e-6, atol=0)
+
+
+def test_what_is_not_a_number_can_be_found_and_replaced():
+    functions = [
+        torch.nan_to_num,
+        lambda x: x.nan_to_num(1, 2, 3),
+        lambda x: x.masked_fill(x.isnan(), 5).clamp(max=9),
+    ]
+    functions += [lambda x: torch.where(x.isfinite(), x, x.isinf().float()), torch.sign]
+    x = torch.tensor([torch.nan, torch.inf, -torch.inf, 0.5], requires_grad=True)
+    values = torch.stack([f(x) for f in functions], 1)
+    slopes = torch.stack([torch.autograd.grad(f(x).sum(), x)[0] for f in functions], 1)
+    torch.testing.assert_close(pointwise(functions, x.detach()), (values.detach().double(), slopes.double()))
 
 
 def test_nan_comes_through_every_function():

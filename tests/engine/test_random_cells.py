@@ -61,7 +61,7 @@ def not_modelled():
         lambda c, a, b: a * ((a > 0.1) + (b > 0.1).int()),
         lambda c, a, b: a.cumsum(1) - b.mean(0),
         lambda c, a, b: (a * 1).index_fill_(1, torch.tensor([1]), 0.5),
-        lambda c, a, b: a * b.bool(),
+        lambda c, a, b: a * b.signbit(),
     ]
 
 

@@ -1,11 +1,14 @@
 """A cell that the compiler cannot take still runs right, and one that changes is traced again."""
 
 import warnings
+from contextlib import nullcontext
 
 import pytest
 import torch
 from layer_checks import assert_close, launches, results_and_gradients
+from paper_steps import Spike
 from torch import nn
+from torch.nn.utils.rnn import pack_sequence
 
 import backthrough as bt
 from backthrough.engine.cpu.codegen.pointwise import EMITTERS
@@ -36,21 +39,20 @@ def assert_same_as_reference(layer):
     assert_close(run(), expected)
 
 
-class Doubled(torch.autograd.Function):
+class Squashed(torch.autograd.Function):
     forward = staticmethod(lambda ctx, x: x.tanh())
-    backward = staticmethod(lambda ctx, gradient: 2 * gradient)
+    backward = staticmethod(lambda ctx, gradient: gradient.tanh())
 
 
 @pytest.mark.parametrize(
     ("finish", "cause"),
     [
-        (lambda y: y.cumsum(1), "cumsum"),
-        (lambda y: y - y.mean(0), "not of shape|across the batch"),
-        (lambda y: y / len(y), "size of the batch"),
+        (lambda y: y.cumprod(1), "cumprod"),
+        (lambda y: y - y.mean(0), "across the batch"),
         (lambda y: y if y.sum() > 0 else -y, "branches on its data"),
-        (lambda y: y + torch.randn_like(y), "random numbers"),
+        (lambda y: y + torch.poisson(y.sigmoid()), "random numbers"),
         (lambda y: y * OUTSIDE, "not one of the cell's parameters"),
-        (Doubled.apply, "custom autograd.Function"),
+        (Squashed.apply, "custom autograd.Function"),
     ],
 )
 def test_an_unsupported_step_warns_once_and_runs_on_the_reference(finish, cause):
@@ -62,6 +64,21 @@ def test_an_unsupported_step_warns_once_and_runs_on_the_reference(finish, cause)
     assert layer.explain().startswith("Reference loop: the step of Mine")
     with pytest.raises(bt.InputError, match=cause):
         bt.check_cell(cell_that(finish), 2, 3)
+
+
+@pytest.mark.parametrize(
+    "finish",
+    [lambda y: nn.functional.dropout(y, 0.3) + torch.randn_like(y), lambda y: Spike.apply(y, 2.0) + y],
+)
+def test_noise_and_surrogate_gradients_compile_in_a_cell(finish):
+    bt.check_cell(cell_that(finish), 2, 3)
+    layer, x = bt.nn.Recurrent(cell_that(finish), 2, 3), pack_sequence([torch.randn(4, 2), torch.randn(2, 2)])
+    found = []
+    for path in nullcontext, bt.reference:
+        torch.manual_seed(0)
+        with path():
+            found.append(results_and_gradients(layer, x))
+    assert_close(*found)
 
 
 def test_a_step_that_keeps_notes_on_its_cell_is_not_compiled():

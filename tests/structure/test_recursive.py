@@ -230,14 +230,14 @@ class Attention(TreeCell):
 
 class Running(Sum):
     def forward(self, x, h):
-        return super().forward(x, h).cumsum(-1)
+        return super().forward(x, h).cumprod(-1)
 
 
 def test_a_cell_of_ones_own_is_compiled_or_says_why_not():
     assert_fused_matches_float64(Recursive(Attention, INPUT, HIDDEN, ARITY), random_dag(60))
     layer = Recursive(Running, 2, 2)
-    with pytest.warns(UserWarning, match="calls cumsum"):
-        assert layer(from_terms("f(a)"), torch.tensor([[2.0, 1.0], [9.0, 0.0]])).tolist() == [[11, 14]]
+    with pytest.warns(UserWarning, match="calls cumprod"):
+        assert layer(from_terms("f(a)"), torch.tensor([[2.0, 1.0], [9.0, 0.0]])).tolist() == [[11, 22]]
     assert layer.explain().startswith("Reference loop")
 
 
@@ -260,7 +260,7 @@ def test_refusals(call, message):
 
 @pytest.mark.parametrize("cell", ["lstm", "gru"])
 def test_a_step_too_large_to_compile_runs_on_the_reference(cell):
-    assert bt.structure.Recursive(cell, 2, 3, arity=18).explain().startswith("Fused")
-    layer, forest = bt.structure.Recursive(cell, 2, 3, arity=19), bt.structure.from_terms(["f(a,b)"])
+    assert bt.structure.Recursive(cell, 2, 8, arity=18).explain().startswith("Fused")
+    layer, forest = bt.structure.Recursive(cell, 2, 8, arity=19), bt.structure.from_terms(["f(a,b)"])
     with pytest.warns(UserWarning, match="at most 400 are compiled"):
         assert layer(forest, torch.randn(3, 2)).isfinite().all()

@@ -62,9 +62,9 @@ class Fused(torch.autograd.Function):
         last, arguments = kept[: len(program.states)], kept[len(program.states) :]
         reached = _reached(program, layout, tuple(gradient is not None for gradient in gradients))
         wanted = [needs and place in reached for place, needs in enumerate(ctx.needs_input_grad[2:])]
-        # The kernels give first derivatives of plain tensors, and none for a constant.
+        # The kernels give first derivatives of plain tensors.
         plain = all(_has_memory(gradient) for gradient in gradients if gradient is not None)
-        if torch.is_grad_enabled() or not plain or any(program.signature.split(wanted)[1]):
+        if torch.is_grad_enabled() or not plain:
             found = _gradients_by_replay(program, layout, arguments, gradients, wanted)
         else:
             found = ctx.kernels.backward(layout, Saved(arguments, last, tape, ctx.split), gradients, wanted)

@@ -54,7 +54,7 @@ class Kernels(Protocol[L]):
     def backward(
         self, layout: L, saved: Saved, gradients: Sequence[Tensor | None], wanted: Sequence[bool]
     ) -> list[Tensor | None]:
-        """Return a gradient for each argument. One that is not wanted, or is a constant's, may be None."""
+        """Return a gradient for each argument. One that is not wanted may be None."""
 
 
 class Backend(Protocol):

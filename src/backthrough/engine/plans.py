@@ -6,19 +6,22 @@ its plan is looked up by the recording. A built-in cell reads only its own attri
 
 import threading
 import warnings
+from collections import defaultdict
 from collections.abc import Callable, Hashable
-from dataclasses import dataclass, field
-from functools import cache
+from functools import cache, partial
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
+import torch
 from torch import Tensor, nn
 
 from backthrough.cells import Cell
 from backthrough.engine import torch_private
 from backthrough.engine.backend import Backend, Kernels, backend_for
 from backthrough.engine.ir.graph import Program, Unsupported
-from backthrough.engine.tracing.trace import STAND_IN_BATCH, Prologue, Step, record_step, trace
+from backthrough.engine.tracing.prologue import Prologue
+from backthrough.engine.tracing.side_effects import HOOKED
+from backthrough.engine.tracing.trace import STAND_IN_BATCH, Step, trace
 
 MAX_PROGRAMS = 16  # for one module, as each takes about a second to compile
 MAX_PLANS = 256  # for one module; each size of batch has its own, and the oldest is dropped
@@ -26,6 +29,7 @@ MAX_PLANS = 256  # for one module; each size of batch has its own, and the oldes
 _BOOKKEEPING = frozenset(vars(nn.Module())) - {"training"}
 _BUILT_IN = ("backthrough.cells.", "torch.nn.modules.linear", "torch.nn.modules.module")
 _PLAIN = (bool, int, float, str, type(None))
+_CPU = torch.device("cpu")
 _lock = threading.RLock()
 
 
@@ -42,14 +46,51 @@ class Survey(NamedTuple):
     built_in: tuple[Any, ...] | None
 
 
-@dataclass
-class _History:
-    plans: dict[Hashable, Plan | str] = field(default_factory=dict)  # or why there is none
-    programs: set[str] = field(default_factory=set)
-    warned: set[str] = field(default_factory=set)
+class History:
+    """A history holds the plans of one module or function, and what its user has been told."""
+
+    def __init__(self) -> None:
+        self._plans: dict[Hashable, Plan | str] = {}  # A string says why there is none.
+        self._programs: defaultdict[Hashable, set[str]] = defaultdict(set)
+        self._warned: set[str] = set()
+
+    def plan(
+        self,
+        key: Hashable,
+        lower: Callable[[], tuple[Program, Prologue]],
+        make_kernels: Callable[[Program], Kernels[Any]],
+    ) -> Plan:
+        """Return the plan for this key, or raise `Unsupported`."""
+        if (plan := self._plans.get(key)) is None:
+            try:
+                program, prologue = lower()
+                alike, text = self._programs[program.signature, program.weight_shapes], program.text()
+                if text not in alike and len(alike) >= MAX_PROGRAMS:
+                    raise Unsupported("reads Python values that keep changing; make them buffers or tensors")
+                alike.add(text)
+                plan = Plan(make_kernels(program), prologue)
+            except Unsupported as cause:
+                plan = str(cause)
+            with _lock:
+                self._plans[key] = plan
+                if len(self._plans) > MAX_PLANS:
+                    del self._plans[next(iter(self._plans))]
+        if isinstance(plan, str):
+            raise Unsupported(plan)
+        return plan
+
+    def refusal(self, cause: str, warn: bool = True) -> str:
+        if warn and cause not in self._warned:
+            self._warned.add(cause)
+            warnings.warn(f"Running on the reference loop, as {cause}.", stacklevel=3)
+        return cause
 
 
-_histories: WeakKeyDictionary[nn.Module, _History] = WeakKeyDictionary()
+_histories: WeakKeyDictionary[object, History] = WeakKeyDictionary()
+
+
+def history_of(owner: object) -> History:
+    return _histories.get(owner) or _histories.setdefault(owner, History())
 
 
 def survey(module: nn.Module) -> Survey:
@@ -101,41 +142,30 @@ def plan_for(
     describe: Callable[[], Step],
     make_kernels: Callable[[Backend, Program], Kernels[Any]],
     *,
-    device: str = "cpu",
-    batch: int = 0,
+    device: torch.device = _CPU,
+    batch: int | None = None,
     warn: bool = True,
 ) -> Plan | str:
     """Return the plan for this use of the module, or why it has none. Each reason is given once as a warning.
 
-    A user's step is recorded on `batch` rows, since it may ask how many there are.
+    A user's step is recorded on `batch` rows, since it may ask how many there are. Without that number, the plan
+    serves any.
     """
-    if isinstance(backend := backend_for(device), str):
+    if isinstance(backend := backend_for(device.type), str):
         return backend
-    history = _histories.get(module) or _histories.setdefault(module, _History())
-    key, recording = None, None
+    history = history_of(module)
     try:
         if found.hooked:
-            raise Unsupported("has hooks on its modules, which must run at every step")
-        if found.built_in is None:
-            recording = record_step(describe(), found.tensors, batch or STAND_IN_BATCH)
-        key = use, device, recording.key if recording else found.built_in
-        plan = history.plans.get(key)
-        if isinstance(plan, Plan):
-            return plan
-        if plan is None:
-            program, prologue = trace(describe(), found.tensors, recording)
-            if len(programs := history.programs | {program.text()}) > MAX_PROGRAMS:
-                raise Unsupported("reads Python values that keep changing; make them buffers")
-            history.programs = programs
-            plan = Plan(make_kernels(backend, program), prologue)
+            raise Unsupported(HOOKED)
+        step = describe() if found.built_in is None else None
+        recording = step and step.record(found.tensors, batch or STAND_IN_BATCH, device)
+
+        def lower() -> tuple[Program, Prologue]:
+            if step and recording and batch is not None:
+                return step.lower(recording)
+            return trace(describe(), found.tensors, recording, device)
+
+        key = use, device, (recording.key, batch is None) if recording else found.built_in
+        return history.plan(key, lower, partial(make_kernels, backend))
     except Unsupported as cause:
-        plan = f"the step of {type(module).__name__} {cause}"
-    with _lock:
-        if key:
-            history.plans[key] = plan
-        if len(history.plans) > MAX_PLANS:
-            del history.plans[next(iter(history.plans))]
-    if warn and isinstance(plan, str) and plan not in history.warned:
-        history.warned.add(plan)
-        warnings.warn(f"Running on the reference loop, as {plan}.", stacklevel=2)
-    return plan
+        return history.refusal(f"the step of {type(module).__name__} {cause}", warn)

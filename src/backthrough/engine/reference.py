@@ -14,8 +14,8 @@ from backthrough.engine.ir.graph import Program
 from backthrough.engine.ir.interpret import interpret
 from backthrough.engine.layout import NONE, Integers, Layout, Levels
 
-# (x, states) -> (new states, outputs), each tensor (B, width)
-Step = Callable[[Tensor, Sequence[Tensor]], tuple[Sequence[Tensor], Sequence[Tensor]]]
+# (inputs, states) -> (new states, outputs)
+Step = Callable[[Sequence[Tensor], Sequence[Tensor]], tuple[Sequence[Tensor], Sequence[Tensor]]]
 # (x, the first child's states, the second's, ...) -> the node's states, each tensor (nodes, width)
 NodeStep = Callable[..., Sequence[Tensor]]
 
@@ -43,33 +43,50 @@ def reference_requested() -> bool:
 
 
 def unroll(
-    step: Step, x: Tensor, states: Sequence[Tensor], lengths: Tensor | None = None, reverse: bool = False
+    step: Step,
+    xs: Sequence[Tensor],
+    states: Sequence[Tensor],
+    lengths: Tensor | None = None,
+    reverse: bool = False,
+    steps: int = 0,
 ) -> tuple[list[Tensor], list[Tensor]]:
-    """Run `step` along x, which is (T, B, I). Returns the (T, B, width) outputs and the last states.
+    """Run `step` along the first axis of `xs`, or `steps` times if there are none. Return its outputs and last states.
 
-    Past a sequence's length its state stands still and its outputs are zero.
+    With lengths, every tensor of a step has the batch first. Past a sequence's length its state stands still and
+    its outputs are zero.
     """
-    if x.shape[0] == 0:
-        _, outputs = step(x.sum(0), states)
+    steps = xs[0].shape[0] if xs else steps
+    if steps == 0:
+        _, outputs = step([x.sum(0).to(x.dtype) for x in xs], states)
         return [output.expand(0, *output.shape) for output in outputs], list(states)
-    live = None
-    if lengths is not None:
-        live = (torch.arange(x.shape[0], device=x.device)[:, None] < lengths.to(x.device))[..., None]
-        x = torch.where(live, x, 0)
-    frames = x.unbind(0)
+    frames = [x.unbind(0) for x in (xs if lengths is None else without_padding(xs, lengths))]
     history = []
-    for t in reversed(range(len(frames))) if reverse else range(len(frames)):
-        if live is None:
-            states, outputs = step(frames[t], states)
+    for t in reversed(range(steps)) if reverse else range(steps):
+        inputs = [frame[t] for frame in frames]
+        if lengths is None:
+            states, outputs = step(inputs, states)
         else:
+            live = lengths > t
             # Cut the gradient on the way in too: an idle row's step may be undefined, and 0 · NaN is NaN.
-            new, outputs = step(frames[t], [torch.where(live[t], state, state.detach()) for state in states])
-            states = [torch.where(live[t], after, before) for after, before in zip(new, states, strict=True)]
-            outputs = [torch.where(live[t], output, 0) for output in outputs]
+            new, outputs = step(inputs, [_where(live, state, state.detach()) for state in states])
+            states = [_where(live, after, before) for after, before in zip(new, states, strict=True)]
+            outputs = [_where(live, output, output.new_zeros(())) for output in outputs]
         history.append(outputs)
     if reverse:
         history.reverse()
     return [torch.stack(column) for column in zip(*history, strict=True)], list(states)
+
+
+def without_padding(xs: Sequence[Tensor], lengths: Tensor) -> list[Tensor]:
+    """Put zeros past each sequence's length, in tensors of shape (T, B, ...)."""
+    return [
+        _where(torch.arange(x.shape[0], device=lengths.device)[:, None] < lengths, x, x.new_zeros(()))
+        for x in xs
+    ]
+
+
+def _where(live: Tensor, chosen: Tensor, other: Tensor) -> Tensor:
+    return torch.where(live.to(chosen.device)[(..., *[None] * (chosen.dim() - live.dim()))], chosen, other)
 
 
 def fold(step: NodeStep, x: Tensor, widths: Sequence[int], levels: Levels) -> list[Tensor]:
@@ -127,9 +144,9 @@ def replay(program: Program, layout: Layout | Levels, arguments: Sequence[Any]) 
         for state, width in zip(given, signature.states, strict=True)
     ]
 
-    def step(x: Tensor, states: Sequence[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
-        return interpret(program, weights, [*x.split(list(signature.inputs), 1), *constants, *states])
+    def step(inputs: Sequence[Tensor], states: Sequence[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
+        return interpret(program, weights, [*inputs, *constants, *states])
 
-    padded = layout.pad(torch.cat(list(inputs), -1))
-    outputs, last = unroll(step, padded, states, layout.lengths_in_order(), layout.reverse)
+    padded = [layout.pad(x) for x in inputs]
+    outputs, last = unroll(step, padded, states, layout.lengths_in_order(), layout.reverse, layout.steps)
     return [*map(layout.unpad, outputs), *last]

@@ -29,8 +29,13 @@ def check_cell(
             layer = Recurrent(cell, input_size, hidden_size, bidirectional=True, **cell_options).float()
             x = torch.randn(max(_LENGTHS), len(_LENGTHS), input_size)
             states = [torch.randn(2, len(_LENGTHS), width) / 2 for width in layer.cells[0].state_sizes]
-            exact_layer = copy.deepcopy(layer).double()
-            exact = _results(exact_layer, x.double(), [state.double() for state in states])
+            drawn = torch.get_rng_state()
+            exact = _results(copy.deepcopy(layer).double(), x.double(), [state.double() for state in states])
+            if not torch.equal(torch.get_rng_state(), drawn):  # The same seed gives other noise in float64.
+                torch.set_rng_state(drawn)
+                with reference():
+                    exact = _results(layer, x.float(), [state.float() for state in states])
+                torch.set_rng_state(drawn)
         except InputError:
             raise
         except Exception as error:

@@ -3,7 +3,7 @@
 import copy
 import warnings
 from collections.abc import Sequence
-from functools import cache
+from functools import cache, partial
 from typing import Any, TypeVar
 
 import torch
@@ -17,9 +17,10 @@ from backthrough.engine.autograd import outside_dynamo
 from backthrough.engine.backend import Kernels, why_not_fused
 from backthrough.engine.layout import Layout
 from backthrough.engine.plans import Plan, survey
+from backthrough.engine.reference import unroll
 from backthrough.errors import InputError
 from backthrough.nn.stack import Sequences, run_stack
-from backthrough.nn.stepping import Results, find_plan, run_kernels
+from backthrough.nn.stepping import Results, filled_states, find_plan, run_kernels, take_step
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -57,12 +58,12 @@ def current_weights(layer: nn.RNNBase) -> list[Any]:
 
 
 @cache
-def _plan(*shape: Any) -> tuple[Kernels[Layout], list[int]]:
+def _plan(resets: bool, *shape: Any) -> tuple[Kernels[Layout], list[int]]:
     """The kernels of a standard cell, and where the weights that they take stand in PyTorch's order."""
     with torch.inference_mode(False):
         cell = blank_cell(*shape).float().to_empty(device="cpu")
     found = survey(cell)
-    plan = find_plan(cell, found)
+    plan = find_plan(cell, found, False, False, resets)
     assert isinstance(plan, Plan), plan
     names = {id(weight): name for name, weight in cell.named_parameters()}
     order = [name for name in TORCH_NAMES if name in names.values()]
@@ -70,7 +71,7 @@ def _plan(*shape: Any) -> tuple[Kernels[Layout], list[int]]:
 
 
 @outside_dynamo
-def _try_fused(layer: nn.RNNBase, given: Any, state: Any) -> tuple[Any, Any] | None:
+def _try_fused(layer: nn.RNNBase, given: Any, state: Any, resets: Tensor | None) -> tuple[Any, Any] | None:
     """None for a call that the kernels do not serve. That includes mistakes, so PyTorch's errors are raised."""
     widths = [layer.proj_size or layer.hidden_size, layer.hidden_size][: 2 if layer.mode == "LSTM" else 1]
     states = () if state is None else state if layer.mode == "LSTM" else (state,)
@@ -91,18 +92,50 @@ def _try_fused(layer: nn.RNNBase, given: Any, state: Any) -> tuple[Any, Any] | N
             return None
     layout = sequences.layout()
 
-    def run(index: int, x: Tensor, first: list[Tensor | None], reverse: bool) -> Results:
-        kernels, places = _plan(layer.mode, x.shape[-1], layer.hidden_size, layer.bias, layer.proj_size)
+    def run(index: int, inputs: list[Tensor], first: list[Tensor | None], reverse: bool) -> Results:
+        shape = layer.mode, inputs[0].shape[-1], layer.hidden_size, layer.bias, layer.proj_size
+        kernels, places = _plan(resets is not None, *shape)
         start = index * len(places)
-        return run_kernels(kernels, layout, reverse, [x, *first, *(weights[start + k] for k in places)])
+        return run_kernels(kernels, layout, reverse, [*inputs, *first, *(weights[start + k] for k in places)])
 
-    return run_stack(layer, sequences, states or [None] * len(widths), run)
+    return run_stack(layer, sequences, states or [None] * len(widths), sequences.resets(resets), run)
+
+
+def _loop_with_resets(layer: nn.RNNBase, given: Any, state: Any, resets: Tensor) -> tuple[Any, Any]:
+    """Run the layer's cells on the reference loop, as PyTorch's own code takes no resets."""
+    sequences = Sequences(given, layer.batch_first)
+    starts, weights = (
+        sequences.resets(resets),
+        dict(zip(layer._flat_weights_names, current_weights(layer), strict=True)),
+    )
+    states: Sequence[Tensor | None] = [None] * (2 if layer.mode == "LSTM" else 1)
+    layer.check_input(sequences.data, None)
+    if state is not None:
+        states = state if layer.mode == "LSTM" else [state]
+        batched: Any = [sequences.state_in(each) for each in states if each is not None]
+        x = sequences.data.transpose(0, 1) if layer.batch_first else sequences.data
+        layer.check_forward_args(x, batched if layer.mode == "LSTM" else batched[0], None)
+
+    def run(index: int, inputs: list[Tensor], first: list[Tensor | None], reverse: bool) -> Results:
+        cell = blank_cell(layer.mode, inputs[0].shape[-1], layer.hidden_size, layer.bias, layer.proj_size)
+        for name, _ in list(cell.named_parameters()):
+            owner, _, attribute = name.partition(".")
+            delattr(cell.get_submodule(owner), attribute)
+            vars(cell.get_submodule(owner))[attribute] = weights[torch_name(name, layer, index)]
+        given = filled_states(cell, inputs[0], first, sequences.batch)
+        return unroll(partial(take_step, cell, None, False), inputs, given, reverse=reverse)
+
+    return run_stack(layer, sequences, states, starts, run)
 
 
 class _Fused(nn.RNNBase):
-    def forward(self, input: Any, hx: Tensor | Sequence[Tensor] | None = None) -> Any:
-        fused = None if torch.compiler.is_exporting() else _try_fused(self, input, hx)
-        return fused or super().forward(input, hx)
+    def forward(
+        self, input: Any, hx: Tensor | Sequence[Tensor] | None = None, resets: Tensor | None = None
+    ) -> Any:
+        """`resets` has a flag for each step of the input. Where it is set, the state is cleared before that step."""
+        if fused := None if torch.compiler.is_exporting() else _try_fused(self, input, hx, resets):
+            return fused
+        return super().forward(input, hx) if resets is None else _loop_with_resets(self, input, hx, resets)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         """`torch.fx` gets one node for the layer, as it does for PyTorch's own."""
@@ -182,4 +215,6 @@ def explain_layer(layer: nn.RNNBase) -> str:
         )
     if cause := why_not_fused([weight for weight in current_weights(layer) if weight is not None]):
         return f"PyTorch's own code: {cause}."
-    return _plan(layer.mode, layer.input_size, layer.hidden_size, layer.bias, layer.proj_size)[0].describe()
+    return _plan(False, layer.mode, layer.input_size, layer.hidden_size, layer.bias, layer.proj_size)[
+        0
+    ].describe()

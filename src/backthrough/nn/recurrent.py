@@ -13,11 +13,10 @@ from backthrough.engine.backend import floating_point, why_not_fused
 from backthrough.engine.plans import survey
 from backthrough.errors import InputError
 from backthrough.nn.native import on_cudnn
-from backthrough.nn.stack import Sequences, run_stack
+from backthrough.nn.stack import Lengths, Sequences, as_lengths, run_stack
 from backthrough.nn.stepping import Results, advance_marked, find_plan, run_cell
 
 State = Tensor | Sequence[Tensor]
-Lengths = Tensor | Sequence[int]
 
 
 class Recurrent(nn.Module):
@@ -64,13 +63,18 @@ class Recurrent(nn.Module):
         self.to(device=device, dtype=dtype)
 
     def forward(
-        self, x: Tensor | PackedSequence, state: State | None = None, lengths: Lengths | None = None
+        self,
+        x: Tensor | PackedSequence,
+        state: State | None = None,
+        lengths: Lengths | None = None,
+        resets: Tensor | None = None,
     ) -> tuple[Any, Any]:
         """Return the output at every step, and the last state.
 
         Past a sequence's length nothing is read and the output is zero. Its state is that of its last step.
+        `resets` has a flag for each step of x. Where it is set, the state is cleared before that step.
         """
-        return self._run(Sequences(x, self.batch_first), state, lengths)
+        return self._run(Sequences(x, self.batch_first), state, lengths, resets)
 
     def step(self, x: Tensor, state: State | None = None) -> tuple[Tensor, Any]:
         """Advance by one input, (B, I) or (I,). Returns its output and the state for the next call."""
@@ -80,7 +84,11 @@ class Recurrent(nn.Module):
         return output[0], state
 
     def trace(
-        self, x: Tensor, state: State | None = None, lengths: Lengths | None = None
+        self,
+        x: Tensor,
+        state: State | None = None,
+        lengths: Lengths | None = None,
+        resets: Tensor | None = None,
     ) -> dict[str, Tensor]:
         """Return every state, marked gate and candidate at every step, by name.
 
@@ -89,7 +97,7 @@ class Recurrent(nn.Module):
         sequences, traces = Sequences(x, self.batch_first), list[Sequence[Tensor]]()
         if sequences.packed:
             raise InputError("trace takes a padded tensor and its lengths, not a PackedSequence.")
-        self._run(sequences, state, lengths, traces)
+        self._run(sequences, state, lengths, resets, traces)
         cell = self.cells[0]
         with torch.no_grad():
             zeros = [x.new_zeros(2, width) for width in cell.state_sizes]
@@ -105,7 +113,7 @@ class Recurrent(nn.Module):
         for cell in self.cells:
             found = survey(cell)
             cause = why_not_fused(floating_point(found.tensors))
-            plan = cause or find_plan(cell, found, self._drops, warn=False)
+            plan = cause or find_plan(cell, found, self._drops, batch=0, warn=False)
             if isinstance(plan, str):
                 return f"Reference loop: {plan}."
             description = plan.kernels.describe()
@@ -124,23 +132,26 @@ class Recurrent(nn.Module):
         sequences: Sequences,
         state: State | None,
         lengths: Lengths | None,
+        resets: Tensor | None = None,
         traces: list[Sequence[Tensor]] | None = None,
     ) -> tuple[Any, Any]:
         checked = None if lengths is None else _as_lengths(lengths, sequences)
         symbolic = (torch.compiler.is_compiling() or torch.jit.is_tracing()) and not sequences.packed
         layout = checked if symbolic else sequences.layout(checked)
 
-        def run(index: int, x: Tensor, states: list[Tensor | None], reverse: bool) -> Results:
+        def run(index: int, inputs: list[Tensor], states: list[Tensor | None], reverse: bool) -> Results:
             mask = None
             if self._drops:
-                ones = x.new_ones(sequences.batch, self.hidden_size)
+                ones = inputs[0].new_ones(sequences.batch, self.hidden_size)
                 mask = nn.functional.dropout(ones, self.recurrent_dropout)
-            results = run_cell(self.cells[index], x, mask, states, layout, reverse, traces is not None)
+            results = run_cell(self.cells[index], inputs, mask, states, layout, reverse, traces is not None)
             if traces is not None:
                 traces.append(results[0])
             return results
 
-        return run_stack(self, sequences, self._first_states(sequences, state), run)
+        return run_stack(
+            self, sequences, self._first_states(sequences, state), sequences.resets(resets, checked), run
+        )
 
     def _first_states(self, sequences: Sequences, state: State | None) -> Sequence[Tensor | None]:
         cell, checking = self.cells[0], not torch.jit.is_tracing()
@@ -166,7 +177,5 @@ class Recurrent(nn.Module):
 def _as_lengths(lengths: Lengths, sequences: Sequences) -> Tensor:
     if sequences.packed:
         raise InputError("A PackedSequence has its own lengths; give lengths only with a padded tensor.")
-    counts = lengths if isinstance(lengths, Tensor) else torch.as_tensor(lengths)
-    if counts.numel() and (counts.is_floating_point() or counts.dtype is torch.bool):
-        raise InputError(f"lengths must be whole numbers, not {counts.dtype}.")
+    counts = as_lengths(lengths)
     return counts.reshape(-1) if sequences.unbatched else counts

@@ -9,11 +9,20 @@ from torch.nn.functional import dropout
 from torch.nn.utils.rnn import PackedSequence
 
 from backthrough.engine.layout import Layout
+from backthrough.engine.reference import without_padding
 from backthrough.errors import InputError
 from backthrough.nn.stepping import Results
 
-# (layer · directions + direction, x, first states, whether to run backwards)
-RunDirection = Callable[[int, Tensor, list[Tensor | None], bool], Results]
+Lengths = Tensor | Sequence[int]
+# (layer · directions + direction, x and any resets, first states, whether to run backwards)
+RunDirection = Callable[[int, list[Tensor], list[Tensor | None], bool], Results]
+
+
+def as_lengths(lengths: Lengths) -> Tensor:
+    counts = lengths if isinstance(lengths, Tensor) else torch.as_tensor(lengths)
+    if counts.numel() and (counts.is_floating_point() or counts.dtype is torch.bool):
+        raise InputError(f"lengths must be whole numbers, not {counts.dtype}.")
+    return counts
 
 
 class Sequences:
@@ -40,6 +49,24 @@ class Sequences:
             return Layout.packed(len(self.data), self.packed.batch_sizes)
         return Layout.padded(self.data.shape[0], self.batch, lengths)
 
+    def resets(self, given: Tensor | None, lengths: Tensor | None = None) -> Sequence[list[Tensor]]:
+        """Return what each direction reads beside x: where to clear its state, as (T, B, 1) of 0 or 1, or nothing."""
+        if given is None:
+            return [], []
+        if self.packed:
+            raise InputError("resets go with a padded tensor, not with a PackedSequence.")
+        shape = self.output(self.data).shape[:-1]
+        if not isinstance(given, Tensor) or (not torch.jit.is_tracing() and given.shape != shape):
+            found = tuple(given.shape) if isinstance(given, Tensor) else type(given).__name__
+            raise InputError(
+                f"resets must be a tensor of shape {tuple(shape)}, one for each step, not {found}."
+            )
+        starts = Sequences((given != 0).unsqueeze(-1), self.transposed).data.to(self.data)
+        if lengths is not None:
+            (starts,) = without_padding([starts], lengths)
+        # Backwards, an episode begins at the step before the next one starts.
+        return [starts], [torch.cat([starts[1:], torch.zeros_like(starts[:1])])]
+
     def state_shape(self, cells: int, width: int) -> tuple[int, ...]:
         return (cells, width) if self.unbatched else (cells, self.batch, width)
 
@@ -62,7 +89,11 @@ class Sequences:
 
 
 def run_stack(
-    layer: Any, sequences: Sequences, states: Sequence[Tensor | None], run: RunDirection
+    layer: Any,
+    sequences: Sequences,
+    states: Sequence[Tensor | None],
+    resets: Sequence[list[Tensor]],
+    run: RunDirection,
 ) -> tuple[Any, Any]:
     """Return the output and the last state of `layer`, which has `torch.nn`'s options, in the caller's form."""
     directions = 2 if layer.bidirectional else 1
@@ -74,7 +105,8 @@ def run_stack(
         halves = []
         for direction in range(directions):
             index = depth * directions + direction
-            outputs, last = run(index, x, [s if s is None else s[index] for s in states], direction == 1)
+            first = [s if s is None else s[index] for s in states]
+            outputs, last = run(index, [x, *resets[direction]], first, direction == 1)
             halves.append(outputs[0])
             finals.append(last)
         x = torch.cat(halves, -1) if layer.bidirectional else halves[0]

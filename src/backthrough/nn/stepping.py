@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,7 +13,7 @@ from backthrough.engine.backend import Backend, Kernels, floating_point, why_not
 from backthrough.engine.ir.graph import Program, Signature
 from backthrough.engine.layout import Layout
 from backthrough.engine.plans import Plan, Survey, plan_for, survey
-from backthrough.engine.reference import unroll
+from backthrough.engine.reference import unroll, without_padding
 from backthrough.engine.tracing.trace import Step
 from backthrough.errors import InputError
 from backthrough.nn.native import on_cudnn, run_native
@@ -58,30 +58,45 @@ def advance_marked(
     return new, marks
 
 
-def _step(cell: Cell, mask: Tensor | None, traced: bool, x: Tensor, states: Sequence[Tensor]) -> Results:
-    """Return the new states and the outputs. A traced step puts out every state and mark."""
+class Use(NamedTuple):
+    """A use says what a layer adds to its cell's step."""
+
+    masked: bool = False  # Recurrent dropout's mask is a constant of the step.
+    traced: bool = False  # Every state and mark is an output.
+    resets: bool = False  # A second input says where the state is cleared.
+
+
+def take_step(
+    cell: Cell, mask: Tensor | None, traced: bool, inputs: Sequence[Tensor], states: Sequence[Tensor]
+) -> Results:
+    """Return the new states and the outputs. `inputs` are x and, if there are any, the resets."""
+    x, *resets = inputs
+    if resets:
+        states = [state.masked_fill(resets[0] != 0, 0) for state in states]
     if mask is None and not traced:
         new = advance(cell, x, states)
         return new, new[:1]
     new, marks = advance_marked(cell, x, states, mask)
-    return new, [*new, *marks.values()] if traced else new[:1]
+    rows = [mark.reshape(x.shape[0], -1) if mark.dim() != 2 else mark for mark in marks.values()]
+    return new, [*new, *rows] if traced else new[:1]
 
 
-def find_plan(
-    cell: Cell, found: Survey, masked: bool = False, traced: bool = False, **call: Any
-) -> Plan | str:
-    """Return the cell's plan, or why it has none. Further keywords go to `plan_for`."""
+def describe_step(cell: Cell, use: Use) -> Step:
+    inputs = (cell.input_size, 1) if use.resets else (cell.input_size,)
+    signature = Signature(inputs, (cell.hidden_size,) if use.masked else (), tuple(cell.state_sizes))
 
-    def flat_step(x: Tensor, *rest: Tensor) -> list[Tensor]:
-        mask, states = (rest[0], rest[1:]) if masked else (None, rest)
-        new, outputs = _step(cell, mask, traced, x, states)
+    def flat_step(*arguments: Tensor) -> list[Tensor]:
+        inputs, constants, states, _ = signature.split(arguments)
+        new, outputs = take_step(cell, constants[0] if constants else None, use.traced, inputs, states)
         return [*new, *outputs]
 
-    def describe() -> Step:
-        constants = (cell.hidden_size,) if masked else ()
-        return Step(flat_step, cell, Signature((cell.input_size,), constants, tuple(cell.state_sizes)))
+    return Step(flat_step, cell, signature)
 
-    return plan_for(cell, found, (masked, traced), describe, _along_time, **call)
+
+def find_plan(cell: Cell, found: Survey, *flags: bool, **call: Any) -> Plan | str:
+    """Return the cell's plan, or why it has none. The flags make a `Use`, and keywords go to `plan_for`."""
+    use = Use(*flags)
+    return plan_for(cell, found, use, partial(describe_step, cell, use), _along_time, **call)
 
 
 def _along_time(backend: Backend, program: Program) -> Kernels[Layout]:
@@ -91,7 +106,7 @@ def _along_time(backend: Backend, program: Program) -> Kernels[Layout]:
 def run_kernels(
     kernels: Kernels[Layout], layout: Layout, reverse: bool, arguments: Sequence[Tensor | None]
 ) -> Results:
-    """Run the kernels on (x, *constants, *states, *weights)."""
+    """Run the kernels on (*inputs, *constants, *states, *weights)."""
     results = run_fused(kernels, layout._replace(reverse=True) if reverse else layout, arguments)
     count = len(kernels.program.outputs)
     return results[:count], results[count:]
@@ -99,61 +114,82 @@ def run_kernels(
 
 def run_cell(
     cell: Cell,
-    x: Tensor,
+    inputs: Sequence[Tensor],
     mask: Tensor | None,
     states: Sequence[Tensor | None],
     layout: Layout | Tensor | None,
     reverse: bool,
     traced: bool,
 ) -> Results:
-    """Run a cell along x. `mask` is recurrent dropout's.
+    """Run a cell along x, which any resets follow in `inputs`. `mask` is recurrent dropout's.
 
     Under tracing, where sizes are symbolic, `layout` is just the lengths of padded sequences, or None.
     """
     if isinstance(layout, Layout):
-        return _run_eagerly(cell, x, mask, states, layout, reverse, traced)
-    given = _filled(cell, x, states, x.shape[1])
-    rows, tensors = [x, *([] if mask is None else [mask]), *given], [*cell.parameters(), *cell.buffers()]
+        return _run_eagerly(cell, inputs, mask, states, layout, reverse, traced)
+    given = filled_states(cell, inputs[0], states, inputs[0].shape[1])
+    rows, tensors = (
+        [*inputs, *([] if mask is None else [mask]), *given],
+        [*cell.parameters(), *cell.buffers()],
+    )
     if torch.compiler.is_dynamo_compiling() and why_not_fused([*rows, *floating_point(tensors)]) is None:
         from backthrough.engine.compiled import EAGER, register, run_compiled
 
-        name = register(find_plan, cell, mask is not None, traced)
+        name = register(find_plan, cell, mask is not None, traced, len(inputs) > 1)
         if name == EAGER:
-            return _run_eagerly(cell, x, mask, states, layout, reverse, traced)
+            return _run_eagerly(cell, inputs, mask, states, layout, reverse, traced)
         if name:
             # This step is dead code. Tracing it makes the compiler guard on all that the cell reads.
-            _step(cell, mask, traced, x.sum(0), given)
+            take_step(cell, mask, traced, [x.sum(0) for x in inputs], given)
             results = run_compiled(name, rows, tensors, layout, reverse)
             return results[: -len(given)], results[-len(given) :]
-    return unroll(partial(_step, cell, mask, traced), x, given, layout, reverse)
+    return unroll(partial(take_step, cell, mask, traced), inputs, given, layout, reverse)
 
 
 @outside_dynamo
 def _run_eagerly(
     cell: Cell,
-    x: Tensor,
+    inputs: Sequence[Tensor],
     mask: Tensor | None,
     states: Sequence[Tensor | None],
     layout: Layout | Tensor | None,
     reverse: bool,
     traced: bool,
 ) -> Results:
+    x, masks, found = inputs[0], [] if mask is None else [mask], survey(cell)
     if not isinstance(layout, Layout):
         layout = Layout.padded(x.shape[0], x.shape[1], layout)
-    rows, found = [x, *states] if mask is None else [x, mask, *states], survey(cell)
-    if why_not_fused([*(row for row in rows if row is not None), *floating_point(found.tensors)]) is None:
-        plan = find_plan(cell, found, mask is not None, traced, device=x.device.type, batch=layout.batch)
-        if isinstance(plan, Plan):
-            return run_kernels(plan.kernels, layout, reverse, [*rows, *plan.prologue(found.tensors)])
-    padded = layout.pad(x), _filled(cell, x, states, layout.batch), layout.lengths_in_order(), reverse
-    if on_cudnn(cell) and x.numel() and mask is None and not traced:
-        outputs, last = run_native(cell, *padded)
+    if (
+        why_not_fused([x, *(state for state in states if state is not None), *floating_point(found.tensors)])
+        is None
+    ):
+        plan = find_plan(
+            cell, found, mask is not None, traced, len(inputs) > 1, device=x.device, batch=layout.batch
+        )
+        if isinstance(plan, Plan) and (x.numel() or plan.prologue.makes_only_weights):
+            kernels, prologue = plan
+            if prologue.makes_only_weights:
+                arguments = [*inputs, *masks, *states, *prologue(found.tensors)]
+            else:
+                made, constants, weights = prologue.arguments(
+                    found.tensors, _padded(layout, inputs), layout.steps, reverse, x.device
+                )
+                arguments = [*map(layout.unpad, made), *masks, *constants, *states, *weights]
+            return run_kernels(kernels, layout, reverse, arguments)
+    rest = filled_states(cell, x, states, layout.batch), layout.lengths_in_order(), reverse
+    if on_cudnn(cell) and x.numel() and mask is None and not traced and len(inputs) == 1:
+        outputs, last = run_native(cell, layout.pad(x), *rest)
     else:
-        outputs, last = unroll(partial(_step, cell, mask, traced), *padded)
+        outputs, last = unroll(partial(take_step, cell, mask, traced), list(map(layout.pad, inputs)), *rest)
     return [layout.unpad(output) for output in outputs], last
 
 
-def _filled(cell: Cell, x: Tensor, states: Sequence[Tensor | None], batch: int) -> list[Tensor]:
+def _padded(layout: Layout, inputs: Sequence[Tensor]) -> list[Tensor]:
+    padded, lengths = list(map(layout.pad, inputs)), layout.lengths_in_order()
+    return padded if lengths is None else without_padding(padded, lengths)
+
+
+def filled_states(cell: Cell, x: Tensor, states: Sequence[Tensor | None], batch: int) -> list[Tensor]:
     return [
         x.new_zeros(batch, cell.state_sizes[k]) if state is None else state for k, state in enumerate(states)
     ]

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from backthrough.cells.loading import load_cell
@@ -82,7 +83,7 @@ class Recursive(nn.Module):
                 partial(_step, cell), cell, Signature((cell.input_size, *cell.state_sizes * cell.arity))
             )
 
-        device = inputs[0].device.type if inputs else "cpu"
+        device = inputs[0].device if inputs else torch.device("cpu")
         cause = why_not_fused([*inputs, *floating_point(found.tensors)])
         plan = cause or plan_for(cell, found, "levels", describe, _up_levels, device=device, warn=warn)
         return plan, found.tensors

@@ -5,6 +5,7 @@ from typing import Any
 from backthrough.engine.backend import Backend, Kernels
 from backthrough.engine.cpu import jit
 from backthrough.engine.cpu.codegen.target import Target, host
+from backthrough.engine.cpu.groups import GroupedKernels, is_narrow
 from backthrough.engine.cpu.levels import LevelKernels
 from backthrough.engine.cpu.sequences import SequenceKernels
 from backthrough.engine.ir.graph import Program
@@ -15,13 +16,13 @@ _kernels: dict[tuple[type, str, Target], Kernels[Any]] = {}
 
 class Cpu:
     def along_time(self, program: Program) -> Kernels[Layout]:
-        return _shared(SequenceKernels, program)
+        return _shared(GroupedKernels if is_narrow(program, host().lanes) else SequenceKernels, program)
 
     def up_levels(self, program: Program) -> Kernels[Levels]:
         return _shared(LevelKernels, program)
 
 
-def _shared(kind: type[SequenceKernels | LevelKernels], program: Program) -> Kernels[Any]:
+def _shared(kind: type[SequenceKernels | GroupedKernels | LevelKernels], program: Program) -> Kernels[Any]:
     key = kind, program.text(), host()
     return _kernels.get(key) or _kernels.setdefault(key, kind(program, host()))
 

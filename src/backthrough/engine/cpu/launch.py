@@ -1,30 +1,24 @@
 """The launcher compiles a program's passes and calls them. No address reaches one before its tensor is checked."""
 
 from array import array
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from backthrough.engine.cpu import pool
 from backthrough.engine.cpu.codegen.target import Target
-from backthrough.engine.cpu.codegen.threads import Driver
+from backthrough.engine.cpu.codegen.threads import Driver, Variant
 from backthrough.engine.cpu.jit import Kernel, parallel_for
-from backthrough.engine.cpu.schedule import Record, schedule_backward, schedule_forward
+from backthrough.engine.cpu.schedule import Record
 from backthrough.engine.ir.derive import Derivative
 from backthrough.engine.ir.graph import Program
 
 _WORK_PER_THREAD = 1 << 19  # With fewer multiplications, waking a thread costs more than it saves.
 
 
-class Forward(NamedTuple):
-    saving: bool
-
-
-class Backward(NamedTuple):
-    for_input: bool
-    for_weights: bool
+DriverKind = Callable[[Program, Derivative, Target, Variant], Driver]
 
 
 def workers_for(multiplications: int) -> int:
@@ -49,7 +43,7 @@ class Addresses:
         if tensor.shape != shape:
             raise RuntimeError(f"Expected a tensor of shape {shape}, but got {tuple(tensor.shape)}")
         tensor = _readable(tensor)
-        if (strides := tensor.stride())[-1] != 1:
+        if (strides := tensor.stride())[-1] != 1 and shape[-1] != 1:
             tensor = tensor.contiguous()
             strides = tensor.stride()
         self._alive.append(tensor)
@@ -67,31 +61,27 @@ def _readable(tensor: Tensor) -> Tensor:
 class Launcher:
     """A launcher runs one program under one kind of driver. It compiles each variant when that is first called."""
 
-    def __init__(self, kind: type[Driver], program: Program, derivative: Derivative, target: Target) -> None:
+    def __init__(self, kind: DriverKind, program: Program, derivative: Derivative, target: Target) -> None:
         self.kind, self.program, self.derivative, self.target = kind, program, derivative, target
         self.tape_width = Record(target.lanes, derivative.saved).stride
         self.weight_sizes = [rows * columns for rows, columns in program.weight_shapes]
-        self._variants: dict[Forward | Backward, tuple[Driver, Kernel]] = {}
+        self._variants: dict[Variant, tuple[Driver, Kernel]] = {}
 
-    def driver(self, variant: Forward | Backward) -> Driver:
-        lanes = self.target.lanes
-        if isinstance(variant, Forward):
-            schedule = schedule_forward(self.program, self.derivative.saved if variant.saving else (), lanes)
-        else:
-            inputs, weights = variant
-            schedule = schedule_backward(self.derivative, lanes, inputs=inputs, weights=weights)
-        return self.kind(self.program, schedule, self.target, isinstance(variant, Backward))
+    def driver(self, variant: Variant) -> Driver:
+        return self.kind(self.program, self.derivative, self.target, variant)
 
-    def compiled(self, variant: Forward | Backward) -> tuple[Driver, Kernel]:
-        if found := self._variants.get(variant):
-            return found
-        driver = self.driver(variant)
-        kernel = Kernel(f"{self.kind.__name__} {variant}\n{self.program.text()}", self.target, driver.emit)
-        return self._variants.setdefault(variant, (driver, kernel))
+    def compiled(self, variant: Variant) -> tuple[Driver, Kernel]:
+        if variant not in self._variants:
+            driver = self.driver(variant)
+            kernel = Kernel(
+                f"{type(driver).__name__} {variant}\n{self.program.text()}", self.target, driver.emit
+            )
+            self._variants.setdefault(variant, (driver, kernel))
+        return self._variants[variant]
 
     def launch(
         self,
-        variant: Forward | Backward,
+        variant: Variant,
         workers: int,
         weights: Sequence[Tensor | None],
         d_weights: Sequence[Tensor | None],

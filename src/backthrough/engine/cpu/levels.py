@@ -9,7 +9,8 @@ from backthrough.engine.backend import Saved
 from backthrough.engine.cpu import pool
 from backthrough.engine.cpu.codegen.levels import LevelDriver
 from backthrough.engine.cpu.codegen.target import Target
-from backthrough.engine.cpu.launch import Addresses, Backward, Forward, Launcher, new_gradients, workers_for
+from backthrough.engine.cpu.codegen.threads import Backward, Forward, Variant
+from backthrough.engine.cpu.launch import Addresses, Launcher, new_gradients, workers_for
 from backthrough.engine.ir.derive import derive
 from backthrough.engine.ir.graph import Program
 from backthrough.engine.ir.specialise import with_zero_inputs
@@ -67,7 +68,8 @@ class LevelKernels:
         for delta, given in zip(deltas, gradients, strict=True):
             delta.zero_() if given is None else delta.copy_(given)
         d_weights = new_gradients(weights, for_weights)
-        self._run(Backward(True, for_weights), layout, d_x, deltas, weights, d_weights, saved.tape)
+        variant = Backward((True,) * len(self.program.inputs), for_weights)
+        self._run(variant, layout, d_x, deltas, weights, d_weights, saved.tape)
         return [d_x, *d_weights]
 
     def _launches(self, levels: Levels) -> Iterator[tuple[Launcher, Integers, int]]:
@@ -80,7 +82,7 @@ class LevelKernels:
 
     def _run(
         self,
-        variant: Forward | Backward,
+        variant: Variant,
         levels: Levels,
         x: Tensor | None,
         states: Sequence[Tensor],

@@ -5,17 +5,20 @@ row's values side by side, each padded to whole vectors.
 """
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import compress
 from typing import NamedTuple, assert_never
 
 from backthrough.engine.ir.derive import Derivative, WeightGradient
-from backthrough.engine.ir.graph import Node, Program, Value, columns, needed
-from backthrough.engine.ir.operations import Const, Pointwise, Product, Row, Spread, Total, Unit
+from backthrough.engine.ir.graph import Node, Program, needed
+from backthrough.engine.ir.nest import Nest
+from backthrough.engine.ir.operations import Const, Gather, Largest, Pointwise, Product, Row, Scatter, Unit
 
 TAPE = "tape"  # what the forward step saves
 DELTAS = "deltas"  # a few steps' gate gradients, waiting for one product into the weight gradients
 SCRATCH = "scratch"
+SUMMED = "d_constant"  # A store to one of these tensors adds to it.
 BEFORE, AFTER = "before", "after"  # the states; the driver swaps the two after each step
 
 LINE = 16  # floats in a cache line
@@ -47,106 +50,143 @@ def round_up(count: int, multiple: int) -> int:
     return -(-count // multiple) * multiple
 
 
+class Deposit(NamedTuple):
+    """The columns of `source` are combined into those of `target` that the nest names."""
+
+    source: Node
+    nest: Nest
+    target: Node
+
+
 @dataclass
 class Sweep:
-    """A sweep is one loop over rows and columns. It computes `nodes`, reading any others from their places."""
+    """One loop over rows and columns. It computes `nodes`, reading any others from their places."""
 
+    width: int
     nodes: list[Node] = field(default_factory=list)
     stores: list[tuple[Node, Place]] = field(default_factory=list)
     sums: list[Node] = field(default_factory=list)  # added up over all rows and steps
+    deposits: list[Deposit] = field(default_factory=list)
 
-
-class Slot(NamedTuple):
-    """A slot ties some columns of a state in the caller's tensor to their first column in the record."""
-
-    state: int
-    start: int
-    width: int
-    column: int
+    @property
+    def operands(self) -> list[Node]:
+        """These are the values that the sweep holds in vectors without having computed them first."""
+        args = [arg for node in self.nodes if isinstance(node.op, Pointwise) for arg in node.args]
+        return [
+            *args,
+            *(node for node, _ in self.stores),
+            *self.sums,
+            *(each.source for each in self.deposits),
+        ]
 
 
 @dataclass
 class Schedule:
-    stages: list[Node | Sweep]  # a node here is a product or a total
+    stages: list[Node | Sweep]  # A node here is a product.
+    targets: list[Node]  # Sweeps deposit into these, so they are cleared when the step begins.
     origins: dict[Node, Place]  # values that are there when the step begins
     homes: dict[Node, Place]  # values that a stage leaves in a record for a later one
     waiting: dict[Node, Place]  # the factors of the matrices' gradients that are not on the tape
     records: dict[str, Record]
-    slots: list[Slot]
+    states: Sequence[Node]
     d_weights: Sequence[WeightGradient]
 
     def place(self, node: Node) -> Place:
         return self.homes.get(node) or self.origins[node]
 
 
-def schedule_forward(program: Program, saved: Sequence[Node], lanes: int) -> Schedule:
+def schedule_forward(program: Program, saved: Sequence[Node], lanes: int, outputs: bool = True) -> Schedule:
     tape = Record(lanes, saved)
     stores = [(node, Place(TAPE, column)) for node, column in zip(saved, tape.columns, strict=True)]
-    stores += _stores("output", program.outputs)
+    stores += [(node, Place(f"output{k}", 0)) for k, node in enumerate(program.outputs) if outputs]
     return _schedule(program.states, program.new_states, stores, {}, {TAPE: tape}, (), lanes)
 
 
-def schedule_backward(derivative: Derivative, lanes: int, *, inputs: bool, weights: bool) -> Schedule:
+def schedule_backward(derivative: Derivative, lanes: int, rows: Sequence[bool], weights: bool) -> Schedule:
+    """`rows` says which inputs, and then which constants, get a gradient."""
     d_weights = derivative.d_weights if weights else ()
     factors = [node for each in d_weights if each.operand for node in (each.delta, each.operand)]
     waiting = [node for node in dict.fromkeys(factors) if node not in derivative.saved]
     tape, deltas = Record(lanes, derivative.saved), Record(lanes, waiting)
     given = {node: Place(TAPE, column) for node, column in zip(derivative.saved, tape.columns, strict=True)}
     stores = [(node, Place(DELTAS, column)) for node, column in zip(waiting, deltas.columns, strict=True)]
-    stores += _stores("d_input", derivative.d_inputs if inputs else ())
+    gradients = [(node, f"d_input{k}") for k, node in enumerate(derivative.d_inputs)]
+    gradients += [(node, f"{SUMMED}{k}") for k, node in enumerate(derivative.d_constants)]
+    stores += [(node, Place(name, 0)) for node, name in compress(gradients, rows) if node]
     records = {TAPE: tape, DELTAS: deltas}
     return _schedule(derivative.d_new_states, derivative.d_states, stores, given, records, d_weights, lanes)
 
 
-def _stores(name: str, values: Sequence[Value]) -> list[tuple[Node, Place]]:
-    return [(node, Place(f"{name}{k}", at)) for k, value in enumerate(values) for at, node in columns(value)]
-
-
-def _mixes_columns(node: Node) -> bool:
+def _deposits(node: Node) -> list[Deposit]:
     match node.op:
-        case Product() | Total() | Spread():
-            return True
-        case Row() | Unit() | Const() | Pointwise():
-            return False
+        case Scatter(nests):
+            return [Deposit(arg, nest, node) for arg, nest in zip(node.args, nests, strict=True)]
+        case Largest(nest):
+            return [Deposit(node.args[0], nest, node)]
+        case Row() | Unit() | Const() | Product() | Gather() | Pointwise():
+            return []
         case _:
             assert_never(node.op)
 
 
+def _levels(nodes: list[Node], origins: Container[Node], roots: Container[Node]) -> dict[Node, int]:
+    """Give each node the first level at which a sweep can have it. A level is its products and then its sweeps."""
+    levels: dict[Node, int] = {}
+    readers: defaultdict[Node, list[Node]] = defaultdict(list)
+    for node in nodes:
+        args = () if node in origins else node.args
+        levels[node] = max((levels[arg] for arg in args), default=0)
+        # A node that mixes columns waits for the sweep that finishes its argument in all of them.
+        if args and isinstance(node.op, Gather):
+            levels[node] += args[0] not in origins and isinstance(args[0].op, Pointwise | Gather)
+        elif args and not isinstance(node.op, Pointwise):
+            levels[node] += 1
+        for arg in args:
+            readers[arg].append(node)
+    # An outer product, which is large and made of small things, is put off until it is used and not stored.
+    for node in reversed(nodes):
+        outer = isinstance(node.op, Pointwise) and all(isinstance(arg.op, Gather) for arg in node.args)
+        if outer and node not in origins and node not in roots:
+            levels[node] = min(
+                levels[each] if isinstance(each.op, Pointwise) else levels[node] for each in readers[node]
+            )
+    return levels
+
+
 def _schedule(
-    states: Sequence[Value],
-    successors: Sequence[Value],
+    states: Sequence[Node],
+    successors: Sequence[Node],
     stores: list[tuple[Node, Place]],
     given: Mapping[Node, Place],
     records: dict[str, Record],
     d_weights: Sequence[WeightGradient],
     lanes: int,
 ) -> Schedule:
-    state, scratch = Record(lanes), Record(lanes)
+    state, scratch = Record(lanes, states), Record(lanes)
     records = records | {BEFORE: state, AFTER: state, SCRATCH: scratch}
-    origins, slots = dict(given), []
-    for k, (old, new) in enumerate(zip(states, successors, strict=True)):
-        for (start, node), successor in zip(columns(old), new, strict=True):
-            slots.append(Slot(k, start, node.width, state.add(node.width)))
-            origins[node] = Place(BEFORE, slots[-1].column)
-            stores.append((successor, Place(AFTER, slots[-1].column)))
+    origins = dict(given)
+    for old, new, column in zip(states, successors, state.columns, strict=True):
+        origins[old] = Place(BEFORE, column)
+        stores.append((new, Place(AFTER, column)))
     sums = list(dict.fromkeys(each.delta for each in d_weights if not each.operand))
-    nodes = needed([node for node, _ in stores] + sums, origins)
-    origins |= {
-        n: Place(n.op.tensor, n.op.start) for n in nodes if isinstance(n.op, Row) and n not in origins
-    }
+    roots = {*(node for node, _ in stores), *sums}
+    nodes = needed(roots, origins)
+    origins |= {n: Place(n.op.tensor, 0) for n in nodes if isinstance(n.op, Row) and n not in origins}
+    levels = _levels(nodes, origins, roots)
 
-    # A node that mixes columns needs its argument finished in all of them, so it starts a new level.
-    levels: dict[Node, int] = {}
+    computed = [node for node in nodes if node.args and node not in origins]
+    swept = {node for node in computed if isinstance(node.op, Pointwise | Gather)}
     crossing = []
-    for node in nodes:
-        args = () if node in origins else node.args
-        waits = bool(args) and _mixes_columns(node)
-        levels[node] = max((levels[arg] for arg in args), default=0) + waits
-        if waits:
-            crossing += [arg for arg in args if arg not in origins or origins[arg].space not in records]
-            crossing += [] if isinstance(node.op, Spread) else [node]
-        else:
-            crossing += [a for a in args if levels[a] < levels[node] and a.args and a not in origins]
+    for node in computed:
+        if isinstance(node.op, Product):
+            crossing += [arg for arg in node.args if arg not in origins or origins[arg].space not in records]
+        elif isinstance(node.op, Gather):
+            crossing += [arg for arg in node.args if arg in swept]
+        elif isinstance(node.op, Pointwise):
+            pointwise = [arg for arg in node.args if arg in swept and isinstance(arg.op, Pointwise)]
+            crossing += [arg for arg in pointwise if levels[arg] < levels[node]]
+        if node not in swept:
+            crossing.append(node)
 
     homes: dict[Node, Place] = {}
     for node in dict.fromkeys(crossing):
@@ -157,20 +197,32 @@ def _schedule(
             stores.append((node, home))
         homes[node] = home
 
-    whole = [node for node in nodes if isinstance(node.op, Product | Total) and node not in origins]
-    sweeps: defaultdict[tuple[int, int], Sweep] = defaultdict(Sweep)
-    for node in nodes:
-        if node.args and node not in origins and node not in whole:
-            sweeps[levels[node], node.width].nodes.append(node)
+    sweeps: dict[tuple[int, int], Sweep] = {}
+
+    def sweep_of(node: Node) -> Sweep:
+        return sweeps.setdefault((levels[node], node.width), Sweep(node.width))
+
+    whole = [node for node in computed if node not in swept]
+    for node in computed:
+        if isinstance(node.op, Pointwise):
+            sweep_of(node).nodes.append(node)
+        for deposit in _deposits(node):
+            sweep_of(deposit.source).deposits.append(deposit)
     for node, place in stores:
         if node not in whole or place != homes[node]:
-            sweeps[levels[node], node.width].stores.append((node, place))
+            sweep_of(node).stores.append((node, place))
     for node in sums:
-        sweeps[levels[node], node.width].sums.append(node)
+        sweep_of(node).sums.append(node)
+    # A gather is only a load, so every sweep that wants one makes it again.
+    for sweep in sweeps.values():
+        sweep.nodes[:0] = [
+            n for n in dict.fromkeys(sweep.operands) if n in swept and isinstance(n.op, Gather)
+        ]
 
     stages: list[Node | Sweep] = []
     for level in range(max(levels.values()) + 1):
-        stages += [node for node in whole if levels[node] == level]
+        stages += [node for node in whole if levels[node] == level and isinstance(node.op, Product)]
         stages += [sweep for (at, _), sweep in sweeps.items() if at == level]
+    targets = [node for node in whole if not isinstance(node.op, Product)]
     waiting = {node: place for node, place in stores if place.space == DELTAS}
-    return Schedule(stages, origins, homes, waiting, records, slots, d_weights)
+    return Schedule(stages, targets, origins, homes, waiting, records, states, d_weights)

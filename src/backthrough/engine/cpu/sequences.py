@@ -1,6 +1,7 @@
 """These kernels run a program along time. They fill in the fields of `codegen/sequence.py`."""
 
 from collections.abc import Iterable, Sequence
+from functools import partial
 from itertools import accumulate
 
 import torch
@@ -10,9 +11,10 @@ from backthrough.engine.backend import Saved
 from backthrough.engine.cpu import pool
 from backthrough.engine.cpu.codegen.sequence import SequenceDriver
 from backthrough.engine.cpu.codegen.target import Target
-from backthrough.engine.cpu.launch import Addresses, Backward, Forward, Launcher, new_gradients, workers_for
-from backthrough.engine.ir.derive import along_time, derive
-from backthrough.engine.ir.graph import Program, needed
+from backthrough.engine.cpu.codegen.threads import Backward, Forward
+from backthrough.engine.cpu.launch import Addresses, Launcher, new_gradients, workers_for
+from backthrough.engine.cpu.tiling import choose_tiling
+from backthrough.engine.ir.graph import Program
 from backthrough.engine.ir.operations import Product
 from backthrough.engine.layout import Layout
 
@@ -22,21 +24,24 @@ Tensors = Sequence[Tensor | None]
 class SequenceKernels:
     def __init__(self, program: Program, target: Target) -> None:
         self.program, self.signature = program, program.signature
-        self.launcher = Launcher(SequenceDriver, program, along_time(program, derive(program)), target)
-        self.work_per_row = sum(self.launcher.weight_sizes) + 64 * sum(self.signature.states)
+        self.tiling, derivative = choose_tiling(program, target.lanes)
+        self.launcher = Launcher(partial(SequenceDriver, self.tiling), program, derivative, target)
+        self.work_per_row = sum(self.launcher.weight_sizes) + 64 * max(
+            sum(self.signature.states), *(node.width for node in program.nodes)
+        )
         widest = max(self.signature.states + program.output_widths)
         self.zeros = torch.zeros(widest, dtype=torch.float32, device="cpu")
 
     def describe(self) -> str:
-        products = sum(isinstance(node.op, Product) for node in needed(self.program.results))
-        target, saved = self.launcher.target, 4 * self.launcher.tape_width
+        products = sum(isinstance(node.op, Product) for node in self.program.nodes)
+        target, saved = self.launcher.target, 4 * self.tiling.tape_width // (self.tiling.segment or 1)
         return (
             f"Fused: {products} matrix product{'' if products == 1 else 's'} a step, in vectors of {target.lanes} "
             f"floats for {target.cpu}. Training saves {saved} bytes for each step of a sequence."
         )
 
     def tape_size(self, layout: Layout) -> int:
-        return layout.rows * self.launcher.tape_width
+        return self._tape_rows(layout, 1)[0] * self.tiling.tape_width
 
     def new_tape(self, size: int) -> Tensor:
         return pool.lend(size)
@@ -53,8 +58,10 @@ class SequenceKernels:
         workers, addresses = self.workers(layout), Addresses()
         series = zip([*inputs, *outputs], self.signature.inputs + self.program.output_widths, strict=True)
         ends = zip([*states, *last], self.signature.states * 2, strict=True)
-        fields = self._fields(layout, tape, series, constants, ends, addresses)
-        fields += accumulate(_rows_by_worker(layout, workers)[:-1], initial=0)
+        fields = self._fields(
+            layout, tape, series, zip(constants, self.signature.constants, strict=True), ends, addresses
+        )
+        fields += accumulate(self._tape_rows(layout, workers)[:-1], initial=0)
         self.launcher.launch(Forward(saving=tape is not None), workers, weights, (), fields, addresses)
         return [*outputs, *last], workers
 
@@ -67,9 +74,18 @@ class SequenceKernels:
             self.launcher.derivative.carried,
         )
         inputs, constants, _, weights = signature.split(saved.arguments)
-        for_inputs, _, _, for_weights = map(any, signature.split(wanted))
-        d_inputs = [_new_series(layout, width) if for_inputs else None for width in signature.inputs]
-        d_weights = new_gradients(weights, for_weights)
+        for_inputs, for_constants, _, for_weights = signature.split(wanted)
+        variant = Backward((*for_inputs, *for_constants), any(for_weights))
+        d_inputs = [
+            _new_series(layout, x.shape[-1]) if want and x is not None else None
+            for x, want in zip(inputs, for_inputs, strict=True)
+        ]
+        d_constants = [
+            d
+            for constant, want in zip(constants, for_constants, strict=True)
+            for d in new_gradients([constant], want)
+        ]
+        d_weights = new_gradients(weights, variant.for_weights)
         # A carried state travels backwards beside the gradients, from its last value.
         widths = [*signature.states, *(signature.states[k] for k in carried)]
         d_last = [*gradients[len(outputs) :], *(saved.last_states[k] for k in carried)]
@@ -77,20 +93,29 @@ class SequenceKernels:
         tensors, addresses = [*d_inputs, *gradients[: len(outputs)], *inputs], Addresses()
         series = zip(tensors, signature.inputs + outputs + signature.inputs, strict=True)
         ends = zip([*d_last, *d_first], widths * 2, strict=True)
-        fields = self._fields(layout, saved.tape, series, constants, ends, addresses)
-        fields += accumulate(_rows_by_worker(layout, saved.split))
-        self.launcher.launch(
-            Backward(for_inputs, for_weights), saved.split, weights, d_weights, fields, addresses
-        )
+        fixed = zip([*constants, *d_constants], signature.constants * 2, strict=True)
+        fields = self._fields(layout, saved.tape, series, fixed, ends, addresses)
+        fields += accumulate(self._tape_rows(layout, saved.split))
+        self.launcher.launch(variant, saved.split, weights, d_weights, fields, addresses)
         d_states = d_first[: len(signature.states)]
-        return [*d_inputs, *[None] * len(constants), *d_states, *d_weights]
+        return [*d_inputs, *d_constants, *d_states, *d_weights]
+
+    def _tape_rows(self, layout: Layout, workers: int) -> list[int]:
+        """Count each worker's rows of the tape: one for each step of a sequence, or for each segment."""
+        every = self.tiling.segment or 1
+        if layout.lengths is None:
+            return [
+                len(range(worker, layout.batch, workers)) * -(-layout.steps // every)
+                for worker in range(workers)
+            ]
+        return [-int((-layout.lengths[worker::workers] // every).sum()) for worker in range(workers)]
 
     def _fields(
         self,
         layout: Layout,
         tape: Tensor | None,
         series: Iterable[tuple[Tensor | None, int]],
-        constants: Tensors,
+        constants: Iterable[tuple[Tensor | None, int]],
         ends: Iterable[tuple[Tensor | None, int]],
         addresses: Addresses,
     ) -> list[int]:
@@ -106,7 +131,7 @@ class SequenceKernels:
         for tensor, width in series:
             address, strides = rows(tensor, *shape, width)
             fields += [address, strides[0], strides[-2]]
-        for tensor, width in zip(constants, self.signature.constants, strict=True):
+        for tensor, width in constants:
             address, strides = rows(tensor, layout.batch, width)
             fields += [address, 0, strides[0]]  # A constant is a series that does not move with time.
         for tensor, width in ends:
@@ -119,9 +144,3 @@ def _new_series(layout: Layout, width: int) -> Tensor:
     """Make a tensor for a kernel to fill. The kernel leaves the padding alone, so that starts as zero."""
     tensor = pool.empty(*layout.shape, width)
     return tensor.zero_() if layout.offsets is None and layout.rows < layout.steps * layout.batch else tensor
-
-
-def _rows_by_worker(layout: Layout, workers: int) -> list[int]:
-    if layout.lengths is None:
-        return [len(range(worker, layout.batch, workers)) * layout.steps for worker in range(workers)]
-    return [int(layout.lengths[worker::workers].sum()) for worker in range(workers)]

@@ -6,8 +6,18 @@ from functools import lru_cache, reduce
 from operator import add
 from typing import NamedTuple, assert_never
 
-from backthrough.engine.ir.graph import Node, Program, Value, columns, needed
-from backthrough.engine.ir.operations import Block, Const, Pointwise, Product, Row, Spread, Total, Unit
+from backthrough.engine.ir.graph import Node, Program, needed
+from backthrough.engine.ir.operations import (
+    Block,
+    Const,
+    Gather,
+    Largest,
+    Pointwise,
+    Product,
+    Row,
+    Scatter,
+    Unit,
+)
 
 
 class WeightGradient(NamedTuple):
@@ -22,29 +32,32 @@ class WeightGradient(NamedTuple):
 class Derivative:
     """The backward step reads the tensors `d_output{k}` and `d_state{k}`, and the saved nodes."""
 
-    d_new_states: tuple[Value, ...]
-    d_states: tuple[Value, ...]
-    d_inputs: tuple[Value, ...]
+    d_new_states: tuple[Node, ...]
+    d_states: tuple[Node, ...]
+    d_inputs: tuple[Node | None, ...]  # An input that is known to be zero has none.
+    d_constants: tuple[Node, ...]  # These are one step's shares, which add up over time.
     d_weights: tuple[WeightGradient, ...]
     saved: tuple[Node, ...]
     carried: tuple[int, ...] = ()  # states whose values travel backwards too, after their gradients
 
 
-def derive(program: Program) -> Derivative:
+def derive(program: Program, thrifty: bool = True) -> Derivative:
+    """Derive the backward step. A `thrifty` one computes an activation again where that shortens the tape."""
     graph = program.graph
     forward = needed(program.results)
     shares: defaultdict[Node, list[Node]] = defaultdict(list)
     d_weights: list[WeightGradient] = []
 
-    def seed(name: str, value: Value) -> Value:
-        seeds = tuple(graph.node(Row(name, start), node.width) for start, node in columns(value))
-        for node, share in zip(value, seeds, strict=True):
-            shares[node].append(share)
-        return seeds
+    def seed(name: str, node: Node) -> Node:
+        shares[node].append(graph.node(Row(name), node.width))
+        return shares[node][-1]
 
     def gradient(node: Node) -> Node:
-        # Products first, so that they merge into one.
-        terms = sorted(shares[node], key=lambda share: not isinstance(share.op, Product))
+        # Products are added to each other first, and so are scatters, so that each kind merges into one node.
+        kinds: dict[type, list[Node]] = {Product: [], Scatter: [], Pointwise: []}
+        for share in shares[node]:
+            kinds.get(type(share.op), kinds[Pointwise]).append(share)
+        terms = [reduce(add, kinds[kind]) for kind in (Product, Scatter) if kinds[kind]] + kinds[Pointwise]
         return reduce(add, terms) if terms else graph.const(0, node.width)
 
     def chain(node: Node, delta: Node) -> tuple[Node | None, ...]:
@@ -54,10 +67,14 @@ def derive(program: Program) -> Derivative:
             case Unit(block):
                 d_weights.append(WeightGradient(block, delta, None))
                 return ()
-            case Total():
-                return (graph.spread(delta, node.args[0].width),)
-            case Spread():
-                return (graph.total(delta),)
+            case Gather(nest):
+                return (graph.scatter(node.args[0].width, [(delta, nest)]),)
+            case Scatter(nests):
+                return tuple(graph.gather(delta, nest) for nest in nests)
+            case Largest(nest):
+                # Ties share the gradient equally, as in `torch.amax`.
+                tied = node.args[0].equals(graph.gather(node, nest))
+                return (tied * graph.gather(delta / graph.scatter(node.width, [(tied, nest)]), nest),)
             case Product(matrices, biases):
                 terms = list(zip(node.args, matrices, strict=True))
                 d_weights.extend(WeightGradient(matrix, delta, x) for x, matrix in terms)
@@ -68,33 +85,33 @@ def derive(program: Program) -> Derivative:
             case _:
                 assert_never(node.op)
 
-    d_new_states = tuple(seed(f"d_state{k}", value) for k, value in enumerate(program.new_states))
-    for k, value in enumerate(program.outputs):
-        seed(f"d_output{k}", value)
+    d_new_states = tuple(seed(f"d_state{k}", node) for k, node in enumerate(program.new_states))
+    for k, node in enumerate(program.outputs):
+        seed(f"d_output{k}", node)
     for node in reversed(forward):
         if shares[node]:
             for arg, share in zip(node.args, chain(node, gradient(node)), strict=True):
                 if share is not None:
                     shares[arg].append(share)
 
-    d_states = tuple(tuple(map(gradient, value)) for value in program.states)
-    d_inputs = tuple(tuple(map(gradient, value)) for value in program.inputs)
-    roots = [node for value in d_states + d_inputs for node in value] + [each.delta for each in d_weights]
+    d_states, d_constants = (tuple(map(gradient, port)) for port in (program.states, program.constants))
+    d_inputs = tuple(gradient(node) if isinstance(node.op, Row) else None for node in program.inputs)
+    roots = [*d_states, *d_constants, *filter(None, d_inputs), *(each.delta for each in d_weights)]
     operands = {each.operand for each in d_weights if each.operand}
-    return Derivative(d_new_states, d_states, d_inputs, tuple(d_weights), _to_save(forward, roots, operands))
+    saved = _to_save(forward, roots, operands, thrifty)
+    return Derivative(d_new_states, d_states, d_inputs, d_constants, tuple(d_weights), saved)
 
 
 def along_time(program: Program, derivative: Derivative) -> Derivative:
     """Shorten the tape. Inputs and constants are still in the caller's tensors, and a new state that would be
     saved, such as a plain RNN's tanh, is the next step's old state."""
-    saved = set(derivative.saved).difference(*program.inputs, *program.constants)
     operands = {each.operand for each in derivative.d_weights}
-    old = {node for value in program.states for node in value}
+    saved = set(derivative.saved).difference(program.inputs, program.constants)
     carried = []
     for k, (before, after) in enumerate(zip(program.states, program.new_states, strict=True)):
-        if saved >= set(before) and len((saved - operands - old).intersection(after)) == len(after):
+        if before in saved and after in saved - operands - set(program.states):
             carried.append(k)
-            saved -= set(after)
+            saved.remove(after)
     return replace(
         derivative,
         d_new_states=derivative.d_new_states + tuple(program.new_states[k] for k in carried),
@@ -126,9 +143,9 @@ def reached_along_time(program: Program, given: tuple[bool, ...], steps: int, ra
 
 def _is_costly(node: Node) -> bool:
     match node.op:
-        case Row() | Product() | Total():
+        case Row() | Product() | Scatter() | Largest():
             return True
-        case Unit() | Const() | Spread():
+        case Unit() | Const() | Gather():
             return False
         case Pointwise():
             return node.op.value.costly
@@ -136,13 +153,13 @@ def _is_costly(node: Node) -> bool:
             assert_never(node.op)
 
 
-def _to_save(forward: list[Node], roots: list[Node], operands: set[Node]) -> tuple[Node, ...]:
+def _to_save(forward: list[Node], roots: list[Node], operands: set[Node], thrifty: bool) -> tuple[Node, ...]:
     """Save the operands of products and what is costly; do cheap arithmetic again. Memory is the bottleneck."""
     kept = set(filter(_is_costly, forward)) | operands
     saved = kept.intersection(needed(roots, kept)) | operands
     # An activation of what is saved anyway, such as an LSTM's tanh(c), is cheaper to redo than to fetch.
     for node in reversed(forward):
-        optional = node in saved - operands and isinstance(node.op, Pointwise)
+        optional = thrifty and node in saved - operands and isinstance(node.op, Pointwise)
         if optional and kept.intersection(needed(node.args, kept)) <= saved:
             saved.remove(node)
     return tuple(node for node in forward if node in saved)

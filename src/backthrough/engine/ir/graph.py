@@ -1,15 +1,17 @@
 """A step is held as a small graph over rows.
 
-Each node is one run of columns, computed alike for every row of the batch. There is no slice and no
-concatenation: a tensor is a tuple of nodes, side by side.
+A node holds one sequence's part of a tensor as a flat row, and is computed alike for every sequence. Its axes show
+only in the nests of the gathers and scatters that read it.
 """
 
-from collections.abc import Container, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Container, Iterable, Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import accumulate
 from typing import Any, NamedTuple, TypeVar
 
-from backthrough.engine.ir.operations import Const, Operation, Pointwise, Product, Spread, Total, Unit
+from backthrough.engine.ir.nest import Nest
+from backthrough.engine.ir.operations import Const, Gather, Operation, Pointwise, Product, Scatter, Unit
 
 T = TypeVar("T")
 
@@ -58,12 +60,14 @@ class Node:
     __radd__ = __add__
     __rmul__ = __mul__
 
+    def equals(self, other: "Operand") -> "Node":
+        return self.graph.apply(Pointwise.EQUAL, self, other)
+
     def select(self, if_true: "Operand", if_false: "Operand") -> "Node":
         return self.graph.apply(Pointwise.SELECT, self, if_true, if_false)
 
 
 Operand = Node | float
-Value = tuple[Node, ...]
 
 
 class Graph:
@@ -72,9 +76,6 @@ class Graph:
     def __init__(self) -> None:
         self._nodes: dict[tuple[Any, ...], Node] = {}
 
-    def __len__(self) -> int:
-        return len(self._nodes)
-
     def node(self, op: Operation, width: int, args: tuple[Node, ...] = ()) -> Node:
         key = (repr(op) if isinstance(op, Const) else op, width, args)  # As numbers, 0.0 and −0.0 are equal.
         return self._nodes.setdefault(key, Node(self, len(self._nodes), op, width, args))
@@ -82,13 +83,24 @@ class Graph:
     def const(self, value: float, width: int) -> Node:
         return self.node(Const(float(value)), width)
 
-    def spread(self, node: Node, width: int) -> Node:
+    def gather(self, node: Node, nest: Nest) -> Node:
         if isinstance(node.op, Const):
-            return self.node(node.op, width)
-        return node if width == 1 else self.node(Spread(), width, (node,))
+            return self.node(node.op, nest.size)
+        if nest == Nest.run(0, node.width):
+            return node
+        if isinstance(node.op, Gather) and node.op.nest.is_run:
+            return self.gather(node.args[0], nest._replace(offset=nest.offset + node.op.nest.offset))
+        return self.node(Gather(nest), nest.size, (node,))
 
-    def total(self, node: Node) -> Node:
-        return node if node.width == 1 else self.node(Total(), 1, (node,))
+    def scatter(self, width: int, terms: Sequence[tuple[Node, Nest]]) -> Node:
+        nodes, nests = zip(*terms, strict=True)
+        return nodes[0] if nests == (Nest.run(0, width),) else self.node(Scatter(nests), width, nodes)
+
+    def make(self, op: Operation, width: int, args: Sequence[Node]) -> Node:
+        """Make a node of any kind, as simply as its arguments allow."""
+        if isinstance(op, Pointwise):
+            return self.apply(op, *args)
+        return self.gather(args[0], op.nest) if isinstance(op, Gather) else self.node(op, width, tuple(args))
 
     def apply(self, op: Pointwise, *operands: Operand) -> Node:
         width = next(operand.width for operand in operands if isinstance(operand, Node))
@@ -101,7 +113,9 @@ class Graph:
         return self.node(op, width, args)
 
     def _merge(self, left: Node, right: Node) -> Node | None:
-        """Make W x + U h + b one product, so that the sum stays in registers."""
+        """Make W x + U h + b one product, so that the sum stays in registers, and a sum of scatters one scatter."""
+        if isinstance(left.op, Scatter) and isinstance(right.op, Scatter):
+            return self.node(Scatter(left.op.nests + right.op.nests), left.width, left.args + right.args)
         if not (isinstance(left.op, Product) and isinstance(right.op, Product | Unit)):
             return None
         extra = right.op if isinstance(right.op, Product) else Product((), (right.op.block,))
@@ -120,16 +134,12 @@ def needed(roots: Iterable[Node], given: Container[Node] = ()) -> list[Node]:
     return sorted(seen, key=lambda node: node.index)
 
 
-def columns(value: Value) -> Iterator[tuple[int, Node]]:
-    """Yield each node of a value, with its first column."""
-    start = 0
-    for node in value:
-        yield start, node
-        start += node.width
-
-
-def width_of(value: Value) -> int:
-    return sum(node.width for node in value)
+def pieces(node: Node) -> list[tuple[int, Node]]:
+    """List the parts of a plain concatenation, each with its first column. Any other node is its own only part."""
+    *starts, end = accumulate((arg.width for arg in node.args), initial=0)
+    parts = list(zip(starts, node.args, strict=True))
+    joined = Scatter(tuple(Nest.run(start, part.width) for start, part in parts))
+    return parts if node.op == joined and end == node.width else [(0, node)]
 
 
 class Signature(NamedTuple):
@@ -158,37 +168,58 @@ class Signature(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Program:
-    """A program is one step. A state and its successor are cut at the same columns."""
+    """A program is one step, from its arguments to its new states and outputs."""
 
     graph: Graph
-    inputs: tuple[Value, ...]
-    constants: tuple[Value, ...]
-    states: tuple[Value, ...]
-    new_states: tuple[Value, ...]
-    outputs: tuple[Value, ...]
+    inputs: tuple[Node, ...]
+    constants: tuple[Node, ...]
+    states: tuple[Node, ...]
+    new_states: tuple[Node, ...]
+    outputs: tuple[Node, ...]
     weight_shapes: tuple[tuple[int, int], ...]
     # For each new state and output, these are the places among (*arguments, *weights) that its gradient reaches.
     gradient_paths: tuple[tuple[int, ...], ...]
 
+    @property
+    def _ports(self) -> tuple[tuple[Node, ...], ...]:
+        return self.inputs, self.constants, self.states, self.new_states, self.outputs
+
     @cached_property
     def signature(self) -> Signature:
-        return Signature(*(tuple(map(width_of, port)) for port in (self.inputs, self.constants, self.states)))
+        return Signature(*(tuple(node.width for node in port) for port in self._ports[:3]))
 
     @cached_property
     def output_widths(self) -> tuple[int, ...]:
-        return tuple(map(width_of, self.outputs))
+        return tuple(node.width for node in self.outputs)
 
     @property
-    def results(self) -> list[Node]:
-        return [node for value in self.new_states + self.outputs for node in value]
+    def results(self) -> tuple[Node, ...]:
+        return self.new_states + self.outputs
+
+    @cached_property
+    def nodes(self) -> list[Node]:
+        """These are the arguments and all that the results need, arguments first."""
+        return needed(node for port in self._ports for node in port)
+
+    def moved(self, graph: Graph, find: Callable[[Node], Node]) -> "Program":
+        """Return the program whose ports are the nodes of another graph that `find` gives for these."""
+        names = "inputs", "constants", "states", "new_states", "outputs"
+        ports: dict[str, Any] = {name: tuple(map(find, getattr(self, name))) for name in names}
+        return replace(self, graph=graph, **ports)
+
+    def rebuilt(self, make: Callable[[Graph, Node, list[Node]], Node]) -> "Program":
+        """Copy the program to a new graph. `make(graph, node, new arguments)` gives each node's counterpart."""
+        graph, new = Graph(), dict[Node, Node]()
+        for node in self.nodes:
+            new[node] = make(graph, node, [new[arg] for arg in node.args])
+        return self.moved(graph, new.__getitem__)
 
     def text(self) -> str:
         """Write out all that the kernels depend on."""
-        ports = (self.inputs, self.constants, self.states, self.new_states, self.outputs)
-        nodes = needed(node for port in ports for value in port for node in value)
+        nodes = self.nodes
         number = {node: position for position, node in enumerate(nodes)}
         lines = [f"{n.op!r} {n.width} {[number[arg] for arg in n.args]}" for n in nodes]
-        lines += [str([[number[node] for node in value] for value in port]) for port in ports]
+        lines += [str([number[node] for node in port]) for port in self._ports]
         return "\n".join([*lines, str(self.weight_shapes), str(self.gradient_paths)])
 
 

@@ -6,8 +6,19 @@ from typing import assert_never
 import torch
 from torch import Tensor
 
-from backthrough.engine.ir.graph import Node, Program, Value, needed
-from backthrough.engine.ir.operations import Block, Const, Pointwise, Product, Row, Spread, Total, Unit
+from backthrough.engine.ir.graph import Node, Program, needed
+from backthrough.engine.ir.nest import Nest
+from backthrough.engine.ir.operations import (
+    Block,
+    Const,
+    Gather,
+    Largest,
+    Pointwise,
+    Product,
+    Row,
+    Scatter,
+    Unit,
+)
 
 
 def interpret(
@@ -23,18 +34,24 @@ def interpret(
         stored = whole[block.row :, block.column :]
         return (stored if block.transposed else stored.t())[:fan_in, :fan_out]
 
+    def columns(nest: Nest) -> Tensor:
+        return torch.from_numpy(nest.columns()).to(arguments[0].device)
+
     def evaluate(node: Node, args: list[Tensor]) -> Tensor:
         match node.op:
-            case Row(tensor, start):
-                return rows[tensor].narrow(1, start, node.width)
+            case Row(tensor):
+                return rows[tensor]
             case Unit(block):
                 return matrix(block, 1, node.width).expand(batch, -1)
             case Const(value):
                 return arguments[0].new_full((batch, node.width), value)
-            case Total():
-                return args[0].sum(1, keepdim=True)
-            case Spread():
-                return args[0].expand(-1, node.width)
+            case Gather(nest):
+                return args[0].index_select(1, columns(nest))
+            case Scatter(nests):
+                places = torch.cat([columns(nest) for nest in nests])
+                return args[0].new_zeros(batch, node.width).index_add(1, places, torch.cat(args, 1))
+            case Largest(nest):
+                return args[0][:, columns(nest).argsort().view(node.width, -1)].amax(-1)
             case Product(matrices, biases):
                 terms = [x @ matrix(m, x.shape[1], node.width) for x, m in zip(args, matrices, strict=True)]
                 return sum(terms[1:] + [matrix(bias, 1, node.width) for bias in biases], terms[0])
@@ -45,8 +62,4 @@ def interpret(
 
     for node in needed(program.results):
         known[node] = evaluate(node, [known[arg] for arg in node.args])
-
-    def joined(values: Sequence[Value]) -> list[Tensor]:
-        return [torch.cat([known[node] for node in value], 1) for value in values]
-
-    return joined(program.new_states), joined(program.outputs)
+    return [known[node] for node in program.new_states], [known[node] for node in program.outputs]

@@ -8,10 +8,12 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from enum import Enum
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor
+
+from backthrough.engine.ir.nest import Nest
 
 if TYPE_CHECKING:
     from backthrough.engine.ir.graph import Node
@@ -35,10 +37,9 @@ class Block(NamedTuple):
 
 @dataclass(frozen=True)
 class Row:
-    """The node reads columns of an argument, such as "input0", "constant0" or "state1"."""
+    """The node reads a sequence's row of an argument, such as "input0", "constant0" or "state1"."""
 
     tensor: str
-    start: int
 
 
 @dataclass(frozen=True)
@@ -62,13 +63,50 @@ class Product:
 
 
 @dataclass(frozen=True)
-class Total:
-    """The node sums its argument's columns, and so has width 1."""
+class Gather:
+    """Column n of the node is the column of its argument that the nest names on turn n.
+
+    Slices, transposes and broadcasts are all gathers.
+    """
+
+    nest: Nest
 
 
 @dataclass(frozen=True)
-class Spread:
-    """The node repeats an argument of width 1."""
+class Scatter:
+    """The node starts at zero, and column n of each argument is added where that argument's nest points on turn n.
+
+    Sums along axes and concatenations are scatters. A scatter is the adjoint of a gather.
+    """
+
+    nests: tuple[Nest, ...]
+
+
+@dataclass(frozen=True)
+class Largest:
+    """The node is a scatter of one argument that keeps the largest value in each column."""
+
+    nest: Nest
+
+
+class WithSlope(torch.autograd.Function):
+    """The result is `value`, and its gradient also reaches x, multiplied by `slope`."""
+
+    @staticmethod
+    def forward(ctx: Any, value: Tensor, x: Tensor, slope: Tensor) -> Tensor:
+        ctx.save_for_backward(slope)
+        return value.clone()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor, None]:
+        return gradient, gradient * ctx.saved_tensors[0], None
+
+
+def _chain_power(g: "Node", y: "Node", a: "Node", b: "Node") -> tuple["Node", "Node"]:
+    # The slope in a is b·aᵇ⁻¹. At a = 0, y / a cannot give that power, and PyTorch takes the slope in b as zero.
+    zero = a.equals(0)
+    lowered = zero.select((b > 1).select(0, b.equals(1).select(1, math.inf)), y / a)
+    return g * b.equals(0).select(0, b * lowered), g * zero.select(b >= 0, 0).select(0, y * Pointwise.LOG(a))
 
 
 @dataclass(frozen=True)
@@ -90,6 +128,9 @@ class Pointwise(Enum):
     DETACH = Rule(torch.detach, lambda g, y, a: (None,))
     LESS = Rule(lambda a, b: (a < b).to(a.dtype), lambda g, y, a, b: (None, None))
     AT_MOST = Rule(lambda a, b: (a <= b).to(a.dtype), lambda g, y, a, b: (None, None))
+    EQUAL = Rule(lambda a, b: (a == b).to(a.dtype), lambda g, y, a, b: (None, None))
+    ROUND = Rule(torch.round, lambda g, y, a: (None,))
+    WITH_SLOPE = Rule(WithSlope.apply, lambda g, y, value, x, slope: (g, g * slope, None))
     SELECT = Rule(
         lambda c, a, b: torch.where(c != 0, a, b),
         lambda g, y, c, a, b: (None, c.select(g, 0), c.select(0, g)),
@@ -102,6 +143,10 @@ class Pointwise(Enum):
     EXPM1 = Rule(torch.expm1, lambda g, y, a: (g * Pointwise.EXP(a),), costly=True)
     LOG = Rule(torch.log, lambda g, y, a: (g / a,), costly=True)
     LOG1P = Rule(torch.log1p, lambda g, y, a: (g / (1 + a),), costly=True)
+    POW = Rule(torch.pow, _chain_power, costly=True)
+    SIN = Rule(torch.sin, lambda g, y, a: (g * Pointwise.COS(a),), costly=True)
+    COS = Rule(torch.cos, lambda g, y, a: (-g * Pointwise.SIN(a),), costly=True)
+    ATAN = Rule(torch.atan, lambda g, y, a: (g / (1 + a * a),), costly=True)
     ERF = Rule(
         torch.erf, lambda g, y, a: (g * Pointwise.EXP(-(a * a)) * (2 / math.sqrt(math.pi)),), costly=True
     )
@@ -115,4 +160,4 @@ class Pointwise(Enum):
         return self.name
 
 
-Operation = Row | Unit | Const | Product | Total | Spread | Pointwise
+Operation = Row | Unit | Const | Product | Gather | Scatter | Largest | Pointwise

@@ -9,6 +9,8 @@ from collections.abc import Callable
 from backthrough.engine.ir.graph import Node, Operand, Unsupported
 from backthrough.engine.ir.operations import Pointwise
 
+_LARGEST = (2 - 2**-23) * 2.0**127  # It is the largest float32.
+
 
 def _clamp(x: Node, min: Operand | None = None, max: Operand | None = None) -> Node:
     x = x if min is None else (x < min).select(min, x)
@@ -39,15 +41,15 @@ def _gelu(x: Node, approximate: str = "none") -> Node:
     return x * 0.5 * (1 + Pointwise.ERF(x * math.sqrt(0.5)))
 
 
-def _power(x: Node, exponent: Operand) -> Node:
+def _power(x: Operand, exponent: Operand) -> Node:
     if isinstance(x, Node) and not isinstance(exponent, Node) and 0 < abs(exponent) <= 8:
-        if exponent < 0:
+        if exponent < 0 and exponent in (-0.5, int(exponent)):
             return _power(1 / x, -exponent)
         if exponent == 0.5:
             return Pointwise.SQRT(x)
         if exponent == int(exponent):
             return x if exponent == 1 else _power(x, exponent - 1) * x
-    raise Unsupported("calls pow with an exponent other than ±0.5 or a whole number up to ±8")
+    return Pointwise.POW(x, exponent)
 
 
 def _divide(a: Node, b: Operand, rounding_mode: str | None = None) -> Node:
@@ -56,26 +58,88 @@ def _divide(a: Node, b: Operand, rounding_mode: str | None = None) -> Node:
     return a / b
 
 
+def _sign(x: Node) -> Node:
+    return (x > 0) - (x < 0)
+
+
+def _round(x: Node, decimals: int = 0) -> Node:
+    if decimals:
+        raise Unsupported("rounds to decimals")
+    return Pointwise.ROUND(x)
+
+
+def _floor(x: Node) -> Node:
+    return Pointwise.ROUND(x) - (Pointwise.ROUND(x) > x)
+
+
+def _nan_to_num(
+    x: Node, nan: float | None = None, posinf: float | None = None, neginf: float | None = None
+) -> Node:
+    high, low = _LARGEST if posinf is None else posinf, -_LARGEST if neginf is None else neginf
+    return x.equals(x).select(x.equals(math.inf).select(high, x.equals(-math.inf).select(low, x)), nan or 0)
+
+
+def _sinh(x: Node) -> Node:
+    # sinh x = 2 sinh(x/2) cosh(x/2) keeps its digits near zero and overflows no sooner than it must.
+    return (Pointwise.EXPM1(x * 0.5) - Pointwise.EXPM1(x * -0.5)) * _cosh_of_half(x)
+
+
+def _cosh_of_half(x: Node) -> Node:
+    return (Pointwise.EXP(x * 0.5) + Pointwise.EXP(x * -0.5)) * 0.5
+
+
+def _logaddexp(a: Node, b: Node) -> Node:
+    top = Pointwise.DETACH(_extreme(a, b, b, a))
+    top = (top * _sign(top) < math.inf).select(top, 0)
+    return Pointwise.LOG(Pointwise.EXP(a - top) + Pointwise.EXP(b - top)) + top
+
+
+def _truth(x: Operand) -> Operand:
+    return x.select(1, 0) if isinstance(x, Node) else bool(x)
+
+
 def _extreme(a: Node, b: Node, if_less: Node, if_greater: Node) -> Node:
     # A tie shares the gradient, and NaN comes through.
     return (a < b).select(if_less, (a > b).select(if_greater, a * 0.5 + b * 0.5))
 
 
-_SAME_NAME = ("sigmoid", "tanh", "exp", "expm1", "log", "log1p", "sqrt", "erf", "neg", "detach")
+_SAME_NAME: tuple[str, ...] = (
+    "sigmoid",
+    "tanh",
+    "exp",
+    "expm1",
+    "log",
+    "log1p",
+    "sqrt",
+    "erf",
+    "neg",
+    "detach",
+)
+_SAME_NAME += ("sin", "cos", "atan", "with_slope")
 
 _COMPARISONS: dict[str, Callable[..., Node]] = {
     "lt": lambda a, b: a < b,
     "le": lambda a, b: a <= b,
     "gt": lambda a, b: a > b,
     "ge": lambda a, b: a >= b,
+    "eq": lambda a, b: a.equals(b),
+    "ne": lambda a, b: 1 - a.equals(b),
+    "logical_not": lambda a: a.select(0, 1),
+    "logical_and": lambda a, b: a.select(_truth(b), 0),
+    "logical_or": lambda a, b: a.select(1, _truth(b)),
+    "logical_xor": lambda a, b: a.select(1 - _truth(b), _truth(b)),
 }
 
 # These operators give a result of type bool, which is held as 0 or 1. PyTorch adds two masks by OR.
 MASK_FORMULAS: dict[str, Callable[..., Node]] = {
     **_COMPARISONS,
-    **dict.fromkeys(("add", "bitwise_or", "maximum"), lambda a, b: a.select(1, b)),
-    **dict.fromkeys(("mul", "bitwise_and", "minimum"), lambda a, b: a.select(b, 0)),
-    "bitwise_not": lambda a: a.select(0, 1),
+    **dict.fromkeys(("add", "bitwise_or", "maximum"), _COMPARISONS["logical_or"]),
+    **dict.fromkeys(("mul", "bitwise_and", "minimum"), _COMPARISONS["logical_and"]),
+    "bitwise_xor": _COMPARISONS["logical_xor"],
+    "bitwise_not": _COMPARISONS["logical_not"],
+    "isnan": lambda x: 1 - x.equals(x),
+    "isinf": lambda x: x.equals(math.inf) + x.equals(-math.inf),
+    "_to_copy": lambda x, **_: x.select(1, 0),
     "where": lambda condition, a, b: condition.select(a, b),
     "detach": lambda a: a,
 }
@@ -97,7 +161,20 @@ FORMULAS: dict[str, Callable[..., Node]] = {
     "lerp": lambda a, b, weight: a + (b - a) * weight,
     "masked_fill": lambda x, mask, value: mask.select(value, x),
     "where": lambda condition, a, b: condition.select(a, b),
-    "abs": lambda x: x * ((x > 0) - (x < 0)),
+    "abs": lambda x: x * _sign(x),
+    **dict.fromkeys(("sign", "sgn"), _sign),
+    "round": _round,
+    "floor": _floor,
+    "ceil": lambda x: -_floor(-x),
+    "trunc": lambda x: (x < 0).select(-_floor(-x), _floor(x)),
+    "nan_to_num": _nan_to_num,
+    "tan": lambda x: Pointwise.SIN(x) / Pointwise.COS(x),
+    "sinh": _sinh,
+    "cosh": lambda x: _cosh_of_half(x) * _cosh_of_half(x) * 2 - 1,
+    "exp2": lambda x: Pointwise.POW(2, x),
+    "log2": lambda x: Pointwise.LOG(x) * (1 / math.log(2)),
+    "log10": lambda x: Pointwise.LOG(x) * (1 / math.log(10)),
+    "logaddexp": _logaddexp,
     "maximum": lambda a, b: _extreme(a, b, b, a),
     "minimum": lambda a, b: _extreme(a, b, a, b),
     "clamp": _clamp,
@@ -114,7 +191,6 @@ FORMULAS: dict[str, Callable[..., Node]] = {
     "log_sigmoid_forward": lambda x: -_softplus(-x),
     "elu": _elu,
     "gelu": _gelu,
-    "zeros_like": lambda x, **_: x.graph.const(0, x.width),
-    "ones_like": lambda x, **_: x.graph.const(1, x.width),
-    "full_like": lambda x, fill_value, **_: x.graph.const(fill_value, x.width),
+    "_to_copy": lambda x, **_: x,
+    "copy": lambda x, source, non_blocking=False: source,
 }

@@ -1,281 +1,331 @@
-"""Lower recorded ATen calls to a graph over rows.
-
-Slices are pushed down to the weights, so `linear(x).chunk(4)` becomes four products, each in whole vectors.
-"""
+"""Lower recorded calls to a graph over rows, keeping track of where the batch lies in each tensor."""
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Sequence
-from functools import cache, reduce
-from itertools import accumulate, pairwise
-from operator import add, sub
-from typing import Any, assert_never
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
 
-from backthrough.engine.ir.graph import (
-    Graph,
-    Node,
-    Program,
-    Signature,
-    Unsupported,
-    Value,
-    columns,
-    needed,
-    width_of,
-)
-from backthrough.engine.ir.operations import Block, Const, Pointwise, Product, Row, Spread, Total, Unit
+from backthrough.engine.ir.graph import Graph, Node, Program, Unsupported
+from backthrough.engine.ir.operations import Block, Pointwise, Product, Row, Unit
+from backthrough.engine.ir.splitting import split_sliced
+from backthrough.engine.tracing import contractions
+from backthrough.engine.tracing.calls import FILL, NOISE, Call, Recording, Ref, Varies, replaced, without_dead
+from backthrough.engine.tracing.contractions import EQUATIONS, WITH_BIAS, Labelled
 from backthrough.engine.tracing.formulas import FORMULAS, MASK_FORMULAS
-from backthrough.engine.tracing.record import Call, Recording, Ref, without_dead
+from backthrough.engine.tracing.moves import MOVES
+from backthrough.engine.tracing.prologue import Port, Prologue
+from backthrough.engine.tracing.reductions import MASK_REDUCTIONS, REDUCTIONS
+from backthrough.engine.tracing.views import AcrossBatch, Batch, View, joined, own_shape, pointwise
 
-Cuts = defaultdict[Any, set[int]]
+MAX_MATRICES = 400  # A step may have this many blocks of weights; 320 take about 7 s to compile.
+MAX_NODES = 5000  # A step may have this many operations, which take about a minute.
 
-_COPIES = ("clone", "alias", "view", "_unsafe_view", "_to_copy")
-_MOVES = ("cat", "expand", "slice", "split", "split_with_sizes")
-_WITHOUT_GRADIENT = ("detach", "zeros_like", "ones_like", "full_like")
-
-MAX_MATRICES = 400  # blocks of weights in one step; 320 take about 7 s to compile
-MAX_NODES = 20_000  # over all rounds of cutting, which then take a fraction of a second
+_TYPES = (torch.float32, torch.bool)
 
 
-def lower(recording: Recording, signature: Signature) -> tuple[Program, list[Ref]]:
-    """Return the program, and the tensors that it takes as weights.
+class Batching(NamedTuple):
+    """This says how a step's tensors are dealt out to sequences. With no axis, all of them make one sequence."""
 
-    The recording's arguments are those of the signature, and its results are the new states and then the outputs.
+    sequences: int
+    axis: int | None  # An argument has the batch on this axis, if its size there is right.
+    strict: bool = False  # Every argument and result must have it there.
+    any_size: bool = False  # The plan must also serve every other size of batch.
+
+    def of(self, ref: Ref, axis: int) -> Batch | None:
+        return (
+            Batch(axis) if self.axis is not None and ref.shape[axis : axis + 1] == (self.sequences,) else None
+        )
+
+
+def lower(recording: Recording, counts: tuple[int, int, int], batching: Batching) -> tuple[Program, Prologue]:
+    """Lower a recording whose arguments are so many inputs, constants and states.
+
+    Its results are the new states and then the outputs.
     """
-    # Where one use reads a part of a value, all uses must read it in those parts, or it is computed twice.
-    cuts: Cuts = defaultdict(set)
-    recording, nodes = recording._replace(calls=without_dead(recording.calls, recording.results)), 0
-    while True:
-        lowering = _Lowering(recording, cuts)
-        program = lowering.program(signature)
-        matrices = sum(len(node.args) for node in needed(program.results) if isinstance(node.op, Product))
-        if matrices > MAX_MATRICES:
-            raise Unsupported(
-                f"multiplies by {matrices} blocks of weights, and at most {MAX_MATRICES} are compiled"
-            )
-        if (nodes := nodes + len(program.graph)) > MAX_NODES:
-            raise Unsupported("cuts its values into too many pieces, as shifting a state by a few units does")
-        before = sum(map(len, cuts.values()))
-        _note_cuts(program, cuts)
-        if sum(map(len, cuts.values())) == before:
-            return program, list(lowering.weights)
-
-
-def _note_cuts(program: Program, cuts: Cuts) -> None:
-    for node in needed(program.results):
-        if isinstance(node.op, Row):
-            cuts[node.op.tensor] |= {node.op.start, node.op.start + node.width}
-        if isinstance(node.op, Product):
-            for block in node.op.matrices:
-                start = block.column if block.transposed else block.row
-                cuts[block.weight, block.transposed] |= {start, start + node.width}
-    names = program.signature.split(program.signature.names)[2]
-    for name, successor in zip(names, program.new_states, strict=True):
-        cuts[name] |= {start for start, _ in columns(successor)}
+    program, prologue = _Lowering(recording, batching).lower(*counts)
+    program = split_sliced(program)
+    matrices = sum(len(node.args) for node in program.nodes if isinstance(node.op, Product))
+    if matrices > MAX_MATRICES:
+        raise Unsupported(
+            f"multiplies by {matrices} blocks of weights, and at most {MAX_MATRICES} are compiled"
+        )
+    if len(program.nodes) > MAX_NODES:
+        raise Unsupported(f"has {len(program.nodes):,} operations, and at most {MAX_NODES:,} are compiled")
+    return program, prologue
 
 
 class _Lowering:
-    def __init__(self, recording: Recording, cuts: Cuts) -> None:
-        self.recording, self.cuts = recording, cuts
-        self.batch = recording.rows[0].shape[0]
+    """A tensor is either inside the loop, with a view, or outside it, where the prologue makes it when asked."""
+
+    def __init__(self, recording: Recording, batching: Batching) -> None:
+        self.recording, self.batching, self.sequences = recording, batching, batching.sequences
+        self.calls = without_dead(recording.calls, recording.results)
+        self.makers = {ref: call for call in self.calls for ref in call.results}
         self.graph = Graph()
-        self.values: dict[Ref, Value] = {}
-        self.weights: dict[Ref, int] = {}
-        self.transposes = {c.results[0]: c.args[0] for c in recording.calls if _is_transpose(c)}
-        self.narrow = cache(self._narrow)
+        self.views: dict[Ref, View] = {}
+        self.ports: dict[str, dict[Port, Node]] = {"input": {}, "constant": {}, "state": {}}
+        self.weights: dict[tuple[Ref, tuple[int, int]], int] = {}
+        # For each tensor, these are the arguments, as (kind, number), to which autograd would hand its gradient.
+        self.sources: defaultdict[Ref, set[tuple[str, int]]] = defaultdict(set)
 
-    def program(self, signature: Signature) -> Program:
-        for name, ref in zip(signature.names, self.recording.rows, strict=True):
-            self.values[ref] = self.cut(self.graph.node(Row(name, 0), ref.shape[1]), name)
-        for call in self.recording.calls:
-            if call.results[0].per_row:
-                self.lower(call)
-        if not all(ref.per_row for ref in self.recording.results):
-            raise Unsupported("returns a value that depends on neither its input nor its states")
-        if any(ref.dtype is not torch.float32 for ref in self.recording.results):
-            raise Unsupported("returns a value that is not float32")
-        inputs, constants, states, _ = map(tuple, signature.split([*map(self.value, self.recording.rows)]))
-        results = tuple(self.value(ref) for ref in self.recording.results)
-        successors = tuple(
-            tuple(part for start, node in columns(old) for part in self.slice(new, start, start + node.width))
-            for old, new in zip(states, results, strict=False)
-        )
-        shapes = tuple((math.prod(ref.shape[:-1]), math.prod(ref.shape[-1:])) for ref in self.weights)
-        outputs = results[len(states) :]
-        return Program(
-            self.graph, inputs, constants, states, successors, outputs, shapes, self.gradient_paths()
-        )
+    def lower(self, inputs: int, constants: int, states: int) -> tuple[Program, Prologue]:
+        rows, results, batching = self.recording.rows, self.recording.results, self.batching
+        kinds = ["input"] * inputs + ["constant"] * constants + ["state"] * states
+        for kind, ref in zip(kinds, rows, strict=True):
+            if ref.dtype is torch.float32 or (kind == "state" and ref.dtype is torch.bool):
+                axis = batching.axis if kind == "state" and batching.axis else 0
+                self.views[ref] = self.argument(kind, Port(ref, batching.of(ref, axis), ref.shape))
+            elif kind == "state":
+                raise Unsupported(f"has a state of {ref.dtype}")
+        for call in self.calls:
+            self.lower_call(call)
 
-    def gradient_paths(self) -> tuple[tuple[int, ...], ...]:
-        """Find for each result the arguments and weights to which autograd would hand a gradient from it."""
-        sources = defaultdict(set, {ref: {k} for k, ref in enumerate([*self.recording.rows, *self.weights])})
-        for transposed, stored in self.transposes.items():
-            sources[transposed] |= sources[stored]
-        for call in self.recording.calls:
-            for result in call.results:
-                if result.per_row and result.dtype.is_floating_point and _name(call) not in _WITHOUT_GRADIENT:
-                    sources[result] = set().union(*(sources[ref] for ref in call.reads))
-        return tuple(tuple(sorted(sources[ref])) for ref in self.recording.results)
-
-    def lower(self, call: Call) -> None:
-        name = _name(call)
-        rule = getattr(self, f"aten_{name}", None)
-        _, shape, dtype, _ = call.results[0]
-        formula = (MASK_FORMULAS if dtype is torch.bool else FORMULAS).get(name)
-        if dtype not in (torch.float32, torch.bool):
-            raise Unsupported(f"leaves float32 in {name}")
-        moves_masks = name in _COPIES + _MOVES and all(ref.dtype is torch.bool for ref in call.reads)
-        if dtype is torch.bool and not (formula or moves_masks):
-            raise Unsupported(f"makes a mask with {name}, which the compiler does not support")
-        if not (rule or formula or name in _COPIES):
-            raise Unsupported(f"calls {name}, which the compiler does not support")
-        if len(shape) != 2 or shape[0] != self.batch or shape[1] == 0:
-            raise Unsupported(f"calls {name} for a result that is not of shape (batch, width)")
-        if formula:
-            operands = [self.value(arg) if isinstance(arg, Ref) else arg for arg in call.args]
-            results = [self.map(lambda *parts: formula(*parts, **call.kwargs), *operands)]
-        elif rule:
-            results = rule(*call.args, **call.kwargs)
-        elif call.op is torch.ops.aten.view.dtype:
-            raise Unsupported("reads the bits of one type as another")
-        else:
-            results = [self.value(call.args[0])]
-        self.values.update(zip(call.results, results, strict=False))
-
-    def value(self, ref: Ref) -> Value:
-        if ref in self.values:
-            return self.values[ref]
-        if ref.per_row or math.prod(ref.shape[:-1]) != 1:
-            raise Unsupported(
-                f"uses a value of shape {tuple(ref.shape)} that is neither a row each nor per unit"
+        ends = [port._replace(ref=new) for port, new in zip(self.ports["state"], results, strict=False)]
+        for ref in results[states:]:
+            found = self.views.get(ref)
+            ends.append(
+                Port(ref, found.batch if found and not batching.strict else batching.of(ref, 0), ref.shape)
             )
-        return (self.graph.node(Unit(self.block(ref, transposed=True)), math.prod(ref.shape)),)
+        if any(port.ref.dtype not in _TYPES for port in ends):
+            raise Unsupported("returns a value that is not float32")
+        nodes = [self.result(port) for port in ends]
 
-    def block(self, ref: Ref, transposed: bool) -> Block:
-        return Block(self.weights.setdefault(ref, len(self.weights)), 0, 0, transposed)
+        def graph_ports(kind: str) -> tuple[Node, ...]:
+            return tuple(self.ports[kind].values())
 
-    def cut(self, node: Node, source: Any) -> Value:
-        edges = sorted(self.cuts[source] | {0, node.width})
-        return tuple(self.narrow(node, start, stop) for start, stop in pairwise(edges))
+        places = [(kind, k) for kind, ports in self.ports.items() for k in range(len(ports))]
+        places += [("weight", k) for k in range(len(self.weights))]
+        program = Program(
+            self.graph,
+            graph_ports("input"),
+            graph_ports("constant"),
+            graph_ports("state"),
+            tuple(nodes[:states]),
+            tuple(nodes[states:]),
+            tuple(shape for _, shape in self.weights),
+            tuple(tuple(sorted(map(places.index, self.sources[ref]))) for ref in results),
+        )
+        return program, self.prologue(rows[:inputs], constants, ends[:states], ends[states:])
 
-    def _narrow(self, node: Node, start: int, stop: int) -> Node:
-        if stop - start == node.width:
-            return node
-        op, args = node.op, node.args
-        match op:
-            case Spread():
-                return self.graph.spread(args[0], stop - start)
-            case Row(tensor, first):
-                op = Row(tensor, first + start)
-            case Unit(block):
-                op = Unit(block.shifted(start))
-            case Product(matrices, biases):
-                op = Product(*(tuple(block.shifted(start) for block in each) for each in (matrices, biases)))
-            case Pointwise() | Const() | Total():  # A total has width 1, and so is never narrowed.
-                args = tuple(self.narrow(arg, start, stop) for arg in args)
-            case _:
-                assert_never(op)
-        return self.graph.node(op, stop - start, args)
+    def prologue(self, xs: list[Ref], constants: int, states: list[Port], outputs: list[Port]) -> Prologue:
+        inputs, added = list(self.ports["input"]), list(self.ports["constant"])[constants:]
+        weights = [ref for ref, _ in self.weights]
+        calls = without_dead(self.calls, [*(port.ref for port in inputs + added), *weights])
+        # Even unused noise is drawn, in the order of the step, as it moves the generator.
+        noise = sorted(
+            (call for call in self.recording.calls if call.name == NOISE),
+            key=lambda call: call.results[0].number,
+        )
+        calls = noise + [call for call in calls if call.name != NOISE]
+        prologue = Prologue(
+            self.recording.tensors, xs, calls, self.sequences, inputs, added, weights, states, outputs
+        )
+        if self.batching.any_size and not prologue.makes_only_weights:
+            raise Unsupported(
+                "draws random numbers" if noise else "reads a tensor with a row for each sequence"
+            )
+        return prologue
 
-    def slice(self, value: Value, start: int, stop: int) -> Value:
-        return tuple(
-            self.narrow(node, max(start - first, 0), min(stop - first, node.width))
-            for first, node in columns(value)
-            if first < stop and start < first + node.width
+    def argument(self, kind: str, port: Port) -> View:
+        ports, shape = self.ports[kind], own_shape(port.shape, port.batch, self.sequences)
+        if port not in ports:
+            self.sources[port.ref].add((kind, len(ports)))
+            ports[port] = self.graph.node(Row(f"{kind}{len(ports)}"), math.prod(shape))
+        return View.dense(ports[port], shape, port.batch)
+
+    def weight(self, ref: Ref, shape: tuple[int, int]) -> int:
+        number = self.weights.setdefault((ref, shape), len(self.weights))
+        self.sources[ref].add(("weight", number))
+        return number
+
+    def result(self, port: Port) -> Node:
+        if self.batching.strict and self.batching.axis is not None and port.batch is None:
+            raise AcrossBatch
+        return self.stretched(port.ref, port.shape, port.batch).flat()
+
+    def view(self, ref: Ref, batch: Batch | None = None, extent: int = 0) -> View:
+        """Return a view that has the batch here, on an axis of that extent, or is the same all along that axis."""
+        found = self.views.get(ref)
+        if found and found.batch == batch and (batch is None or ref.shape[batch.axis] == extent):
+            return found
+        if (
+            found
+            and batch
+            and not found.batch
+            and (found.shape[batch.axis] == 1 or not found.strides[batch.axis])
+        ):
+            return found.take(batch.axis, range(1))
+        if ref.varies is Varies.WITH_STATE:
+            raise (
+                AcrossBatch if found else Unsupported(f"feeds back a value of {ref.dtype}, such as an index")
+            )
+        if not math.prod(ref.shape):
+            raise Unsupported("uses a tensor with no elements")
+        shape = (
+            ref.shape if batch is None else (*ref.shape[: batch.axis], extent, *ref.shape[batch.axis + 1 :])
+        )
+        if (maker := self.makers.get(ref)) and maker.name == FILL:
+            value, own = (
+                torch.full((), maker.args[1], dtype=ref.dtype, device="cpu"),
+                own_shape(shape, batch, self.sequences),
+            )
+            return View.dense(self.graph.const(float(value), math.prod(own)), own, batch)
+        if maker and maker.name == "expand" and not maker.detached:
+            expanded = self.stretched(maker.args[0], shape, batch)
+            self.sources[ref] |= self.sources[maker.args[0]]
+            return expanded
+        # An axis of one might be a batch of one, unless the batch is a stand-in. Taken so, it never changes the graph.
+        if ref.varies or (batch and not (self.batching.any_size and ref.shape[batch.axis] == 1)):
+            return self.argument("input" if ref.varies else "constant", Port(ref, batch, tuple(shape)))
+        width = math.prod(ref.shape)
+        unit = Unit(Block(self.weight(ref, (1, width)), 0, 0, transposed=True))
+        return View.dense(self.graph.node(unit, width), ref.shape, None)
+
+    def aligned(self, ref: Ref, whole: Sequence[int], batch: Batch | None) -> View:
+        """Return the view of an operand that broadcasts to a result of this shape, with the batch here."""
+        if batch is None or batch.axis < len(whole) - len(ref.shape):
+            return self.view(ref)
+        return self.view(ref, batch.shifted(len(ref.shape) - len(whole)), whole[batch.axis])
+
+    def stretched(self, ref: Ref, whole: Sequence[int], batch: Batch | None) -> View:
+        return self.aligned(ref, whole, batch).broadcast(own_shape(whole, batch, self.sequences), batch)
+
+    def leader(self, refs: Sequence[Ref]) -> tuple[Ref, Batch | None]:
+        """Find the operand that decides where the batch is: one that has it and, if possible, follows the state."""
+        inside = [ref for ref in refs if ref in self.views] or refs[:1]
+        ref = max(
+            inside, key=lambda ref: (ref in self.views and self.views[ref].batch is not None, ref.varies)
+        )
+        return ref, self.views[ref].batch if ref in self.views else None
+
+    def broadcast_batch(self, refs: Sequence[Ref], rank: int) -> Batch | None:
+        ref, batch = self.leader(refs)
+        return batch and batch.shifted(rank - len(ref.shape))
+
+    def lower_call(self, call: Call) -> None:
+        first, varies = call.results[0], call.results[0].varies
+        # Left to the prologue, `zeros_like(h)` and what follows from it would be made for one size of batch.
+        if (
+            call.name == FILL
+            and first.dtype in _TYPES
+            and self.batching.any_size
+            and self.batching.of(first, 0)
+        ):
+            self.views[first] = self.view(first, Batch(0), self.sequences)
+        if varies is not Varies.WITH_STATE and not any(ref in self.views for ref in call.reads):
+            return
+        try:
+            made = self.apply(call)
+            for ref, view in zip(call.results, made if isinstance(made, list) else [made], strict=False):
+                if not math.prod(ref.shape):
+                    raise Unsupported(f"makes a tensor with no elements in {call.name}")
+                view = view.map(Pointwise.DETACH) if call.detached else view
+                self.views[ref] = view.reshape_whole(tuple(ref.shape), self.sequences)
+                if ref.dtype is torch.float32 and call.name != "detach" and not call.detached:
+                    self.sources[ref] = set().union(*(self.sources[read] for read in call.reads))
+        except Unsupported:
+            if varies is Varies.WITH_STATE or self.batching.any_size:
+                raise
+
+    def apply(self, call: Call) -> View | list[View]:
+        name, args, (_, whole, dtype, _) = call.name, call.args, call.results[0]
+        if dtype not in _TYPES:
+            raise Unsupported(f"leaves float32 in {name}")
+        if call.op is torch.ops.aten.view.dtype:
+            raise Unsupported("reads the bits of one type as another")
+        if name == "index_put" and _sets_by_mask(*args):
+            name, args = "masked_fill", [args[0], args[1][0], args[2]]
+        masks = dtype is torch.bool
+        if formula := (MASK_FORMULAS if masks else FORMULAS).get(name):
+            batch = self.broadcast_batch(call.reads, len(whole))
+            operands = replaced(args, Ref, lambda ref: self.aligned(ref, whole, batch))
+            return pointwise(partial(formula, **call.kwargs), *operands)
+        if rule := MOVES.get(name) or (MASK_REDUCTIONS if masks else REDUCTIONS).get(name):
+            return rule(
+                self.views.get(args[0]) or self.view(args[0]),
+                *replaced(args[1:], Ref, self.view),
+                **call.kwargs,
+            )
+        if name == "expand":
+            return self.stretched(args[0], whole, self.broadcast_batch(call.reads, len(whole)))
+        if name in ("cat", "stack"):
+            return self.join(name, *args)
+        if name == "einsum" or name in EQUATIONS:
+            return self.contract(EQUATIONS.get(name) or args[0], call.reads, whole)
+        if name in WITH_BIAS:
+            return self.biased(EQUATIONS[WITH_BIAS[name]], whole, *args, **call.kwargs)
+        raise Unsupported(
+            f"{'makes a mask with' if masks else 'calls'} {name}, which the compiler does not support"
         )
 
-    def map(self, formula: Callable[..., Node], *operands: Any) -> Value:
-        """Apply a pointwise formula run by run. Operands of width 1 are spread, and numbers passed on."""
-        values = [operand for operand in operands if isinstance(operand, tuple)]
-        width = max(map(width_of, values))
-        edges = sorted({start for value in values for start, _ in columns(value)} | {width})
+    def join(self, name: str, refs: Sequence[Ref], dim: int = 0) -> View:
+        refs = [ref for ref in refs if math.prod(ref.shape)]
+        leader, batch = self.leader(refs)
+        if name == "cat" and batch and batch.axis == dim % len(leader.shape):
+            raise AcrossBatch
+        parts = [self.stretched(ref, ref.shape, batch) for ref in refs]
+        if name == "stack":
+            parts = [part.unsqueeze(dim % (len(part.shape) + 1)) for part in parts]
+        return joined(parts, dim)
 
-        def part(operand: Any, start: int, stop: int) -> Any:
-            if not isinstance(operand, tuple):
-                return operand
-            if width_of(operand) == 1:
-                return self.graph.spread(operand[0], stop - start)
-            return self.slice(operand, start, stop)[0]
+    def biased(
+        self, equation: str, whole: Sequence[int], bias: Ref, *factors: Ref, beta: Any = 1, alpha: Any = 1
+    ) -> View:
+        product = self.contract(equation, factors, whole).map(lambda y: y * alpha)
+        if not beta:
+            return product
+        batch = product.batch
+        if bias in self.views and not batch:
+            raise AcrossBatch
+        return product.map(lambda y, b: y + b * beta, self.aligned(bias, whole, batch))
 
-        return tuple(formula(*(part(operand, *run) for operand in operands)) for run in pairwise(edges))
+    def contract(self, equation: str, refs: Sequence[Ref], whole: Sequence[int]) -> View:
+        labels, result = contractions.parse(equation, [len(ref.shape) for ref in refs])
+        leader, batch = self.leader(refs)
+        operands = sorted(zip(refs, labels, strict=True), key=lambda operand: operand[0] != leader)
+        label = operands[0][1][batch.axis] if batch else "?"
+        if batch and (label not in result or any(own.count(label) > 1 for own in labels)):
+            raise AcrossBatch
 
-    def total(self, value: Value) -> Node:
-        return reduce(add, map(self.graph.total, value))
+        def labelled(ref: Ref, own: str) -> Labelled:
+            if batch and label in own:
+                return Labelled(
+                    self.view(ref, Batch(own.index(label), batch.inner), whole[result.index(label)]), own
+                )
+            return Labelled(self.view(ref), own)
 
-    def variance(self, value: Value, count: float) -> tuple[Value, Value]:
-        width = width_of(value)
-        rough = self.map(sub, value, (self.total(value) / width,))
-        # The mean of what is left is the first mean's rounding error. With it gone, a constant row is exactly zero.
-        centred = self.map(sub, rough, (Pointwise.DETACH(self.total(rough) / width),))
-        return centred, (self.total(self.map(lambda x: x * x, centred)) / count,)
+        total = labelled(*operands[0])
+        for k, (ref, own) in enumerate(operands[1:], 2):
+            kept, packed = result + "".join(later for _, later in operands[k:]), None
+            if not ref.varies and label not in own:
+                stored, order = self.as_stored(ref, own)
+                packed = contractions.by_weight(
+                    total, order, stored.shape, kept, partial(self.weight, stored)
+                )
+                self.sources[ref] |= self.sources[stored]
+            total = packed or contractions.by_terms([total, labelled(ref, own)], kept)
+        if len(operands) == 1:
+            total = contractions.by_terms([total], result)
+        return replace(total.arranged(result), batch=batch and Batch(result.index(label), batch.inner))
 
-    def along_units(self, x: Ref, dim: int | Sequence[int] | None) -> Value:
-        if dim not in (1, -1, [1], [-1]):
-            raise Unsupported("works across the batch")
-        return self.value(x)
-
-    # One method for each ATen operator that is not pointwise, with that operator's arguments.
-
-    def aten_mm(self, x: Ref, matrix: Ref) -> list[Value]:
-        if matrix.per_row:
-            raise Unsupported("multiplies by a matrix that depends on the input or a state")
-        stored = self.transposes.get(matrix)
-        block = self.block(stored or matrix, transposed=stored is None)
-        value = self.value(x)
-        op = Product(tuple(block.shifted(inputs=start) for start, _ in columns(value)))
-        product = self.graph.node(op, matrix.shape[1], value)
-        return [self.cut(product, (block.weight, block.transposed))]
-
-    def aten_addmm(self, bias: Ref, x: Ref, matrix: Ref, beta: float = 1, alpha: float = 1) -> list[Value]:
-        return [self.map(lambda y, b: y * alpha + b * beta, *self.aten_mm(x, matrix), self.value(bias))]
-
-    def aten_cat(self, parts: list[Ref], dim: int = 0) -> list[Value]:
-        return [tuple(node for part in parts for node in self.along_units(part, dim))]
-
-    def aten_expand(self, x: Ref, size: list[int]) -> list[Value]:
-        value = self.value(x)
-        return [value if size[-1] in (-1, x.shape[1]) else (self.graph.spread(value[0], size[-1]),)]
-
-    def aten_slice(
-        self, x: Ref, dim: int = 0, start: int | None = None, end: int | None = None, step: int = 1
-    ) -> list[Value]:
-        if step != 1:
-            raise Unsupported("slices with a stride")
-        if dim == 0 and not start and (end is None or end > 2**32):
-            return [self.value(x)]
-        return [self.slice(self.along_units(x, dim), *slice(start, end).indices(x.shape[1])[:2])]
-
-    def aten_split(self, x: Ref, size: int, dim: int = 0) -> list[Value]:
-        return self.aten_split_with_sizes(x, [size] * math.ceil(x.shape[1] / size), dim)
-
-    def aten_split_with_sizes(self, x: Ref, sizes: list[int], dim: int = 0) -> list[Value]:
-        return [self.slice(self.along_units(x, dim), *run) for run in pairwise([0, *accumulate(sizes)])]
-
-    def aten_sum(self, x: Ref, dim: list[int], keepdim: bool, dtype: Any = None) -> list[Value]:
-        return [(self.total(self.along_units(x, dim)),)]
-
-    def aten_mean(self, x: Ref, dim: list[int], keepdim: bool, dtype: Any = None) -> list[Value]:
-        return [(self.total(self.along_units(x, dim)) / x.shape[1],)]
-
-    def aten_var(self, x: Ref, dim: list[int], keepdim: bool, correction: float | None = None) -> list[Value]:
-        count = x.shape[1] - (1 if correction is None else correction)
-        return [self.variance(self.along_units(x, dim), count if count > 0 else math.nan)[1]]
-
-    def aten_native_layer_norm(
-        self, x: Ref, shape: list[int], weight: Ref | None, bias: Ref | None, eps: float
-    ) -> list[Value]:
-        centred, (variance,) = self.variance(self.along_units(x, -len(shape)), x.shape[1])
-        result = self.map(lambda x, scale: x * scale, centred, (1 / Pointwise.SQRT(variance + eps),))
-        if weight:
-            result = self.map(lambda x, gain: x * gain, result, self.value(weight))
-        return [self.map(add, result, self.value(bias)) if bias else result]
+    def as_stored(self, ref: Ref, labels: str) -> tuple[Ref, str]:
+        """Look through the transpose of a matrix, as the kernels pack a weight from either order."""
+        maker = self.makers.get(ref)
+        if (
+            maker
+            and len(labels) == 2
+            and not maker.detached
+            and (maker.name == "t" or (maker.name, maker.args[-1]) == ("permute", [1, 0]))
+        ):
+            return maker.args[0], labels[::-1]
+        return ref, labels
 
 
-def _name(call: Call) -> str:
-    return str(call.op.overloadpacket.__name__).removesuffix("_")
-
-
-def _is_transpose(call: Call) -> bool:
-    op, args, aten = call.op, call.args, torch.ops.aten
-    return op is aten.t.default or (op is aten.permute.default and list(args[1]) == [1, 0])
+def _sets_by_mask(x: Ref, indices: Sequence[Ref | None], value: Ref, accumulate: bool = False) -> bool:
+    """Say whether an `index_put` is `x[mask] = number`."""
+    is_mask = [each and (each.shape, each.dtype) for each in indices] == [(x.shape, torch.bool)]
+    return is_mask and math.prod(value.shape) == 1 and not accumulate

@@ -5,8 +5,6 @@ can be compiled: it refuses only what a list of calls cannot express.
 """
 
 from collections.abc import Callable, Hashable, Sequence
-from functools import cache
-from operator import attrgetter
 from typing import Any, NamedTuple
 
 import torch
@@ -15,184 +13,178 @@ from torch.overrides import TorchFunctionMode
 
 from backthrough.engine import torch_private
 from backthrough.engine.ir.graph import Unsupported
+from backthrough.engine.tracing.calls import FILL, NOISE, Call, Recording, Ref, Varies, replaced, tensors_in
+from backthrough.engine.tracing.operators import Operator, operator
+from backthrough.engine.tracing.surrogates import is_custom_result, record_surrogates
 
-aten = torch.ops.aten
-_LIFT = aten.lift_fresh.default  # torch.tensor(...) or torch.from_numpy(...) inside the step
+_LIFT = torch.ops.aten.lift_fresh.default  # torch.tensor(...) or torch.from_numpy(...) inside the step
 
 # These functions do their work without an ATen call.
 _EDITS_AUTOGRAD = {"detach_", "requires_grad_", "retain_grad", "register_hook", "__set__", "backward", "grad"}
 _READS_VALUES = {"tolist", "numpy", "__array__", "__dlpack__", "__repr__", "__format__", "__deepcopy__"}
-_READS_VALUES |= {
-    "data_ptr",
-    "storage",
-    "untyped_storage",
-    "apply_",
-    "map_",
-    "tensor",
-    "as_tensor",
-    "asarray",
-}
-_UNRECORDED = _EDITS_AUTOGRAD | _READS_VALUES
-
-_is_per_row = attrgetter("per_row")
+_READS_VALUES |= {"data_ptr", "storage", "untyped_storage", "apply_", "map_"}
+_READS_VALUES |= {"tensor", "as_tensor", "asarray"}
+# PyTorch takes the first two apart in ways that depend on the size of the batch, so they are recorded whole.
+_WATCHED = {"einsum", "matmul", "bernoulli"} | _EDITS_AUTOGRAD | _READS_VALUES
 
 _MOST_KNOWN_RESULTS = 4096
 _known_results: dict[Hashable, tuple[torch.Size, Tensor]] = {}  # a shape, and a tensor of the type
 
 
-class Ref(NamedTuple):
-    """A Ref stands for a tensor of the recording. One that is not `per_row` depends on the weights alone."""
-
-    number: int
+class StandIn(NamedTuple):
     shape: tuple[int, ...]
     dtype: torch.dtype
-    per_row: bool
-
-
-class Call(NamedTuple):
-    """A call has a Ref in place of each tensor. One that works in place gives its argument a new Ref."""
-
-    op: Any
-    args: Sequence[Any]
-    kwargs: dict[str, Any]
-    reads: Sequence[Ref]
-    results: Sequence[Ref]
-    in_place: bool = False
-
-
-class Recording(NamedTuple):
-    """Two recordings with equal keys compute the same function of their rows and tensors."""
-
-    rows: list[Ref]
-    tensors: list[Ref]
-    calls: list[Call]
-    results: list[Ref]
-    key: Hashable
+    varies: Varies
 
 
 def record(
-    function: Callable[..., Sequence[Tensor]], shapes: Sequence[tuple[int, ...]], tensors: Sequence[Tensor]
+    function: Callable[..., Sequence[Tensor]],
+    arguments: Sequence[StandIn],
+    tensors: list[Tensor],
+    *,
+    device: torch.device,
+    closed: bool = True,
 ) -> Recording:
-    """Record `function` on a float32 argument of each shape. It may read `tensors`, and no others."""
+    """Record `function` on these arguments. A `closed` one may read only `tensors`; any other adds to that list."""
     training = torch.is_grad_enabled()
-    recorder = _Recorder(training)
+    recorder = Recorder(training, device, closed)
     # The hooks keep this run out of any activation checkpoint that is open around the layer.
-    unsaved = torch.autograd.graph.saved_tensors_hooks(id, torch.empty)
-    with torch.inference_mode(False), torch.set_grad_enabled(training), unsaved:
-        rows = [torch.empty(s, dtype=torch.float32, device="cpu", requires_grad=training) for s in shapes]
-        row_refs = [recorder.name(row, per_row=True) for row in rows]
-        copies = {id(tensor): tensor.detach().clone() for tensor in tensors if tensor.is_inference()}
-        tensor_refs = [recorder.name(copies.get(id(tensor), tensor), per_row=False) for tensor in tensors]
-        with recorder, _Lookout(recorder.refs, copies):
-            returned = function(*rows)
-    results = [recorder.find(tensor) for tensor in returned]
+    unsaved = torch.autograd.graph.saved_tensors_hooks(id, recorder.unpack)
+    try:
+        with torch.inference_mode(False), torch.set_grad_enabled(training), unsaved:
+            rows = [
+                torch.empty(shape, dtype=dtype, device=device, requires_grad=training)
+                if dtype.is_floating_point
+                else torch.zeros(shape, dtype=dtype, device=device)
+                for shape, dtype, _ in arguments
+            ]
+            row_refs = [recorder.given(row, each.varies) for row, each in zip(rows, arguments, strict=True)]
+            copies = {id(tensor): tensor.detach().clone() for tensor in tensors if tensor.is_inference()}
+            tensor_refs = [recorder.given(copies.get(id(tensor), tensor)) for tensor in tensors]
+            lookout = _Lookout(recorder, copies)
+            with recorder, lookout:
+                returned = function(*rows)
+            results = [recorder.find(tensor) for tensor in returned]
+            if training and any(map(is_custom_result, recorder.made)):
+                results = record_surrogates(recorder, lookout, results)
+        tensors += recorder.checked_strangers()
+        tensor_refs += map(recorder.find, recorder.strangers)
+    finally:
+        recorder.forget()  # Their graph holds the hooks and so the recorder, in a cycle that nothing would collect.
     key = (*row_refs, *tensor_refs, *recorder.keys, *results)
     return Recording(row_refs, tensor_refs, recorder.calls, results, key)
-
-
-def without_dead(calls: list[Call], results: Sequence[Ref]) -> list[Call]:
-    """Keep the calls on which `results` depend."""
-    wanted, live = set(results), []
-    for call in reversed(calls):
-        if wanted.intersection(call.results):
-            live.append(call)
-            wanted.update(call.reads)
-    return live[::-1]
-
-
-def replaced(value: Any, kind: type, change: Callable[[Any], Any]) -> Any:
-    """Copy nested arguments, with `change` applied to each one of this kind."""
-    if isinstance(value, kind):
-        return change(value)
-    if type(value) in (list, tuple):
-        return type(value)(replaced(item, kind, change) for item in value)
-    if isinstance(value, dict):
-        return {name: replaced(item, kind, change) for name, item in value.items()}
-    return value
-
-
-def tensors_in(result: Any) -> list[Tensor]:
-    return [result] if isinstance(result, Tensor) else [t for t in result or () if isinstance(t, Tensor)]
 
 
 class _Lookout(TorchFunctionMode):
     """This mode refuses what would pass the recorder unseen, and puts copies in place of the weights that were
     made in inference mode, which autograd does not take."""
 
-    def __init__(self, refs: dict[int, Ref], copies: dict[int, Tensor]) -> None:
-        self.refs, self.copies = refs, copies
+    def __init__(self, recorder: "Recorder", copies: dict[int, Tensor]) -> None:
+        self.recorder, self.copies = recorder, copies
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if (name := getattr(func, "__name__", "")) in _UNRECORDED:
+        if self.copies:
+            args, kwargs = replaced((args, kwargs), Tensor, lambda t: self.copies.get(id(t), t))
+        if (name := getattr(func, "__name__", "")) in _WATCHED:
             if name in _EDITS_AUTOGRAD:
                 what = f"sets .{func.__self__.__name__}" if name == "__set__" else f"calls {name}"
                 raise Unsupported(f"{what} on a tensor, which changes autograd's graph or hooks into it")
+            if name == "bernoulli" and len(args) == 1 and not kwargs:
+                return (torch.rand_like(args[0]) < args[0]).to(args[0].dtype)
             read: list[Tensor] = []
             replaced((args, kwargs), Tensor, read.append)
-            if any(id(tensor) in self.refs and self.refs[id(tensor)].per_row for tensor in read):
-                raise Unsupported(f"reads its data into Python through {name}")
-        if self.copies:
-            args, kwargs = replaced((args, kwargs), Tensor, lambda t: self.copies.get(id(t), t))
+            if any(map(self.recorder.varies, read)):
+                if name in _READS_VALUES:
+                    raise Unsupported(f"reads its data into Python through {name}")
+                if name == "matmul" and not kwargs:
+                    return self.recorder.einsum(_matmul_equation(*args), read)
+                if name == "einsum" and isinstance(args[0], str):
+                    return self.recorder.einsum(args[0], read)
         return func(*args, **kwargs) if kwargs else func(*args)
 
 
-class _Operator(NamedTuple):
-    name: str
-    in_place: bool
-    is_view: bool
+def _matmul_equation(left: Tensor, right: Tensor) -> str:
+    m, n = "m" if left.dim() > 1 else "", "n" if right.dim() > 1 else ""
+    if left.shape[-1] != right.shape[-1 - len(n)]:  # einsum would broadcast a size of one.
+        raise Unsupported("multiplies matrices whose shapes do not fit")
+    return f"...{m}k,...k{n}->...{m}{n}"
 
 
-@cache
-def _operator(func: Any) -> _Operator:
-    name = func.overloadpacket.__name__
-    if torch.Tag.nondeterministic_seeded in func.tags:
-        raise Unsupported(f"draws random numbers with {name}")
-    if torch.Tag.data_dependent_output in func.tags or torch.Tag.dynamic_output_shape in func.tags:
-        raise Unsupported(f"branches on its data through {name}")
-    if name == "native_batch_norm":  # It updates its buffers without saying so.
-        raise Unsupported("uses batch normalisation")
-    if func.namespace != "aten":
-        raise Unsupported(f"calls {func}, which is not one of PyTorch's own operators")
-    in_place = torch_private.mutates(func)
-    if in_place and (not name.endswith("_") or name.startswith("_")):
-        raise Unsupported(f"writes into a tensor with {name}")
-    return _Operator(name, in_place, func.is_view)
-
-
-class _Recorder(torch_private.DispatchMode):
+class Recorder(torch_private.DispatchMode):
     """Unlike `make_fx`, a dispatch mode patches nothing global, so other threads run on undisturbed."""
 
-    def __init__(self, training: bool) -> None:
+    def __init__(self, training: bool, device: torch.device, closed: bool) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self.training, self.default_dtype = training, torch.get_default_dtype()
+        self.training, self.device, self.closed = training, device, closed
+        self.setting, self.paused = (torch.get_default_dtype(), device), False
         self.calls: list[Call] = []
         self.keys: list[Hashable] = []
-        self.kept: list[Tensor] = []  # They stay alive, so that no id is used twice.
+        self.count = 0
         self.refs: dict[int, Ref] = {}
-        self.shared: set[int] = set()  # These tensors must not be changed in place.
+        self.kept: dict[int, Tensor] = {}  # They stay alive, so that no id is used twice.
+        self.made: list[Tensor] = []
+        self.strangers: list[Tensor] = []  # The step has read these without being given them.
+        self.unpacked: list[Tensor] = []
+        self.read_only: set[int] = set()
+        # A view has the id of the tensor that owns its memory, and a (call, part) for each split on the way there.
+        self.views: dict[int, tuple[int, tuple[tuple[int, int], ...]]] = {}
 
-    def name(self, tensor: Tensor, per_row: bool, shared: bool = True) -> Ref:
-        ref = self.refs[id(tensor)] = Ref(len(self.kept), tensor.shape, tensor.dtype, per_row)
-        self.kept.append(tensor)
-        if shared:
-            self.shared.add(id(tensor))
+    def new_ref(self, shape: tuple[int, ...], dtype: torch.dtype, varies: Varies) -> Ref:
+        self.count += 1
+        return Ref(self.count, shape, dtype, varies)
+
+    def name(self, tensor: Tensor, varies: Varies) -> Ref:
+        ref = self.refs[id(tensor)] = self.new_ref(tensor.shape, tensor.dtype, varies)
+        self.kept[id(tensor)] = tensor
         return ref
 
+    def given(self, tensor: Tensor, varies: Varies = Varies.NEVER) -> Ref:
+        self.read_only.add(id(tensor))
+        return self.name(tensor, varies)
+
     def find(self, tensor: Tensor) -> Ref:
-        if id(tensor) not in self.refs:
+        if ref := self.refs.get(id(tensor)):
+            return ref
+        if id(tensor) in self.kept:
+            raise Unsupported("reads a tensor after changing a view of it in place")
+        if self.closed:
             raise Unsupported(
                 "reads a tensor that is not one of the cell's parameters, buffers or attributes"
             )
-        return self.refs[id(tensor)]
+        self.strangers.append(tensor)
+        return self.given(tensor)
+
+    def varies(self, tensor: Tensor) -> bool:
+        return id(tensor) in self.kept and self.find(tensor).varies > Varies.NEVER
+
+    def checked_strangers(self) -> list[Tensor]:
+        """Return the tensors from outside. One that is a stand-in under another name, as a Parameter can be, is not."""
+        if self.strangers:
+            own = {self.kept[at].untyped_storage().data_ptr() for at, ref in self.refs.items() if ref.varies}
+            if any(t.numel() and t.untyped_storage().data_ptr() in own for t in self.strangers):
+                raise Unsupported("wraps its data in a new tensor")
+        return self.strangers
+
+    def unpack(self, key: int) -> Tensor:
+        self.unpacked.append(self.kept[key])
+        return self.kept[key]
+
+    def forget(self) -> None:
+        self.kept, self.made, self.unpacked, self.strangers = {}, [], [], []
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if self.paused:
+            return func(*args, **(kwargs or {}))
         if func is _LIFT:
             return self._constant(args[0])
-        name, in_place, is_view = _operator(func)
-        if self.training and not torch.is_grad_enabled():
-            raise Unsupported(f"calls {name} under no_grad or in a custom autograd.Function")
-        if in_place and id(args[0]) in self.shared:
-            raise Unsupported(f"changes an argument, a weight or a view in place with {name}")
+        kind = operator(func)
+        detached = self.training and not torch.is_grad_enabled()
+        if kind.is_fill:
+            return self._fill(
+                func(*args, **(kwargs or {})), args[-1] if kind.fill_value is None else kind.fill_value
+            )
+        if kind.noise:
+            return self._noise(kind, args, kwargs or {})
         reads: list[Ref] = []
         literals: list[Any] = []
         named = self._with_refs(args, reads, literals)
@@ -200,22 +192,59 @@ class _Recorder(torch_private.DispatchMode):
         if kwargs:
             options = dict(zip(kwargs, self._with_refs(kwargs.values(), reads, literals), strict=True))
         # As text, since 1, 1.0 and True are equal, as are 0.0 and −0.0, and NaN is not equal to itself.
-        key = (id(func), self.default_dtype, repr(literals), *options, *reads)
-        per_row = any(map(_is_per_row, reads))
+        key = (id(func), detached, self.setting, repr(literals), *options, *reads)
+        varies = max([ref.varies for ref in reads], default=Varies.NEVER)
+        if kind.in_place:
+            self._overwrite(args[0], kind.name, detached)
 
         # Nothing may read the rows' values, so a call that was seen before needs only a result of its shape.
         if known := _known_results.get(key):
-            result = args[0] if in_place else known[1].new_empty(known[0])
-        else:
+            result = args[0] if kind.in_place else known[1].new_empty(known[0])
+        elif not varies or kind.is_view:
             result = func(*args, **(kwargs or {}))
-            if per_row and not is_view and isinstance(result, Tensor):
-                _remember(key, result)
-        if is_view:
-            self.shared.add(id(args[0]))
-        results = [self.name(tensor, per_row, is_view) for tensor in tensors_in(result)]
-        self.calls.append(Call(func, named, options, reads, results, in_place))
+        else:
+            result = self._first_result(func, kind, key, args, kwargs or {})
+        made = tensors_in(result)
+        if kind.is_view:
+            owner, path = self.views.get(id(args[0]), (id(args[0]), ()))
+            for part, view in enumerate(made):
+                self.views[id(view)] = owner, (*path, (len(self.calls), part)) if kind.is_split else path
+        self.made += made
+        results = [self.name(tensor, varies) for tensor in made]
+        self.calls.append(Call(kind.name, func, named, options, reads, results, kind.in_place, detached))
         self.keys.append(key)
         return result
+
+    def _first_result(self, func: Any, kind: Operator, key: Hashable, args: Any, kwargs: Any) -> Any:
+        indexes_by_number = kind.name == "index" and all(t.dtype is torch.int64 for t in tensors_in(args[1]))
+        if kind.reads_values and not indexes_by_number:
+            raise Unsupported(f"branches on its data through {kind.name}")
+        result = func(*args, **kwargs)
+        for tensor in tensors_in(result):
+            if tensor.device != self.device:
+                raise Unsupported(f"moves its data to {tensor.device}")
+            if not tensor.is_floating_point():
+                tensor.zero_()  # It may serve as an index.
+        if (
+            isinstance(result, Tensor)
+            and result.is_contiguous()
+            and result.dtype in (torch.float32, torch.bool)
+        ):
+            _remember(key, result)
+        return result
+
+    def _overwrite(self, target: Tensor, name: str, detached: bool) -> None:
+        """Allow a change in place, and forget every other tensor that may share the changed memory."""
+        owner, path = self.views.get(id(target), (id(target), ()))
+        self.find(target)
+        if owner in self.read_only or (detached and target.requires_grad):
+            raise Unsupported(f"changes an argument or a weight in place with {name}_")
+        if is_custom_result(target) or is_custom_result(self.kept[owner]):
+            raise Unsupported(f"changes the result of a custom autograd.Function in place with {name}_")
+        for other, (its_owner, its_path) in [*self.views.items(), (owner, (owner, ()))]:
+            apart = any(a[0] == b[0] and a[1] != b[1] for a, b in zip(path, its_path, strict=False))
+            if its_owner == owner and other != id(target) and not apart:
+                self.refs.pop(other, None)
 
     def _with_refs(self, values: Any, reads: list[Ref], literals: list[Any]) -> list[Any]:
         """Put a Ref in place of each tensor. `reads` gets those Refs, and `literals` all else."""
@@ -233,19 +262,70 @@ class _Recorder(torch_private.DispatchMode):
             named.append(value)
         return named
 
-    def _constant(self, tensor: Tensor) -> Tensor:
-        ref, values = self.name(tensor, per_row=False), tensor.numpy()
-        self.calls.append(
-            Call(torch.tensor, [values.tolist()], {"dtype": ref.dtype, "device": "cpu"}, [], [ref])
+    def add(self, name: str, op: Any, args: Sequence[Any], result: Ref, **options: Any) -> Ref:
+        """Record a call that stands for something else that the step did."""
+        reads = [arg for arg in args if isinstance(arg, Ref)]
+        detached = self.training and not torch.is_grad_enabled()
+        self.calls.append(Call(name, op, args, options, reads, [result], detached=detached))
+        literals = repr([[... if isinstance(arg, Ref) else arg for arg in args], options])
+        self.keys.append((op, detached, literals, *reads, result))
+        return result
+
+    def einsum(self, equation: str, operands: Sequence[Tensor]) -> Tensor:
+        refs = [self.find(operand) for operand in operands]
+        key, self.paused = (equation, self.setting, *refs), True
+        try:
+            shape, like = _known_results.get(key) or _remember(key, torch.einsum(equation, *operands))
+            result: Tensor = like.new_empty(shape)
+            if torch.is_grad_enabled() and any(operand.requires_grad for operand in operands):
+                result = result.requires_grad_().clone()  # A leaf could not be changed in place.
+        finally:
+            self.paused = False
+        self.made.append(result)
+        self.add(
+            "einsum", torch.einsum, [equation, *refs], self.name(result, max(ref.varies for ref in refs))
         )
+        return result
+
+    def _fill(self, tensor: Tensor, value: Any) -> Tensor:
+        self.made.append(tensor)
+        ref = self.name(tensor, Varies.NEVER)
+        self.add(
+            FILL, torch.full, [tuple(tensor.shape), value], ref, dtype=tensor.dtype, device=tensor.device
+        )
+        return tensor
+
+    def _noise(self, kind: Operator, args: Any, kwargs: dict[str, Any]) -> Tensor:
+        """Record a draw without making it, so that the generator stays where it was."""
+        if tensors_in(args[1:]) or (kind.name == "bernoulli" and len(args) < 2 and not kind.in_place):
+            raise Unsupported(f"draws random numbers with {kind.name} from a tensor of parameters")
+        if kind.in_place:
+            result: Tensor = args[0]
+            self._overwrite(result, kind.name, detached=True)
+        else:
+            like = (
+                args[0] if isinstance(args[0], Tensor) else torch.empty(args[0], device=kwargs.get("device"))
+            )
+            result = like.new_empty(like.shape, dtype=kwargs.get("dtype"))
+        self.made.append(result)
+        self.add(
+            NOISE,
+            kind.noise,
+            args[1:],
+            self.name(result, Varies.WITH_TIME),
+            generator=kwargs.get("generator"),
+        )
+        return result
+
+    def _constant(self, tensor: Tensor) -> Tensor:
+        ref, values = self.given(tensor), tensor.cpu().numpy()
+        options = {"dtype": ref.dtype, "device": tensor.device}
+        self.calls.append(Call("tensor", torch.tensor, [values.tolist()], options, [], [ref]))
         self.keys.append((ref, values.tobytes()))
         return tensor
 
 
-def _remember(key: Hashable, result: Tensor) -> None:
-    if not result.is_cpu:
-        raise Unsupported(f"moves its data to {result.device}")
+def _remember(key: Hashable, result: Tensor) -> tuple[torch.Size, Tensor]:
     if len(_known_results) >= _MOST_KNOWN_RESULTS:
         _known_results.clear()
-    if result.is_contiguous():
-        _known_results[key] = result.shape, result.new_empty(0)
+    return _known_results.setdefault(key, (result.shape, result.new_empty(0)))

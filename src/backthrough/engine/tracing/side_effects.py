@@ -22,17 +22,28 @@ from numpy.random import BitGenerator, Generator, RandomState
 from torch import Tensor, nn
 
 from backthrough.engine.ir.graph import Unsupported
-from backthrough.engine.torch_private import stores
+from backthrough.engine.torch_private import has_hooks, stores
 
 MOST_OBJECTS = 20_000
 
 _VALUES = frozenset({type(None), bool, int, float, str, bytes})
 _IGNORED = _VALUES | {Tensor, nn.Parameter}
 _WRAPPERS = (MethodType, MethodWrapperType, partial, property, staticmethod, classmethod)
-_LIBRARIES = sys.stdlib_module_names | {"torch", "numpy", "backthrough"}  # Their code is not followed.
+# The code of these is not followed. pytest puts calls to its own into every assert statement.
+_LIBRARIES = sys.stdlib_module_names | {"torch", "numpy", "backthrough", "_pytest"}
 _UNREPEATABLE = ("time.", "datetime.", "secrets.", "uuid.", "random.", "numpy.random.")
-_IMPLICIT_NAMES = ("forward", "__call__", "__getattr__", "__getitem__", "__bool__", "__float__", "__enter__")
+_IMPLICIT_NAMES = (
+    "forward",
+    "backward",
+    "__call__",
+    "__getattr__",
+    "__getitem__",
+    "__bool__",
+    "__float__",
+    "__enter__",
+)
 _COMPUTED_NAMES = frozenset({"getattr", "setattr", "vars", "__dict__"})
+HOOKED = "has hooks on its modules, which must run at every step"
 _DRAWS = "draws random numbers from Python or NumPy"
 _SETS = "sets attributes, or changes other Python state, at every step"
 
@@ -132,6 +143,8 @@ class _Search:
             self.pending += kind.forward, getattr(kind, "gate", None), getattr(kind, "candidate", None)
 
     def network(self, module: nn.Module) -> None:
+        if has_hooks(module):
+            raise Unsupported(HOOKED)
         self._dictionaries(*stores(module))
         self._attributes(module)
 

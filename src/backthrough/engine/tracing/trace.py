@@ -1,20 +1,24 @@
-"""Trace a step into its graph over rows, and the work on weights that precedes the loop."""
+"""Trace a step into its graph over rows, and the work that precedes the loop."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass
+from contextlib import contextmanager, suppress
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from backthrough.engine.ir.graph import Program, Signature, Unsupported
-from backthrough.engine.tracing.lower import lower
-from backthrough.engine.tracing.record import Call, Recording, Ref, record, replaced, tensors_in, without_dead
+from backthrough.engine.tracing.calls import Recording, Ref, Varies, replaced
+from backthrough.engine.tracing.lower import Batching, lower
+from backthrough.engine.tracing.prologue import Prologue
+from backthrough.engine.tracing.record import StandIn, record
 from backthrough.engine.tracing.side_effects import no_side_effects
+from backthrough.engine.tracing.views import AcrossBatch
 from backthrough.errors import InputError
 
 STAND_IN_BATCH = 3
+_CPU = torch.device("cpu")
 
 
 class Step(NamedTuple):
@@ -24,64 +28,77 @@ class Step(NamedTuple):
     owner: object
     signature: Signature
 
-
-@dataclass(frozen=True)
-class Prologue:
-    """A prologue is what a step computes from its weights alone, such as `sigmoid(self.leak)`.
-
-    PyTorch runs it once a sequence and differentiates it, so any operation may appear here.
-    """
-
-    tensors: list[Ref]
-    calls: list[Call]
-    weights: list[Ref]
-
-    def __call__(self, tensors: Sequence[Tensor]) -> list[Tensor]:
-        known = {ref.number: tensor for ref, tensor in zip(self.tensors, tensors, strict=True)}
-        for op, args, kwargs, _, results, in_place in self.calls:
-            args, kwargs = replaced((args, kwargs), Ref, lambda ref: known[ref.number])
-            made = tensors_in(op(args[0].clone(), *args[1:], **kwargs) if in_place else op(*args, **kwargs))
-            known.update({ref.number: tensor for ref, tensor in zip(results, made, strict=True)})
-        return [
-            known[w.number] if w.dtype is torch.float32 else known[w.number].float() for w in self.weights
+    def record(self, tensors: list[Tensor], batch: int, device: torch.device = _CPU) -> Recording:
+        """Record the step on `batch` rows."""
+        kinds = zip(self.signature, (Varies.WITH_TIME, Varies.WITH_STATE, Varies.WITH_STATE), strict=True)
+        rows = [
+            StandIn((batch, width), torch.float32, varies) for widths, varies in kinds for width in widths
         ]
+        return record_step(self.function, self.owner, rows, tensors, device)
 
-    def reordered(self, positions: Sequence[int]) -> "Prologue":
-        """Return the prologue for a list that holds each tensor at its given position."""
-        placed = sorted(zip(positions, self.tensors, strict=True), key=lambda pair: pair[0])
-        return Prologue([ref for _, ref in placed], self.calls, self.weights)
-
-
-def record_step(step: Step, tensors: Sequence[Tensor], batch: int) -> Recording:
-    """Record one step on `batch` rows. Raises `Unsupported` if the next step might be another."""
-    with _failure_is_unsupported(f"on {batch} stand-in rows"), no_side_effects(step.owner):
-        return record(
-            step.function, [(batch, width) for widths in step.signature for width in widths], tensors
-        )
+    def lower(self, recording: Recording, any_size: bool = False) -> tuple[Program, Prologue]:
+        inputs, constants, states = map(len, self.signature)
+        return lower_batch(recording, (inputs, constants, states), recording.rows[0].shape[0], any_size)
 
 
-def trace(step: Step, tensors: Sequence[Tensor], first: Recording | None = None) -> tuple[Program, Prologue]:
-    """Lower a recording of the step. Raises `Unsupported` unless another size of batch gives the same."""
+def record_step(
+    function: Callable[..., Sequence[Tensor]],
+    owner: object,
+    rows: Sequence[StandIn],
+    tensors: list[Tensor],
+    device: torch.device,
+    closed: bool = True,
+) -> Recording:
+    """Record one step. Raises `Unsupported` if the next step might be another."""
+    with _failure_is_unsupported("on stand-in rows"), no_side_effects(owner):
+        return record(function, rows, tensors, device=device, closed=closed)
 
-    def lowered(recording: Recording) -> tuple[Program, Prologue]:
-        with _failure_is_unsupported("in the compiler"):
-            program, weights = lower(recording, step.signature)
-        return program, Prologue(recording.tensors, without_dead(recording.calls, weights), weights)
 
-    first = first or record_step(step, tensors, STAND_IN_BATCH)
-    program, prologue = lowered(first)
-    batch = STAND_IN_BATCH + 2 * (first.rows[0].shape[0] == STAND_IN_BATCH)
-    other_program, other_prologue = lowered(record_step(step, tensors, batch))
+def lower_batch(
+    recording: Recording, counts: tuple[int, int, int], sequences: int, any_size: bool = False
+) -> tuple[Program, Prologue]:
+    """Lower a step whose arguments and results all have the batch as their first axis."""
+    with _failure_is_unsupported("in the compiler"):
+        try:
+            return lower(recording, counts, Batching(sequences, 0, strict=True, any_size=any_size))
+        except AcrossBatch:
+            if sequences > 1:
+                raise
+        return lower(recording, counts, Batching(1, None))
+
+
+def lower_freely(recording: Recording, inputs: int, states: int) -> tuple[Program, Prologue]:
+    """Lower a step that has not said where its batch is.
+
+    That is the first or second axis of its largest state, if the step never mixes along it. Otherwise all of its
+    tensors make one sequence.
+    """
+    largest = max((ref.shape for ref in recording.rows[inputs:]), key=math.prod)
+    with _failure_is_unsupported("in the compiler"):
+        for axis, sequences in enumerate(largest[:2]):
+            with suppress(AcrossBatch):
+                return lower(recording, (inputs, 0, states), Batching(sequences, axis))
+        return lower(recording, (inputs, 0, states), Batching(1, None))
+
+
+def trace(
+    step: Step, tensors: list[Tensor], first: Recording | None = None, device: torch.device = _CPU
+) -> tuple[Program, Prologue]:
+    """Trace a step for every size of batch. Raises `Unsupported` unless two sizes give the same."""
+    program, prologue = step.lower(first or step.record(tensors, STAND_IN_BATCH, device), any_size=True)
+    other_program, other_prologue = step.lower(
+        step.record(tensors, STAND_IN_BATCH + 2, device), any_size=True
+    )
     if program.text() != other_program.text() or _text(prologue) != _text(other_prologue):
         raise Unsupported("differs from call to call, or with the size of the batch")
     return program, prologue
 
 
 def _text(prologue: Prologue) -> str:
-    """Number the tensors anew, as a batch of one may need fewer copies than others and so shift the numbers."""
+    """Number the tensors anew, as one size of batch may need more copies than another and so shift the numbers."""
     refs = [*prologue.tensors, *(ref for call in prologue.calls for ref in call.results)]
     places = {ref: ref._replace(number=place) for place, ref in enumerate(refs)}
-    return repr(replaced([[call[:3] for call in prologue.calls], prologue.weights], Ref, places.get))
+    return repr(replaced([[call[:4] for call in prologue.calls], prologue.weights], Ref, places.get))
 
 
 @contextmanager

@@ -9,8 +9,9 @@ from llvmlite import ir
 
 from backthrough.engine.cpu.codegen.target import Target
 
-FLOAT, BIT, I32, INT, POINTER = (
+FLOAT, DOUBLE, BIT, I32, INT, POINTER = (
     ir.FloatType(),
+    ir.DoubleType(),
     ir.IntType(1),
     ir.IntType(32),
     ir.IntType(64),
@@ -26,7 +27,7 @@ class Val:
 
     @property
     def is_float(self) -> bool:
-        return bool(getattr(self.raw.type, "element", self.raw.type) == FLOAT)
+        return bool(getattr(self.raw.type, "element", self.raw.type) in (FLOAT, DOUBLE))
 
     def like(self, other: "Number") -> "Val":
         return other if isinstance(other, Val) else self.code.constant(other, self.raw.type)
@@ -73,6 +74,9 @@ class Val:
 
     def __or__(self, other: "Number") -> "Val":
         return self._binary(other, "or_")
+
+    def __xor__(self, other: "Number") -> "Val":
+        return self._binary(other, "xor")
 
     def __lshift__(self, other: "Number") -> "Val":
         return self._binary(other, "shl")
@@ -236,6 +240,11 @@ class Code:
     def shuffle(self, left: Val, right: Val, lanes: Sequence[int]) -> Val:
         return self.emit(
             "shuffle_vector", left, right, ir.Constant(ir.VectorType(I32, len(lanes)), list(lanes))
+        )
+
+    def with_lane(self, vector: Val, lane: int, address: Val) -> Val:
+        return self.emit(
+            "insert_element", vector, self.emit("load", address, typ=FLOAT), ir.Constant(I32, lane)
         )
 
     def splat(self, scalar: Val, lanes: int = 0) -> Val:

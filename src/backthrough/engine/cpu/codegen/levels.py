@@ -13,9 +13,11 @@ from enum import IntEnum
 from backthrough.engine.cpu.codegen.builder import POINTER, Code, Number, Val
 from backthrough.engine.cpu.codegen.step import Tile
 from backthrough.engine.cpu.codegen.target import Target
-from backthrough.engine.cpu.codegen.threads import Driver, Header
-from backthrough.engine.cpu.schedule import TAPE, Record, Schedule
-from backthrough.engine.ir.graph import Program, width_of
+from backthrough.engine.cpu.codegen.threads import Backward, Driver, Header, Variant
+from backthrough.engine.cpu.schedule import TAPE, Record, schedule_backward, schedule_forward
+from backthrough.engine.ir.derive import Derivative
+from backthrough.engine.ir.graph import Program
+from backthrough.engine.ir.operations import Row
 
 _TILE_ROWS = 96
 _WORK_PER_ROUND = 1 << 17  # multiplications; with fewer, a second worker costs more than it saves
@@ -35,17 +37,26 @@ class Field(IntEnum):
 
 
 class LevelDriver(Driver):
-    def __init__(self, program: Program, schedule: Schedule, target: Target, backward: bool) -> None:
-        super().__init__(program, schedule, target, backward)
+    def __init__(self, program: Program, derivative: Derivative, target: Target, variant: Variant) -> None:
+        self.backward = isinstance(variant, Backward)
+        if isinstance(variant, Backward):
+            self.schedule = schedule_backward(derivative, target.lanes, *variant)
+        else:
+            self.schedule = schedule_forward(
+                program, derivative.saved if variant.saving else (), target.lanes
+            )
+        super().__init__(program, [self.schedule], target)
+        self.starts = self.reserve(
+            self.schedule, {name: _TILE_ROWS for name in self.schedule.records if name != TAPE}
+        )
         self.state_widths = program.output_widths
         self.arity = (len(program.inputs) - 1) // len(program.outputs)
-        self.input_widths = {k: width_of(value) for k, value in enumerate(program.inputs) if value}
+        self.input_widths = {
+            k: node.width for k, node in enumerate(program.inputs) if isinstance(node.op, Row)
+        }
         self.shares = Record(target.lanes)
         self.share_columns = {k: self.shares.add(width) for k, width in self.input_widths.items()}
         self.least_rows = min(_TILE_ROWS, 1 + _WORK_PER_ROUND // (self.layout.packed_size + 64))
-
-    def rows_of(self, record: str) -> int:
-        return _TILE_ROWS
 
     def workspace_size(self, workers: int) -> int:
         shares = workers * _TILE_ROWS * self.shares.stride if self.backward else 0

@@ -8,11 +8,13 @@ from functools import cache
 import numpy as np
 from numpy.polynomial import Chebyshev, Polynomial
 
-from backthrough.engine.cpu.codegen.builder import FLOAT, I32, Val
+from backthrough.engine.cpu.codegen.builder import DOUBLE, FLOAT, I32, INT, Val
 from backthrough.engine.ir.operations import Pointwise
 
 _LN2_HIGH = 355 / 512  # so few bits that n · _LN2_HIGH is exact
 _LN2_LOW = math.log(2) - _LN2_HIGH
+_PI_HIGH = round(math.pi * 2**21) / 2**21  # n · _PI_HIGH is exact in a double for any n under 2³⁰
+_PI_LOW = math.pi - _PI_HIGH + math.sin(math.pi)  # The sine is what a double lacks of π.
 _ROUNDER = 1.5 * 2**23 + 127  # adding it leaves round(x) + 127, a float's exponent field, in the lowest bits
 
 
@@ -94,9 +96,56 @@ def _scaled_erfc(t: float) -> float:
 
 def _erf(x: Val) -> Val:
     # To 3e-7 absolute. In t = 2 / (2 + x), erfc(x) exp(x²) is nearly a low polynomial.
-    size = (x < 0).select(-x, x).at_most(4)
+    size = _size(x).at_most(4)
     result = 1 - _exp(-(size * size)) * _horner(2 / (size + 2), _fit(_scaled_erfc, 1 / 3, 1, 7))
     return (x < 0).select(-result, result)
+
+
+def _size(x: Val) -> Val:
+    return (x.cast("bitcast", I32) & 0x7FFFFFFF).cast("bitcast", FLOAT)
+
+
+def _with_sign_of(size: Val, x: Val) -> Val:
+    return (size.cast("bitcast", I32) | (x.cast("bitcast", I32) & -0x80000000)).cast("bitcast", FLOAT)
+
+
+def _round(x: Val) -> Val:
+    # From 2²³ on every float is whole, so adding that much rounds, with ties to even.
+    return (_size(x) < 2.0**23).select(_with_sign_of(_size(x) + 2.0**23 - 2.0**23, x), x)
+
+
+def _power(a: Val, b: Val) -> Val:
+    size = _exp(b * _log(_size(a)))
+    whole = _round(b * 0.5).equals(b * 0.5).select(size, _with_sign_of(size, a))
+    result = _round(b).equals(b).select(whole, ((a < 0) & (a > -math.inf)).select(math.nan, size))
+    return (b.equals(0) | a.equals(1)).select(1, result)
+
+
+def _sine_over_root(square: float) -> float:
+    return math.sin(math.sqrt(square)) / math.sqrt(square)
+
+
+def _shifted_sine(x: Val, half_turns: float) -> Val:
+    """sin(x + half_turns · π) = (−1)ⁿ sin r, with r = x − (n − half_turns) π. Doubles keep r exact up to 1e9."""
+    wide = x.cast("fpext", DOUBLE)
+    shifted = wide * (1 / math.pi) + half_turns + 1.5 * 2**52
+    turns = shifted - 1.5 * 2**52 - half_turns
+    r = (wide - turns * _PI_HIGH - turns * _PI_LOW).cast("fptrunc", FLOAT).at_least(-1.6).at_most(1.6)
+    sign = shifted.cast("bitcast", INT).cast("trunc", I32) << 31
+    sine = r * _horner(r * r, _fit(_sine_over_root, 0, 2.56, 5))
+    return (sine.cast("bitcast", I32) ^ sign).cast("bitcast", FLOAT)
+
+
+def _arctangent_over_root(square: float) -> float:
+    return math.atan(math.sqrt(square)) / math.sqrt(square)
+
+
+def _atan(x: Val) -> Val:
+    # Above 1, atan x = π/2 − atan(1/x).
+    large = _size(x) > 1
+    t = large.select(1 / _size(x), _size(x))
+    angle = t * _horner(t * t, _fit(_arctangent_over_root, 0, 1, 8))
+    return _with_sign_of(large.select(math.pi / 2 - angle, angle), x)
 
 
 def _sqrt(x: Val) -> Val:
@@ -112,6 +161,9 @@ EMITTERS: dict[Pointwise, Callable[..., Val]] = {
     Pointwise.DETACH: lambda a: a,
     Pointwise.LESS: lambda a, b: (a < b).select(1, a.like(0)),
     Pointwise.AT_MOST: lambda a, b: (a <= b).select(1, a.like(0)),
+    Pointwise.EQUAL: lambda a, b: a.equals(b).select(1, a.like(0)),
+    Pointwise.ROUND: _round,
+    Pointwise.WITH_SLOPE: lambda value, x, slope: value,
     Pointwise.SELECT: lambda condition, a, b: condition.equals(0).select(b, a),
     Pointwise.SQRT: _sqrt,
     Pointwise.SIGMOID: _sigmoid,
@@ -120,6 +172,10 @@ EMITTERS: dict[Pointwise, Callable[..., Val]] = {
     Pointwise.EXPM1: _expm1,
     Pointwise.LOG: _log,
     Pointwise.LOG1P: _log1p,
+    Pointwise.POW: _power,
+    Pointwise.SIN: lambda x: _shifted_sine(x, 0),
+    Pointwise.COS: lambda x: _shifted_sine(x, 0.5),
+    Pointwise.ATAN: _atan,
     Pointwise.ERF: _erf,
 }
 assert EMITTERS.keys() == set(Pointwise), "Every pointwise operation needs an emitter."

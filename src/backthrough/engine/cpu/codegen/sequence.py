@@ -2,6 +2,9 @@
 
 Sequences come longest first, so those still running are the first rows of the tile. The forward pass appends a
 record to the tape for each row of each step; the backward pass consumes the tape from its end.
+
+A large state costs more to save than to compute. Then the tape holds only the states at the start of each segment of
+steps, and the backward pass runs each segment forwards again, onto a short tape of its own that stays in the cache.
 """
 
 from collections.abc import Sequence
@@ -9,10 +12,24 @@ from enum import IntEnum
 from functools import partial
 
 from backthrough.engine.cpu.codegen.builder import INT, POINTER, Code, Val, Variable
+from backthrough.engine.cpu.codegen.copying import copy
+from backthrough.engine.cpu.codegen.products import Rows
 from backthrough.engine.cpu.codegen.step import Tile
 from backthrough.engine.cpu.codegen.target import Target
-from backthrough.engine.cpu.codegen.threads import Driver, Header
-from backthrough.engine.cpu.schedule import AFTER, BEFORE, DELTAS, LINE, SCRATCH, TAPE, Schedule
+from backthrough.engine.cpu.codegen.threads import Backward, Driver, Header, Variant
+from backthrough.engine.cpu.schedule import (
+    AFTER,
+    BEFORE,
+    DELTAS,
+    LINE,
+    SCRATCH,
+    TAPE,
+    Schedule,
+    schedule_backward,
+    schedule_forward,
+)
+from backthrough.engine.cpu.tiling import Tiling
+from backthrough.engine.ir.derive import Derivative
 from backthrough.engine.ir.graph import Program
 
 _WAITING_ROWS = 144  # deltas are gathered until a product over them is long enough to pay
@@ -32,44 +49,69 @@ class Field(IntEnum):
 
 
 class SequenceDriver(Driver):
-    def __init__(self, program: Program, schedule: Schedule, target: Target, backward: bool) -> None:
-        # Small weights leave room in the first cache for a small tile. Large ones are fetched once for many rows.
-        # The tape lies in the order of the tiles, so this depends on nothing that differs between the two passes.
-        self.tile_rows = 24 if sum(rows * columns for rows, columns in program.weight_shapes) <= 8192 else 48
-        super().__init__(program, schedule, target, backward)
-
+    def __init__(
+        self, tiling: Tiling, program: Program, derivative: Derivative, target: Target, variant: Variant
+    ) -> None:
         def named(kind: str, widths: Sequence[int]) -> dict[str, int]:
             return {f"{kind}{k}": width for k, width in enumerate(widths)}
 
         inputs, constants, _ = program.signature
-        if backward:
+        self.tiling, self.backward = tiling, isinstance(variant, Backward)
+        if isinstance(variant, Backward):
+            self.segment = tiling.segment
+            self.schedules = [schedule_backward(derivative, target.lanes, *variant)]
+            if self.segment:
+                self.schedules.append(
+                    schedule_forward(program, derivative.saved, target.lanes, outputs=False)
+                )
             self.written = named("d_input", inputs)
             self.series = self.written | named("d_output", program.output_widths) | named("input", inputs)
+            self.tensors = [*self.series, *named("constant", constants), *named("d_constant", constants)]
+            for name, wanted in zip(self.written, variant.for_rows, strict=False):
+                if not wanted:
+                    del self.series[name]
         else:
+            self.segment = tiling.segment if variant.saving else 0
+            saved = derivative.saved if variant.saving and not self.segment else ()
+            self.schedules = [schedule_forward(program, saved, target.lanes)]
             self.written = named("output", program.output_widths)
             self.series = named("input", inputs) | self.written
-        self.tensors = [*self.series, *named("constant", constants)]
-        self.states = len({slot.state for slot in schedule.slots})
-
-    def rows_of(self, record: str) -> int:
-        return _WAITING_ROWS if record == DELTAS else self.tile_rows
+            self.tensors = [*self.series, *named("constant", constants)]
+        super().__init__(program, self.schedules, target)
+        rows = dict.fromkeys((BEFORE, AFTER, SCRATCH), tiling.rows)
+        first = rows | {DELTAS: _WAITING_ROWS} if self.backward else rows
+        self.starts = list(
+            map(self.reserve, self.schedules, [first, rows | {TAPE: tiling.rows * self.segment}])
+        )
 
     def work(self, code: Code, call: Val, worker: Val, packed: Val, sums: Val, memory: Val) -> None:
         _Worker(self, code, call, worker, packed, sums, memory).run()
+
+
+class _Pass:
+    """A pass holds where one schedule's records are in a worker's memory."""
+
+    def __init__(self, schedule: Schedule, starts: dict[str, int], memory: Val) -> None:
+        self.schedule = schedule
+        self.records = {name: memory + start for name, start in starts.items()}
+        self.before, self.after = Variable(self.records[BEFORE]), Variable(self.records[AFTER])
+        self.state_stride = schedule.records[BEFORE].stride
 
 
 class _Worker:
     def __init__(
         self, driver: SequenceDriver, code: Code, call: Val, worker: Val, packed: Val, sums: Val, memory: Val
     ) -> None:
-        self.driver, self.code, self.schedule = driver, code, driver.schedule
+        self.driver, self.code = driver, code
         self.packed, self.sums = packed, sums
         self.fields = fields = driver.fields(call)
-        self.records = {name: memory + start for name, start in driver.starts.items()}
-        self.before, self.after = Variable(self.records[BEFORE]), Variable(self.records[AFTER])
-        self.sequences, self.lengths, self.times = (code.stack(INT, driver.tile_rows) for _ in range(3))
+        self.passes = [_Pass(*each, memory) for each in zip(driver.schedules, driver.starts, strict=True)]
+        self.main, self.schedule = self.passes[0], driver.schedules[0]
+        self.sequences, self.lengths, self.times = (code.stack(INT, driver.tiling.rows) for _ in range(3))
         self.state_fields = Field.TENSORS + 3 * len(driver.tensors)
-        self.tape_row = Variable(fields.read(worker + (self.state_fields + 4 * driver.states)))
+        first_row = fields.read(worker + (self.state_fields + 4 * len(self.schedule.states)))
+        self.checkpoints = Variable(fields.read(Field.TAPE, POINTER) + first_row * driver.tiling.tape_width)
+        self.tape, self.tape_stride = Variable(self.checkpoints.get()), self.schedule.records[TAPE].stride
         self.waiting = Variable(code.integer(0))
         self.tensors = {
             name: (fields.read(at, POINTER), fields.read(at + 1), fields.read(at + 2))
@@ -85,7 +127,7 @@ class _Worker:
         self.spacing = ragged.select(workers, 1)
 
     def run(self) -> None:
-        code, rows = self.code, self.driver.tile_rows
+        code, rows = self.code, self.driver.tiling.rows
         tiles = (self.count + (rows - 1)) // rows
         with code.loop(0, tiles) as turn:
             start = (tiles - 1 - turn if self.driver.backward else turn) * rows
@@ -111,8 +153,12 @@ class _Worker:
             with code.repeat(one_has_ended):
                 running.set(running.get() - 1)
                 self._move_state(running.get(), finished=True)
-            self._step(step, running.get())
-            self.tape_row.set(self.tape_row.get() + running.get())
+            if segment := self.driver.segment:
+                with code.when((step // segment * segment).equals(step)):
+                    self._copy_states(self.checkpoints.get(), self.main.before.get(), running.get())
+                    self.checkpoints.set(self.checkpoints.get() + running.get() * self.main.state_stride)
+            self._step(self.main, step, running.get())
+            self.tape.set(self.tape.get() + running.get() * self.tape_stride)
 
     def _backward(self, count: Val) -> None:
         code = self.code
@@ -128,36 +174,60 @@ class _Worker:
                 self._move_state(running.get(), finished=False)
                 running.set(running.get() + 1)
             with code.when(step >= 0):
+                if segment := self.driver.segment:
+                    start = step // segment * segment
+                    with code.when(back.equals(0) | (start + (segment - 1)).equals(step)):
+                        self._replay(start, step + 1, count)
                 if self.schedule.d_weights:
                     with code.when(self.waiting.get() + running.get() > _WAITING_ROWS):
                         self._flush()
                     self.waiting.set(self.waiting.get() + running.get())
-                self.tape_row.set(self.tape_row.get() - running.get())
-                self._step(step, running.get())
+                self.tape.set(self.tape.get() + running.get() * -self.tape_stride)
+                self._step(self.main, step, running.get())
         with code.loop(0, count) as row:
             self._move_state(row, finished=True)
 
-    def _step(self, step: Val, count: Val) -> None:
+    def _replay(self, start: Val, stop: Val, count: Val) -> None:
+        """Run a segment forwards from its checkpoint, onto the worker's own tape."""
+        code, again = self.code, self.passes[1]
+        if self.schedule.d_weights:
+            self._flush()  # The waiting deltas need the tape that is about to be overwritten.
+        self.tape.set(again.records[TAPE])
+        running = Variable(count)
+        with code.loop(start, stop) as step:
+            with code.repeat(lambda: self.lengths.read(running.get() - 1) <= step):
+                running.set(running.get() - 1)
+            with code.when(step.equals(start)):
+                self.checkpoints.set(self.checkpoints.get() + running.get() * -again.state_stride)
+                self._copy_states(again.before.get(), self.checkpoints.get(), running.get())
+            self._step(again, step, running.get())
+            self.tape.set(self.tape.get() + running.get() * self.tape_stride)
+
+    def _copy_states(self, into: Val, source: Val, count: Val) -> None:
+        copy(self.code, Rows(into, 0), Rows(source, 0), 1, count * self.driver.tiling.tape_width)
+
+    def _step(self, own: _Pass, step: Val, count: Val) -> None:
         with self.code.loop(0, count) as row:
             self.times.write(row, self._time(row, step))
-        self._tile(count).step(partial(self._prefetch, step, count))
-        before = self.before.get()
-        self.before.set(self.after.get())
-        self.after.set(before)
+        ahead = -1 if self.driver.backward and own is self.main else 1
+        self._tile(own, count).step(partial(self._prefetch, step, ahead, count))
+        before = own.before.get()
+        own.before.set(own.after.get())
+        own.after.set(before)
 
     def _time(self, row: Val, step: Val) -> Val:
         reverse = self.fields.read(Field.REVERSE) > 0
         time = reverse.select(self.lengths.read(row) - 1 - step, step)
         return self._look_up(Field.OFFSETS, time, time)
 
-    def _prefetch(self, step: Val, count: Val, part: int, parts: int) -> None:
+    def _prefetch(self, step: Val, ahead: int, count: Val, part: int, parts: int) -> None:
         """Ask for some rows of the next step. It jumps in the tensors, which the hardware does not foresee."""
-        code, backward = self.code, self.driver.backward
-        ahead, stride = -1 if backward else 1, self.schedule.records[TAPE].stride
-        tape = self.fields.read(Field.TAPE, POINTER) + (self.tape_row.get() + count * ahead) * stride
+        code, stride = self.code, self.tape_stride
+        tape = self.tape.get() + count * ahead * stride
         with code.loop(count * part // parts, count * (part + 1) // parts) as row:
-            with code.loop(0, stride, LINE) as column:
-                code.prefetch(tape + (row * stride + column), write=not backward)
+            if not self.driver.segment:
+                with code.loop(0, stride, LINE) as column:
+                    code.prefetch(tape + (row * stride + column), write=ahead > 0)
             time = self._time(row, (step + ahead).at_least(0).at_most(self.lengths.read(row) - 1))
             for name, width in self.driver.series.items():
                 start = self._tensor_row(name, row, time)
@@ -165,19 +235,15 @@ class _Worker:
                     code.prefetch(start + column, write=name in self.driver.written)
 
     def _flush(self) -> None:
-        self._tile(self.waiting.get()).add_weight_gradients()
+        self._tile(self.main, self.waiting.get()).add_weight_gradients()
         self.waiting.set(self.code.integer(0))
 
-    def _tile(self, count: Val) -> Tile:
-        strides = {name: record.stride for name, record in self.schedule.records.items()}
-        records = {SCRATCH: self.records[SCRATCH], BEFORE: self.before.get(), AFTER: self.after.get()}
-        records[TAPE] = self.fields.read(Field.TAPE, POINTER) + self.tape_row.get() * strides[TAPE]
-        if DELTAS in strides:  # filled from the end, in step with the tape
-            records[DELTAS] = self.records[DELTAS] + (_WAITING_ROWS - self.waiting.get()) * strides[DELTAS]
+    def _tile(self, own: _Pass, count: Val) -> Tile:
+        records = own.records | {BEFORE: own.before.get(), AFTER: own.after.get(), TAPE: self.tape.get()}
+        if DELTAS in records:  # They are filled from the end, in step with the tape.
+            records[DELTAS] += (_WAITING_ROWS - self.waiting.get()) * own.schedule.records[DELTAS].stride
         layout = self.driver.layout
-        return Tile(
-            self.code, self.schedule, layout, self.packed, self.sums, count, records, self._tensor_row
-        )
+        return Tile(self.code, own.schedule, layout, self.packed, self.sums, count, records, self._tensor_row)
 
     def _tensor_row(self, name: str, row: Val, time: Val | None = None) -> Val:
         start, time_stride, batch_stride = self.tensors[name]
@@ -185,18 +251,18 @@ class _Worker:
         return start + (time * time_stride + self.sequences.read(row) * batch_stride)
 
     def _move_state(self, row: Val, finished: bool) -> None:
-        code = self.code
-        record = self.before.get() + row * self.schedule.records[BEFORE].stride
-        for slot in self.schedule.slots:
-            at = self.state_fields + 2 * (slot.state + finished * self.driver.states)
-            tensor = self.fields.read(at, POINTER) + (
-                self.sequences.read(row) * self.fields.read(at + 1) + slot.start
+        code, states = self.code, self.schedule.states
+        for k, state in enumerate(states):
+            record = self.main.before.get() + (
+                row * self.main.state_stride + self.schedule.origins[state].column
             )
-            for column, count in code.runs(slot.width, code.lanes):
+            at = self.state_fields + 2 * (k + finished * len(states))
+            tensor = self.fields.read(at, POINTER) + self.sequences.read(row) * self.fields.read(at + 1)
+            for column, count in code.runs(state.width, code.lanes):
                 if finished:
-                    code.store(tensor + column, code.load(record + slot.column + column), count)
+                    code.store(tensor + column, code.load(record + column), count)
                 else:
-                    code.store(record + slot.column + column, code.load(tensor + column, count))
+                    code.store(record + column, code.load(tensor + column, count))
 
     def _look_up(self, table: Field, index: Val, default: Val) -> Val:
         result = Variable(default)

@@ -4,9 +4,10 @@ A kernel is `void run(int64 *call)`. The array starts with the fields of `Header
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from enum import IntEnum
+from typing import NamedTuple
 
 from llvmlite import ir
 
@@ -15,7 +16,7 @@ from backthrough.engine.cpu.codegen.copying import clear, copy
 from backthrough.engine.cpu.codegen.products import Rows
 from backthrough.engine.cpu.codegen.target import Target
 from backthrough.engine.cpu.codegen.weights import WeightLayout
-from backthrough.engine.cpu.schedule import LINE, TAPE, Schedule
+from backthrough.engine.cpu.schedule import LINE, Schedule
 from backthrough.engine.ir.graph import Program
 
 ENTRY = "run"
@@ -29,21 +30,33 @@ class Header(IntEnum):
     WEIGHTS = 3  # from here: each weight's address, then each gradient's
 
 
+class Forward(NamedTuple):
+    saving: bool
+
+
+class Backward(NamedTuple):
+    for_rows: tuple[bool, ...]  # These say which inputs, and then which constants, get a gradient.
+    for_weights: bool
+
+
+Variant = Forward | Backward
+
+
 class Driver(ABC):
     """A driver decides which rows each worker takes through the step, and in what order."""
 
-    def __init__(self, program: Program, schedule: Schedule, target: Target, backward: bool) -> None:
-        self.program, self.schedule, self.target, self.backward = program, schedule, target, backward
-        self.layout = WeightLayout(schedule, program.weight_shapes, target)
-        self.starts: dict[str, int] = {}  # where each record begins in a worker's private memory
-        self.private = 0
-        for name, record in schedule.records.items():
-            if name != TAPE:
-                self.starts[name] = self.private
-                self.private += record.stride * self.rows_of(name)
+    def __init__(self, program: Program, schedules: Sequence[Schedule], target: Target) -> None:
+        self.program, self.target = program, target
+        self.layout = WeightLayout(schedules, program.weight_shapes, target)
+        self.private = 0  # This many floats are a worker's own.
 
-    @abstractmethod
-    def rows_of(self, record: str) -> int: ...
+    def reserve(self, schedule: Schedule, rows: Mapping[str, int]) -> dict[str, int]:
+        """Give each of these records that many rows of a worker's private memory, and return where they begin."""
+        starts = {}
+        for name in rows:
+            starts[name] = self.private
+            self.private += schedule.records[name].stride * rows[name]
+        return starts
 
     @abstractmethod
     def work(self, code: Code, call: Val, worker: Val, packed: Val, sums: Val, memory: Val) -> None:

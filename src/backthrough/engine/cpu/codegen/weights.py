@@ -14,11 +14,14 @@ from backthrough.engine.ir.operations import Block, Product, Unit
 class WeightLayout:
     """This layout says where each node's weights are packed, and where each gradient is summed."""
 
-    def __init__(self, schedule: Schedule, shapes: Sequence[tuple[int, int]], target: Target) -> None:
-        self.shapes, self.d_weights, self.lanes = shapes, schedule.d_weights, target.lanes
+    def __init__(
+        self, schedules: Sequence[Schedule], shapes: Sequence[tuple[int, int]], target: Target
+    ) -> None:
+        self.shapes, self.lanes = shapes, target.lanes
+        self.d_weights = [each for schedule in schedules for each in schedule.d_weights]
         self.packed: dict[Node, int] = {}
         self.packed_size = 0
-        for node in _readers_of_weights(schedule):
+        for node in _readers_of_weights(schedules):
             self.packed[node] = self.packed_size
             self.packed_size += self._size(node.width, _packed_rows(node))
         self.sums: dict[tuple[Node, Node | None], int] = {}  # by (delta, operand)
@@ -74,12 +77,12 @@ def _packed_rows(node: Node) -> int:
     return bool(node.op.biases) + sum(arg.width for arg in node.args) if isinstance(node.op, Product) else 1
 
 
-def _readers_of_weights(schedule: Schedule) -> list[Node]:
+def _readers_of_weights(schedules: Sequence[Schedule]) -> list[Node]:
     found = []
-    for stage in schedule.stages:
+    for stage in (stage for schedule in schedules for stage in schedule.stages):
         if isinstance(stage, Sweep):
-            read = [arg for node in stage.nodes for arg in node.args] + [node for node, _ in stage.stores]
+            read = [*stage.operands, *(arg for node in stage.nodes for arg in node.args)]
             found += [node for node in read if isinstance(node.op, Unit)]
-        elif isinstance(stage.op, Product):
+        else:
             found.append(stage)
     return list(dict.fromkeys(found))

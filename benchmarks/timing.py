@@ -1,0 +1,48 @@
+"""The benchmarks of the kernels share this way to time rivals and print Markdown tables."""
+
+import sys
+import time
+from statistics import median
+
+import torch
+
+ROUNDS, TURN_SECONDS = 5, 0.04
+
+
+def race(*calls):
+    """Each call's median milliseconds. They take turns, so that a slow spell falls on all alike."""
+    times = [[] for _ in calls]
+    for _ in range(ROUNDS):
+        for call, own in zip(calls, times, strict=True):
+            time.sleep(0.03)  # the last library's threads spin for a while
+            call()
+            end = time.perf_counter() + TURN_SECONDS
+            while (start := time.perf_counter()) < end:
+                call()
+                own.append(1e3 * (time.perf_counter() - start))
+    return [median(own) for own in times]
+
+
+def row(*cells):
+    print("|", " | ".join(cells), "|", flush=True)
+
+
+def header(*names):
+    row(*names)
+    row(*["---"] * len(names))
+
+
+def against(theirs, ours):
+    return f"{theirs:.3g} ({theirs / ours:.1f}×)"
+
+
+def run_parts(parts):
+    """Run the parts that the command line names, or all of them."""
+    by_name = {part.__name__.replace("_", "-"): part for part in parts}
+    if unknown := set(sys.argv[1:]) - set(by_name):
+        sys.exit(f"There is no part {min(unknown)!r}. Choose from {', '.join(by_name)}.")
+    torch.manual_seed(0)
+    print(f"PyTorch {torch.__version__} on {torch.get_num_threads()} threads")
+    for name in sys.argv[1:] or by_name:
+        print(f"\n## {name}\n")
+        by_name[name]()

@@ -1,0 +1,188 @@
+"""`scan` runs any step along time, on the kernels where they serve and as a plain loop otherwise."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from itertools import repeat
+from numbers import Integral
+from types import FunctionType, MethodType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from backthrough.engine.autograd import outside_dynamo, run_fused
+from backthrough.engine.backend import backend_for, floating_point, why_not_fused
+from backthrough.engine.ir.graph import Unsupported
+from backthrough.engine.layout import Layout
+from backthrough.engine.plans import history_of
+from backthrough.engine.reference import unroll, without_padding
+from backthrough.engine.tracing.calls import Varies
+from backthrough.engine.tracing.record import StandIn
+from backthrough.engine.tracing.trace import lower_batch, lower_freely, record_step
+from backthrough.errors import InputError
+from backthrough.nn.nested import filled, leaves
+from backthrough.nn.stack import Lengths, as_lengths
+
+ScanStep = Callable[[Any, Any], tuple[Any, Any]]
+
+
+def scan(
+    step: ScanStep, state: Any, xs: Any, reverse: bool = False, lengths: Lengths | None = None
+) -> tuple[Any, Any]:
+    """Run `state, y = step(state, x)` along the first axis of `xs`. Return the last state and the stacked `y`.
+
+    Args:
+        step: any function or module. Whatever it closes over gets gradients.
+        state: a tensor, or a tuple or dict of them. So are `xs` and `y`.
+        xs: the inputs, with time as their first axis; or a count of steps, and then `x` is None.
+        reverse: whether to start from the end. The `y` stay in the order of time.
+        lengths: each sequence's number of steps. The state, `x` and `y` must then have the batch as their first
+            axis. Past its length a sequence's state stands still, its `x` is not read and its `y` is zero.
+    """
+    loop = _Loop(step, state, xs, reverse, lengths)
+    fused = None if why_not_fused([]) else loop.run_fused()
+    return fused or loop.run_plain()
+
+
+class _Loop:
+    def __init__(self, step: ScanStep, state: Any, xs: Any, reverse: bool, lengths: Lengths | None) -> None:
+        self.step, self.state, self.reverse = step, state, bool(reverse)
+        self.states = leaves(state, state)
+        self.xs_form = None if isinstance(xs, Integral) else xs
+        self.xs = leaves(self.xs_form, self.xs_form)
+        if not all(isinstance(x, Tensor) and x.dim() for x in self.xs):
+            raise InputError("xs must hold tensors whose first axis is time, or be a count of steps.")
+        counts = {int(xs)} if isinstance(xs, Integral) else {x.shape[0] for x in self.xs}
+        if len(counts) != 1 or min(counts) < 0:
+            raise InputError(
+                f"xs must give one number of steps, by its first axis or as a count, not {sorted(counts)}."
+            )
+        self.steps, self.y_forms = counts.pop(), list[Any]()
+        self.lengths = None if lengths is None else as_lengths(lengths)
+        if self.lengths is not None:
+            Layout.padded(self.steps, self.lengths.numel(), self.lengths)
+            self._check_batch("state", self.states)
+            self._check_batch("x", self.xs, axis=1)
+
+    def run_plain(self) -> tuple[Any, Any]:
+        if self.lengths is not None:
+            ys, last = unroll(self._flat_step, self.xs, self.states, self.lengths, self.reverse, self.steps)
+            return self._nested(last, ys)
+
+        # With nothing to hold still, the state may be anything, and may change its form from step to step.
+        def step(xs: Sequence[Tensor], states: Sequence[Any]) -> tuple[list[Any], list[Tensor]]:
+            state, ys = self._advance(states[0], xs)
+            return [state], ys
+
+        ys, (state,) = unroll(step, self.xs, [self.state], None, self.reverse, self.steps)
+        return state, filled(self.y_forms[0], iter(ys))
+
+    @outside_dynamo
+    def run_fused(self) -> tuple[Any, Any] | None:
+        owner, name = _identity(self.step)
+        try:
+            return self._try_fused(owner) if self.steps else None
+        except Unsupported as cause:
+            history_of(owner).refusal(f"the step `{name}` {cause}")
+            self.y_forms.clear()
+            return None
+
+    def _try_fused(self, owner: object) -> tuple[Any, Any] | None:
+        xs, states, count = self.xs, self.states, len(self.xs)
+        if not states or not all(isinstance(state, Tensor) for state in states):
+            raise Unsupported("has a state that is not made of tensors")
+        if not all(tensor.numel() for tensor in (*xs, *states)):
+            return None
+        _check_served([*floating_point(xs), *floating_point(states)] or states)
+        device, tensors = states[0].device, list[Tensor]()
+        rows = [StandIn(x.shape[1:], x.dtype, Varies.WITH_TIME) for x in xs]
+        rows += [StandIn(state.shape, state.dtype, Varies.WITH_STATE) for state in states]
+
+        def function(*given: Tensor) -> list[Tensor]:
+            new, ys = self._flat_step(given[:count], given[count:], Unsupported)
+            return [*new, *ys]
+
+        recording = record_step(function, self.step, rows, tensors, device, closed=False)
+        _check_served(floating_point(tensors))
+        backend = backend_for(device.type)
+        assert not isinstance(backend, str)
+        if self.lengths is None:
+            lower = partial(lower_freely, recording, count, len(states))
+        else:
+            lower = partial(lower_batch, recording, (count, 0, len(states)), len(self.lengths))
+        kernels, prologue = history_of(owner).plan(
+            (recording.key, self.lengths is None), lower, backend.along_time
+        )
+
+        if self.lengths is not None and prologue.works_on_inputs:
+            xs = without_padding(xs, self.lengths)
+        inputs, constants, weights = prologue.arguments(tensors, xs, self.steps, self.reverse, device)
+        first = [
+            port.rows(state, prologue.sequences) for port, state in zip(prologue.states, states, strict=True)
+        ]
+        layout = Layout.padded(self.steps, prologue.sequences, self.lengths)._replace(reverse=self.reverse)
+        results = run_fused(kernels, layout, [*inputs, *constants, *first, *weights])
+        found = [
+            port.tensor(rows) for port, rows in zip(prologue.outputs + prologue.states, results, strict=True)
+        ]
+        return self._nested(found[-len(states) :], found[: -len(states)])
+
+    def _nested(self, states: Sequence[Tensor], ys: Sequence[Tensor]) -> tuple[Any, Any]:
+        return filled(self.state, iter(states)), filled(self.y_forms[0], iter(ys))
+
+    def _advance(self, state: Any, xs: Sequence[Tensor]) -> tuple[Any, list[Tensor]]:
+        returned = self.step(state, filled(self.xs_form, iter(xs)))
+        if not isinstance(returned, tuple | list) or len(returned) != 2:
+            raise InputError("The step must return a pair: (state, y). Its y may be None.")
+        state, y = returned
+        if not self.y_forms:
+            self.y_forms.append(filled(y, repeat(...)))
+        try:
+            ys = leaves(y, self.y_forms[0])
+        except ValueError:
+            raise InputError("The step must return a y of the same form at every step.") from None
+        return state, [each if isinstance(each, Tensor) else torch.tensor(each) for each in ys]
+
+    def _flat_step(
+        self, xs: Sequence[Tensor], states: Sequence[Tensor], error: type[Exception] = InputError
+    ) -> tuple[list[Tensor], list[Tensor]]:
+        """Take a step whose state must keep its form."""
+        state, ys = self._advance(filled(self.state, iter(states)), xs)
+        try:
+            new = leaves(state, self.state)
+        except ValueError:
+            new = []
+        before, after = (
+            [(getattr(s, "shape", None), getattr(s, "dtype", None)) for s in each] for each in (states, new)
+        )
+        if before != after:
+            changes = "changes the form, shape or type of its state"
+            raise error(
+                changes if error is Unsupported else f"The step {changes}, and so cannot take lengths."
+            )
+        if self.lengths is not None:
+            self._check_batch("y", ys)
+        return new, ys
+
+    def _check_batch(self, name: str, tensors: Sequence[Any], axis: int = 0) -> None:
+        assert self.lengths is not None
+        for shape in (tuple(getattr(tensor, "shape", ()))[axis:] for tensor in tensors):
+            if shape[:1] != (len(self.lengths),):
+                raise InputError(
+                    f"With {len(self.lengths)} lengths, each tensor of the step's {name} needs a first axis of that "
+                    f"size, but one has the shape {shape}."
+                )
+
+
+def _check_served(tensors: Sequence[Tensor]) -> None:
+    if cause := why_not_fused(tensors):
+        raise Unsupported(f"cannot be compiled: {cause}")
+
+
+def _identity(step: Any) -> tuple[object, str]:
+    """Find what stays the same from call to call, as a closure is made anew each time, and a name for it."""
+    while isinstance(step, partial | MethodType):
+        step = step.func if isinstance(step, partial) else step.__func__
+    if isinstance(step, FunctionType):
+        return step.__code__, step.__name__
+    return step if isinstance(step, nn.Module) else type(step), type(step).__name__

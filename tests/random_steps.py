@@ -1,0 +1,134 @@
+"""Random steps with axes. Each is a chain of moves, and each move keeps the batch as the first axis."""
+
+import math
+
+import torch
+from torch import nn
+from torch.nn import functional
+
+SIZES = [1, 2, 3, 4, 5, 8, 16, 19, 35]
+MOST_NUMBERS = 1500  # in one sequence's part of a value
+
+
+class RandomStep(nn.Module):
+    """`random` is a `random.Random`. The step reads its state and input, and folds the chain's end back in."""
+
+    def __init__(self, random, batch, moves=5):
+        super().__init__()
+        self.weights, self.batch = nn.ParameterList(), batch
+        self.shape = tuple(random.sample(SIZES[:7], random.randint(0, 3)))
+        self.chain, value = [], torch.zeros(batch, *self.shape)
+        while len(self.chain) < moves:
+            if value.dim() == 1:
+                self.chain.append(lambda v: v[:, None])
+                value = value[:, None]
+            move = random.choice(MOVES)(random, value.shape, random.randrange(1, value.dim()), self._weight)
+            if (result := move(value))[0].numel() <= MOST_NUMBERS and result.dim() <= 5:
+                self.chain.append(move)
+                value = result.detach()
+
+    def _weight(self, *shape):
+        self.weights.append(nn.Parameter(torch.randn(shape) / 2))
+        return self.weights[-1]
+
+    def forward(self, state, x):
+        values = [state * x]
+        for move in self.chain:
+            values.append(move(values[-1]))
+        row, size = values[-1].reshape(len(state), -1), math.prod(self.shape)
+        fitted = row.repeat(1, -(-size // row.shape[1]))[:, :size].view(state.shape)
+        return 0.5 * state + fitted.tanh(), (values[-1], values[len(values) // 2])
+
+    def example(self, steps):
+        return torch.randn(self.batch, *self.shape), torch.randn(steps, self.batch, *self.shape)
+
+
+def rearrange(random, shape, axis, weight):
+    order = [0, *random.sample(range(1, len(shape)), len(shape) - 1)]
+    factor = random.choice([n for n in range(1, shape[axis] + 1) if shape[axis] % n == 0])
+    return random.choice(
+        [
+            lambda v: v.permute(order),
+            lambda v: v.permute(order).flatten(1),
+            lambda v: v.unflatten(axis, (factor, -1)),
+            lambda v: v.unflatten(axis, (factor, -1)).transpose(axis, -1).sin(),
+            lambda v: v.unsqueeze(axis).expand(*shape[:axis], 3, *shape[axis:]),
+            lambda v: v.transpose(0, axis).contiguous().cos().transpose(0, axis),
+            lambda v: v.flatten(0, 1).tanh().view(shape),
+            lambda v: v.flip(axis) + v,
+        ]
+    )
+
+
+def cut_and_join(random, shape, axis, weight):
+    start, stride = random.randrange(shape[axis]), random.randint(1, 3)
+    return random.choice(
+        [
+            lambda v: v[(slice(None),) * axis + (slice(start, None, stride),)],
+            lambda v: v.select(axis, start),
+            lambda v: v.roll(start - 2, axis) * v,
+            lambda v: torch.cat([v.sin(), v.narrow(axis, start, 1), v], axis),
+            lambda v: torch.stack([v, v * v], axis + start % 2),
+            lambda v: torch.cat([part.cos() for part in reversed(v.chunk(3, axis))], axis),
+            lambda v: functional.pad(v, (stride, start), value=0.5),
+            lambda v: functional.glu(torch.cat([v, -v], axis), axis),
+        ]
+    )
+
+
+def along_an_axis(random, shape, axis, weight):
+    keep, axes = random.random() < 0.5, sorted({axis, random.randrange(1, len(shape))})
+    return random.choice(
+        [
+            lambda v: v.sum(axes, keep).tanh(),
+            lambda v: v - v.mean(axes, True) / 2,
+            lambda v: v.amax(axes, keep),
+            lambda v: v * v.amin(axis, True),
+            lambda v: v.max(axis, keep).values,
+            lambda v: v.logsumexp(axes, keep),
+            lambda v: v.softmax(axis),
+            lambda v: v.log_softmax(axis),
+            lambda v: v.cumsum(axis).sin(),
+            lambda v: (v.square() + 1).norm(2, axes, keep),
+            lambda v: v.var(axes, correction=0, keepdim=keep),
+            lambda v: functional.layer_norm(v, shape[axis:], eps=0.1),
+            lambda v: (
+                functional.group_norm(v, math.gcd(shape[1], 2), eps=0.1) if v.dim() > 2 < v[0].numel() else v
+            ),
+        ]
+    )
+
+
+def with_weights(random, shape, axis, weight):
+    kind, size = random.randrange(6), random.choice(SIZES)
+    if kind < 2:
+        sizes = [random.choice([1, n]) for n in shape[1:]]
+        gain = weight(shape[0], *sizes) if kind else weight(*sizes[axis - 1 :])
+        return lambda v: v * gain + gain
+    if kind == 2:
+        matrix, bias = weight(size, shape[-1]), weight(size)
+        return lambda v: functional.linear(v, matrix, bias).tanh()
+    if kind == 3:
+        matrix = weight(size, shape[axis])
+        return lambda v: (matrix @ v.movedim(axis, -1)[..., None])[..., 0].tanh()
+    if kind == 4 and len(shape) == 3:
+        blocks = weight(*shape[1:], size)
+        return lambda v: torch.einsum("bhi,hij->bhj", v, blocks).tanh()
+    memory = weight(shape[0], shape[-1], size)
+    return lambda v: torch.bmm(v.reshape(shape[0], -1, shape[-1]), memory).tanh()
+
+
+def with_itself(random, shape, axis, weight):
+    return random.choice(
+        [
+            lambda v: v[..., None] * v.sin()[..., None, :],
+            lambda v: torch.einsum("...i,...j->...ji", v, v.cos()),
+            lambda v: torch.einsum("...i,...i->...", v, v.sin()).tanh(),
+            lambda v: (v @ v.cos().mT if v.dim() > 2 else v).tanh(),
+            lambda v: (v.mT @ v.sin() if v.dim() > 2 else v).tanh(),
+            lambda v: (v.square() + 0.5) ** v.mean(axis, True).tanh(),
+        ]
+    )
+
+
+MOVES = [rearrange, cut_and_join, along_an_axis, with_weights, with_itself]
