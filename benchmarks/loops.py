@@ -125,13 +125,20 @@ def resets():
 
 
 def scaling():
-    header("Loop", "Ten times T")
-    for name, make in LOOPS.items():
-        loop = make()
-        short, long = race(
-            *(training_step(bt.scan, each) for each in (loop, make(steps=10 * len(loop.xs[0]))))
+    def without_loss(loop):
+        """Hand the scan a gradient that is made once, as the loss spends its time on fresh pages."""
+        learned, step = (
+            loop.parameters + (loop.xs if loop.learns_xs else ()),
+            partial(loop.step, torch, loop.parameters),
         )
-        row(name, f"{long / short:.1f}×")
+        given = torch.ones_like(bt.scan(step, loop.state, loop.xs)[1])
+        return lambda: torch.autograd.grad(bt.scan(step, loop.state, loop.xs)[1], learned, given)
+
+    header("Ten times T", "With the loss", "The scan alone")
+    for name, make in LOOPS.items():
+        loops = make(), make(steps=10 * len(make().xs[0]))
+        times = race(*(training_step(bt.scan, loop) for loop in loops)), race(*map(without_loss, loops))
+        row(name, *(f"{long / short:.1f}×" for short, long in times))
 
 
 def in_fresh_process(call, **environment):

@@ -35,6 +35,8 @@ def page(request):
 def test_examples_run(page, tmp_path, monkeypatch, request):
     if page.name == "tutorial.md":
         shutil.copy(request.getfixturevalue("data") / "series/jena_raw_2017b.zip", tmp_path / "jena.zip")
+    if page.name == "scan.md":
+        (tmp_path / "data").symlink_to(request.getfixturevalue("data"))
     shutil.copy(files("backthrough.demo") / "solar.csv.gz", tmp_path)
     monkeypatch.chdir(tmp_path)
     names = {"__name__": "__main__"}
