@@ -112,7 +112,12 @@ def test_outputs_and_gradients(form, hidden):
     assert_close(found, expected, 1e-5 if form is mamba else 1e-9)  # mambapy holds A and D in float32.
 
 
-@pytest.mark.filterwarnings("ignore:Running on the reference loop")
+@pytest.mark.parametrize("name", ["mingru", "lru", "slstm", "mlstm", "mamba", "deltanet"])
+def test_the_kernels_agree_with_the_step(name):
+    bt.check_cell(name, 3, 19)
+
+
+@pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize("form", [slstm, mlstm])
 def test_exponential_gates_do_not_overflow(form):
     torch.manual_seed(0)

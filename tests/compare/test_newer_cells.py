@@ -7,7 +7,7 @@ from samples import compare_sample, sample
 import backthrough as bt
 
 
-@pytest.mark.filterwarnings("ignore:Running on the reference loop")
+@pytest.mark.filterwarnings("error:Running on the reference loop")
 @pytest.mark.parametrize(
     ("task", "cells", "options"),
     [

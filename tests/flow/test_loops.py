@@ -155,3 +155,38 @@ def test_a_batch_that_shrinks_is_refused():
     model = Looping(lambda model, x, h: model.cell(x[0, : len(h) - 1], h[:-1]), cell=nn.GRUCell(2, 3))
     with pytest.raises(bt.InputError, match="changes its size"):
         bt.gradient_flow(model, torch.randn(3, 5, 2), torch.zeros(5, 3))
+
+
+@pytest.mark.parametrize("ours", [False, True])
+def test_resets_cut_the_gradient_and_the_state_is_measured_on_the_longest_episode(curve, ours):
+    options = {"bidirectional": True, "batch_first": True, "dtype": torch.float64}
+    layer = bt.nn.Recurrent("lstm", 2, 3, **options) if ours else bt.nn.LSTM(2, 3, **options)
+    bt.initialise(layer, "chrono", steps=100)
+    x, resets = torch.randn(1, 12, 2).double().requires_grad_(), torch.zeros(1, 12, dtype=torch.bool)
+    resets[0, [0, 2, 9]] = True
+    arguments = (x, None, None, resets) if ours else (x, None, resets)
+    flow = bt.gradient_flow(
+        layer, *arguments, loss=lambda result: result[0][:, -1].sum() + result[0][:, 5].sum()
+    )
+    output = layer(*arguments)[0]
+    (slope,) = torch.autograd.grad(output[:, -1].sum() + output[:, 5].sum(), x)
+    assert_allclose(
+        flow.inputs().query("input == 0")["log10"], slope[0, :, 0].abs().log10().flip(0), atol=1e-9
+    )
+    alone = bt.gradient_flow(layer, x[:, 2:9])
+    for name in "l0", "l0_reverse":
+        for measure in "state", "carry":
+            assert_allclose(curve(flow, measure, name), curve(alone, measure, name), atol=1e-9)
+    assert flow.advice()[0].startswith("Nothing is wrong")
+
+
+def test_resets_in_a_loop_count_as_a_mask(curve):
+    layer, x = bt.nn.GRU(2, 3).double(), torch.randn(6, 1, 2).double()
+    x[3, :, 0] = 9
+    by_flag = Looping(lambda model, x, h: model.layer(x, h, resets=x[..., 0] == 9)[1], layer=layer)
+    by_mask = Looping(lambda model, x, h: model.layer(x, h * (x[..., :1] != 9))[1], layer=layer)
+    found, expected = (
+        bt.gradient_flow(model, x, torch.ones(1, 1, 3).double()) for model in (by_flag, by_mask)
+    )
+    assert np.isneginf(curve(found, "state")).tolist() == [False] * 3 + [True] * 3
+    assert_same_curves(found, expected)

@@ -9,11 +9,12 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from backthrough.errors import InputError
-from backthrough.flow.capture import Call, precise
+from backthrough.flow.calls import Call, precise
 from backthrough.flow.loops import joined
 from backthrough.flow.relevance import read_entries, written_entries
 from backthrough.flow.replay import Trajectory, from_the_end, live_steps
 from backthrough.flow.scaled import BAND, Scaled
+from backthrough.flow.scans import Scan, closed_up
 from backthrough.flow.wiring import Wiring
 
 # The gradient at a call's (T, B, H·directions) output and at its (cells, B, D) last state.
@@ -24,7 +25,7 @@ Arriving = tuple[Scaled, Scaled]
 class Course:
     """One cell's way through a whole passage, and the gradient along it."""
 
-    trajectory: Trajectory
+    trajectory: Trajectory | Scan
     counted: Tensor  # (D,): the entries of the state that are both written and read
     sizes: dict[str, Tensor]  # `loss` and `input`, (lag, B) in log10; empty if the loss does not depend on it
 
@@ -57,6 +58,19 @@ class _Tally:
         return Course(self.trajectory, counted if counted.any() else ~counted, sizes)
 
 
+def _scan_course(scan: Scan, at_cuts: list[Arriving], reached: bool) -> tuple[Course, tuple[Scaled, Tensor]]:
+    """From the gradients at a scan's cuts, last first, make its course and the gradient at its inputs by lag."""
+    lags, live = closed_up(scan.live.flip(0))
+    written, touched, at_states = scan.written, torch.zeros(scan.width, dtype=torch.bool), []
+    for _, at_state in at_cuts[:-1]:
+        touched |= at_state.unit[0].ne(0).any(0)
+        at_states.append(at_state.entries(written).norm())
+    at_x = Scaled.end_to_end([at_x for at_x, _ in at_cuts[1:]])[lags]
+    sizes = {"loss": torch.cat(at_states)[lags]} | ({"input": at_x.norm()} if scan.has_input else {})
+    sizes = {measure: size.masked_fill(~live, torch.nan) for measure, size in sizes.items() if reached}
+    return Course(scan, written & touched if (written & touched).any() else written, sizes), (at_x, live)
+
+
 def backpropagate(
     output: Any, loss: Callable[[Any], Tensor] | None, wiring: Wiring, replays: list[list[Trajectory]]
 ) -> Gradients:
@@ -75,21 +89,34 @@ def backpropagate(
         for passage in wiring.passages
     }
     reached, at_inputs = set(), []
+    at_cuts: dict[Scan, list[Arriving]] = {}
     for index, call in reversed(list(enumerate(wiring.calls))):
         if index in arriving:
             reached.add(names[index])
         else:
             arriving[index] = Scaled.of(0 * precise(call.output)), Scaled.of(0 * precise(call.final))
-        at_x, at_initial = _through_call(call, replays[index], arriving.pop(index), tallies[names[index]])
-        if names[index] == names[0]:
+        if call.scan is None:
+            at_x, at_initial = _through_call(call, replays[index], arriving.pop(index), tallies[names[index]])
+        else:
+            at_x, at_initial = arriving.pop(index)
+            at_cuts.setdefault(call.scan, []).append((at_x, at_initial))
+        if names[index] == names[0] and call.scan is None:
             shape = len(call.x), call.lengths
             at_inputs.append((at_x[from_the_end(*shape)], live_steps(*shape)))
-        for tensor, gradient in ((call.x, at_x), (call.initial, at_initial)):
+        # In float32, the gradient of a scan's constants would round that of its other entries away.
+        masks = (call.scan.written, ~call.scan.written) if call.scan else ()
+        at_states = [at_initial.only(mask) for mask in masks] or [at_initial]
+        for tensor, gradient in ((call.x, at_x), *((call.initial, part) for part in at_states)):
             for values, log10 in gradient.bands(BAND) if wiring.sources(tensor) else ():
                 for earlier, (a, b) in _pull(tensor, values.to(tensor), log10, wiring).items():
                     before = arriving.get(earlier)
                     arriving[earlier] = (a, b) if before is None else (before[0] + a, before[1] + b)
     courses = {name: [tally.finish(name in reached) for tally in own] for name, own in tallies.items()}
+    for scan, gradients in at_cuts.items():
+        course, at_input = _scan_course(scan, gradients, scan.name in reached)
+        courses[scan.name] = [course]
+        if scan.name == names[0]:
+            at_inputs = [at_input]
     by_lag, live = zip(*at_inputs, strict=True)
     return Gradients(source, courses, Scaled.end_to_end(by_lag), torch.cat(live))
 
@@ -102,11 +129,15 @@ def _objective(output: Any, loss: Callable[[Any], Tensor] | None, wiring: Wiring
         return "the loss", value.sum()
     last, passage = wiring.calls[-1], max(wiring.passages, key=lambda passage: passage.calls[-1])
     steps, batch = sum(len(wiring.calls[index].x) for index in passage.calls), last.x.shape[1]
+    if last.scan is not None:
+        steps = len(last.scan.live)
     no_time_axis = isinstance(output, Tensor) and output.shape[:1] in ((), (batch,))
     if no_time_axis and output.requires_grad and steps not in output.shape[1:]:
         if _has_constant_sum(output):
             return "the model's largest output", output.amax(-1).sum()
         return "the model's output", output.sum()
+    if last.scan is not None:
+        return "the scan's last state", last.final.sum()
     return "the layer's last output", last.final[-last.directions :, :, : last.cells[-1].state_sizes[0]].sum()
 
 
@@ -188,6 +219,6 @@ def _through_time(
 
 def _step_back(trajectory: Trajectory, t: int, live: Tensor, gradient: Scaled) -> tuple[Scaled, Scaled]:
     x, state = (rows[t].clone().requires_grad_() for rows in (trajectory.x, trajectory.states))
-    new = trajectory.step(x, state)
+    new = trajectory.step(x, trajectory.cleared(t, state))
     at_x, at_state = torch.autograd.grad(new, (x, state), gradient.unit, materialize_grads=True)
     return Scaled.of(at_x, gradient.log10), Scaled.of(at_state, gradient.log10).where(live, gradient)

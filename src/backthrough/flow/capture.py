@@ -4,7 +4,7 @@ import random
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from copy import deepcopy
-from dataclasses import dataclass, replace
+from itertools import count
 from typing import Any
 
 import numpy as np
@@ -14,40 +14,17 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence, pad_packed_sequence
 
 from backthrough.cells import Cell
+from backthrough.engine.reference import reference
+from backthrough.engine.watching import FlatScan, watch_scans
 from backthrough.errors import InputError
-from backthrough.nn.inspection import STEPPERS, Layer, cells_of, recurrent_layers
+from backthrough.flow.calls import Call, as_leaf, describe
+from backthrough.flow.scans import can_follow, run_scan
+from backthrough.nn.dropin import GRU, LSTM, RNN
+from backthrough.nn.inspection import STEPPERS, Layer, cells_of, layers_over_time, recurrent_layers
 from backthrough.nn.recurrent import Recurrent
+from backthrough.nn.stack import Sequences
 
 _Sequence = Tensor | PackedSequence
-
-
-@dataclass(frozen=True, eq=False)
-class Call:
-    """One call of a recurrent layer. The model's graph is cut here: it goes on from `output` and `final`."""
-
-    name: str  # of the layer in the model
-    cells: list[Cell]  # float64 copies, level by level and forward before reverse
-    directions: int
-    x: Tensor  # (T, B, I), still part of the model's graph
-    initial: Tensor  # (cells, B, D) with the states side by side, likewise
-    lengths: Tensor
-    output: Tensor  # (T, B, H·directions), a leaf
-    final: Tensor  # (cells, B, D), a leaf
-
-    def of_sequences(self, chosen: Tensor) -> "Call":
-        """Keep only some of the batch, for a replay."""
-        tensors = {name: getattr(self, name)[:, chosen] for name in ("x", "initial", "output", "final")}
-        return replace(self, lengths=self.lengths[chosen], **tensors)
-
-
-def precise(tensor: Tensor) -> Tensor:
-    """Convert a tensor to what the replay works with."""
-    return tensor.detach().to("cpu", torch.float64)
-
-
-def describe(name: str) -> str:
-    """Name a layer at the start of a sentence."""
-    return f"The layer {name!r}" if name else "The layer"
 
 
 @contextmanager
@@ -92,17 +69,33 @@ def _full_precision() -> Iterator[None]:
 def capture(model: nn.Module, inputs: Sequence[Any]) -> tuple[Any, list[Call]]:
     """Return the model's output, and the calls of its recurrent layers in the order in which they ran."""
     calls: list[Call] = []
-    layers = recurrent_layers(model)
+    layers = layers_over_time(model)
+    inside: list[list[str]] = []  # While a scan runs, this holds the layers that its step has called.
+
+    def follow(given: FlatScan) -> tuple[list[Any], list[Tensor]] | None:
+        if not can_follow(given):
+            return None
+        taken = {*layers, *(call.name for call in calls)}
+        name = next(name for n in count(1) if (name := f"scan#{n}".removesuffix("#1")) not in taken)
+        inside.append([])
+        with watch_scans(None), reference():  # Whatever a step calls is part of that step.
+            scan, results = run_scan(name, given)
+        scan.layers = inside.pop()
+        calls.extend(scan.cuts)
+        return results
+
     with ExitStack() as hooks:
+        hooks.enter_context(watch_scans(follow))
         for name, layer in layers.items():
-            hooks.enter_context(layer.register_forward_hook(_recorder(name, layer, calls), with_kwargs=True))
+            record = _recorder(name, layer, calls, inside)
+            hooks.enter_context(layer.register_forward_hook(record, with_kwargs=True))
             if isinstance(layer, Recurrent) and not layer.bidirectional:
                 hooks.enter_context(_steps_as_calls(layer))
         output = model(*(x.clone() if isinstance(x, Tensor) and x.is_inference() else x for x in inputs))
     if not calls:
         raise InputError(
-            f"The model never called its recurrent layers ({', '.join(layers)}) on these inputs. "
-            "A layer is seen when it is called as `layer(x)`, and not as `layer.forward(x)`."
+            f"The model never called its recurrent layers ({', '.join(recurrent_layers(model))}) on these "
+            "inputs. A layer is seen when it is called as `layer(x)`, and not as `layer.forward(x)`."
         )
     return output, calls
 
@@ -123,13 +116,16 @@ def _steps_as_calls(layer: Recurrent) -> Iterator[None]:
         del vars(layer)["step"]
 
 
-def _recorder(name: str, layer: Layer, calls: list[Call]) -> Callable[..., Any]:
+def _recorder(name: str, layer: Layer, calls: list[Call], inside: list[list[str]]) -> Callable[..., Any]:
     """Make the forward hook that adds each call of `layer` to `calls`."""
     cells: list[Cell] = []
 
     def record(module: nn.Module, args: Any, kwargs: Any, result: Any) -> Any:
         nonlocal cells
         if module is not layer:  # A copy of a cell takes the hook along.
+            return None
+        if inside:
+            inside[-1].append(name)
             return None
         own = cells_of(layer)
         if not (cells and all(map(_same_weights, cells, own))):
@@ -150,7 +146,12 @@ def _same_weights(copied: Cell, cell: Cell) -> bool:
 def _cut_sequence(
     name: str, layer: Any, cells: list[Cell], args: Any, kwargs: Any, result: Any
 ) -> tuple[Call, Any]:
-    given = dict(zip(("x", "state", "lengths"), args, strict=False)) | kwargs
+    names = (
+        ("x", "state", "resets")
+        if isinstance(layer, RNN | LSTM | GRU)
+        else ("x", "state", "lengths", "resets")
+    )
+    given = dict(zip(names, args, strict=False)) | kwargs
     x, state = given.get("x", given.get("input")), given.get("state", given.get("hx"))
     output, final = result if isinstance(result, tuple) and len(result) == 2 else (None, None)
     if not (isinstance(x, _Sequence) and isinstance(output, _Sequence) and isinstance(final, Tensor | tuple)):
@@ -162,15 +163,20 @@ def _cut_sequence(
     lengths = torch.as_tensor([len(sequence)] * sequence.shape[1] if lengths is None else lengths)
     if not lengths.any():
         raise InputError(f"{describe(name)} was given no steps to measure.")
-    last = _leaf(_side_by_side(final, len(cells)))
+    lengths, resets = lengths.reshape(-1).to("cpu", torch.int64, copy=True), None
+    if given.get("resets") is not None:
+        by_direction = Sequences(x, layer.batch_first).resets(given["resets"], lengths)
+        resets = torch.cat([flags for (flags,) in by_direction], -1).cpu() != 0
+    last = as_leaf(_side_by_side(final, len(cells)))
     call = Call(
         name=name,
         cells=cells,
         directions=1 + layer.bidirectional,
         x=sequence,
         initial=torch.zeros_like(last) if state is None else _side_by_side(state, len(cells)),
-        lengths=lengths.reshape(-1).to("cpu", torch.int64, copy=True),
-        output=_leaf(_time_major(output, layer.batch_first)),
+        lengths=lengths,
+        resets=resets,
+        output=as_leaf(_time_major(output, layer.batch_first)),
         final=last,
     )
     return call, (_output_like(output, call.output, layer.batch_first), _states_like(final, last))
@@ -187,7 +193,7 @@ def _cut_step(
         raise InputError(
             f"{describe(name)} does not take an input and return a state, so it cannot be replayed."
         )
-    last = _leaf(_side_by_side(result, 1))
+    last = as_leaf(_side_by_side(result, 1))
     call = Call(
         name=name,
         cells=cells,
@@ -195,14 +201,10 @@ def _cut_step(
         x=x.reshape(1, -1, x.shape[-1]).clone(),
         initial=_side_by_side(states, 1) if states else torch.zeros_like(last),
         lengths=torch.ones(last.shape[1], dtype=torch.int64),
-        output=_leaf(last[..., : cells[0].state_sizes[0]]),
+        output=as_leaf(last[..., : cells[0].state_sizes[0]]),
         final=last,
     )
     return call, _states_like(result, last)
-
-
-def _leaf(tensor: Tensor) -> Tensor:
-    return tensor.detach().clone().requires_grad_()
 
 
 def _as_list(state: Any) -> list[Tensor]:

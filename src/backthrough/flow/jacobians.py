@@ -1,26 +1,27 @@
 """How the state at step t depends on the state at step 0: products of one-step Jacobians."""
 
 from collections.abc import Callable, Collection, Iterator
-from functools import partial
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from backthrough.errors import InputError
-from backthrough.flow.capture import describe
+from backthrough.flow.calls import describe
 from backthrough.flow.replay import Trajectory
 from backthrough.flow.scaled import Scaled
+from backthrough.flow.scans import Scan
 
 EXACT_WIDTH = 128  # of all states together; the exact product costs its cube
 DIRECTIONS = 4  # followed for each state of a wider cell
 
 
-def is_exact(trajectory: Trajectory) -> bool:
+def is_exact(trajectory: Trajectory | Scan) -> bool:
     return trajectory.width <= EXACT_WIDTH
 
 
 def jacobian_norms(
-    trajectory: Trajectory,
+    trajectory: Trajectory | Scan,
     steps: Collection[int],
     *,
     counted: Tensor | None = None,
@@ -35,17 +36,19 @@ def jacobian_norms(
     read at step t.
     """
     parts = trajectory.parts
-    first = trajectory.cell.states[0]
-    _, batch, width = trajectory.states.shape
+    first, batch, width = next(iter(parts)), len(trajectory.lengths), trajectory.width
     counted = torch.ones(width, dtype=torch.bool) if counted is None else counted
     if is_exact(trajectory):
         sources, rows = parts, counted
-        identity = torch.eye(width, dtype=torch.float64).expand(batch, -1, -1)
-        products = push(identity) if push else _exact(trajectory)
+        directions = torch.eye(width, dtype=torch.float64).expand(batch, -1, -1)
     else:
         sources, directions = _survivors(trajectory, parts if blocks else {first: slice(0, width)}, counted)
         rows = ~directions[..., ~counted].ne(0).any(-1).any(0)
-        products = push(directions) if push else _pushed(trajectory, directions)
+    if push is not None:
+        products = push(directions)
+    else:
+        assert isinstance(trajectory, Trajectory)
+        products = _exact(trajectory) if is_exact(trajectory) else _pushed(trajectory, directions)
     norms: dict[str, list[Tensor]] = {}
     for t, product in enumerate(products, 1):
         if t not in steps:
@@ -89,18 +92,18 @@ def _exact(trajectory: Trajectory) -> Iterator[Scaled]:
 
 
 def _survivors(
-    trajectory: Trajectory, parts: dict[str, slice], counted: Tensor
+    trajectory: Trajectory | Scan, parts: dict[str, slice], counted: Tensor
 ) -> tuple[dict[str, slice], Tensor]:
     """Choose a few orthonormal directions in each part, as (B, K, D), and say which rows belong to which.
 
     Norms along them are lower bounds. They are close because the directions come from a backward pass over the
     whole sequence, which turns any vector towards those that survive best.
     """
-    _, batch, width = trajectory.states.shape
+    batch, width = len(trajectory.lengths), trajectory.width
     noise = torch.Generator().manual_seed(0)
     survivors = counted * torch.randn(batch, DIRECTIONS, width, dtype=torch.float64, generator=noise)
     for t, live in reversed(list(enumerate(trajectory.live))):
-        pulled = Scaled.of(counted * _along(torch.autograd.functional.vjp, trajectory, t, survivors))
+        pulled = Scaled.of(counted * trajectory.pull(t, survivors))
         survivors = torch.where(live[:, None, None], pulled.unit, survivors)
 
     sources, bases, rows = {}, [], 0
@@ -116,13 +119,5 @@ def _survivors(
 def _pushed(trajectory: Trajectory, directions: Tensor) -> Iterator[Scaled]:
     product = Scaled.of(directions)
     for t in range(len(trajectory.x)):
-        product = Scaled.of(_along(torch.autograd.functional.jvp, trajectory, t, product.unit), product.log10)
+        product = Scaled.of(trajectory.push(t, pad(product.unit, (trajectory.x.shape[-1], 0))), product.log10)
         yield product
-
-
-def _along(
-    product: Callable[..., tuple[Tensor, Tensor]], trajectory: Trajectory, t: int, vectors: Tensor
-) -> Tensor:
-    """A Jacobian-vector product of step t, or its transpose, for (B, k, D) vectors."""
-    x, state = (rows[t].repeat_interleave(vectors.shape[1], 0) for rows in (trajectory.x, trajectory.states))
-    return product(partial(trajectory.step, x), state, vectors.flatten(0, 1))[1].reshape(vectors.shape)

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from backthrough.errors import InputError
-from backthrough.flow.capture import describe, precise
+from backthrough.flow.calls import describe, precise
 from backthrough.flow.replay import Trajectory
 from backthrough.flow.scaled import BAND, Scaled
 from backthrough.flow.wiring import Passage, Wiring
@@ -22,13 +22,19 @@ Changes = tuple[Scaled, Scaled]
 
 
 def joined(parts: Sequence[Trajectory]) -> Trajectory:
-    """Put the calls of a loop end to end. Each step keeps the state that it was really given."""
+    """Put the calls of a loop end to end. Each step keeps the state that it was really given.
+
+    A single call stands as it is, or, if it has resets, by each sequence's longest episode.
+    """
     if len(parts) == 1:
-        return parts[0]
+        return parts[0].longest_episodes()
     return replace(
         parts[0],
         x=torch.cat([part.x for part in parts]),
-        states=torch.cat([*(part.states[:-1] for part in parts), parts[-1].states[-1:]]),
+        states=torch.cat(
+            [*(part.cleared(slice(None), part.states[:-1]) for part in parts), parts[-1].states[-1:]]
+        ),
+        resets=None,
         lengths=torch.stack([part.lengths for part in parts]).sum(0),
     )
 
@@ -45,7 +51,7 @@ class Loop:
     def push(self, directions: Tensor) -> Iterator[Scaled]:
         """Yield, after each step, what (B, K, D) changes of the first state have become."""
         own, count = set(self.passage.calls), directions.shape[1]
-        path = self.wiring.between(min(own), max(own))
+        path = sorted(own.union(self.wiring.between(min(own), max(own))))
         calls = self.wiring.calls
         sources = {index: self.wiring.sources(calls[index].x, calls[index].initial) for index in path}
         last_use = {source: index for index in path for source in sources[index]}
@@ -57,12 +63,16 @@ class Loop:
                 start = initial.unit.clone()
                 start[self.level] = directions
                 initial = Scaled.of(start)
-            output, states = _through_call(self.replays[index], calls[index].directions, x, initial)
+            if calls[index].scan is None:
+                output, states = _through_call(self.replays[index], calls[index].directions, x, initial)
+            else:
+                output, states = x, [[initial[0]]]
             results[index] = output, Scaled.stack([steps[-1] for steps in states])
             for source in known:
                 if last_use[source] == index:
                     del results[source]
-            if index in own:
+            # A scan's first cut comes before any step.
+            if index in own and not (calls[index].scan and index == path[0]):
                 yield from states[self.level]
 
     def _arriving(self, index: int, known: dict[int, Changes], count: int) -> Changes:

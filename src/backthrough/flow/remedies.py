@@ -1,6 +1,6 @@
 """From the curves of a user's own model to sentences, which name only remedies that apply to it."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -9,7 +9,7 @@ from torch import nn
 
 from backthrough.cells import RNN
 from backthrough.flow.curves import LOST, NOTICEABLE, lost_beyond
-from backthrough.nn.inspection import cells_of, recurrent_layers
+from backthrough.nn.inspection import cells_of, layers_over_time
 from backthrough.training.initialisation import Shortfall, shortfall
 
 SCHEMES = ("chrono", "orthogonal")
@@ -23,11 +23,12 @@ class Remedies:
     shortfalls: dict[str, Shortfall | None]  # by scheme
     has_no_gates: bool
     in_loop: bool = False
+    has_resets: bool = False
 
 
 def remedies_for(model: nn.Module) -> dict[str, Remedies]:
     """Try the schemes on a copy of each layer."""
-    layers = recurrent_layers(model)
+    layers = layers_over_time(model)
     tried = {name: {s: shortfall(layer, s) for s in SCHEMES} for name, layer in layers.items()}
     refused = {scheme for own in tried.values() for scheme, found in own.items() if found and found.cure}
     return {
@@ -40,6 +41,14 @@ def remedies_for(model: nn.Module) -> dict[str, Remedies]:
         )
         for name, layer in layers.items()
     }
+
+
+def remedies_for_scan(inside: Sequence[Remedies]) -> Remedies:
+    """A scan can be helped through the layer that its step calls, if it calls just one."""
+    if len(inside) == 1:
+        return inside[0]
+    cause = Shortfall("its step is not one layer or cell")
+    return Remedies(dict.fromkeys(SCHEMES, "model"), dict.fromkeys(SCHEMES, cause), has_no_gates=False)
 
 
 def advise_on_layers(
@@ -65,7 +74,9 @@ def advise_on_layers(
         return [
             f"The gradient of {', '.join(layers)} {finding}" for finding, layers in sorted(findings.items())
         ]
-    return list(_lost_elsewhere(curves)) or ["Nothing is wrong: the gradient neither vanishes nor explodes."]
+    return list(_lost_elsewhere(curves, remedies)) or [
+        "Nothing is wrong: the gradient neither vanishes nor explodes."
+    ]
 
 
 def _against_explosion(remedies: Remedies) -> str:
@@ -85,7 +96,9 @@ def _against_vanishing(remedies: Remedies, curves: Mapping[str, np.ndarray]) -> 
     return f"If the oldest inputs matter, try {call}"
 
 
-def _lost_elsewhere(by_layer: Mapping[str, Mapping[str, np.ndarray]]) -> Iterator[str]:
+def _lost_elsewhere(
+    by_layer: Mapping[str, Mapping[str, np.ndarray]], remedies: Mapping[str, Remedies]
+) -> Iterator[str]:
     """Every state may hold while the gradient dies between layers, or in a loop of the model's own making."""
     reached = {layer: own for layer, own in by_layer.items() if "loss" in own}
     top = max(own["loss"].max() for own in reached.values())
@@ -101,7 +114,7 @@ def _lost_elsewhere(by_layer: Mapping[str, Mapping[str, np.ndarray]]) -> Iterato
                 f"The state of {layer} holds its gradient, but what reaches it from the loss is only {size}. "
                 "It is lost on the way there, or the loss is that small."
             )
-        elif (lag := lost_beyond(own["input"])) is not None:
+        elif not remedies[layer].has_resets and (lag := lost_beyond(own.get("input", []))) is not None:
             yield (
                 f"The state of {layer} holds its gradient, but the oldest inputs get little of it: beyond {lag} "
                 "steps it is under 1e-4 of its peak. The state does not keep what they write."

@@ -5,14 +5,16 @@ from __future__ import annotations
 from collections.abc import Iterator
 from copy import deepcopy
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import accumulate
 
 import torch
 from torch import Tensor
+from torch.autograd.functional import jvp, vjp
 
 from backthrough.cells import Cell, observe
 from backthrough.errors import InputError
-from backthrough.flow.capture import Call, describe, precise
+from backthrough.flow.calls import Call, describe, precise
 from backthrough.flow.slopes import PreciseSlopes
 
 ROWS = 1024  # steps × sequences that are differentiated at once
@@ -29,6 +31,7 @@ class Trajectory:
     states: Tensor  # (T + 1, B, D), all states side by side; they stand still past a sequence's end
     lengths: Tensor
     reverse: bool
+    resets: Tensor | None = None  # (T, B): whether the state is cleared before each step
     held: bool = False  # whether marked gates and candidates count as constants
 
     @property
@@ -70,12 +73,40 @@ class Trajectory:
             new = _step(self.cell, x, state)
         return new + 0 * state  # so that a state which nothing reads has a gradient, of zero
 
+    def cleared(self, t: int | slice, values: Tensor) -> Tensor:
+        """Clear (B, ...) states, or changes or gradients of them, where step t has a reset."""
+        if self.resets is None:
+            return values
+        flags = self.resets[t]
+        return values.masked_fill(flags[(..., *[None] * (values.dim() - flags.dim()))], 0)
+
+    def longest_episodes(self) -> Trajectory:
+        """Keep of each sequence its longest stretch without a reset. Only `push` and `cleared` know of resets."""
+        if self.resets is None:
+            return self
+        episodes, live, batch = self.resets.cumsum(0), self.live, torch.arange(len(self.lengths))
+        sizes = episodes.new_zeros(len(live) + 1, len(batch)).scatter_add(0, episodes, live.long())
+        lengths, longest = sizes.max(0)
+        start, time = (episodes < longest).sum(0), torch.arange(int(lengths.max()) + 1)[:, None]
+        states = self.states[start + torch.minimum(time, lengths), batch]
+        states[0] = self.cleared(slice(None), self.states[:-1])[start, batch]
+        x = self.x[start + torch.minimum(time[:-1], lengths - 1).clamp(min=0), batch]
+        return replace(self, x=x, states=states, lengths=lengths, resets=None)
+
     def push(self, t: int, changes: Tensor) -> Tensor:
         """(B, K, D): what step t makes of (B, K, I + D) changes of its input and state."""
-        x, state = (rows[t].repeat_interleave(changes.shape[1], 0) for rows in (self.x, self.states))
-        moves = changes.flatten(0, 1).split_with_sizes([x.shape[-1], self.width], -1)
-        moved: Tensor = torch.autograd.functional.jvp(self.step, (x, state), moves)[1]
+        given = self.x[t], self.cleared(t, self.states[t])
+        x, state = (rows.repeat_interleave(changes.shape[1], 0) for rows in given)
+        of_x, of_state = changes.split_with_sizes([x.shape[-1], self.width], -1)
+        moves = of_x.flatten(0, 1), self.cleared(t, of_state).flatten(0, 1)
+        moved: Tensor = jvp(self.step, (x, state), moves)[1]
         return moved.reshape(*changes.shape[:2], -1)
+
+    def pull(self, t: int, gradients: Tensor) -> Tensor:
+        """Take (B, K, D) gradients back through step t."""
+        x, state = (rows[t].repeat_interleave(gradients.shape[1], 0) for rows in (self.x, self.states))
+        pulled: Tensor = vjp(partial(self.step, x), state, gradients.flatten(0, 1))[1]
+        return pulled.reshape(gradients.shape)
 
     def chunks(self) -> Iterator[tuple[Tensor, Tensor]]:
         """A few steps' inputs and states at a time, as rows: given the states, steps are independent."""
@@ -86,7 +117,10 @@ class Trajectory:
     def take(self, sequences: Tensor, steps: int) -> Trajectory:
         """The first steps of some of the sequences."""
         x, states = self.x[:steps, sequences], self.states[: steps + 1, sequences]
-        return replace(self, x=x, states=states, lengths=self.lengths[sequences].clamp(max=steps))
+        resets = None if self.resets is None else self.resets[:steps, sequences]
+        return replace(
+            self, x=x, states=states, lengths=self.lengths[sequences].clamp(max=steps), resets=resets
+        )
 
 
 def live_steps(steps: int, lengths: Tensor) -> Tensor:
@@ -100,6 +134,8 @@ def from_the_end(steps: int, lengths: Tensor) -> tuple[Tensor, Tensor]:
 
 def replay(call: Call) -> list[Trajectory]:
     """A trajectory for each of the call's cells."""
+    if not call.cells:
+        return []
     trajectories = _run(call, call.cells, torch.float64)
     for trajectory in trajectories:
         if not trajectory.states.isfinite().all():
@@ -132,10 +168,15 @@ def _run(call: Call, cells: list[Cell], dtype: torch.dtype) -> list[Trajectory]:
         level, reverse = index // call.directions, index % call.directions == 1
         if level and not reverse:
             x = _output(call, trajectories)
-        own, states = x[_order(len(x), call.lengths, reverse)], [initial]
-        for frame, running in zip(own, live, strict=True):
-            states.append(torch.where(running, _step(cell, frame, states[-1]), states[-1]))
-        trajectories.append(Trajectory(call.name, cell, own, torch.stack(states), call.lengths, reverse))
+        order, states = _order(len(x), call.lengths, reverse), [initial]
+        own = x[order]
+        resets = None if call.resets is None else call.resets[..., int(reverse)][order] & live[..., 0]
+        for t, running in enumerate(live):
+            given = states[-1] if resets is None else states[-1].masked_fill(resets[t, :, None], 0)
+            states.append(torch.where(running, _step(cell, own[t], given), states[-1]))
+        trajectories.append(
+            Trajectory(call.name, cell, own, torch.stack(states), call.lengths, reverse, resets)
+        )
     return trajectories
 
 

@@ -11,7 +11,8 @@ from torch import Tensor, nn
 
 from backthrough.errors import InputError
 from backthrough.flow.backward import Gradients, backpropagate
-from backthrough.flow.capture import Call, capture, undisturbed
+from backthrough.flow.calls import Call
+from backthrough.flow.capture import capture, undisturbed
 from backthrough.flow.curves import quartiles
 from backthrough.flow.gates import inspect_gates
 from backthrough.flow.jacobians import is_exact, jacobian_norms

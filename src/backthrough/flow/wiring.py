@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.autograd.graph import get_gradient_edge
 
 from backthrough.errors import InputError
-from backthrough.flow.capture import Call, describe
+from backthrough.flow.calls import Call, describe
 
 
 @dataclass(frozen=True)
@@ -88,6 +88,8 @@ class Wiring:
         call, before = self.calls[index], self.calls[earlier]
         if call.name != before.name or call.directions > 1:
             return False
+        if call.scan is not None:
+            return True
         # A single step may get its past through its input alone. A sequence that does so is a new pass.
         past = self._ancestors[index] if len(call.x) == 1 else self._upstream(call.initial)
         if not past >> earlier & 1:

@@ -28,10 +28,15 @@ def outermost(model: nn.Module, kinds: tuple[type[nn.Module], ...]) -> dict[str,
     return found
 
 
-def recurrent_layers(model: nn.Module) -> dict[str, Layer]:
-    """Find a model's layers over time, and the cells that it steps itself. There is at least one."""
+def layers_over_time(model: nn.Module) -> dict[str, Layer]:
+    """Find a model's layers over time, and the cells that it steps itself."""
     found = outermost(model, (Recurrent, nn.RNNBase, *STEPPERS))
-    layers = {name: layer for name, layer in found.items() if not isinstance(layer, TreeCell)}
+    return {name: layer for name, layer in found.items() if not isinstance(layer, TreeCell)}
+
+
+def recurrent_layers(model: nn.Module) -> dict[str, Layer]:
+    """Find the same as `layers_over_time`, and refuse a model that has none."""
+    layers = layers_over_time(model)
     if not layers:
         raise InputError(
             f"{type(model).__name__} holds no recurrent layer. It needs an RNN, LSTM or GRU of torch.nn, one "

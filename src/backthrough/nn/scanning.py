@@ -1,6 +1,6 @@
 """`scan` runs any step along time, on the kernels where they serve and as a plain loop otherwise."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from itertools import repeat
 from numbers import Integral
@@ -19,6 +19,7 @@ from backthrough.engine.reference import unroll, without_padding
 from backthrough.engine.tracing.calls import Varies
 from backthrough.engine.tracing.record import StandIn
 from backthrough.engine.tracing.trace import lower_batch, lower_freely, record_step
+from backthrough.engine.watching import FlatScan, Watcher, watcher
 from backthrough.errors import InputError
 from backthrough.nn.nested import filled, leaves
 from backthrough.nn.stack import Lengths, as_lengths
@@ -40,6 +41,8 @@ def scan(
             axis. Past its length a sequence's state stands still, its `x` is not read and its `y` is zero.
     """
     loop = _Loop(step, state, xs, reverse, lengths)
+    if (follow := watcher()) is not None and (followed := loop.run_watched(follow)):
+        return followed
     fused = None if why_not_fused([]) else loop.run_fused()
     return fused or loop.run_plain()
 
@@ -76,6 +79,13 @@ class _Loop:
 
         ys, (state,) = unroll(step, self.xs, [self.state], None, self.reverse, self.steps)
         return state, filled(self.y_forms[0], iter(ys))
+
+    def run_watched(self, follow: Watcher) -> tuple[Any, Any] | None:
+        keys = self.state if isinstance(self.state, Mapping) else getattr(self.state, "_fields", ())
+        names = list(map(str, keys)) if len(keys) == len(self.states) else []
+        step = partial(self._flat_step, error=Unsupported)
+        found = follow(FlatScan(step, self.states, names, self.xs, self.steps, self.reverse, self.lengths))
+        return found and self._nested(*found)
 
     @outside_dynamo
     def run_fused(self) -> tuple[Any, Any] | None:
