@@ -88,7 +88,7 @@ def test_classes_with_cut_off_texts_in_batches_of_whole_groups(stories, quick, t
     assert run.scores.loc["majority", "accuracy"] == pytest.approx(1 - stories["hope"].mean(), abs=0.01)
 
     coded = run.predict(classes, model="gru")
-    assert coded.columns.is_unique and coded["story"].equals(classes["story"])
+    assert coded.columns.is_unique and coded["story"].tolist() == classes["story"].tolist()
     assert (coded["class"] == classes["topic"]).mean() > 0.95
     assert coded.filter(like="p(").sum(axis=1).to_numpy() == pytest.approx(1, abs=1e-5)
 
