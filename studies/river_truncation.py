@@ -27,8 +27,9 @@ CELLS = ("rnn", "lstm")
 def one_forecast_ms(run: Any, cell: str) -> float:
     network = run.network(cell)
     window = torch.randn(1, LOOKBACK, network.layer.input_size)
+    ahead = torch.randn(1, len(network.gain), network.from_ahead.in_features)
     with torch.no_grad():
-        return 1000 * min(timeit.repeat(lambda: network(window), number=100, repeat=5)) / 100
+        return 1000 * min(timeit.repeat(lambda: network(window, ahead), number=100, repeat=5)) / 100
 
 
 def measure(run: Any, depth: int) -> pd.DataFrame:

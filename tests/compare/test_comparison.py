@@ -17,9 +17,11 @@ from backthrough.tasks import task_class
 def test_results_hold_the_mean_over_seeds(finished_run):
     results = json.loads((finished_run / "results.json").read_text())
     assert (results["format"], results["task"]) == (2, "series")
+    baselines = "persistence", "seasonal", "ets", "ridge", "boosted"
     kinds = {name: model["kind"] for name, model in results["models"].items()}
-    assert kinds == {"gru": "cell", "persistence": "baseline", "seasonal": "baseline", "ridge": "baseline"}
-    assert results["best"] == min(kinds, key=lambda name: results["models"][name]["validation"]["mae"])
+    assert kinds == {"gru": "cell", "blend": "blend"} | dict.fromkeys(baselines, "baseline")
+    validation = {name: model["validation"]["mae"] for name, model in results["models"].items()}
+    assert validation[results["best"]] == min(validation.values())
     first, second = (RunFolder(finished_run).read_fit(FitKey("gru", 0, seed))[0] for seed in (0, 1))
     errors = first.outcome.test["mae"], second.outcome.test["mae"]
     assert errors[0] != errors[1]

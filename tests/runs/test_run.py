@@ -27,8 +27,10 @@ def test_the_default_is_the_best_model_with_its_best_seed(finished_run, wave):
 
 def test_the_notes_name_the_model(finished_run, wave):
     run = bt.load(finished_run)
-    assert run.predict(wave, model="gru", seed=1).attrs["notes"][-1] == "Predicted with gru, seed 1."
-    assert run.predict(wave, model="ridge").attrs["notes"][-1] == "Predicted with ridge, a baseline."
+    judged = run.predict(wave, model="gru", seed=1, refit=False).attrs["notes"][-1]
+    assert judged == "Predicted with gru, seed 1, as it was judged and not refitted."
+    assert run.predict(wave, model="gru").attrs["notes"][-1].endswith(", refitted on all the data.")
+    assert run.predict(wave, model="ridge").attrs["notes"][-1].startswith("Predicted with ridge, a baseline")
 
 
 def test_an_open_run_never_uses_the_models_of_one_that_replaced_it(finished_run, wave, small, tmp_path):

@@ -123,7 +123,14 @@ def test_each_command_works_or_refuses_whatever_is_stored(sample_run, tmp_path_f
     fits = json.loads((visit.run / "results.json").read_text("utf-8"))["fits"]
     model, fold, seed = rng.choice([fit for fit in fits if fit[1] == fits[-1][1]])
     fit = f"models/{model}.fold{fold}{'' if seed is None else f'.seed{seed}'}.json"
-    name = rng.choice(["settings.json", "results.json", "preparation.json", "figures/index.json", fit])
+    refits = [
+        path.relative_to(visit.run).as_posix()
+        for path in sorted(visit.run.glob(f"models/*.fold{fold + 1}*.json"))
+    ]
+    refits += ["refit.json"] if refits else []
+    name = rng.choice(
+        ["settings.json", "results.json", "preparation.json", "figures/index.json", fit, *refits]
+    )
     with visit.editing(name) as document:
         path = (visit.run / name).with_suffix(".safetensors")
         arrays = safetensors.numpy.load_file(path) if path.exists() else {}

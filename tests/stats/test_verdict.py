@@ -112,3 +112,22 @@ def test_divergence_is_told():
     assert judge([lost, baseline("ridge", 2)], MAE).best == "ridge"
     with pytest.raises(InputError, match="nothing to compare"):
         judge([lost], MAE)
+
+
+def test_a_blend_does_not_hide_a_baseline_that_beats_every_cell():
+    rng = np.random.default_rng(0)
+
+    def contender(name, kind, error, fits=1):
+        scores = [score_losses(error + rng.normal(0, 0.05, 40)) for _ in range(fits)]
+        return Contender(name=name, kind=kind, validation=error, scores=scores, seeded=kind == "cell")
+
+    field = [
+        contender("gru", "cell", 3, 3),
+        contender("blend", "blend", 1),
+        contender("boosted", "baseline", 2),
+    ]
+    verdict = judge(field, Metric("mae", "MAE"))
+    assert verdict.sentences[0].startswith("A simple baseline wins: boosted")
+    assert "for gru, the best cell" in verdict.sentences[0]
+    assert verdict.best == "blend"
+    assert "blend is the best model" in verdict.text

@@ -71,7 +71,13 @@ def _app(tokens: Sequence[str]) -> App:
     app.command(commands.demo, sort_key=0)
     compare.sort_key = 1
     app.command(compare)
-    others: list[Callable[..., None]] = [preview, commands.predict, commands.report, commands.export]
+    others: list[Callable[..., None]] = [
+        preview,
+        commands.predict,
+        commands.update,
+        commands.report,
+        commands.export,
+    ]
     for order, command in enumerate(others, 2):
         app.command(command, sort_key=order)
     return app

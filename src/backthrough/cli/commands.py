@@ -13,7 +13,7 @@ from backthrough.cli.flags import RUNNING, with_flags
 from backthrough.console import plain_console, say
 from backthrough.errors import InputError
 from backthrough.files import write_outputs
-from backthrough.settings import Execution, PredictOptions, StreamSettings, settings_class
+from backthrough.settings import Execution, PredictOptions, StreamSettings, UpdateOptions, settings_class
 from backthrough.settings.options import declarations
 from backthrough.settings.reading import ReadOptions
 from backthrough.settings.series import SeriesSettings
@@ -111,6 +111,29 @@ def predict(
         say(console, f"Wrote {len(table):,} row{'s' * (len(table) != 1)} to {path}")
 
 
+@with_flags(UpdateOptions)
+def update(
+    run: RunPath,
+    file: Annotated[
+        Path, Parameter(help="The whole series up to now, with the columns that the run was given.")
+    ],
+    /,
+    *,
+    cells: OwnCells = (),
+    **options: Any,
+) -> None:
+    """Refit and recalibrate a series run's chosen models on newer data, into a new folder."""
+    from backthrough.compare.progress import waiting
+    from backthrough.runs import load
+
+    console = plain_console()
+    with waiting(console, "Fitting the chosen models on the newer data"):
+        updated = load(run, cells=_split(cells)).update(file, **options)
+    for line in (*updated.results["update_notes"], updated.results["handover"].replace("`", "")):
+        say(console, line)
+    say(console, f"Run: {updated.path}")
+
+
 def report(run: RunPath, /) -> None:
     """Print a run's results and draw its report again."""
     from backthrough.cli.results import show
@@ -131,16 +154,22 @@ def export(
     out: Annotated[
         Path | None, Parameter(help="The file to write; by default in RUN/export.", metavar="FILE")
     ] = None,
-    model: Annotated[str | None, Parameter(help="Which cell; by default the best.", metavar="NAME")] = None,
+    model: Annotated[
+        str | None, Parameter(help="Which model; by default the best cell.", metavar="NAME")
+    ] = None,
     seed: Annotated[
         int | None, Parameter(help="Which seed; by default the best on validation data.", metavar="N")
     ] = None,
+    refit: Annotated[
+        bool,
+        Parameter(help="Use the model as it was refitted on all the data, if it was.", negative="--no-refit"),
+    ] = True,
     cells: OwnCells = (),
 ) -> None:
     """Write a series run's model as ONNX, and check it in ONNX Runtime."""
     from backthrough.runs import load
 
-    path, lines = load(run, cells=_split(cells))._export(out, model, seed)
+    path, lines = load(run, cells=_split(cells))._export(out, model, seed, refit)
     for line in (*lines, f"Model: {path}"):
         say(plain_console(), line)
 

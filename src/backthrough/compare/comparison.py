@@ -12,10 +12,10 @@ from rich.console import Console
 
 from backthrough.compare.dispatch import check_cluster, run_fits, threads_for_a_fit
 from backthrough.compare.fitter import BLEND, Fitter
-from backthrough.compare.progress import Progress, introduce, waiting
+from backthrough.compare.progress import Progress, announce_refit, introduce, waiting
 from backthrough.compare.request import Request, read_request
 from backthrough.compare.sizes import SMALLER, check_memory, check_own_cells, hidden_sizes
-from backthrough.compare.summary import summarise
+from backthrough.compare.summary import chosen_models, summarise
 from backthrough.console import plain_console, say
 from backthrough.errors import InputError
 from backthrough.figures import load_page
@@ -23,6 +23,8 @@ from backthrough.memory import refusing_exhaustion
 from backthrough.report import redraw
 from backthrough.runs import FitKey, Manifest, Run, RunFolder
 from backthrough.runs.files import distrusting
+from backthrough.runs.models import ModelStore
+from backthrough.runs.refit import refit_models
 from backthrough.tasks import task_class
 from backthrough.version import __version__
 
@@ -55,9 +57,11 @@ def compare(task: str, data: Any, options: Mapping[str, Any], *, stderr: bool = 
             folder.start(replace(manifest, settings=fitter.fold(fitter.last_fold).settings))
         using_fits = partial(distrusting, folder.path) if resumed else nullcontext
         _fit_missing(fitter, request, console, using_fits)
-        with waiting(console, "Writing the report"), using_fits():
+        with using_fits():
             folder.write_preparation(fitter.fold(fitter.last_fold).preparation)
-            folder.write_results(summarise(fitter, folder, manifest.data))
+            refits = _refit_chosen(fitter, request, console)
+        with waiting(console, "Writing the report"), using_fits():
+            folder.write_results(summarise(fitter, folder, manifest.data, *refits))
     return Run(folder, request.cells)
 
 
@@ -81,10 +85,31 @@ def _prepare(task: str, data: Any, request: Request) -> Fitter:
     return fitter
 
 
+def _refit_chosen(fitter: Fitter, request: Request, console: Console) -> tuple[list[FitKey], str]:
+    """Fit the chosen model and the best cell on all the data, if the task offers that."""
+    folder, execution, task = request.folder, request.execution, fitter.task
+    if (refit := task.refit(fitter.fold(fitter.last_fold).preparation)) is None:
+        return [], ""
+    store = ModelStore(folder, folder.read_manifest(), fitter.plan(), task.metrics[0], fitter.cells)
+    with waiting(console, "Fitting the chosen models on all the data"):
+        return refit_models(
+            store,
+            refit,
+            chosen_models(fitter, folder),
+            threads=threads_for_a_fit(execution),
+            device=execution.device if execution.cluster is None else "cpu",
+            on_start=partial(announce_refit, console),
+        )
+
+
 def _is_finished(folder: RunFolder) -> bool:
     if not (folder.results.exists() and folder.has_preparation()):
         return False
-    if not all(folder.has_fit(FitKey(*key)) for key in folder.read_results()["fits"]):
+    results = folder.read_results()
+    refits = results.get("refits", [])
+    if not all(folder.has_fit(FitKey(*key)) for key in results["fits"] + refits):
+        return False
+    if refits and not folder.has_preparation(refitted=True):
         return False
     try:
         load_page(folder.path)
@@ -97,7 +122,9 @@ def _reprint(request: Request, console: Console) -> Run:
     folder = request.folder
     run = Run(folder, request.cells)
     folder.read_preparation(folder.read_manifest())
-    _check_intact(folder, [FitKey(*key) for key in run.results["fits"]])
+    _check_intact(folder, [FitKey(*key) for key in run.results["fits"] + run.results.get("refits", [])])
+    if run.results.get("refits"):
+        folder.read_preparation(folder.read_manifest(), refitted=True)
     with distrusting(folder.path):
         redraw(folder.path)
     introduce(console, run.results["title"], run.results["notes"])
@@ -134,7 +161,7 @@ def _fit_missing(
 
     def blend_what_is_ready() -> None:
         for key in blends.copy():
-            members = [key._replace(name=name) for name in fitter.cells]
+            members = fitter.members(key, plan)
             if all(map(folder.has_fit, members)):
                 fits = [folder.read_fit(member)[0] for member in members]
                 with using_fits():

@@ -9,7 +9,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from threadpoolctl import threadpool_limits
 from torch import nn
 
 from backthrough.compare.sizes import SMALLER, blamed_on
@@ -20,6 +19,7 @@ from backthrough.runs import FitKey
 from backthrough.tasks import AnyFold, AnyTask, Arrays, Fit, Outcome
 from backthrough.training.history import Epoch
 from backthrough.training.loop import train
+from backthrough.training.repeatable import entropy, isolated, seed_torch
 
 BLEND = "blend"
 
@@ -43,15 +43,25 @@ class Fitter:
         return self.task.folds - 1 + self.task.refits
 
     def plan(self) -> list[FitKey]:
-        """Every fit, fold by fold. A blend follows the cells that it is made of."""
+        """Every fit, fold by fold. A blend follows the fits that it is made of."""
         settings = self.task.settings
-        seeded = [*self.cells, BLEND] if self.task.blends and len(self.cells) > 1 else [*self.cells]
         keys = []
         for fold in range(self.last_fold + 1):
             seeds = range(settings.seed, settings.seed + (settings.seeds if fold < self.task.folds else 1))
             keys += [FitKey(name, fold, None) for name in self.task.baselines]
-            keys += [FitKey(name, fold, seed) for seed in seeds for name in seeded]
+            for seed in seeds:
+                keys += [FitKey(name, fold, seed) for name in self.cells]
+                blend = FitKey(BLEND, fold, None if self.task.blends_seeds else seed)
+                complete = seed == seeds[-1] or not self.task.blends_seeds
+                if self.task.blends and complete and len(self.members(blend, keys)) > 1:
+                    keys.append(blend)
         return keys
+
+    def members(self, blend: FitKey, plan: Sequence[FitKey]) -> list[FitKey]:
+        """List the fits that a blend may draw on: cells first, and then any baselines."""
+        fits = [key for key in plan if key.fold == blend.fold]
+        cells = [key for key in fits if key.name in self.cells and blend.seed in (key.seed, None)]
+        return cells + [key for key in fits if key.name in self.task.baselines and self.task.blends_baselines]
 
     def fold(self, index: int) -> AnyFold:
         """Fits come in the order of their folds, so one fold at a time is kept."""
@@ -96,12 +106,14 @@ class Fitter:
             return self._train(trial, fold.with_settings(trial.settings), on_batch, on_epoch)
 
     def blend(self, key: FitKey, threads: int, members: Sequence[Fit]) -> Fit:
-        """Combine those of one seed's cells that did not diverge."""
+        """Combine those members that did not diverge."""
         members = [fit for fit in members if fit.outcome]
         outcome = None
         if len(members) > 1:
             with self._repeatable(key, threads) as fold:
                 outcome = self._filed(fold.blend(members), key)
+            outcome = replace(outcome, members=outcome.members or tuple((f.name, f.seed) for f in members))
+            members = [fit for fit in members if (fit.name, fit.seed) in outcome.members]
         return Fit(
             **key._asdict(),
             kind="blend",
@@ -144,7 +156,7 @@ class Fitter:
                 watch.after_epoch()
             on_epoch(epoch)
 
-        rng = np.random.default_rng(_entropy(key))
+        rng = np.random.default_rng(entropy(key.seed, key.fold))
         history = train(fold, model, rng, on_batch=on_batch, on_epoch=after_epoch)
         outcome = None
         if not history.diverged:
@@ -172,21 +184,7 @@ class Fitter:
     @contextmanager
     def _repeatable(self, key: FitKey, threads: int) -> Iterator[AnyFold]:
         """Fix the seed and the thread count, and give the caller's back afterwards."""
-        before = torch.get_num_threads()
-        try:
-            with (
-                threadpool_limits(threads),
-                torch.random.fork_rng(devices=[]),
-                refusing_exhaustion(f"Fitting {key.name}", SMALLER),
-            ):
-                torch.set_num_threads(threads)
-                fold = self.fold(key.fold)
-                torch.manual_seed(int(_entropy(key).generate_state(1)[0]))
-                yield fold
-        finally:
-            torch.set_num_threads(before)
-
-
-def _entropy(key: FitKey) -> np.random.SeedSequence:
-    """The same for every cell, so that they all see the same batches."""
-    return np.random.SeedSequence([key.seed or 0, key.fold])
+        with isolated(threads), refusing_exhaustion(f"Fitting {key.name}", SMALLER):
+            fold = self.fold(key.fold)
+            seed_torch(key.seed, key.fold)
+            yield fold

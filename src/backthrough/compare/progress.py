@@ -26,6 +26,11 @@ def introduce(console: Console, title: str, notes: Sequence[str]) -> None:
     say(console, "")
 
 
+def announce_refit(console: Console, key: FitKey) -> None:
+    seed = "" if key.seed is None else f", seed {key.seed}"
+    say(console, f"{key.name}{seed}: fitting again on all the data")
+
+
 def waiting(console: Console, text: str) -> AbstractContextManager[object]:
     """A spinner, on a terminal."""
     return console.status(text) if _is_live(console) else nullcontext()

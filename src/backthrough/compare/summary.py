@@ -7,7 +7,7 @@ import math
 import statistics
 from collections.abc import Iterable, Sequence
 from dataclasses import asdict
-from typing import Any
+from typing import Any, NamedTuple
 
 import pandas as pd
 
@@ -19,17 +19,29 @@ from backthrough.figures import Section
 from backthrough.report import write_report
 from backthrough.runs import FitKey, RunFolder
 from backthrough.runs.models import ModelStore
-from backthrough.stats import Contender, Metric, judge
+from backthrough.stats import Contender, Metric, Verdict, judge
 from backthrough.tasks import Fit, Results
 
 KINDS = ("cell", "blend", "baseline")
 
 
-def summarise(fitter: Fitter, folder: RunFolder, data_name: str) -> dict[str, Any]:
-    """Write the report, and return the content of `results.json`."""
-    task, plan, manifest = fitter.task, fitter.plan(), folder.read_manifest()
-    metric = task.metrics[0]
-    fits = [folder.read_fit(key)[0] for key in plan if key.fold < task.folds]
+class _Judged(NamedTuple):
+    fits: list[Fit]
+    by_name: dict[str, list[Fit]]
+    models: dict[str, dict[str, Any]]
+    verdict: Verdict
+    best_cell: str | None
+
+
+def chosen_models(fitter: Fitter, folder: RunFolder) -> tuple[str, str | None]:
+    """Name the model, and the cell, that did best on validation data."""
+    judged = _judge(fitter, folder)
+    return judged.verdict.best, judged.best_cell
+
+
+def _judge(fitter: Fitter, folder: RunFolder) -> _Judged:
+    metric = fitter.task.metrics[0]
+    fits = [folder.read_fit(key)[0] for key in fitter.plan() if key.fold < fitter.task.folds]
     names = dict.fromkeys(fit.name for fit in sorted(fits, key=lambda fit: KINDS.index(fit.kind)))
     by_name = {name: [fit for fit in fits if fit.name == name] for name in names}
     models = {name: _describe(group) for name, group in by_name.items()}
@@ -37,7 +49,16 @@ def summarise(fitter: Fitter, folder: RunFolder, data_name: str) -> dict[str, An
     for name in verdict.scores:
         models[name]["interval"] = verdict.interval(name)
     best_cell = next((name for name in verdict.scores if name in fitter.cells), None)
+    return _Judged(fits, by_name, models, verdict, best_cell)
 
+
+def summarise(
+    fitter: Fitter, folder: RunFolder, data_name: str, refits: Sequence[FitKey] = (), handover: str = ""
+) -> dict[str, Any]:
+    """Write the report, and return the content of `results.json`. `handover` tells of the `refits`."""
+    task, plan, manifest = fitter.task, fitter.plan(), folder.read_manifest()
+    metric = task.metrics[0]
+    fits, by_name, models, verdict, best_cell = _judge(fitter, folder)
     results = Results(
         fits=tuple(fit for group in by_name.values() for fit in group if fit.outcome),
         best=verdict.best,
@@ -45,7 +66,7 @@ def summarise(fitter: Fitter, folder: RunFolder, data_name: str) -> dict[str, An
         load=ModelStore(folder, manifest, plan, metric, fitter.cells).load,
     )
     records = {fit.name: fit.flow for fit in fits if fit.flow}
-    findings = task.findings(results)
+    findings = [*task.findings(results), *filter(None, [handover])]
     advice = advise(task, fits, models, verdict.best, best_cell)
     write_report(
         folder.path,
@@ -79,6 +100,8 @@ def summarise(fitter: Fitter, folder: RunFolder, data_name: str) -> dict[str, An
         "comparisons": [asdict(each) for each in verdict.comparisons],
         "notes": task.notes,
         "fits": plan,
+        "refits": refits,
+        "handover": handover,
     }
 
 
@@ -119,6 +142,7 @@ def _contender(name: str, fits: Sequence[Fit], model: dict[str, Any], metric: Me
         weights=model.get("weights", 0),
         epochs=model.get("epochs", 0),
         diverged=model["diverged"],
+        seeded=fits[0].seed is not None,
     )
 
 

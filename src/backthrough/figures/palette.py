@@ -24,9 +24,11 @@ _FIXED = {
     "mamba": "#cc3311",
     "deltanet": "#994455",
     "blend": "#332288",
+    "boosted": "#7a4a21",
+    "ideal": "#c5cbd3",
 }
 _OWN_CELLS = ("#d55e00", "#882255", "#999933", "#aa4499")
-BASELINES = ("#6b7280", "#a39482", "#aeb6c1")
+BASELINES = ("#6b7280", "#a39482", "#aeb6c1", "#3f4650")
 # From Paul Tol's sets, for whatever is not a model, such as gates or categories.
 _OTHERS = ("#364b9a", "#cc6677", "#999933", "#882255", "#44aa99", "#997700", "#aa4499", "#666666")
 

@@ -14,7 +14,7 @@ STATISTICS = (
     "The best model was chosen on validation data alone. Test scores are means over fits. The variance of a "
     "paired difference is the variance over seeds (over folds, where each had one seed) plus the jackknife "
     "variance over blocks of test cases. Intervals use Student's t with Satterthwaite's degrees of freedom. "
-    "Every pair of trained models, and the best of them against each baseline, formed one family of "
+    "Every pair of trained models, and the best of them and the best cell against each baseline, formed one family of "
     "two-sided tests at the 5% level, with Holm's correction."
 )
 

@@ -34,6 +34,8 @@ _PRODUCTS = (
     "report.html",
     "preparation.json",
     "preparation.safetensors",
+    "refit.json",
+    "refit.safetensors",
     "models/*.fold*.json",
     "models/*.fold*.safetensors",
     "models/.*.partial",
@@ -50,6 +52,7 @@ class RunFolder:
         self.path = Path(path).expanduser()
         self.settings = self.path / "settings.json"
         self.preparation = self.path / "preparation.json"
+        self.refit = self.path / "refit.json"
         self.results = self.path / "results.json"
         self.report = self.path / "report.html"
         self.models = self.path / "models"
@@ -144,31 +147,31 @@ class RunFolder:
             check_results(results := read_document(self.results))
         return results
 
-    def write_preparation(self, preparation: AnyPreparation) -> None:
+    def write_preparation(self, preparation: AnyPreparation, *, refitted: bool = False) -> None:
         values, arrays = preparation.save()
-        write_document(self.preparation, {"values": values}, arrays)
+        write_document(self.refit if refitted else self.preparation, {"values": values}, arrays)
 
-    def read_preparation(self, manifest: Manifest) -> AnyPreparation:
-        kind = task_class(manifest.task).preparation_class
-        with distrusting(self.preparation):
-            document = read_document(self.preparation)
-            return kind.restore(
-                manifest.settings, document["values"], read_arrays(self.preparation, document)
-            )
+    def read_preparation(self, manifest: Manifest, *, refitted: bool = False) -> AnyPreparation:
+        kind, path = task_class(manifest.task).preparation_class, self.refit if refitted else self.preparation
+        with distrusting(path):
+            document = read_document(path)
+            return kind.restore(manifest.settings, document["values"], read_arrays(path, document))
 
-    def has_preparation(self) -> bool:
-        return _has_both(self.preparation)
+    def has_preparation(self, *, refitted: bool = False) -> bool:
+        return _has_both(self.refit if refitted else self.preparation)
 
     def has_fit(self, key: FitKey) -> bool:
         return _has_both(self._fit_path(key))
 
     def write_fit(self, fit: Fit, state: Arrays) -> None:
         """Store a finished fit, and its network's `state_dict` if it has one to keep."""
-        groups, scores = {"weights": state}, None
+        groups = {"weights": state}
+        scores: dict[str, object] | None = None
         if outcome := fit.outcome:
             groups |= {"arrays": outcome.arrays, "fitted": outcome.fitted}
             score = outcome.score and asdict(outcome.score)
             scores = {"validation": outcome.validation, "test": outcome.test, "score": score}
+            scores["members"] = outcome.members
         values = {**vars(fit), "outcome": scores, "history": asdict(fit.history)}
         arrays = {f"{group}/{name}": a for group, named in groups.items() for name, a in named.items()}
         self.models.mkdir(exist_ok=True)
@@ -207,6 +210,7 @@ def _outcome(values: Mapping[str, Any], arrays: Arrays, fitted: Arrays) -> Outco
         score=score and Score(_number(score["value"]), [*map(_number, score["without"])], score["fold"]),
         arrays=arrays,
         fitted=fitted,
+        members=msgspec.convert(values.get("members", ()), tuple[tuple[ModelName, int | None], ...]),
     )
 
 

@@ -17,6 +17,8 @@ from backthrough.runs.checksums import UNREPEATABLE, code_checksum, data_checksu
 from backthrough.settings import TASKS, Settings, cell_name, flag, settings_class
 from backthrough.version import __version__
 
+UPDATE = "update"  # An updated run has the checksum of its newer data under this name.
+
 
 @dataclass(frozen=True, kw_only=True)
 class Manifest:
@@ -72,6 +74,8 @@ class Manifest:
         """How `new` differs, in words. Files count by content, so they may move."""
         if new.task != self.task:
             return [f"it compares {self.task}"]
+        if UPDATE in self.checksums:
+            return ["it is an update of another run"]
         before, after = self._choices(), new._choices()
         found = [
             f"{flag(name)} was {_shown(before[name])} and is now {_shown(after[name])}"

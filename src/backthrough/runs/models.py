@@ -13,13 +13,17 @@ from backthrough.runs.files import distrusting
 from backthrough.runs.folder import RunFolder
 from backthrough.runs.manifest import Manifest
 from backthrough.runs.results import FitKey
-from backthrough.settings import cell_name
+from backthrough.settings import Settings, cell_name
 from backthrough.stats import Metric
 from backthrough.tasks import AnyPreparation, Arrays, Fit, SavedModel
 from backthrough.tasks.records import check_shapes
 from backthrough.training.outline import outline, stored_numbers
 
 _ALLOWANCE = 2**26  # numbers, or 256 MiB
+
+
+def refit_key(judged: FitKey) -> FitKey:
+    return judged._replace(fold=judged.fold + 1)
 
 
 @dataclass(frozen=True)
@@ -31,13 +35,29 @@ class ModelStore:
     metric: Metric
     cells: Mapping[str, Any]
     """The cells that the user has named. No others of their own are ever imported."""
+    refits: Sequence[FitKey] = ()
+    """These fits of the last fold were fitted again on all the data, and are filed under the next fold."""
 
     @cached_property
     def preparation(self) -> AnyPreparation:
         return self.folder.read_preparation(self.manifest)
 
-    def load(self, name: str, seed: int | None = None) -> SavedModel[nn.Module]:
-        """A model with the given seed, or else with the one that did best on validation data."""
+    @cached_property
+    def _refitted_preparation(self) -> AnyPreparation:
+        return self.folder.read_preparation(self.manifest, refitted=True)
+
+    def preparation_of(self, model: SavedModel[nn.Module]) -> AnyPreparation:
+        return self._refitted_preparation if model.refitted else self.preparation
+
+    def load(self, name: str, seed: int | None = None, *, refit: bool = True) -> SavedModel[nn.Module]:
+        """Load a model, as it was refitted if it was and `refit` allows that."""
+        key = self.choose(name, seed)
+        refitted = refit and refit_key(key) in self.refits
+        with distrusting(self.folder.path):
+            return self._rebuild(refit_key(key) if refitted else key, refitted)
+
+    def choose(self, name: str, seed: int | None = None) -> FitKey:
+        """Find a model's fit with the given seed, or else with the one that did best on validation data."""
         if self.folder.read_manifest() != self.manifest:
             raise InputError(f"Another run has replaced this one in {self.folder.path}. Load it again.")
         last = max(key.fold for key in self.fits)
@@ -55,39 +75,47 @@ class ModelStore:
         if not usable:
             raise InputError(f"The training of {name} diverged, so choose another with --model.")
         with distrusting(self.folder.path):
-            return self._rebuild(FitKey.of(min(usable, key=self._validation_loss)))
+            return FitKey.of(min(usable, key=self._validation_loss))
 
     def _validation_loss(self, fit: Fit) -> float:
         assert fit.outcome is not None
         return self.metric.loss(fit.outcome.validation[self.metric.key])
 
-    def _rebuild(self, key: FitKey, *, in_blend: bool = False) -> SavedModel[nn.Module]:
+    def members(self, blend: Fit) -> list[FitKey]:
+        """List the fits that a blend is made of. In format 1 they are all the cells of its seed."""
+        assert blend.outcome is not None
+        if len(blend.outcome.members) != len(set(blend.outcome.members)):
+            raise ValueError("a blend names a member twice")
+        if blend.outcome.members:
+            return [FitKey(name, blend.fold, seed) for name, seed in blend.outcome.members]
+        keys = [FitKey(cell_name(spec), blend.fold, blend.seed) for spec in self.manifest.settings.cells]
+        return [key for key in keys if self.folder.read_fit(key)[0].outcome]
+
+    def _rebuild(self, key: FitKey, refitted: bool, *, in_blend: bool = False) -> SavedModel[nn.Module]:
         fit, state = self.folder.read_fit(key)
         assert fit.outcome is not None
-        check_shapes(fit.outcome.fitted, self.preparation.fitted_shapes())
-        network, members = None, []
-        if fit.kind == "cell":
-            network = self._network(fit, state)
-        elif in_blend:
-            raise ValueError(f"{fit.name} is in a blend, and is not a cell")
-        elif fit.kind == "blend":
-            keys = [key._replace(name=cell_name(spec)) for spec in self.manifest.settings.cells]
-            members = [self._rebuild(k, in_blend=True) for k in keys if self.folder.read_fit(k)[0].outcome]
-        return SavedModel(
+        if in_blend and fit.kind == "blend":
+            raise ValueError(f"{fit.name} is a blend within a blend")
+        members = self.members(fit) if fit.kind == "blend" else []
+        model = SavedModel(
             name=fit.name,
             kind=fit.kind,
             seed=fit.seed,
             fitted=fit.outcome.fitted,
-            network=network,
-            members=tuple(members),
+            network=self._network(fit, state) if fit.kind == "cell" else None,
+            members=tuple(self._rebuild(member, refitted, in_blend=True) for member in members),
+            refitted=refitted,
         )
+        check_shapes(model.fitted, self.preparation_of(model).fitted_shapes())
+        return model
+
+    def settings_of(self, fit: Fit) -> Settings:
+        """Give the settings that a cell was trained with."""
+        return self.manifest.settings.from_dict(self.manifest.settings.to_dict() | fit.settings)
 
     def _network(self, fit: Fit, state: Arrays) -> nn.Module:
         """Build a cell's model only if the stored weights can fill it, so that no stored size is trusted."""
-        settings = self.manifest.settings
-        preparation = replace(
-            self.preparation, settings=settings.from_dict(settings.to_dict() | fit.settings)
-        )
+        preparation = replace(self.preparation, settings=self.settings_of(fit))
         cell, hidden = self._cell(fit.name), fit.hidden or 0
         misfit = f"The saved weights do not fit the cell {fit.name}."
         room = sum(array.size for array in state.values())

@@ -43,6 +43,8 @@ class _Results(TypedDict):
     models: Annotated[dict[ModelName, _Model], msgspec.Meta(max_length=1000)]
     metrics: Annotated[list[Metric], msgspec.Meta(min_length=1, max_length=100)]
     fits: Annotated[list[FitKey], msgspec.Meta(min_length=1)]
+    refits: NotRequired[list[FitKey]]
+    handover: NotRequired[str]
 
 
 def check_results(results: dict[str, Any]) -> None:

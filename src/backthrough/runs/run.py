@@ -17,9 +17,10 @@ from backthrough.runs.files import distrusting
 from backthrough.runs.folder import RunFolder
 from backthrough.runs.models import ModelStore
 from backthrough.runs.results import FitKey
-from backthrough.settings import PredictOptions
+from backthrough.settings import PredictOptions, UpdateOptions
 from backthrough.stats import Metric
 from backthrough.tasks import SavedModel, task_class
+from backthrough.wording import listed
 
 
 def load(path: str | os.PathLike[str], *, cells: str | type | Iterable[str | type] = ()) -> "Run":
@@ -58,8 +59,9 @@ class Run:
         self.results: dict[str, Any] = folder.read_results()
         """The content of `results.json`."""
         fits = [FitKey(*key) for key in self.results["fits"]]
-        self._store = ModelStore(folder, manifest, fits, Metric(**self.results["metrics"][0]), cells)
-        self._predictors: dict[tuple[str, int | None], SavedModel[nn.Module]] = {}
+        refits = [FitKey(*key) for key in self.results.get("refits", ())]
+        self._store = ModelStore(folder, manifest, fits, Metric(**self.results["metrics"][0]), cells, refits)
+        self._predictors: dict[tuple[str, int | None, bool], SavedModel[nn.Module]] = {}
 
     @property
     def best(self) -> str:
@@ -79,18 +81,24 @@ class Run:
     def predict(self, data: Any, **options: Any) -> pd.DataFrame:
         """Predictions for a file or a DataFrame, in the data's units.
 
-        The options are those of `backthrough predict`: `model`, `seed`, `replay`, `encoding`,
-        `decimal` and `sheet`. The result's `attrs["notes"]` say how the data was read, and which
+        The options are those of `backthrough predict`: `model`, `seed`, `replay`, `refit`,
+        `encoding`, `decimal` and `sheet`. The result's `attrs["notes"]` say how the data was read, and which
         model was used.
         """
         chosen = PredictOptions.from_dict(options)
-        choice = chosen.model or self.best, chosen.seed
+        choice = chosen.model or self.best, chosen.seed, chosen.refit
         if choice not in self._predictors:
-            self._predictors[choice] = self._store.load(*choice)
+            self._predictors[choice] = self._store.load(*choice[:2], refit=chosen.refit)
         model = self._predictors[choice]
         with torch.no_grad(), distrusting(self.path):
-            predictions = self._store.preparation.predict(data, model, chosen)
-        which = "a baseline" if model.seed is None else f"seed {model.seed}"
+            predictions = self._store.preparation_of(model).predict(data, model, chosen)
+        which = f"seed {model.seed}" if model.seed is not None else "a baseline"
+        if model.members and model.seed is None:
+            which = f"of {listed(dict.fromkeys(member.name for member in model.members))}"
+        if model.refitted:
+            which += ", refitted on all the data"
+        elif self._store.refits:
+            which += ", as it was judged and not refitted"
         notes = predictions.attrs.get("notes", ())
         predictions.attrs["notes"] = [*notes, f"Predicted with {model.name}, {which}."]
         return predictions
@@ -100,32 +108,52 @@ class Run:
         with distrusting(self.path):
             return self._store.preparation.totals(predictions)
 
-    def network(self, model: str | None = None, *, seed: int | None = None) -> nn.Module:
+    def update(self, data: Any, **options: Any) -> "Run":
+        """Refit and recalibrate a series run's chosen models on newer data, and return the new run.
+
+        The options are those of `backthrough update`, such as `out`. This run stays as it is.
+        """
+        from backthrough.runs.update import (
+            update,  # It draws a report, whose libraries `predict` does without.
+        )
+
+        return Run(update(self._store, data, UpdateOptions.from_dict(options)), self._store.cells)
+
+    def network(self, model: str | None = None, *, seed: int | None = None, refit: bool = True) -> nn.Module:
         """A cell's trained PyTorch model; by default the best cell's."""
-        saved = self._store.load(model or self._best_cell(), seed)
+        saved = self._store.load(model or self._best_cell(), seed, refit=refit)
         if saved.network is None:
             raise InputError(f"{saved.name} is a {saved.kind}, not a network.")
         return saved.network
 
     def export(
-        self, out: str | os.PathLike[str] | None = None, *, model: str | None = None, seed: int | None = None
+        self,
+        out: str | os.PathLike[str] | None = None,
+        *,
+        model: str | None = None,
+        seed: int | None = None,
+        refit: bool = True,
     ) -> Path:
-        """Write a cell's model as ONNX, once it has passed a check in ONNX Runtime.
+        """Write a model as ONNX, once it has passed a check in ONNX Runtime.
 
         By default it is the best cell's, in the run's `export` folder.
         """
-        return self._export(out, model, seed)[0]
+        return self._export(out, model, seed, refit)[0]
 
     def _export(
-        self, out: str | os.PathLike[str] | None, model: str | None, seed: int | None
+        self, out: str | os.PathLike[str] | None, model: str | None, seed: int | None, refit: bool
     ) -> tuple[Path, list[str]]:
-        saved = self._store.load(model or self._best_cell(), seed)
+        saved = self._store.load(model or self._best_cell(), seed, refit=refit)
         path = self._store.folder.exports / f"{saved.name}.onnx" if out is None else Path(out).expanduser()
         if path.suffix.lower() != ".onnx":
             raise InputError(f"--out names the model's file, which ends in .onnx, unlike {path}.")
         self._store.folder.check_no_links(path)
         with distrusting(self.path):
-            content, lines = self._store.preparation.export(saved)
+            content, lines = self._store.preparation_of(saved).export(saved)
+        if model is None and saved.name != self.best:
+            lines.append(
+                f"This is the best cell. The run's chosen model is {self.best}: name it with --model."
+            )
         write_outputs({path: content})
         return path, lines
 

@@ -12,6 +12,7 @@ from backthrough.settings.common import (
     SequenceSettings,
     Settings,
     StreamSettings,
+    UpdateOptions,
     cell_name,
 )
 from backthrough.settings.options import flag
@@ -23,6 +24,7 @@ __all__ = [
     "SequenceSettings",
     "Settings",
     "StreamSettings",
+    "UpdateOptions",
     "cell_name",
     "flag",
     "settings_class",

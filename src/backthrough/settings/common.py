@@ -129,3 +129,15 @@ class PredictOptions(ReadOptions):
     replay: bool = option(
         False, "For series and events, predict from every step of the file and not only from the last."
     )
+    refit: bool = option(True, "Use the model as it was refitted on all the data, if it was.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class UpdateOptions(ReadOptions):
+    """These options say where an update goes, and how the newer file is read."""
+
+    unused = ("missing", "dates")
+
+    out: str | None = option(None, "The new run folder; by default one beside the run.", placeholder="DIR")
+    overwrite: bool = option(False, "Replace the run that the new folder holds.")
+    threads: int | None = option(None, "Threads to fit with.", at_least=1, at_most=1024)

@@ -34,6 +34,12 @@ class SeriesOptions(ReadOptions):
     known: tuple[str, ...] = column(
         (), "Columns whose future values are known, such as a weather forecast or a holiday flag."
     )
+    static: tuple[str, ...] = column(
+        (), "Attributes that do not change within a series, such as a basin's area."
+    )
+    history: bool = option(
+        True, "Let the models read the target's own past. Without it they simulate it from the other columns."
+    )
     every: str | None = duration(None, "Resample to this step, such as 1h.")
     sum: tuple[str, ...] = column((), "Columns that --every totals and does not average, such as rain.")
     timezone: str | None = option(

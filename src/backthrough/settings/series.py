@@ -1,5 +1,6 @@
 """`compare series` takes these settings."""
 
+import re
 from dataclasses import dataclass
 from typing import Literal
 
@@ -7,6 +8,13 @@ from backthrough.errors import InputError
 from backthrough.settings.common import StreamSettings
 from backthrough.settings.options import REQUIRED, duration, option
 from backthrough.settings.reading import SeriesOptions
+
+MOST_QUANTILES = 99
+
+
+def is_zero(duration: str) -> bool:
+    """Tell whether a duration is 0, with or without a unit."""
+    return re.fullmatch(r"0+(\.0*)?\s*[a-zA-Z]*", duration.strip()) is not None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -20,7 +28,9 @@ class SeriesSettings(StreamSettings, SeriesOptions):
     lookback: str = duration(REQUIRED, "How much history a forecast sees, such as 120h.")
     horizon: str | None = duration(None, "Forecast every step up to this time after the last input row.")
     lead: tuple[str, ...] = duration(
-        (), "Forecast only these times after the last input row, such as 30min,60min.", commas=True
+        (),
+        "Forecast only these times after the last input row, such as 30min,60min. 0 is that row.",
+        commas=True,
     )
     season: str | None = duration(
         None, "The period of the seasonal pattern; by default a day, a week or a year, from the step."
@@ -40,6 +50,10 @@ class SeriesSettings(StreamSettings, SeriesOptions):
     interval: float = option(
         0.9, "The share of values that a prediction interval should hold.", above=0, below=1
     )
+    quantiles: tuple[float, ...] = option(
+        (), "Forecast these quantiles too, such as 0.1,0.5,0.9.", above=0, below=1, commas=True
+    )
+    refit: bool = option(True, "After judging, fit the chosen model and the best cell again on all the data.")
     loss: Literal["mae", "mse", "huber"] = option("huber", "The error that training lowers.")
     jitter: float = option(
         3.0,
@@ -48,17 +62,32 @@ class SeriesSettings(StreamSettings, SeriesOptions):
     )
     windows: int | None = option(
         None,
-        "Training windows in an epoch; by default all, but no fewer than 2,000 and no more than 50,000.",
+        "Training windows in an epoch; by default all, within 2,000 to 50,000 (20,000 with 12 leads or more).",
         at_least=1,
     )
     batch_size: int | None = option(  # type: ignore[assignment]
         None, "Windows in a batch; by default 16 to 128, by the size of the data."
     )
-    weight_decay: float = 0.1
+    weight_decay: float | None = option(  # type: ignore[assignment]
+        None, "Weight decay; by default from 1 on small data to 0.1 on large."
+    )
     dropout: float = option(0.1, "Dropout on the last state, and between stacked layers.")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        object.__setattr__(self, "quantiles", tuple(sorted(set(self.quantiles))))
 
     def check(self) -> None:
         super().check()
+        if len(self.quantiles) > MOST_QUANTILES:
+            raise InputError(
+                f"--quantiles names {len(self.quantiles):,} levels, and the limit is {MOST_QUANTILES}."
+            )
+        if self.history and any(map(is_zero, self.lead)):
+            raise InputError(
+                "With --lead 0 the target is its own last input. Add --no-history to give it from the other columns "
+                "alone, or use --lead 1 and name the columns that run ahead of it with --known."
+            )
         if not self.target:
             raise InputError("--target must name the column to forecast.")
         if self.horizon is not None and self.lead:

@@ -34,6 +34,9 @@ class Contender:
     weights: int = 0
     epochs: float = 0  # trained, on average
     diverged: int = 0  # fits
+    seeded: bool = (
+        True  # A blend of all the seeds has none of its own, and is judged as the one model that it is.
+    )
 
     @property
     def trained(self) -> bool:
@@ -42,7 +45,7 @@ class Contender:
 
     @property
     def repeated(self) -> bool:
-        return sum(math.isfinite(score.value) for score in self.scores) > 1
+        return not self.seeded or sum(math.isfinite(score.value) for score in self.scores) > 1
 
     @property
     def cost(self) -> tuple[int, float]:

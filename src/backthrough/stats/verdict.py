@@ -33,7 +33,7 @@ class Verdict:
 
 def judge(contenders: Sequence[Contender], metric: Metric) -> Verdict:
     """Rank on validation data, then test every pair of trained models, and the first of them
-    against every baseline, as one family.
+    and the first cell against every baseline, as one family.
 
     Testing only the leader's pairs would flatter it: lucky seeds on validation data are lucky on
     test data too.
@@ -47,7 +47,9 @@ def judge(contenders: Sequence[Contender], metric: Metric) -> Verdict:
         raise InputError(f"No model has a test {metric.label}, so there is nothing to compare.")
     trained = [each for each in ranked if each.trained]
     baselines = [each for each in ranked if not each.trained]
-    pairs = [*itertools.combinations(trained, 2), *itertools.product(trained[:1], baselines)]
+    cells = [each for each in trained if each.kind == "cell"]
+    leaders = trained[:1] if trained[:1] == cells[:1] else [*trained[:1], *cells[:1]]
+    pairs = [*itertools.combinations(trained, 2), *itertools.product(leaders, baselines)]
     comparisons = _test(pairs, metric)
     scores = {each.name: scores[each.name] for each in ranked}
     sentences = describe(ranked, scores, comparisons, metric) + _divergence(contenders)

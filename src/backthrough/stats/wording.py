@@ -55,9 +55,18 @@ def describe(
     first, *others = rivals
     ahead = [each for each in others if writer.against[each.name].winner == each.name]
     among_cells = _Writer(first, scores, comparisons, metric)
+    # A blend may hold a baseline, and must not hide that this baseline alone beats every cell.
+    alone = among_cells.against_baselines(baselines, strongest)
+    if strongest and metric.loss(scores[strongest.name].value) <= metric.loss(scores[first.name].value):
+        alone = []
+        if best.trained and metric.loss(scores[strongest.name].value) > metric.loss(
+            scores[leader.name].value
+        ):
+            sentences = [*among_cells.baseline_ahead(strongest, strongest), *sentences]
     return [
         *sentences,
         f"Of the single cells, {first.name} did best on validation data, and scores {writer.score(first)}.",
+        *alone,
         *writer.against_rivals([each for each in (first, *ahead) if writer.against[each.name].tested]),
         *among_cells.against_rivals(others),
     ]

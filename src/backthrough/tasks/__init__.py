@@ -3,7 +3,7 @@
 from importlib import import_module
 from typing import Any
 
-from backthrough.tasks.protocol import CellClass, Fold, Preparation, Task
+from backthrough.tasks.protocol import CellClass, Fold, Preparation, Refit, Task
 from backthrough.tasks.records import Arrays, Fit, Outcome, Results, SavedModel, Shapes, check_shapes
 
 __all__ = [
@@ -16,6 +16,7 @@ __all__ = [
     "Fold",
     "Outcome",
     "Preparation",
+    "Refit",
     "Results",
     "SavedModel",
     "Shapes",

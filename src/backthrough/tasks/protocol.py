@@ -5,7 +5,8 @@
 `Preparation`  holds what a fold's training part taught besides weights; `predict` has nothing else
 
 A comparison makes `NameTask(data, settings)` and then fits, on each `task.fold(i)`, every baseline,
-every cell with every seed, and a blend for each seed. The last fold's preparation and models are saved.
+every cell with every seed, and the blends. The last fold's preparation and models are saved. If the task
+offers a `Refit`, the chosen model and the best cell are then fitted to all the data.
 
 The classes are generic in the task's settings `S`, its network `N` and its description of a batch `B`.
 """
@@ -16,13 +17,14 @@ import copy
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Generic, Self
+from typing import TYPE_CHECKING, Any, Generic, Self
 
 from torch import nn
 
 from backthrough.cells.loading import load_cell
 from backthrough.errors import InputError
 from backthrough.settings import PredictOptions
+from backthrough.settings.reading import ReadOptions
 from backthrough.stats import Metric
 from backthrough.tasks.records import Arrays, Fit, Outcome, Results, SavedModel, Shapes
 from backthrough.training.problem import B, N, Problem, S
@@ -48,7 +50,7 @@ class Preparation(ABC, Generic[S, N]):
 
     @classmethod
     @abstractmethod
-    def restore(cls, settings: S, values: Mapping[str, object], arrays: Arrays) -> Self:
+    def restore(cls, settings: S, values: Mapping[str, object], arrays: Arrays) -> Preparation[S, Any]:
         """Undo `save`. The folder may be a stranger's, so check every type, and bound every size."""
 
     @abstractmethod
@@ -80,6 +82,28 @@ class Preparation(ABC, Generic[S, N]):
     def export(self, model: SavedModel[N]) -> tuple[bytes, list[str]]:
         """Return `model` as a checked ONNX file, and lines that tell the user about it."""
         raise InputError("The models of this kind of run cannot be exported.")
+
+    def refit_to(self, data: object, options: ReadOptions) -> Refit[S, N, Any]:
+        """Read newer data, for `update`."""
+        raise InputError("Only a series run of this version can be updated. Compare again on the newer data.")
+
+
+class Refit(Problem[S, N, B]):
+    """A refit takes judged models on to all the data. Nothing that it gives is scored."""
+
+    preparation: Preparation[S, N]
+    """The refitted models predict with this. It builds the same networks as the judged one."""
+    notes: list[str]
+    extent: str
+    """These words end "The model was fitted again on"."""
+
+    @abstractmethod
+    def continuing(self, settings: S, epochs: int) -> Self:
+        """Return the problem on which a cell trains on, from weights that took `epochs` under `settings`."""
+
+    @abstractmethod
+    def fitted(self, judged: SavedModel[N]) -> Arrays:
+        """Give a model's new `fitted`: a baseline's coefficients, and whatever is calibrated."""
 
 
 class Fold(Problem[S, N, B]):
@@ -130,7 +154,7 @@ class Fold(Problem[S, N, B]):
         return self.score_test(model, validated) if tested else validated
 
     def blend(self, members: Sequence[Fit]) -> Outcome:
-        """Combine two or more of one seed's cells. This is called only if `Task.blends`."""
+        """Combine two or more fits. This is called only if `Task.blends`."""
         raise NotImplementedError
 
     def probe(self) -> Probe | None:
@@ -150,6 +174,9 @@ class Task(ABC, Generic[S, N, B]):
     """The first chooses `best` and decides the verdict. It is a loss from 0 up, or a share from 0 to 1."""
     baselines: Sequence[str]
     blends: bool = False
+    blends_seeds: bool = False
+    """If true, a fold has one blend of all the cells' seeds. Otherwise each seed has a blend of its own."""
+    blends_baselines: bool = False
     folds: int = 1
     """This many folds have a test part."""
     refits: bool = False
@@ -166,6 +193,10 @@ class Task(ABC, Generic[S, N, B]):
     @abstractmethod
     def fold(self, index: int) -> Fold[S, N, B]:
         """Prepare a fold, the same every time. The caller keeps it for as long as it needs."""
+
+    def refit(self, judged: Preparation[S, N]) -> Refit[S, N, B] | None:
+        """Offer all the data to the chosen models of the last fold, whose preparation is `judged`."""
+        return None
 
     @abstractmethod
     def title(self) -> str:

@@ -46,6 +46,8 @@ class Outcome:
     """Whatever the task wants back for its charts and blends, such as predictions."""
     fitted: Arrays = field(default_factory=dict)
     """What `predict` needs besides a network's weights: thresholds, a baseline's coefficients."""
+    members: tuple[tuple[str, int | None], ...] = ()
+    """A blend names the fits that it uses by model and seed. If it names none, it uses all that it was given."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -78,7 +80,9 @@ class SavedModel(Generic[N]):
     network: N | None = None
     """A cell's model, in evaluation mode."""
     members: tuple["SavedModel[N]", ...] = ()
-    """A blend's cells, in the order in which `Fold.blend` got them."""
+    """A blend is made of these, in the order of `Outcome.members`."""
+    refitted: bool = False
+    """The model was fitted again on all the data after it was judged, and has a preparation of its own."""
 
 
 @dataclass(frozen=True, kw_only=True)

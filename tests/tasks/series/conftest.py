@@ -1,8 +1,12 @@
+from pathlib import Path
+
 import numpy as np
 import pandas as pd
 import pytest
+import torch
 
 from backthrough.settings.series import SeriesSettings
+from backthrough.tasks import SavedModel
 from backthrough.tasks.series import SeriesTask
 
 
@@ -28,5 +32,26 @@ def task_of():
     def make(frame, **options):
         ahead = {} if "horizon" in options else {"lead": 3}
         return SeriesTask(frame, SeriesSettings(**{"target": "y", "lookback": 24} | ahead | options))
+
+    return make
+
+
+@pytest.fixture(scope="session")
+def cases():
+    return Path(__file__).with_name("cases")
+
+
+@pytest.fixture(scope="session")
+def saved():
+    """Fits a baseline on a fold, or takes an untrained cell, and calibrates it as a run would."""
+
+    def make(fold, name):
+        if name in ("persistence", "seasonal", "ets", "ridge", "boosted"):
+            return SavedModel(name=name, kind="baseline", fitted=fold.baseline(name, tested=False).fitted)
+        torch.manual_seed(0)
+        network = fold.new_model(name, 5).eval()
+        torch.nn.init.normal_(network.weigh, std=0.1)
+        fitted = fold.evaluate(network, tested=False).fitted
+        return SavedModel(name="cell", kind="cell", fitted=fitted, network=network)
 
     return make

@@ -5,7 +5,6 @@ import onnx
 import onnxruntime
 import pandas as pd
 import pytest
-import torch
 
 import backthrough as bt
 from backthrough.settings import PredictOptions
@@ -33,32 +32,41 @@ def sites(weather):
 
 @pytest.fixture(scope="module")
 def fold(sites, task_of):
-    fold = task_of(sites, target=["y", "level", "rain"], id="site", known="x", lead="2h,5h", layers=2).fold(0)
+    fold = task_of(
+        sites,
+        target=["y", "level", "rain"],
+        id="site",
+        known="x",
+        lead="2h,5h",
+        layers=2,
+        quantiles="0.2,0.7",
+    ).fold(0)
     assert set(fold.preparation.scaling.anchors.ravel()) == set(Anchor)
     return fold
 
 
-def untrained(fold, cell):
-    torch.manual_seed(0)
-    network = fold.new_model(cell, 5).eval()
-    return SavedModel(name="cell", kind="cell", fitted=fold.evaluate(network).fitted, network=network)
-
-
 @pytest.mark.parametrize(
-    ("cell", "operator"),
+    ("name", "operator", "count"),
     [
-        ("rnn", "RNN"),
-        ("lstm", "LSTM"),
-        ("peephole", "LSTM"),
-        ("gru", "GRU"),
-        ("gru-cho", "GRU"),
-        ("mamba", "Scan"),
+        *[(cell, cell.upper(), 2) for cell in ("rnn", "lstm", "gru")],
+        ("peephole", "LSTM", 2),
+        ("gru-cho", "GRU", 2),
+        ("mamba", "Scan", 2),
+        ("blend", "TreeEnsembleRegressor", 1),
     ],
 )
-def test_onnx_runtime_reproduces_predict_from_the_raw_table(sites, fold, tmp_path, cell, operator):
-    model, path = untrained(fold, cell), tmp_path / "model.onnx"
+def test_onnx_runtime_reproduces_predict_from_the_raw_table(
+    sites, fold, saved, tmp_path, name, operator, count
+):
+    if name == "blend":
+        members = tuple(saved(fold, each) for each in ("gru", "boosted", "ridge", "seasonal", "persistence"))
+        fitted = members[0].fitted | {"shares": np.array([0.3, 0.25, 0.2, 0.15, 0.1])}
+        model = SavedModel(name="blend", kind="blend", fitted=fitted, members=members)
+    else:
+        model = saved(fold, name)
+    path = tmp_path / "model.onnx"
     path.write_bytes(fold.preparation.export(model)[0])
-    assert [node.op_type for node in onnx.load(path).graph.node].count(operator) == 2
+    assert [node.op_type for node in onnx.load(path).graph.node].count(operator) == count
 
     session = onnxruntime.InferenceSession(path)
     meta = {key: json.loads(value) for key, value in session.get_modelmeta().custom_metadata_map.items()}
@@ -72,21 +80,24 @@ def test_onnx_runtime_reproduces_predict_from_the_raw_table(sites, fold, tmp_pat
     }
     replay = fold.preparation.predict(sites, model, PredictOptions(replay=True))
     ours = replay[(replay["site"] == "south") & (replay["origin"] == past["time"].iloc[-1])]
-    for suffix, theirs in zip(["", " low", " high"], session.run(None, inputs), strict=True):
+    *ends, levels = session.run(None, inputs)
+    assert meta["quantiles"] == [0.2, 0.7]
+    outputs = [*ends, levels[..., 0], levels[..., 1]]
+    for suffix, theirs in zip(["", " low", " high", " q0.2", " q0.7"], outputs, strict=True):
         wanted = ours[[target + suffix for target in meta["targets"]]]
         np.testing.assert_allclose(theirs[0], wanted, rtol=0, atol=1e-4)
 
 
-def test_a_wrong_graph_is_caught_and_not_written(fold, finished_run, tmp_path, monkeypatch):
+def test_a_wrong_graph_is_caught_and_not_written(fold, saved, finished_run, tmp_path, monkeypatch):
     monkeypatch.setattr(graph.Graph, "Relu", lambda self, x: x, raising=False)
     with pytest.raises(bt.InputError, match="Nothing was written"):
-        fold.preparation.export(untrained(fold, "gru"))
-    monkeypatch.setattr(graph.Graph, "Asinh", lambda self, x: self.Neg(x), raising=False)
+        fold.preparation.export(saved(fold, "gru"))
+    monkeypatch.setattr(graph.Graph, "Log", lambda self, x: self.Neg(x), raising=False)
     with pytest.raises(bt.InputError, match="Nothing was written"):
         bt.load(finished_run).export(tmp_path / "model.onnx")
     assert not list(tmp_path.iterdir())
 
 
-def test_a_baseline_is_refused(fold):
-    with pytest.raises(bt.InputError, match="ridge is a baseline"):
-        fold.preparation.export(SavedModel(name="ridge", kind="baseline", fitted={}))
+def test_a_model_that_reads_beyond_its_window_is_refused(fold, saved):
+    with pytest.raises(bt.InputError, match="ets reads more of a series than the lookback"):
+        fold.preparation.export(saved(fold, "ets"))

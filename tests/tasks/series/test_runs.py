@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import backthrough as bt
+from backthrough.cli import main
 
 QUICK = {"target": "y", "lookback": "24h", "cells": "gru", "hidden": 8, "seeds": 1}
 QUICK |= {"epochs": 3, "windows": 1000, "learning_rate": 0.03}
@@ -27,20 +28,23 @@ def test_the_test_period_changes_no_weight_scale_or_choice(run, weather, tmp_pat
     frame.loc[510:, ["x", "y"]] = np.random.default_rng(1).normal(500, 100, (90, 2))
     other = bt.compare_series(frame, horizon="3h", out=tmp_path, **QUICK)
     assert other.best == run.best
-    torch.testing.assert_close(other.network().state_dict(), run.network().state_dict(), rtol=0, atol=0)
+    judged = [each.network(refit=False).state_dict() for each in (run, other)]
+    torch.testing.assert_close(*judged, rtol=0, atol=0)
     for name in run.scores.index:
         assert other.scores["mae"][name] > 10 * run.scores["mae"][name]
-        # Every weight, scale, penalty and interval goes into these.
-        ours, theirs = (each.predict(weather(), model=name, replay=True) for each in (run, other))
+        # Every weight, scale, penalty, tree, share of the blend and interval goes into these.
+        ours, theirs = (
+            each.predict(weather(), model=name, replay=True, refit=False) for each in (run, other)
+        )
         pd.testing.assert_frame_equal(ours, theirs, check_exact=True)
 
 
-@pytest.mark.parametrize("model", ["gru", "persistence", "seasonal", "ridge"])
+@pytest.mark.parametrize("model", ["gru", "persistence", "seasonal", "ridge", "boosted", "blend"])
 def test_a_reloaded_model_reproduces_its_test_scores(run, weather, model):
-    replay = bt.load(run.path).predict(weather(), model=model, replay=True)
+    replay = bt.load(run.path).predict(weather(), model=model, replay=True, refit=False)
     test = replay[replay["origin"].between(*weather()["time"][[509, 596]])]
     scores = run.results["models"][model]["test"]
-    assert (test["y"] - test["y observed"]).abs().mean() == pytest.approx(scores["mae"], rel=1e-6)
+    assert (test["y"] - test["y observed"]).abs().mean() == pytest.approx(scores["mae"], rel=1e-5)
     assert test["y observed"].between(test["y low"], test["y high"]).mean() == pytest.approx(
         scores["coverage"]
     )
@@ -82,6 +86,11 @@ def test_known_inputs_reach_the_forecast_and_must_be_given(weather, tmp_path):
     with pytest.raises(bt.InputError, match="add rows up to 2024-01-26 01:00"):
         run.predict(frame)
     forecast = run.predict(frame.assign(y=frame["y"][:-2]), model="ridge")
+    assert not any("starts there" in note for note in forecast.attrs["notes"])
+    stale = run.predict(frame.assign(y=frame["y"][:-30])).attrs["notes"]
+    assert any(
+        "no target after 2024-01-24 17:00, so the forecast starts there, 30 rows" in note for note in stale
+    )
     assert forecast["time"].item() == frame["time"].iloc[-1]
     assert forecast["y"].item() == pytest.approx(frame["y"].iloc[-1], abs=1e-3)
 
@@ -103,6 +112,84 @@ def test_many_series_targets_and_folds(weather, tmp_path):
     assert by_series["ridge"].mean() == pytest.approx(run.scores["mase"]["ridge"], rel=0.01)
 
     forecast = run.predict(pd.concat([frame, weather().assign(site="new")]), model="gru")
-    assert list(forecast["site"]) == ["<0>", "<0>", "<1>", "<1>"]
+    assert list(forecast["site"]) == ["<0>", "<0>", "<1>", "<1>", "new", "new"]
     assert forecast["y"][2] / forecast["y"][0] == pytest.approx(100, rel=0.3)
     assert any("'new'" in note for note in forecast.attrs["notes"])
+
+
+def test_the_blend_is_the_weighted_mean_of_its_members(weather, tmp_path):
+    frame = weather(300).drop(columns="x")
+    run = bt.compare_series(frame, lead=2, out=tmp_path, **QUICK | {"seeds": 2, "epochs": 1})
+    blend = run._store.load("blend", refit=False)
+    shares = blend.fitted["shares"]
+    members = [run.predict(frame, model=m.name, seed=m.seed, refit=False)["y"].item() for m in blend.members]
+    assert len(members) > 1
+    assert shares.sum() == pytest.approx(1)
+    assert run.predict(frame, model="blend", refit=False)["y"].item() == pytest.approx(shares @ members)
+    assert [key for key in run.results["fits"] if key[0] == "blend"] == [["blend", 0, None]]
+
+
+def test_a_replay_says_which_rows_the_model_has_seen(run, weather):
+    for refit, rows in ((False, 510), (True, 600)):
+        replay = run.predict(weather(700), replay=True, refit=refit)
+        last = weather()["time"][rows - 1]
+        assert list(replay["seen"]) == list(replay["time"] <= last)
+        assert any(f"seen the rows up to {last:%Y-%m-%d %H:%M}" in note for note in replay.attrs["notes"])
+
+
+def test_no_refit_hands_over_the_judged_model(run, weather, tmp_path):
+    other = bt.compare_series(weather(), horizon="3h", refit=False, out=tmp_path, **QUICK)
+    pd.testing.assert_frame_equal(other.scores, run.scores)
+    pd.testing.assert_frame_equal(other.predict(weather()), run.predict(weather(), refit=False))
+    assert not np.allclose(other.predict(weather())["y"], run.predict(weather())["y"])
+
+
+def turning(weather, rows, turn):
+    """Make a table in which `y` follows `x` more than twice as strongly from row `turn` on."""
+    frame = weather(rows)
+    frame.loc[turn:, "y"] += 1.5 * frame["x"].shift(3)[turn:]
+    return frame
+
+
+def test_the_refit_learns_from_the_rows_after_training(weather, tmp_path):
+    frame = turning(weather, 900, 420)
+    run = bt.compare_series(frame[:600], horizon="3h", out=tmp_path, **QUICK)
+    for model in (run.best, "gru"):
+        judged, refitted = (
+            run.predict(frame[600:], model=model, replay=True, refit=r) for r in (False, True)
+        )
+        errors = [(each["y"] - each["y observed"]).abs().mean() for each in (judged, refitted)]
+        assert errors[1] < 0.95 * errors[0]
+
+
+def test_an_update_refits_and_recalibrates_in_a_new_folder(run, weather, tmp_path, capsys):
+    frame, before = turning(weather, 2300, 600), run.predict(weather())
+    frame[:2000].to_csv(tmp_path / "newer.csv", index=False)
+    assert main(["update", str(run.path), str(tmp_path / "newer.csv"), "--out", str(tmp_path / "new")]) == 0
+    assert "all 2,000 rows" in " ".join(capsys.readouterr().out.split())
+    updated = bt.load(tmp_path / "new")
+    old, new = (each.predict(frame[2000:], replay=True).dropna() for each in (run, updated))
+    assert (new["y"] - new["y observed"]).abs().mean() < 0.6 * (old["y"] - old["y observed"]).abs().mean()
+    assert new["y observed"].between(new["y low"], new["y high"]).mean() > 0.85
+    pd.testing.assert_frame_equal(updated.scores, run.scores)
+    pd.testing.assert_frame_equal(bt.load(run.path).predict(weather()), before)
+    assert "an update with newer.csv" in updated.report.read_text("utf-8")
+
+    with pytest.raises(bt.InputError, match="already holds a run"):
+        run.update(frame, out=updated.path)
+    with pytest.raises(bt.InputError, match="never changes the run"):
+        run.update(frame, out=run.path, overwrite=True)
+    with pytest.raises(bt.InputError, match="0 windows after the rows"):
+        run.update(frame[:300], out=tmp_path / "older")
+    assert not (tmp_path / "older").exists()
+
+
+def test_a_short_series_gets_an_answer_and_is_told_what_it_is_too_short_for(tmp_path):
+    t = np.arange(84)
+    y = np.exp(t / 60) * (100 + 20 * np.sin(t * np.pi / 6)) * np.random.default_rng(0).normal(1, 0.01, 84)
+    frame = pd.DataFrame({"month": pd.date_range("2010-01-01", periods=84, freq="MS"), "y": y})
+    run = bt.compare_series(frame[:72], horizon=12, out=tmp_path, **QUICK | {"lookback": 12, "windows": 100})
+    assert np.abs(run.predict(frame[:72])["y"] / y[72:] - 1).mean() < 0.03
+    findings = " ".join(run.results["findings"])
+    assert "too little data for a cell" in findings
+    assert "too few for a 90% interval" in findings

@@ -6,8 +6,9 @@ from sklearn.linear_model import Ridge
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
-from backthrough.tasks.series import baselines
-from backthrough.tasks.series.intervals import interval
+from backthrough.tasks.series import ridge as ridge_module
+from backthrough.tasks.series import windows
+from backthrough.tasks.series.forecasts import forecast
 
 
 @pytest.mark.parametrize("lead", [1, 5, 12])
@@ -31,32 +32,37 @@ def test_the_seasonal_forecast_repeats_the_last_season_at_any_lookback(task_of, 
 
 def test_metrics_agree_with_scikit_learn(weather, task_of):
     y = weather(1000)["y"].to_numpy()
-    truth, forecast = y[850:], y[847:-3]
+    truth, last = y[850:], y[847:-3]
     top = truth >= np.quantile(truth, 0.95)
     outcome = task_of(weather(1000)).fold(0).baseline("persistence")
-    mae = metrics.mean_absolute_error(truth, forecast)
+    mae = metrics.mean_absolute_error(truth, last)
     expected = {
         "mae": mae,
-        "rmse": metrics.root_mean_squared_error(truth, forecast),
+        "rmse": metrics.root_mean_squared_error(truth, last),
         "mase": mae / metrics.mean_absolute_error(y[24:700], y[:676]),
-        "nse": metrics.r2_score(truth, forecast),
-        "peak_mae": metrics.mean_absolute_error(truth[top], forecast[top]),
+        "nse": metrics.r2_score(truth, last),
+        "peak_mae": metrics.mean_absolute_error(truth[top], last[top]),
+        "smape": 200 * np.mean(np.abs(last - truth) / (last + truth)),
+        "bias": 100 * (last.sum() / truth.sum() - 1),
+        "kge": 1
+        - np.linalg.norm(
+            np.array([np.corrcoef(truth, last)[0, 1], last.std() / truth.std(), last.mean() / truth.mean()])
+            - 1
+        ),
     }
     assert {key: outcome.test[key] for key in expected} == pytest.approx(expected)
     assert outcome.score.value == pytest.approx(mae)
 
 
 @pytest.mark.parametrize("holes", [False, True])
-def test_ridge_agrees_with_scikit_learn(weather, task_of, monkeypatch, holes):
-    monkeypatch.setattr(baselines, "PENALTIES", np.array([0.01]))
-    monkeypatch.setattr(baselines, "VALUES_AT_ONCE", 1000)
+def test_ridge_agrees_with_scikit_learn(weather, task_of, saved, monkeypatch, holes):
+    monkeypatch.setattr(ridge_module, "PENALTIES", np.array([0.01]))
+    monkeypatch.setattr(windows, "VALUES_AT_ONCE", 1000)
     frame = weather()
     if holes:  # few windows have all six truths
         frame.loc[5::7, "y"] = np.nan
     fold = task_of(frame, lookback=5, horizon=6, calendar=False).fold(0)
-    ours = baselines.forecast_baseline(
-        "ridge", fold.baseline("ridge").fitted, fold.windows, fold.test.origins
-    )
+    ours = forecast(saved(fold, "ridge"), fold.windows, fold.test.origins)
 
     values = frame[["y", "x"]].ffill().to_numpy()
 
@@ -73,35 +79,35 @@ def test_ridge_agrees_with_scikit_learn(weather, task_of, monkeypatch, holes):
 
 
 def test_ridge_on_a_wide_window_keeps_its_recent_lags(weather, task_of, monkeypatch):
-    monkeypatch.setattr(baselines, "MOST_RIDGE_INPUTS", 40)
+    monkeypatch.setattr(ridge_module, "MOST_INPUTS", 40)
     outcome = task_of(weather(1500), lookback=200, lead=1).fold(0).baseline("ridge")
     assert len(outcome.fitted["weights"]) <= 40 + 4
     assert outcome.test["mae"] < 0.1  # the noise alone gives 0.08
 
 
-def test_intervals_hold_their_share_and_widen_where_errors_do(task_of):
-    daylight = np.maximum(np.sin(np.arange(20_000) * np.pi / 12), 0).round(3)
-    y = daylight * np.random.default_rng(0).uniform(0.6, 1.4, len(daylight))
-    fold = task_of(pd.DataFrame({"y": y}), season=24, interval=0.8).fold(0)
-    outcome, origins = fold.baseline("ridge"), fold.test.origins
-    forecast = baselines.forecast_baseline("ridge", outcome.fitted, fold.windows, origins)
-    low, high = (end.ravel() for end in interval(fold.windows, origins, forecast, outcome.fitted))
-    assert outcome.test["coverage"] == pytest.approx(
-        np.mean((low <= y[origins + 3]) & (y[origins + 3] <= high))
+def test_bias_shows_a_forecast_that_is_too_low_on_sparse_sales(task_of):
+    y = np.random.default_rng(0).poisson(0.3, 600).astype(float)
+    test = task_of(pd.DataFrame({"y": y})).fold(0).test
+    scores = test.summary(np.zeros_like(test.truth))
+    assert scores["bias"] == -100
+    assert scores["smape"] == pytest.approx(200 * np.mean(y[510:] > 0))
+
+
+def test_boosted_trees_find_what_a_line_cannot(weather, task_of):
+    frame = weather(1500).assign(
+        y=lambda f: 5 * f["x"].abs() + 0.1 * np.random.default_rng(1).normal(size=1500)
     )
-    assert 0.77 < outcome.test["coverage"] < 0.9  # exact zeros at night count as inside
-    assert low.min() == 0
-    assert (high - low)[daylight[origins + 3] == 0].mean() < 0.2 * (high - low)[
-        daylight[origins + 3] == 1
-    ].mean()
+    fold = task_of(frame, lookback=6, known="x", inputs=[], history=False, lead=0).fold(0)
+    assert fold.baseline("boosted").test["mae"] < 0.2 * fold.baseline("ridge").test["mae"]
 
 
-def test_intervals_are_calibrated_at_every_lead(task_of):
-    y = np.random.default_rng(0).normal(size=40_000).cumsum()
-    outcome = task_of(pd.DataFrame({"y": y}), horizon=4).fold(0).baseline("persistence")
-    count, *_, inside, width = outcome.arrays["by_lead"][..., 0]
-    np.testing.assert_allclose(inside / count, 0.9, atol=0.025)
-    np.testing.assert_allclose(width / count, 2 * 1.645 * np.sqrt([1, 2, 3, 4]), rtol=0.07)
+def test_a_target_that_was_never_negative_is_forecast_so_only_once_it_has_been(task_of, saved):
+    y = np.append(np.resize(np.linspace(50, 1, 50), 1000), [-1.0, -2, -3])
+    fold = task_of(pd.DataFrame({"y": y}), lookback=10, lead=5).fold(0)
+    model = saved(fold, "ridge")
+    model.fitted["intercept"] -= 100
+    before, after = forecast(model, fold.windows, np.array([999, 1002])).ravel()
+    assert before == 0 > after
 
 
 def test_persistence_on_jena(data, task_of):

@@ -6,7 +6,7 @@ from backthrough import InputError
 
 
 def test_no_target_crosses_a_boundary(weather, task_of):
-    (parts,) = task_of(weather(1000), horizon=6).parts
+    parts = task_of(weather(1000), horizon=6).splits[0].parts
     assert list(parts.training) == list(range(23, 700 - 6))
     assert list(parts.validation) == list(range(699, 850 - 6))
     assert list(parts.test) == list(range(849, 1000 - 6))
@@ -14,14 +14,14 @@ def test_no_target_crosses_a_boundary(weather, task_of):
 
 def test_dates_set_the_periods(weather, task_of):
     task = task_of(weather(), validation_from="2024-01-15", test_from="2024-01-20 12:00")
-    (parts,) = task.parts
+    parts = task.splits[0].parts
     assert task.panel.times[parts.validation[0] + 3] == pd.Timestamp("2024-01-15")
     assert task.panel.times[parts.test[0] + 3] == pd.Timestamp("2024-01-20 12:00")
     assert "from 2024-01-20 12:00" in " ".join(task.notes)
 
 
 def test_folds_tile_the_test_period_and_train_on_their_past(weather, task_of):
-    parts = task_of(weather(1000), folds=3).parts
+    parts = [split.parts for split in task_of(weather(1000), folds=3).splits]
     assert list(np.concatenate([part.test for part in parts]) + 3) == list(range(850, 1000))
     assert [part.training[-1] + 3 for part in parts] == [699, 749, 799]
     assert all(part.validation[-1] + 1 == part.test[0] for part in parts)
@@ -29,7 +29,7 @@ def test_folds_tile_the_test_period_and_train_on_their_past(weather, task_of):
 
 def test_no_window_spans_a_gap_and_the_loss_is_counted(weather, task_of):
     task = task_of(weather().drop(index=range(200, 260)))
-    origins = task.parts[0].training
+    origins = task.splits[0].parts.training
     assert not np.isnan(task.panel.values[origins[:, None] - np.arange(24)]).any()
     assert set(origins) & set(range(197, 290)) == set(range(283, 290))
     assert any("spanned a gap" in note for note in task.notes)
@@ -47,7 +47,7 @@ def test_a_filled_target_is_neither_a_truth_nor_an_origin(weather, task_of):
 def test_series_on_one_calendar_are_cut_at_one_time(weather, task_of):
     frame = pd.concat([weather().assign(site="a"), weather(seed=1)[200:].assign(site="b")])
     task = task_of(frame, id="site")
-    times, (parts,) = task.panel.times, task.parts
+    times, parts = task.panel.times, task.splits[0].parts
     assert times[parts.training].max() < times[parts.validation].min()
     assert set(task.panel.series_of[parts.test]) == {0, 1}
     for origins in (parts.training, parts.test):
@@ -73,7 +73,11 @@ def test_a_series_that_starts_after_training_is_left_out_by_name(weather, task_o
     [
         ({"lookback": "700h"}, "longer than the data, which has 600 rows"),
         ({"lookback": 500}, "training period gives 0 windows.*Shorten --lookback"),
-        ({"horizon": 100}, "validation period gives 0 windows.*Shorten the horizon"),
+        ({"test_from": "2024-01-25 22:00"}, "test period gives 2 windows.*Move --validation-from"),
+        ({"lead": 0}, "--no-history"),
+        ({"quantiles": "0.5,90"}, "--quantiles must be between 0 and 1"),
+        ({"static": "x"}, "needs --id"),
+        ({"history": False, "inputs": []}, "needs other columns"),
         ({"horizon": 10**9}, "limit is 2,000"),
         ({"lead": 10**11}, "longer than the data"),
         ({"test_from": "2030-01-01"}, "test period is empty.*2024-01-01 to 2024-01-25 23:00"),
@@ -95,3 +99,28 @@ def test_a_column_that_empties_the_test_period_is_named(weather, task_of):
     frame.loc[500:, "x"] = np.nan
     with pytest.raises(InputError, match=r"test period.*in 'x'.*--inputs"):
         task_of(frame)
+
+
+def test_a_short_period_rolls_its_origin_and_scores_only_its_own_rows(weather, task_of):
+    task = task_of(weather(), horizon=100)
+    fold = task.fold(0)
+    assert list(fold.validation.origins) == list(range(419, 509))
+    assert list(fold.validation.observed.sum(axis=(1, 2))) == list(range(90, 0, -1))
+    assert any("origin rolls" in note for note in task.notes)
+
+
+def test_twenty_rows_are_enough_for_three_periods(task_of):
+    parts = task_of(pd.DataFrame({"y": np.arange(20.0) ** 2}), lookback=4, horizon=3).splits[0].parts
+    assert [len(each) for each in (parts.training, parts.validation, parts.test)] == [8, 4, 4]
+
+
+def test_a_target_that_is_constant_in_every_series_is_refused(weather, task_of):
+    frame = pd.concat([weather(100).assign(site=site, y=site) for site in range(3)])
+    with pytest.raises(InputError, match=r"does not change within any series.*compare sequences"):
+        task_of(frame, id="site")
+
+
+def test_a_season_that_outlasts_the_data_gives_no_baseline(task_of, cases):
+    task = task_of(cases / "season_longer_than_data.csv", target="accel", lookback="2s", horizon="200ms")
+    assert "seasonal" not in task.baselines
+    assert any("no seasonal baseline" in note for note in task.notes)

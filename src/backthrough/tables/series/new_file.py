@@ -24,16 +24,24 @@ from backthrough.tables.times.timeline import Timeline
 from backthrough.wording import listed, quoted
 
 
-def prepare_like(data: Data, recipe: Recipe, options: ReadOptions | None = None) -> SeriesData:
+def prepare_like(
+    data: Data, recipe: Recipe, options: ReadOptions | None = None, *, needs_target: bool = False
+) -> SeriesData:
     """Prepare a new file as the recipe's was, matching columns by name. It may be short.
 
-    Rows after the last target value are kept if the recipe has known inputs, which they then supply.
+    Rows after the last target value are kept if the recipe has known inputs, which they then supply. A
+    simulation keeps every row, and does without the target unless the caller `needs_target`.
     """
     options = options or ReadOptions()
     options = replace(options, missing=(*recipe.missing, *options.missing))
     worded = [source.name for source in recipe.sources if source.levels is not None]
     text = [*worded, *filter(None, [recipe.id])]
-    table = load_with_codes(data, options, text=text, expected=recipe.targets)
+    targets = recipe.targets if recipe.history or needs_target else ()
+    expected = targets or [source.name for source in recipe.sources if source.role != "target"][:1]
+    table = load_with_codes(data, options, text=text, expected=expected)
+    for name in recipe.targets:
+        if name not in targets and not match_column(table.frame.columns, name):
+            table.frame[name] = float("nan")
     _adopt_names(table, recipe)
     for source in recipe.sources:
         if source.levels is None:
@@ -55,7 +63,7 @@ def prepare_like(data: Data, recipe: Recipe, options: ReadOptions | None = None)
 
     known_codes = {source.name: source.codes for source in recipe.sources}
     mask_codes(table, known_codes, known_codes)
-    line, has_target = trim(table, line, recipe.targets, ids, keep_future=bool(recipe.known))
+    line, has_target = trim(table, line, targets, ids, keep_future=bool(recipe.known))
     own = infer_grid(line)
     _check_same_step(table, line, own, recipe)
     if recipe.resampled:

@@ -87,7 +87,12 @@ def prepare_table(table: Table, options: SeriesOptions, *, train_until: float | 
         missing=options.missing,
         fill_limit=grid.fill_limit,
         sources=tuple(judge_columns(table, wanted, named, placement, training)),
+        history=options.history,
     )
+    if not (recipe.history or recipe.inputs or recipe.known):
+        raise InputError(
+            f"--no-history needs other columns that change over time, and {table.name} has none."
+        )
     return build_series(table, recipe, placement, ids)
 
 
@@ -97,6 +102,7 @@ def _wanted_columns(
     """List the columns that might be used, in their final order, and those that the user named."""
     names = table.frame.columns
     known = find_columns(names, options.known, "--known")
+    static = find_columns(names, options.static, "--static")
     summed = find_columns(names, options.sum, "--sum")
     asked = None if options.inputs is None else find_columns(names, options.inputs, "--inputs")
     for name in targets:
@@ -104,18 +110,24 @@ def _wanted_columns(
         if other:
             raise InputError(f"Column {quoted(name)} cannot be both --target and {other}.")
         require_numbers(table, name, "The target")
+    for name in static:
+        if key is None:
+            raise InputError("--static names attributes that tell several series apart, so it needs --id.")
+        if other := "--target" if name in targets else "--known" if name in known else None:
+            raise InputError(f"Column {quoted(name)} cannot be both --static and {other}.")
     for name in summed:
         require_numbers(table, name, "A column for --sum")
     if summed and not options.every:
         raise InputError("--sum names the columns that --every totals. Add --every, such as --every 1h.")
-    taken = {*targets, *known, key, *(parts if asked is None else ())}
+    taken = {*targets, *static, *known, key, *(parts if asked is None else ())}
     inputs = [name for name in (names if asked is None else asked) if name not in taken]
     wanted = [
         *(Source(name, "target", summed=name in summed) for name in targets),
         *(Source(name, "input", summed=name in summed) for name in inputs),
+        *(Source(name, "static") for name in static),
         *(Source(name, "known", summed=name in summed) for name in known),
     ]
-    return wanted, {*targets, *known, *(asked or ())}
+    return wanted, {*targets, *static, *known, *(asked or ())}
 
 
 def _training_slots(placement: Placement, has_target: np.ndarray, until: float | str) -> np.ndarray:

@@ -1,6 +1,7 @@
 """A recipe records how a table became series, so that another can be prepared alike."""
 
 from dataclasses import asdict, dataclass
+from functools import cached_property
 from typing import Any, Literal
 
 from backthrough.tables.times.grid import Grid
@@ -11,11 +12,12 @@ class Source:
     """A source is one column of the file, and says how it becomes columns of `Series.values`."""
 
     name: str
-    role: Literal["target", "input", "known"]
+    role: Literal["target", "input", "static", "known"]
     levels: tuple[str, ...] | None = None  # for text: one 0/1 column each
     summed: bool = False  # totalled, not averaged, by --every
     held: bool = False  # carried over long gaps too, beside a 0/1 column that says when
     codes: tuple[float, ...] = ()  # the numbers that meant 'missing'
+    baseline: str | None = None  # Text of two values has one column, and this value is its 0.
 
     @property
     def columns(self) -> tuple[str, ...]:
@@ -37,24 +39,34 @@ class Recipe:
     id: str | None
     missing: tuple[str, ...]
     fill_limit: int  # steps
-    sources: tuple[Source, ...]  # targets, then inputs, then known inputs
+    sources: tuple[Source, ...]  # targets, then inputs, attributes and known inputs
+    history: bool = True  # The models read the targets' past. A simulation does not.
 
-    @property
+    @cached_property
     def targets(self) -> tuple[str, ...]:
         return self._columns("target")
 
-    @property
+    @cached_property
     def inputs(self) -> tuple[str, ...]:
         return self._columns("input")
 
-    @property
+    @cached_property
+    def static(self) -> tuple[str, ...]:
+        return self._columns("static")
+
+    @cached_property
     def known(self) -> tuple[str, ...]:
         return self._columns("known")
 
-    @property
+    @cached_property
     def columns(self) -> tuple[str, ...]:
-        """Name the columns of `Series.values`: targets, past inputs, then known inputs."""
-        return self.targets + self.inputs + self.known
+        """Name the columns of `Series.values`: targets, past inputs, attributes, then known inputs."""
+        return self.targets + self.inputs + self.static + self.known
+
+    @cached_property
+    def read(self) -> tuple[str, ...]:
+        """Name the columns that the models read, which are the last of `columns`."""
+        return self.columns[0 if self.history else len(self.targets) :]
 
     def to_dict(self) -> dict[str, Any]:
         """Return plain values, ready for JSON."""

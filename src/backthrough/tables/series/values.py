@@ -8,17 +8,18 @@ import pandas as pd
 from backthrough.tables.columns import Floats
 from backthrough.tables.limits import check_shape
 from backthrough.tables.notes import by_column
-from backthrough.tables.series.inputs import level_of
+from backthrough.tables.series.inputs import check_static, level_of
 from backthrough.tables.series.placement import Placement
 from backthrough.tables.series.recipe import Recipe, Source
 from backthrough.tables.series.regular import SeriesData
 from backthrough.tables.table import Table
-from backthrough.wording import counted
+from backthrough.wording import counted, quoted
 
 
 def build_series(table: Table, recipe: Recipe, placement: Placement, ids: list[str] | None) -> SeriesData:
     """Put the recipe's columns on the grid, and fill their short gaps."""
     check_shape(placement.size, len(recipe.columns), f"The time grid of {table.name}")
+    check_static(table, [source.name for source in recipe.sources if source.role == "static"], placement, ids)
     values = np.empty((placement.size, len(recipe.columns)))
     filled = np.zeros(values.shape, bool)
     steps = np.arange(placement.size)
@@ -28,8 +29,12 @@ def build_series(table: Table, recipe: Recipe, placement: Placement, ids: list[s
     for source in recipe.sources:
         for column in _encode(table, source):
             placed = placement.put(column, summed=source.summed, known=source.role == "known")
+            if source.role == "static":  # An attribute may be given in just one row of its series.
+                placed = np.repeat(np.fmax.reduceat(placed, placement.bounds[:-1]), np.diff(placement.bounds))
             age = placement.ages(placed)
-            if position == 0 and recipe.known:  # rows that only hold the future are not gaps
+            if (
+                position == 0 and recipe.known and recipe.history
+            ):  # rows that only hold the future are not gaps
                 past = steps <= np.repeat(
                     np.maximum.reduceat(steps - age, placement.bounds[:-1]), np.diff(placement.bounds)
                 )
@@ -41,7 +46,8 @@ def build_series(table: Table, recipe: Recipe, placement: Placement, ids: list[s
                 values[:, position] = held
                 position += 1
             for kind, marks in (("short", short), ("held", held), ("left", np.isnan(placed))):
-                if count := int(np.count_nonzero(marks if source.role == "known" else marks & past)):
+                count = int(np.count_nonzero(marks if source.role == "known" else marks & past))
+                if count and (recipe.history or source.role != "target"):
                     counts[kind][source.name] = count
     _note_filling(table, recipe, counts)
     return SeriesData(table.name, placement.series(ids, values, filled), recipe, table.notes, table.choices)
@@ -54,9 +60,12 @@ def _encode(table: Table, source: Source) -> Iterator[Floats]:
         return
     codes, cells = pd.factorize(column.fillna(""))
     levels = np.array([level_of(str(cell)) for cell in cells], object)
-    other = ~np.isin(levels, [*source.levels, ""])[codes]
-    if len(source.levels) > 1 and (count := int(other.sum())):
-        text = f"Encoded {counted(count, 'rare or new value')} as none of the usual ones"
+    other = ~np.isin(levels, [*source.levels, source.baseline or "", ""])[codes]
+    if (len(source.levels) > 1 or source.baseline is not None) and (count := int(other.sum())):
+        like = (
+            "none of the usual ones" if source.baseline is None else f"if it were {quoted(source.baseline)}"
+        )
+        text = f"Encoded {counted(count, 'value')} that training never or seldom saw as {like}"
         table.notes.append(f"{text}, such as {table.cell(int(other.argmax()), source.name)}.")
     for level in source.levels:
         yield (levels == level)[codes].astype(np.float64)

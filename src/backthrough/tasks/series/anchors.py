@@ -11,7 +11,7 @@ MARGIN = 1.1  # a cell does this much better than the straight line that stands 
 
 
 def choose_anchors(
-    panel: Panel, layout: Layout, origins: Rows, scale: Floats, present: Floats, early: Flags
+    panel: Panel, layout: Layout, origins: Rows, truth: Floats, scale: Floats, present: Floats, early: Flags
 ) -> Rows:
     """(L, K): the naive forecast with the least error, in units of `scale`, on these training windows.
 
@@ -19,7 +19,7 @@ def choose_anchors(
     kept wherever a straight line in what the last row tells (`present`) makes up the difference.
     The line is fitted on the `early` windows and judged on the rest, as a daily profile may change.
     """
-    naive, truth = Naive(panel, layout), panel.truth[origins[:, None] + layout.leads]
+    naive = Naive(panel, layout)
     errors = [(naive.forecast(each, origins, layout.lookback) - truth) / scale[:, None] for each in Anchor]
     scores = np.nan_to_num([mean_of_present(np.abs(error)) for error in errors], nan=np.inf)
     if layout.season is None or layout.season > layout.lookback:
@@ -31,7 +31,7 @@ def choose_anchors(
         line = np.linalg.lstsq(present[early], np.nan_to_num(flat[early]))[0]
         return mean_of_present(np.abs(flat[~early] - present[~early] @ line)).reshape(anchors.shape)
 
-    if (seasonal := anchors == Anchor.SEASONAL).any():
+    if (seasonal := anchors == Anchor.SEASONAL).any() and early.any():
         last_will_do = left_over(errors[Anchor.LAST]) < MARGIN * left_over(errors[Anchor.SEASONAL])
         anchors[seasonal & last_will_do & (scores[Anchor.SEASONAL] > 0)] = Anchor.LAST
     return anchors

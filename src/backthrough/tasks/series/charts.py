@@ -11,7 +11,6 @@ from backthrough.tasks.series.layout import Layout, time_unit
 from backthrough.tasks.series.metrics import BY_LEAD, METRICS, Main
 from backthrough.tasks.series.model import Forecaster
 from backthrough.tasks.series.panel import Panel
-from backthrough.tasks.series.splits import Parts
 from backthrough.tasks.shared.arrays import Floats
 
 MOST_PANELS = 6
@@ -20,7 +19,7 @@ MOST_PANELS = 6
 def sections(
     panel: Panel,
     layout: Layout,
-    parts: Sequence[Parts],
+    levels: Sequence[float],
     share: float,
     main: Main,
     results: Results[Forecaster],
@@ -32,8 +31,12 @@ def sections(
     if len(panel.recipe.targets) > 1:
         errors.append(_target_table(panel, results))
     if len(panel.ids) > 1:
-        errors.append(_series_table(panel, parts, results))
-    forecasts = [_against_truth(panel, layout, share, main, results), _interval_table(panel, share, results)]
+        errors.append(_series_table(panel, results))
+    forecasts = [
+        _against_truth(panel, share, main, results),
+        _interval_table(panel, share, results),
+        _calibration(levels, results),
+    ]
     found = [Section(title="Forecasts", figures=forecasts)]
     return [*found, Section(title="Where the errors are", figures=errors)] if errors else found
 
@@ -42,17 +45,16 @@ def _stored(results: Results[Forecaster], name: str, key: str) -> list[Floats]:
     return [fit.outcome.arrays[key] for fit in results.of(name) if fit.outcome is not None]
 
 
-def _against_truth(
-    panel: Panel, layout: Layout, share: float, main: Main, results: Results[Forecaster]
-) -> Lines:
-    """The best model with its interval, and the best of the other kind, cell or baseline."""
+def _against_truth(panel: Panel, share: float, main: Main, results: Results[Forecaster]) -> Lines:
+    """The best model with its interval, and the best of another kind."""
     last = max(fit.fold for fit in results.fits)
     outcomes = [(fit, fit.outcome) for fit in results.fits if fit.fold == last and fit.outcome is not None]
     outcomes.sort(key=lambda pair: (pair[0].name != results.best, pair[1].validation[main]))
     leader = outcomes[0]
     shown = [leader, *[pair for pair in outcomes if pair[0].kind != leader[0].kind][:1]]
 
-    rows = leader[1].arrays["excerpt_origins"] + layout.leads[-1]
+    lead = int(leader[1].arrays["excerpt_lead"])
+    rows = leader[1].arrays["excerpt_origins"] + lead
     frames = []
     for series in np.unique(panel.series_of[rows])[:MOST_PANELS]:
         mine = panel.series_of[rows] == series
@@ -70,7 +72,9 @@ def _against_truth(
     several = data["series"].nunique() > 1
     return Lines(
         name="forecast",
-        title=f"Forecast against truth, {panel.recipe.grid.span(layout.leads[-1])} ahead",
+        title=f"Forecast against truth, {panel.recipe.grid.span(lead)} ahead"
+        if lead
+        else "Simulation against truth",
         note=(
             "The stretch of the test period around its highest value. Each point of a model's line is a "
             f"separate forecast, and the band is the {share:.0%} prediction interval of {leader[0].name}."
@@ -139,10 +143,33 @@ def _interval_table(panel: Panel, share: float, results: Results[Forecaster]) ->
         name="intervals",
         title=f"{share:.0%} prediction intervals",
         note=(
-            "Each was set on validation data alone. Among models that hold about "
+            "Each was set on validation data, and then followed the errors that had come due. Among models that "
+            "hold about "
             f"{share:.0%} of the test values, the narrowest interval is the most useful."
         ),
         data=data if len(panel.recipe.targets) > 1 else data.drop(columns="Target"),
+    )
+
+
+def _calibration(levels: Sequence[float], results: Results[Forecaster]) -> Lines:
+    promised = 100 * np.array(levels)
+    frames = [pd.DataFrame({"model": "ideal", "level": promised, "below": promised})]
+    for name in dict.fromkeys(filter(None, [results.best, results.best_cell])):
+        count, below = np.sum(_stored(results, name, "below"), axis=0)
+        frames.append(pd.DataFrame({"model": name, "level": promised, "below": 100 * below / count}))
+    return Lines(
+        name="calibration",
+        title="Calibration of the quantiles",
+        note=(
+            "A quantile is right if that share of the test values falls below it. A line that is flatter than "
+            "the ideal means that the quantiles lie too close together, and one above it that they are too high."
+        ),
+        data=pd.concat(frames, ignore_index=True),
+        x="level",
+        y="below",
+        by="model",
+        x_title="Quantile (%)",
+        y_title="Test values below it (%)",
     )
 
 
@@ -159,15 +186,10 @@ def _target_table(panel: Panel, results: Results[Forecaster]) -> Table:
     )
 
 
-def _series_table(panel: Panel, parts: Sequence[Parts], results: Results[Forecaster]) -> Table:
+def _series_table(panel: Panel, results: Results[Forecaster]) -> Table:
     columns = {}
     for name in results.names:
-        sums = np.zeros((2, len(panel.ids)))
-        for fit in results.of(name):
-            if fit.outcome is not None:
-                sums[:, np.unique(panel.series_of[parts[fit.fold].training])] += fit.outcome.arrays[
-                    "by_series"
-                ]
+        sums = np.sum(_stored(results, name, "by_series"), axis=0)
         columns[name] = sums[1] / np.where(sums[0] > 0, sums[0], np.nan)
     data = pd.DataFrame(columns, index=pd.Index(panel.ids, name="Series")).dropna(how="all")
     wins = data.idxmin(axis=1).value_counts()

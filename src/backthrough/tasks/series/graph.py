@@ -3,22 +3,35 @@
 from typing import Any
 
 import numpy as np
-import onnx
 import torch
-from onnx import helper, numpy_helper
 from torch import Tensor, nn
 
 from backthrough.cells import CELLS
-from backthrough.tasks.series.scan_operator import scanned
+from backthrough.errors import InputError
+from backthrough.extras import how_to_install
+from backthrough.tasks.shared.boosted_trees import LEAF, BoostedTrees
+
+try:
+    import onnx
+    import onnxruntime
+    from onnx import helper, numpy_helper
+
+    from backthrough.tasks.series.scan_operator import scanned
+except ImportError as error:
+    raise InputError(f"Exporting needs ONNX. Run: {how_to_install('export')}") from error
 
 OPSET, IR_VERSION = 18, 8
 NATIVE = ("rnn", "lstm", "gru", "peephole", "gru-cho")  # ONNX has an operator for each of these cells.
+TREES_DOMAIN, TREES_OPSET = "ai.onnx.ml", 3
+FLOAT, DOUBLE, INT64 = onnx.TensorProto.FLOAT, onnx.TensorProto.DOUBLE, onnx.TensorProto.INT64
+Model = onnx.ModelProto
 
 
 class Graph:
     """`graph.Add(a, b)` appends an operator and returns its output's name. Other values become constants."""
 
-    def __init__(self) -> None:
+    def __init__(self, opset: int = OPSET) -> None:
+        self.opset = opset
         self.nodes: list[onnx.NodeProto] = []
         self.constants: list[onnx.TensorProto] = []
         self.inputs: list[onnx.ValueInfoProto] = []
@@ -47,7 +60,9 @@ class Graph:
 
     def model(self, metadata: dict[str, str]) -> onnx.ModelProto:
         graph = helper.make_graph(self.nodes, "forecast", self.inputs, self.outputs, self.constants)
-        opsets = [helper.make_opsetid("", OPSET)]
+        opsets = [helper.make_opsetid("", self.opset)]
+        if any(node.domain == TREES_DOMAIN for node in self.nodes):
+            opsets.append(helper.make_opsetid(TREES_DOMAIN, TREES_OPSET))
         model = helper.make_model(
             graph, opset_imports=opsets, ir_version=IR_VERSION, producer_name="backthrough"
         )
@@ -61,10 +76,51 @@ class Graph:
         return name
 
 
+def session_for(model: Model) -> Any:
+    """Check a model against the standard, and open it in ONNX Runtime."""
+    onnx.checker.check_model(model, full_check=True)
+    return onnxruntime.InferenceSession(model.SerializeToString(), providers=["CPUExecutionProvider"])
+
+
+def describe(value: onnx.ValueInfoProto) -> str:
+    tensor = value.type.tensor_type
+    shape = ", ".join(dim.dim_param or str(dim.dim_value) for dim in tensor.shape.dim)
+    return f"{value.name}: {helper.tensor_dtype_to_np_dtype(tensor.elem_type)} ({shape}), {value.doc_string}."
+
+
+def tree_ensemble(graph: Graph, x: str, trees: BoostedTrees) -> str:
+    """Give the prediction (cases, outputs) of `trees` for the float32 features `x`."""
+    tree = np.repeat(np.arange(len(trees.roots)), [end - first for first, end in trees.spans()])
+    node, leaf = np.arange(len(tree)) - trees.roots[tree], trees.feature == LEAF
+    # A float32 is at most a threshold exactly if it is at most the float32 next below.
+    near = trees.threshold.astype(np.float32)
+    threshold = np.where(near > trees.threshold, np.nextafter(near, np.float32(-np.inf)), near)
+    lists = {
+        "nodes_treeids": tree,
+        "nodes_nodeids": node,
+        "nodes_modes": np.where(leaf, "LEAF", "BRANCH_LEQ"),
+        "nodes_featureids": np.maximum(trees.feature, 0),
+        "nodes_values": threshold,
+        "nodes_truenodeids": trees.children[:, 0],
+        "nodes_falsenodeids": trees.children[:, 1],
+        "target_treeids": tree[leaf],
+        "target_nodeids": node[leaf],
+        "target_ids": trees.outputs[tree[leaf]],
+        "target_weights": trees.value[leaf],
+        "base_values": trees.base,
+    }
+    attributes = {name: values.tolist() for name, values in lists.items()}
+    return str(graph.TreeEnsembleRegressor(x, domain=TREES_DOMAIN, n_targets=len(trees.base), **attributes))
+
+
 def recurrent(graph: Graph, x: str, cell: Any) -> str:
     """The outputs (T, B, H) of `cell` along the time-major `x`."""
     name = next((name for name in NATIVE if type(cell) is CELLS[name]), None)
     if name is None:
+        if graph.opset < OPSET:
+            raise InputError(
+                f"A run of version 0.1 cannot export the cell {type(cell).__name__}. Compare again."
+            )
         return scanned(graph, x, cell, OPSET)
     from_x, from_h, bias_x = cell.from_x.weight, cell.from_h.weight, cell.from_x.bias
     if name == "gru-cho":

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from backthrough.errors import InputError
-from backthrough.settings.series import SeriesSettings
+from backthrough.settings.series import SeriesSettings, is_zero
 from backthrough.tables import Grid
 
 MOST_LEADS = 2_000
@@ -19,7 +19,8 @@ class Layout:
     @classmethod
     def of(cls, settings: SeriesSettings, grid: Grid) -> "Layout":
         if settings.horizon is None:
-            leads = tuple(sorted({grid.steps(lead, "--lead") for lead in settings.lead}))
+            steps = {0 if is_zero(lead) else grid.steps(lead, "--lead") for lead in settings.lead}
+            leads = tuple(sorted(steps))
         elif (horizon := grid.steps(settings.horizon, "--horizon")) <= MOST_LEADS:
             leads = tuple(range(1, horizon + 1))
         else:
@@ -29,6 +30,11 @@ class Layout:
             )
         season = grid.season if settings.season is None else grid.steps(settings.season, "--season")
         return cls(grid.steps(settings.lookback, "--lookback"), leads, None if season == 1 else season)
+
+    @property
+    def season_in_sight(self) -> int | None:
+        """Give the season if a window holds a whole one."""
+        return self.season if self.season and self.season <= self.lookback else None
 
     def check_room(self, series: int, columns: int) -> None:
         """Refuse a forecast whose rows, up to the last lead in every series, would crowd memory."""

@@ -1,12 +1,16 @@
 """Scores of forecasts, in the data's units. A value that the file lacks counts for nothing."""
 
+from collections.abc import Sequence
+from functools import cached_property
 from typing import Literal
 
 import numpy as np
 import pandas as pd
 
 from backthrough.stats import Metric, Score, score_totals
-from backthrough.tasks.series.panel import Rows
+from backthrough.tasks.series.panel import Rows, mean_of_present
+from backthrough.tasks.series.quantiles import Forecasts
+from backthrough.tasks.series.view import TargetScale
 from backthrough.tasks.series.windows import Windows
 from backthrough.tasks.shared.arrays import Floats
 
@@ -17,27 +21,50 @@ METRICS = {
     "mase": Metric("mase", "MASE"),
     "nse": Metric("nse", "NSE", higher_is_better=True),
     "peak_mae": Metric("peak_mae", "MAE on top 5%"),
+    "smape": Metric("smape", "sMAPE", "%"),
+    "bias": Metric("bias", "bias", "%"),
+    "kge": Metric("kge", "KGE", higher_is_better=True),
 }
+PINBALL = Metric("pinball", "pinball loss")
 BY_LEAD = ("mae", "mse", "mase", "coverage", "width")
 PEAK_QUANTILE = 0.95
 EXCERPT_STEPS, EXCERPT_SERIES = 240, 3
 
 
 class Scorer:
-    """The truth for some windows. Forecasts are (B, L, K)."""
+    """A scorer holds the truth for some windows. Forecasts are (B, L, K).
 
-    def __init__(self, windows: Windows, origins: Rows, main: Main) -> None:
-        self.origins, self.main = origins, main
+    `scale` (S, K) is MASE's denominator for each of the panel's series. MASE leaves out those with NaN.
+    """
+
+    def __init__(self, windows: Windows, origins: Rows, main: Main, scale: Floats) -> None:
+        self.windows, self.origins, self.main = windows, origins, main
         self.truth = windows.truth(origins)
         self.observed = ~np.isnan(self.truth)
-        self.series = windows.scale_of[origins]
-        self.scale = windows.scaling.seasonal[self.series][:, None]
+        self.series = windows.panel.series_of[origins]
+        self.scale = scale[self.series][:, None]
+        self.scaled = self.observed & ~np.isnan(self.scale)
+        self.counted = self.scaled if main == "mase" else self.observed
+
+    @cached_property
+    def target_scale(self) -> TargetScale:
+        return self.windows.scale(self.origins)
+
+    def with_truth(self, forecast: Floats) -> Forecasts:
+        """Pair forecasts with the values that count, for calibration."""
+        return Forecasts(
+            self.origins, forecast, np.where(self.counted, self.truth, np.nan), self.target_scale
+        )
+
+    def misses(self, forecast: Floats) -> Floats:
+        """Give signed errors in the main metric's units, with 0 for a value that does not count."""
+        error = forecast - self.truth
+        return np.where(self.counted, error / self.scale if self.main == "mase" else error, 0.0)
 
     def totals(self, forecast: Floats) -> Floats:
-        """(B, 2): each window's sum of the main metric's terms, and their number."""
-        error = np.abs(self._error(forecast))
-        terms = error**2 if self.main == "rmse" else error / self.scale if self.main == "mase" else error
-        return np.stack([terms.sum(axis=(1, 2)), self.observed.sum(axis=(1, 2))], axis=1)
+        """Give (B, 2): each window's sum of the main metric's terms, and their number."""
+        terms = np.abs(self.misses(forecast)) ** (2 if self.main == "rmse" else 1)
+        return np.stack([terms.sum(axis=(1, 2)), self.counted.sum(axis=(1, 2))], axis=1)
 
     def value(self, forecast: Floats) -> float:
         """The main metric."""
@@ -47,59 +74,95 @@ class Scorer:
         return score_totals(self.totals(forecast), self._from_totals, blocks)
 
     def summary(self, forecast: Floats, target: int | None = None) -> dict[str, float]:
-        """Every metric, for one target or for all.
+        """Compute every one of `METRICS`, for one target or for all.
 
-        Series and targets differ in level, so each has its own highest values and its own
-        Nash-Sutcliffe efficiency, of which the median is given.
+        Series and targets differ in level, so each has its own highest values and its own efficiencies, of
+        which the median is given.
         """
         pick = (..., slice(None) if target is None else slice(target, target + 1))
         observed = self.observed[pick]
         groups = self.series[:, None, None] * observed.shape[2] + np.arange(observed.shape[2])
-        group = np.broadcast_to(groups, observed.shape)[observed]
-        error = pd.Series(np.abs(self._error(forecast))[pick][observed])
-        truth = pd.Series(self.truth[pick][observed])
-        by_group = truth.groupby(group)
-        variance = by_group.var(ddof=0)
-        efficiency = 1 - (error**2).groupby(group).mean() / variance.where(variance > 0)
+        _, group = np.unique(np.broadcast_to(groups, observed.shape)[observed], return_inverse=True)
+        truth, values = self.truth[pick][observed], forecast[pick][observed]
+        if not len(truth):
+            return dict.fromkeys(METRICS, np.nan)
+        error, size = np.abs(values - truth), np.abs(values) + np.abs(truth)
+        scaled = (error / np.broadcast_to(self.scale[pick], observed.shape)[observed])[
+            self.scaled[pick][observed]
+        ]
+        peaks = truth >= pd.Series(truth).groupby(group).quantile(PEAK_QUANTILE).to_numpy()[group]
+        nse, kge = _efficiencies(truth, values, group)
         return {
-            "mae": float(error.mean(skipna=False)),
-            "rmse": float(np.sqrt((error**2).mean(skipna=False))),
-            "mase": float(
-                (error / np.broadcast_to(self.scale[pick], observed.shape)[observed]).mean(skipna=False)
-            ),
-            "nse": float(efficiency.dropna().median()),
-            "peak_mae": float(error[truth >= by_group.transform("quantile", PEAK_QUANTILE)].mean()),
+            "mae": float(error.mean()),
+            "rmse": float(np.sqrt((error**2).mean())),
+            "mase": float(scaled.mean()) if len(scaled) else np.nan,
+            "nse": nse,
+            "peak_mae": float(error[peaks].mean()),
+            "smape": float(200 * np.mean(error / np.where(size > 0, size, 1))),
+            "bias": float(100 * (values - truth).sum() / np.abs(truth).sum()) if truth.any() else np.nan,
+            "kge": kge,
         }
 
+    def pinball(self, quantiles: Floats, levels: Sequence[float]) -> float:
+        """Average the pinball loss over the values and the levels of `quantiles` (B, L, K, levels)."""
+        over = (self.truth[..., None] - quantiles)[self.observed]
+        return float(np.maximum(over * levels, over * (np.array(levels) - 1)).mean())
+
+    def below(self, quantiles: Floats) -> Floats:
+        """Count (2, levels) the values, and those under each quantile. A tie, as of two zeros, counts half."""
+        side = np.sign((quantiles - self.truth[..., None])[self.observed])
+        return np.stack([np.full(side.shape[1], len(side)), (side + 1).sum(axis=0) / 2])
+
     def by_lead(self, forecast: Floats, low: Floats, high: Floats) -> Floats:
-        """(6, L, K): the number of values, then the sums of `BY_LEAD` over them."""
-        error = np.abs(self._error(forecast))
-        slack = 1e-9 * self.scale  # an exact forecast must not miss by rounding
+        """Give (6, L, K): the number of values, and then that number times each of `BY_LEAD`."""
+        error, count = np.abs(np.where(self.observed, forecast - self.truth, 0.0)), self.observed.sum(axis=0)
+        slack = 1e-9 * self.target_scale.unit.numpy()  # An exact forecast must not miss by rounding.
         inside = (low - slack <= self.truth) & (self.truth <= high + slack)
-        terms = self.observed, error, error**2, error / self.scale, inside, (high - low) * self.observed
-        return np.stack([term.sum(axis=0, dtype=np.float64) for term in terms])
+        mase = mean_of_present(np.where(self.scaled, error / self.scale, np.nan))
+        sums = (term.sum(axis=0) for term in (error, error**2, inside, (high - low) * self.observed))
+        mae, mse, coverage, width = sums
+        return np.stack([count, mae, mse, np.where(count > 0, mase * count, 0), coverage, width])
 
-    def by_series(self, forecast: Floats, count: int) -> Floats:
-        """(2, S): the number of values, and the sum of their scaled errors."""
-        terms = self.observed, np.abs(self._error(forecast)) / self.scale
-        return np.array(
-            [np.bincount(self.series, term.sum(axis=(1, 2)), count) for term in terms], dtype=float
-        )
+    def by_series(self, forecast: Floats) -> Floats:
+        """Give (2, S): the number of values, and the sum of their scaled errors."""
+        terms = self.scaled, np.where(self.scaled, np.abs(forecast - self.truth) / self.scale, 0.0)
+        count = len(self.windows.panel.ids)
+        return np.array([np.bincount(self.series, term.sum(axis=(1, 2)), count) for term in terms], float)
 
-    def excerpt(self) -> Rows:
-        """The windows to draw: in a few series, the stretch around the highest value at the last lead."""
-        present, chosen = np.unique(self.series), []
+    def excerpt(self) -> tuple[Rows, int]:
+        """Choose windows and a lead's place to draw: in a few series, the stretch round the highest value."""
+        counts = self.observed.any(axis=2).sum(axis=0)
+        lead = int(np.flatnonzero(counts >= 0.5 * counts.max())[-1])  # In a short period, few reach far.
+        reach = self.observed[:, lead].any(axis=1)
+        present, chosen = np.unique(self.series[reach]), []
         for series in present[np.unique(np.linspace(0, len(present) - 1, EXCERPT_SERIES).astype(int))]:
-            mine = np.flatnonzero(self.series == series)
+            mine = np.flatnonzero(reach & (self.series == series))
             origins = self.origins[mine]
-            peak = origins[np.nan_to_num(self.truth[mine, -1, 0], nan=-np.inf).argmax()]
+            peak = origins[np.nan_to_num(self.truth[mine, lead, 0], nan=-np.inf).argmax()]
             start = max(min(peak - EXCERPT_STEPS // 2, origins[-1] + 1 - EXCERPT_STEPS), origins[0])
             chosen.append(mine[(origins >= start) & (origins < start + EXCERPT_STEPS)])
-        return np.concatenate(chosen)
-
-    def _error(self, forecast: Floats) -> Floats:
-        return np.where(self.observed, forecast - self.truth, 0.0)
+        return np.concatenate(chosen), lead
 
     def _from_totals(self, totals: Floats) -> float:
-        mean = float(totals[0] / totals[1])
+        mean = float(totals[0] / totals[1]) if totals[1] else np.nan
         return float(np.sqrt(max(mean, 0.0))) if self.main == "rmse" else mean
+
+
+def _efficiencies(truth: Floats, forecast: Floats, group: Rows) -> tuple[float, float]:
+    """Give the medians over groups of the Nash-Sutcliffe and the Kling-Gupta efficiency.
+
+    KGE = 1 − √((r − 1)² + (σ ratio − 1)² + (mean ratio − 1)²). A flat forecast has r = 0.
+    """
+    count = np.bincount(group)
+
+    def mean(values: Floats) -> Floats:
+        return np.bincount(group, values) / count
+
+    x, y = truth - mean(truth)[group], forecast - mean(forecast)[group]
+    spread, own_spread = np.sqrt(mean(x**2)), np.sqrt(mean(y**2))
+    spread[spread <= 1e-13 * np.abs(mean(truth))] = np.nan
+    r = mean(x * y) / (spread * np.where(own_spread > 0, own_spread, np.inf))
+    ratio = mean(forecast) / np.where(mean(truth) != 0, mean(truth), np.nan)
+    nse = 1 - mean((forecast - truth) ** 2) / spread**2
+    kge = 1 - np.sqrt((r - 1) ** 2 + (own_spread / spread - 1) ** 2 + (ratio - 1) ** 2)
+    return float(pd.Series(nse).dropna().median()), float(pd.Series(kge).dropna().median())

@@ -22,7 +22,7 @@ def seasonal_lags(layout: Layout) -> Rows:
 
 class Naive:
     def __init__(self, panel: Panel, layout: Layout) -> None:
-        self.layout = layout
+        self.panel, self.layout = panel, layout
         self.values = panel.values[:, : len(panel.recipe.targets)]
         self.sums = np.pad(np.nancumsum(self.values, axis=0), ((1, 0), (0, 0)))
 
@@ -37,6 +37,11 @@ class Naive:
             earlier = self.values[origins[:, None] - np.where(lags < seen[:, None], lags, 0)]
             return np.where(np.isnan(earlier), value, earlier)
         return np.repeat(value, len(self.layout.leads), axis=1)
+
+    def baseline(self, name: str, origins: Rows) -> Floats:
+        """Forecast by `persistence` or `seasonal`, which may look back as far as its series goes."""
+        seen = origins + 1 - self.panel.starts[self.panel.series_of[origins]]
+        return self.forecast(Anchor.SEASONAL if name == "seasonal" else Anchor.LAST, origins, seen)
 
     def mixed(self, anchors: Rows, origins: Rows, seen: Rows | int) -> Floats:
         """The forecast that `anchors` (L, K) names for each lead and target."""

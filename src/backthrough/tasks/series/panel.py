@@ -1,6 +1,7 @@
 """All the series of a file end to end, so that one row number names a window in any of them."""
 
 from collections.abc import Sequence
+from functools import cached_property
 
 import numpy as np
 import pandas as pd
@@ -50,17 +51,34 @@ class Panel:
         """(N,): whether the file itself gives every target."""
         return np.asarray(~np.isnan(self.truth).any(axis=1))
 
+    @property
+    def read(self) -> Floats:
+        """Give the columns that the models read. A simulation reads no target."""
+        return self.values[:, len(self.recipe.columns) - len(self.recipe.read) :]
+
+    @cached_property
+    def moments(self) -> Floats:
+        """Give each row's time (N,) as a number that means the same in another file."""
+        times = self.times.values
+        return np.asarray(
+            times.astype("M8[us]").view(np.int64) if self.recipe.grid.dated else times, np.float64
+        )
+
+    def rows_after(self, moments: Floats) -> Rows:
+        """Find each series' first row that is later than its entry of `moments`, or else its end."""
+        return self.starts + np.add.reduceat(self.moments <= moments[self.series_of], self.starts)
+
     def history(self) -> Rows:
         """(N,): how many rows of its series, up to and with each row, follow the last gap."""
         rows = np.arange(len(self))
-        after_gap = np.where(np.isnan(self.values).any(axis=1), rows + 1, 0)
+        after_gap = np.where(np.isnan(self.read).any(axis=1), rows + 1, 0)
         return rows + 1 - np.maximum.accumulate(np.maximum(after_gap, self.starts[self.series_of]))
 
-    def ahead(self, flags: Flags, origins: Rows, leads: Sequence[int]) -> Rows:
-        """For each origin, at how many of its leads `flags` holds."""
-        count = np.zeros(len(origins), dtype=np.intp)
+    def ahead(self, flags: Flags, origins: Rows, leads: Sequence[int], ends: Rows | None = None) -> Rows:
+        """Count, for each origin, the leads at which `flags` holds. Rows from `ends` on do not count."""
+        count, limit = np.zeros(len(origins), dtype=np.intp), len(self) if ends is None else ends
         for lead in leads:
-            count += flags[origins + lead]
+            count += flags.take(origins + lead, mode="clip") & (origins + lead < limit)
         return count
 
     def when(self, row: int) -> str:

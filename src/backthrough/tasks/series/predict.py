@@ -1,147 +1,71 @@
-"""Forecasts from a saved model: after a file's last row, or from every row of it."""
-
-from typing import Any
+"""A saved model forecasts after a file's last row, or from every row of it."""
 
 import numpy as np
 import pandas as pd
 
-from backthrough.errors import InputError
 from backthrough.settings import PredictOptions
-from backthrough.tables import prepare_like
-from backthrough.tasks import SavedModel
-from backthrough.tasks.series.baselines import forecast_baseline
-from backthrough.tasks.series.framing import Framing
-from backthrough.tasks.series.intervals import interval
-from backthrough.tasks.series.layout import Layout
-from backthrough.tasks.series.model import Forecaster
-from backthrough.tasks.series.panel import Panel, Rows
+from backthrough.tasks.series import quantiles
+from backthrough.tasks.series.forecasts import Model, forecast
+from backthrough.tasks.series.framing import UNSEEN, Framing
+from backthrough.tasks.series.new_file import choose_origins, forecast_table, possible_origins, read_panel
+from backthrough.tasks.series.panel import Flags, Rows
 from backthrough.tasks.series.windows import Windows
-from backthrough.tasks.shared.arrays import Floats
-from backthrough.wording import counted, listed, quoted
-
-MOST_FORECASTS = 50_000_000
+from backthrough.wording import listed, quoted
 
 
-def predict(
-    framing: Framing, data: Any, model: SavedModel[Forecaster], options: PredictOptions
-) -> pd.DataFrame:
-    """A row for each origin and lead."""
-    recipe, layout = framing.recipe, framing.layout
-    found = prepare_like(data, recipe, options)
-    notes = list(map(str, found.notes))
+def predict(framing: Framing, data: object, model: Model, options: PredictOptions) -> pd.DataFrame:
+    """Make a row for each origin and lead. A simulation of the present has one for every row."""
+    settings, layout = framing.settings, framing.layout
+    panel, notes = read_panel(data, framing.recipe, layout, options)
+    wanted = choose_origins(panel, layout, model.name, options.replay or layout.leads == (0,), notes)
+    windows = Windows(panel, framing)
+    new_from = panel.rows_after(framing.scaling.seen_until[windows.places])
 
-    trained = set(framing.ids)
-    layout.check_room(sum(one.id in trained for one in found.series), len(recipe.columns))
-    series = [one.extended(layout.leads[-1]) for one in found.series if one.id in trained]
-    if strangers := [quoted(one.id) for one in found.series if one.id not in trained]:
-        problem = f"The run was not trained on series {listed(strangers)}, and has no scale for them."
-        if not series:
-            raise InputError(f"{problem} It knows {listed(map(quoted, framing.ids))}.")
-        notes.append(f"{problem} They get no forecast.")
-    panel = Panel(series, recipe)
-    origins = (_every_origin if options.replay else _last_origins)(panel, layout, notes)
+    origins = np.union1d(wanted, _lately(windows, wanted, new_from))
+    truth = windows.truth(origins)
+    truth[origins + layout.leads[0] < new_from[panel.series_of[origins]]] = np.nan  # The model knew these.
+    made = quantiles.Forecasts(origins, forecast(model, windows, origins), truth, windows.scale(origins))
+    levels = (*quantiles.interval_ends(settings), *settings.quantiles)
+    bounds, kept = quantiles.following(made, panel, framing, model.fitted, levels), np.isin(origins, wanted)
+    words = ["low", "high", *(f"q{level:g}" for level in settings.quantiles)]
+    columns = {"": made.values[kept]} | {word: bounds[kept, ..., i] for i, word in enumerate(words)}
 
-    windows = framing.windows(panel)
-    forecast = forecast_with(model, windows, origins)
-    if model.name == "seasonal" and (panel.history()[origins] < (layout.season or 0)).any():
-        notes.append("Where the file has no value a season earlier, the last value stands in for it.")
-    low, high = interval(windows, origins, forecast, model.fitted)
-
-    starts, leads = np.repeat(origins, len(layout.leads)), np.tile(layout.leads, len(origins))
-    columns: dict[str, Any] = {}
-
-    def add(name: str, values: Any) -> None:
-        while name in columns or name in (*recipe.targets, recipe.id):  # the user's names come first
-            name += "_"
-        columns[name] = values
-
-    if recipe.id is not None:
-        columns[recipe.id] = pd.Index(panel.ids)[panel.series_of[starts]]
+    rows = wanted[:, None] + layout.leads
+    seen = rows < new_from[panel.series_of[wanted], None]
+    notes += [*_unseen_series(windows, wanted), *quantiles.too_few_errors(model.fitted, settings)]
     if options.replay:
-        add("origin", panel.times[starts])
-    add("time", panel.times[starts + leads])
-    add("lead", leads)
-    for k, target in enumerate(recipe.targets):
-        columns[target] = forecast[..., k].ravel()
-        add(f"{target} low", low[..., k].ravel())
-        add(f"{target} high", high[..., k].ravel())
-        if options.replay:
-            add(f"{target} observed", panel.truth[starts + leads, k])
-    frame = pd.DataFrame(columns)
-    frame.attrs["notes"] = notes
-    return frame
+        notes.append(_seen_rows(windows, rows, seen))
+    replay = options.replay
+    return forecast_table(panel, layout, wanted, columns, notes, replay=replay, seen=seen if replay else None)
 
 
-def forecast_with(model: SavedModel[Forecaster], windows: Windows, origins: Rows) -> Floats:
-    """Forecast (B, L, K) values in the data's units with a model of any kind."""
-    if model.network is not None:
-        return windows.forecast(model.network, origins)
-    return forecast_baseline(model.name, model.fitted, windows, origins)
+def _lately(windows: Windows, wanted: Rows, new_from: Rows) -> Rows:
+    """List the origins whose errors are new to the model, and came due shortly before the wanted ones."""
+    panel, layout = windows.panel, windows.layout
+    if not (span := quantiles.memory(panel, layout)):
+        return wanted
+    first = np.full(len(panel.ids), len(panel) + span + layout.leads[-1])
+    np.minimum.at(first, panel.series_of[wanted], wanted)
+    origins = possible_origins(panel, layout)
+    own = panel.series_of[origins]
+    recent = (origins + layout.leads[-1] > first[own] - span) & (origins < first[own])
+    return origins.compress(recent & (origins + layout.leads[0] >= new_from[own]))
 
 
-def _every_origin(panel: Panel, layout: Layout, notes: list[str]) -> Rows:
-    candidates = np.flatnonzero(panel.observed)
-    origins = candidates[panel.history()[candidates] >= layout.lookback]
-    if panel.recipe.known:
-        given = np.asarray(~np.isnan(panel.known).any(axis=1))
-        origins = origins[panel.ahead(given, origins, layout.leads) == len(layout.leads)]
-    if not len(origins):
-        return _last_origins(panel, layout, notes)  # it says what is wrong
-    if (count := len(origins) * len(layout.leads) * len(panel.recipe.targets)) > MOST_FORECASTS:
-        raise InputError(
-            f"Replaying this file would give {count:,} forecasts, and the limit is {MOST_FORECASTS:,}. "
-            "Replay a part of it at a time."
-        )
-    if skipped := len(candidates) - len(origins):
-        lacks = " or the known inputs after them" if panel.recipe.known else ""
-        notes.append(f"No forecast starts from {counted(skipped, 'row')} without a whole lookback{lacks}.")
-    return origins
+def _unseen_series(windows: Windows, origins: Rows) -> list[str]:
+    panel = windows.panel
+    names = [quoted(panel.ids[s]) for s in np.unique(panel.series_of[origins]) if windows.places[s] == UNSEEN]
+    how = "by their own last rows" if panel.recipe.history else "like all the training series together"
+    return [f"The model never saw series {listed(names)}, so they are scaled {how}."] if names else []
 
 
-def _last_origins(panel: Panel, layout: Layout, notes: list[str]) -> Rows:
-    """Each series' last row with a target. A series that cannot be forecast is named, with the cause."""
-    observed = panel.observed
-    origins, problems, early = [], [], []
-    for name, start, end in zip(panel.ids, panel.starts, panel.ends, strict=True):
-        rows = start + np.flatnonzero(observed[start:end])
-        subject = "The file" if name is None else f"Series {quoted(name)}"
-        problem = (
-            _why_no_forecast(panel, layout, start, rows[-1]) if len(rows) else "has no value of the target."
-        )
-        if problem is not None:
-            problems.append(f"{subject} {problem}")
-            continue
-        origins.append(rows[-1])
-        if rows[-1] < end - layout.leads[-1] - 1 and not panel.recipe.known:
-            early.append(
-                f"{subject} has no target after {panel.when(rows[-1])}, so the forecast starts there."
-            )
-    if not origins:
-        raise InputError(problems[0])
-    if problems:
-        notes.append(
-            f"{counted(len(problems), 'series', 'series')} got no forecast. {' '.join(problems[:3])}"
-        )
-    notes += early[:3]
-    return np.array(origins)
-
-
-def _why_no_forecast(panel: Panel, layout: Layout, start: int, origin: int) -> str | None:
-    recipe, first = panel.recipe, origin + 1 - layout.lookback
-    needs = f"the model reads the last {recipe.grid.span(layout.lookback)}"
-    if first < start:
-        return f"has {counted(origin + 1 - start, 'row')}, but {needs}: {counted(layout.lookback, 'row')}."
-    if len(gaps := np.argwhere(np.isnan(panel.values[first : origin + 1]))):
-        row, column = gaps[gaps[:, 0].argmax()]
-        return (
-            f"has no {quoted(recipe.columns[column])} at {panel.when(first + row)}, "
-            f"in a gap that cannot be filled, and {needs}."
-        )
-    future = origin + np.array(layout.leads)
-    if len(gaps := np.argwhere(np.isnan(panel.known[future]))):
-        row, column = gaps[0]
-        return (
-            f"has no {quoted(recipe.known[column])} at {panel.when(future[row])}. That column is known in "
-            f"advance: add rows up to {panel.when(future[-1])} that give it and leave the target empty."
-        )
-    return None
+def _seen_rows(windows: Windows, rows: Rows, seen: Flags) -> str:
+    panel = windows.panel
+    if not seen.any():
+        return "The model has seen none of the rows that are forecast, so these errors are fair."
+    last = panel.when(rows[seen][panel.moments[rows[seen]].argmax()])
+    proviso = "If this is the file that it was made from, the" if panel.recipe.grid.unit == "rows" else "The"
+    return (
+        f"{proviso} model has seen the rows up to {last} in training or validation. The column `seen` marks "
+        f"those {int(seen.sum()):,} of the {seen.size:,} forecasts, whose errors are smaller than new ones will be."
+    )

@@ -1,78 +1,87 @@
-"""A series run keeps its framing, and builds, predicts and exports by it."""
+"""A series run keeps its framing, and builds, predicts, exports and refits by it."""
 
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass
-from typing import Self
-from zoneinfo import ZoneInfo
+from dataclasses import asdict, dataclass, fields
+from functools import cached_property
+from typing import Any, Self
 
-import msgspec
 import pandas as pd
 import torch
 
 from backthrough.settings import PredictOptions
+from backthrough.settings.reading import ReadOptions
 from backthrough.settings.series import SeriesSettings
-from backthrough.tables import Recipe
-from backthrough.tasks import Arrays, CellClass, Preparation, SavedModel, Shapes, check_shapes
-from backthrough.tasks.series.calendar import PERIODS
-from backthrough.tasks.series.framing import Framing
-from backthrough.tasks.series.layout import Layout
+from backthrough.tables import prepare_like
+from backthrough.tasks import Arrays, CellClass, Preparation, Shapes, check_shapes
+from backthrough.tasks.series import boosted, quantiles, ridge, smoothing
+from backthrough.tasks.series.forecasts import Model
+from backthrough.tasks.series.format1.preparation import Format1Preparation
+from backthrough.tasks.series.framing import Framing, Scaling, restore_outline
 from backthrough.tasks.series.model import Forecaster
+from backthrough.tasks.series.panel import Panel
 from backthrough.tasks.series.predict import predict
-from backthrough.tasks.series.scaling import Scaling
+from backthrough.tasks.series.refit import SeriesRefit
+from backthrough.tasks.series.scaling import rescaled
+from backthrough.tasks.series.view import head_widths
 from backthrough.tasks.shared.layers import recurrent_layer
+from backthrough.wording import listed, quoted
 
 
 @dataclass(frozen=True)
 class SeriesPreparation(Framing, Preparation[SeriesSettings, Forecaster]):
+    @classmethod
+    def of(cls, framing: Framing) -> Self:
+        return cls(**{field.name: getattr(framing, field.name) for field in fields(Framing)})
+
     def build(self, cell: CellClass, hidden: int) -> Forecaster:
-        settings = self.settings
-        layer = recurrent_layer(cell, len(self.features.names), hidden, settings, batch_first=True)
+        layer = recurrent_layer(cell, len(self.input_names), hidden, self.settings, batch_first=True)
         gain = torch.tensor(self.scaling.gain, dtype=torch.float32)
-        return Forecaster(layer, hidden, gain, len(self.recipe.known), settings.dropout)
+        return Forecaster(layer, gain, *self._head_widths, self.settings.dropout)
+
+    @cached_property
+    def _head_widths(self) -> tuple[int, int]:
+        return head_widths(self)
 
     def save(self) -> tuple[Mapping[str, object], Arrays]:
-        values = {
-            "recipe": self.recipe.to_dict(),
-            "layout": asdict(self.layout),
-            "periods": self.periods,
-            "ids": self.ids,
-        }
-        return values, self.scaling.arrays()
+        values = {"recipe": self.recipe.to_dict(), "layout": asdict(self.layout)}
+        return values | {"periods": self.periods, "ids": self.ids}, self.scaling.arrays()
 
     @classmethod
-    def restore(cls, settings: SeriesSettings, values: Mapping[str, object], arrays: Arrays) -> Self:
-        recipe, layout = msgspec.convert(values["recipe"], Recipe), msgspec.convert(values["layout"], Layout)
-        periods = msgspec.convert(values["periods"], tuple[str, ...])
-        ids = msgspec.convert(values["ids"], tuple[str | None, ...])
-        grid, steps = recipe.grid, (layout.lookback, layout.season or 1, *layout.leads)
-        if min(grid.step, *steps) < 1 or not 0 <= grid.decimals <= 18:
-            raise ValueError("a count of steps or of decimals is out of range")
-        if sorted(layout.leads) != list(layout.leads) or len(set(periods) & set(PERIODS)) < len(periods):
-            raise ValueError("the leads are out of order, or a period is unknown")
-        if recipe.timezone is not None:
-            ZoneInfo(recipe.timezone)  # pandas would open any file that is named after "dateutil/".
-        series, leads, targets = len(ids), len(layout.leads), len(recipe.targets)
-        shapes: Shapes = dict.fromkeys(
-            ("centre", "spread", "low", "high", "step"), (series, len(recipe.columns))
-        )
-        shapes |= dict.fromkeys(("seasonal", "unit"), (series, targets))
-        shapes |= dict.fromkeys(("anchors", "gain"), (leads, targets))
-        check_shapes(arrays, shapes | {"floor": (targets,)})
+    def restore(
+        cls, settings: SeriesSettings, values: Mapping[str, object], arrays: Arrays
+    ) -> Preparation[SeriesSettings, Any]:
+        if "unit" in arrays:  # Only format 1 has a unit for each series.
+            return Format1Preparation.restore(settings, values, arrays)
+        recipe, layout, periods, ids = restore_outline(values)
+        check_shapes(arrays, Scaling.shapes(len(ids), recipe, layout))
         return cls(settings, recipe, layout, periods, ids, Scaling(**arrays))
 
     def fitted_shapes(self) -> Shapes:
-        leads, targets = self.scaling.anchors.shape
-        return {
-            "interval_width": (2, targets),
-            "interval_bounds": (2, leads, targets),
-            "weights": (None, leads * targets),
-            "intercept": (leads * targets,),
-        }
+        leads, targets = self.scaling.gain.shape
+        baselines = ridge.shapes(leads * targets) | boosted.shapes(targets) | smoothing.shapes(targets)
+        return quantiles.shapes(self) | baselines | {"shares": (None,)}
 
-    def predict(self, data: object, model: SavedModel[Forecaster], options: PredictOptions) -> pd.DataFrame:
+    def predict(self, data: object, model: Model, options: PredictOptions) -> pd.DataFrame:
         return predict(self, data, model, options)
 
-    def export(self, model: SavedModel[Forecaster]) -> tuple[bytes, list[str]]:
+    def export(self, model: Model) -> tuple[bytes, list[str]]:
         from backthrough.tasks.series.export import export  # ONNX is optional.
 
         return export(self, model)
+
+    def refit_to(self, data: Any, options: ReadOptions) -> SeriesRefit:
+        found = prepare_like(data, self.recipe, options, needs_target=True)
+        panel, notes = Panel(found.series, self.recipe), list(map(str, found.notes))
+        until = self.scaling.trained_until[self.places(panel)]
+        if self.recipe.grid.unit != "rows" and (panel.moments[panel.starts] > until).all():
+            notes.append(
+                "The file holds none of the rows that the run was first trained on. A run keeps no data, so its "
+                "baselines learn from this file alone: give the whole series if you have it."
+            )
+        if missing := set(self.ids) - set(panel.ids):
+            names = listed(map(quoted, sorted(map(str, missing))))
+            notes.append(f"The file lacks series {names}, which will be forecast as new ones are.")
+        return self.refit(panel, notes)
+
+    def refit(self, panel: Panel, notes: list[str]) -> SeriesRefit:
+        return SeriesRefit(panel, self, rescaled(self, panel), notes)

@@ -1,95 +1,146 @@
-"""Every scale and choice that is taken from the training period, for each series apart."""
+"""Every scale and choice of a framing is taken from the rows that its models train on."""
 
-from dataclasses import dataclass, fields
-from typing import Any
+from dataclasses import replace
 
 import numpy as np
-import pandas as pd
-from numpy.typing import NDArray
 
+from backthrough.errors import InputError
+from backthrough.settings.series import SeriesSettings
 from backthrough.tasks.series.anchors import choose_anchors
-from backthrough.tasks.series.calendar import waves
+from backthrough.tasks.series.calendar import usable_periods, waves
+from backthrough.tasks.series.framing import SCALES, Framing, Scaling, lag_of_change, pooled_columns
 from backthrough.tasks.series.layout import Layout
-from backthrough.tasks.series.naive import Naive
+from backthrough.tasks.series.naive import Anchor
 from backthrough.tasks.series.panel import Panel, Rows, mean_of_present
-from backthrough.tasks.series.splits import sample
+from backthrough.tasks.series.splits import Cuts, sample
+from backthrough.tasks.series.windows import Windows
 from backthrough.tasks.shared.arrays import Floats
 
-MOST_WINDOWS, MOST_VALUES = 100_000, 2_000_000  # on which the naive forecasts are compared
+MOST_WINDOWS, MOST_VALUES = 20_000, 500_000  # The naive forecasts are compared on so many.
 EARLY_SHARE = 0.7
-FLOOR_SHARE = 0.02
 
 
-@dataclass(frozen=True)
-class Scaling:
-    """Row `s` of an array belongs to the run's series `s`."""
+def fit_framing(
+    panel: Panel, layout: Layout, cuts: Cuts, training: Rows, settings: SeriesSettings
+) -> Framing:
+    """Frame the series that have one of the `training` origins, by their rows before validation."""
+    series, shape = np.unique(panel.series_of[training]), (len(layout.leads), len(panel.recipe.targets))
+    periods = usable_periods(panel, training) if settings.calendar else ()
+    origins = sample(training, min(MOST_VALUES // (shape[0] * shape[1]) + 1, MOST_WINDOWS))
 
-    centre: Floats  # (S, C) mean
-    spread: Floats  # (S, C) standard deviation
-    low: Floats  # (S, C) least value
-    high: Floats  # (S, C) greatest value
-    step: Floats  # (S, C) root mean square of the change from row to row
-    seasonal: Floats  # (S, K) mean absolute change over a season, or a step: MASE's denominator
-    anchors: Rows  # (L, K) the naive forecast that a cell corrects
-    unit: Floats  # (S, K) that forecast's mean absolute error
-    gain: Floats  # (L, K) its error at each lead, in units
-    floor: Floats  # (K,) 0 for a target that rests on zero, as power or rain do; else −∞
+    def windows(anchors: Rows) -> Windows:
+        scaling = _scaling(panel, layout, series, cuts.validation, cuts.test, anchors, np.ones(shape))
+        framing = Framing(
+            settings, panel.recipe, layout, periods, tuple(panel.ids[s] for s in series), scaling
+        )
+        return Windows(panel, framing, cuts.boundaries(panel))
 
-    def arrays(self) -> dict[str, NDArray[Any]]:
-        return {field.name: np.ascontiguousarray(getattr(self, field.name)) for field in fields(self)}
+    found = windows(np.full(shape, Anchor.MEAN))
+    if panel.recipe.history:
+        found = windows(_anchors(found, origins, cuts.validation))
+    errors = np.concatenate([found.corrections(found.view(piece), piece) for piece in found.pieces(origins)])
+    gain = np.nan_to_num(mean_of_present(np.abs(errors)), nan=1.0)
+    return replace(found.framing, scaling=replace(found.framing.scaling, gain=gain))
 
 
-def fit_scaling(panel: Panel, layout: Layout, ends: Rows, origins: Rows, periods: tuple[str, ...]) -> Scaling:
-    """From the rows before `ends`, for each series that has one of the training `origins`."""
-    series = np.unique(panel.series_of[origins])
+def rescaled(framing: Framing, panel: Panel) -> Framing:
+    """Keep a framing's choices, and take its scales from all the rows of every series that fills a window."""
+    rows = np.add.reduceat(panel.observed, panel.starts)
+    series, old = np.flatnonzero(rows > framing.layout.lookback), framing.scaling
+    if not len(series):
+        raise InputError(
+            f"No series of the file has more than the {framing.layout.lookback:,} rows of one window."
+        )
+    scaling = _scaling(panel, framing.layout, series, panel.ends, panel.ends, old.anchors, old.gain)
+    return replace(framing, ids=tuple(panel.ids[s] for s in series), scaling=scaling)
+
+
+def _scaling(
+    panel: Panel, layout: Layout, series: Rows, ends: Rows, seen: Rows, anchors: Rows, gain: Floats
+) -> Scaling:
+    recipe, targets, lag = panel.recipe, len(panel.recipe.targets), lag_of_change(layout, anchors)
     spans = [slice(panel.starts[s], ends[s]) for s in series]
-    centre, spread, low, high, step = np.stack([_describe(panel.values[span]) for span in spans], axis=1)
-    truths = [panel.truth[span] for span in spans]
-    targets = panel.truth.shape[1]
-    spread = _positive(spread, np.ones_like(spread), centre)
-    step = _positive(step, spread, centre)
-    seasonal = step[:, :targets]
-    for lag in (1, layout.season or 1):
-        change = np.stack([mean_of_present(np.abs(truth[lag:] - truth[:-lag])) for truth in truths])
-        seasonal = _positive(change, seasonal, centre[:, :targets])
+    own = dict(
+        zip(SCALES, np.stack([_describe(panel.values[span], lag) for span in spans], axis=1), strict=True)
+    )
+    pooled = pooled_columns(recipe)
+    shared = pooled.copy()
+    # With no attribute to tell its series apart, a simulation needs each one's own scale for the target.
+    shared[:targets] &= bool(recipe.static)
+    tables = {}
+    for name, together in _together(own).items():
+        table = np.where(shared | np.isnan(own[name]), together, own[name])
+        other = np.where(pooled, together, {"low": -np.inf, "high": np.inf}.get(name, together))
+        if name in (
+            "spread",
+            "step",
+            "change",
+        ):  # A column that never moved gets the least scale that any has.
+            table = np.where(table > 1e-13 * np.abs(own["centre"]), table, np.inf)
+            least = np.nan_to_num(table.min(axis=0), posinf=1.0)
+            table, other = (
+                np.where(np.isinf(table), least, table),
+                np.where(pooled & (together > 0), other, least),
+            )
+        tables[name] = np.vstack([table, other])
 
-    origins = sample(origins, min(MOST_VALUES // (len(layout.leads) * targets) + 1, MOST_WINDOWS))
-    own = np.searchsorted(series, panel.series_of[origins])
-    present = [np.ones((len(origins), 1)), ((panel.values[origins] - centre[own]) / spread[own])[:, :targets]]
-    if panel.clock is not None:
-        present += [waves(panel.clock[origins] * harmonic, periods) for harmonic in (1, 2, 3)]
-    starts = panel.starts[series][own]
-    early = origins - starts < EARLY_SHARE * (ends[series][own] - starts)
-    anchors = choose_anchors(panel, layout, origins, seasonal[own], np.hstack(present), early)
-    truth = panel.truth[origins[:, None] + layout.leads]
-    error = np.abs(Naive(panel, layout).mixed(anchors, origins, layout.lookback) - truth)
-    by_series = pd.DataFrame(mean_of_present(error, axis=1)).groupby(own).mean().reindex(range(len(series)))
-    unit = _positive(by_series.to_numpy(), seasonal, centre[:, :targets])
-    gain = np.nan_to_num(mean_of_present(error / unit[own, None]), nan=1.0)
-
-    values = np.concatenate(truths)
-    rests = ~(values < 0).any(axis=0) & ((values == 0).mean(axis=0) >= FLOOR_SHARE)
+    last_value = np.maximum.accumulate(np.where(np.isnan(panel.truth).all(axis=1), 0, np.arange(len(panel))))
+    trained, validated = (
+        np.append(panel.moments[last_value[rows[series] - 1]], -np.inf) for rows in (ends, seen)
+    )
+    never_negative = ~(own["low"][:, :targets] < 0).any(axis=0)
     return Scaling(
-        centre, spread, low, high, step, seasonal, anchors, unit, gain, np.where(rests, 0.0, -np.inf)
+        **tables,
+        trained_until=trained,
+        seen_until=validated,
+        anchors=anchors,
+        gain=gain,
+        never_negative=never_negative,
     )
 
 
-def _describe(values: Floats) -> Floats:
-    """(5, C). A column at a time, so that a large file is never copied whole."""
-    return np.array(
-        [
-            (
-                np.nanmean(c),
-                np.nanstd(c),
-                np.nanmin(c),
-                np.nanmax(c),
-                np.sqrt(mean_of_present(np.diff(c) ** 2)),
-            )
-            for c in map(np.ascontiguousarray, values.T)
-        ]
-    ).T
+def _describe(values: Floats, lag: int) -> Floats:
+    """Give the `SCALES` (6, C) of one series. It goes by columns, so a large file is never copied whole."""
+    result = np.empty((len(SCALES), values.shape[1]))
+    size = max(MOST_VALUES // len(values), 1)
+    for start in range(0, values.shape[1], size):
+        part = np.ascontiguousarray(values[:, start : start + size].T)
+        centre = mean_of_present(part, 1)
+        result[:, start : start + size] = (
+            centre,
+            np.sqrt(mean_of_present((part - centre[:, None]) ** 2, 1)),
+            np.fmin.reduce(part, axis=1),
+            np.fmax.reduce(part, axis=1),
+            np.sqrt(mean_of_present(np.diff(part) ** 2, 1)),
+            mean_of_present(np.abs(part[:, lag:] - part[:, :-lag]), 1),
+        )
+    return result
 
 
-def _positive(scale: Floats, otherwise: Floats, level: Floats) -> Floats:
-    """`scale`, unless it is undefined or mere rounding error at this level."""
-    return np.where(scale > 1e-13 * np.abs(level), scale, otherwise)
+def _together(own: dict[str, Floats]) -> dict[str, Floats]:
+    """Describe all series as one, each with the same weight."""
+    centre = mean_of_present(own["centre"])
+    together = {
+        "centre": centre,
+        "spread": np.sqrt(mean_of_present(own["spread"] ** 2 + (own["centre"] - centre) ** 2)),
+        "low": np.fmin.reduce(own["low"]),
+        "high": np.fmax.reduce(own["high"]),
+        "step": np.sqrt(mean_of_present(own["step"] ** 2)),
+        "change": mean_of_present(own["change"]),
+    }
+    return {name: np.nan_to_num(values) for name, values in together.items()}
+
+
+def _anchors(windows: Windows, origins: Rows, ends: Rows) -> Rows:
+    panel, framing = windows.panel, windows.framing
+    series, scaling = panel.series_of[origins], framing.scaling
+    own = windows.places[series], slice(len(panel.recipe.targets))
+    level = (windows.naive.values[origins] - scaling.centre[own]) / scaling.spread[own]
+    present = [np.ones((len(origins), 1)), level]
+    if panel.clock is not None:
+        present += [waves(panel.clock[origins] * harmonic, framing.periods) for harmonic in (1, 2, 3)]
+    early = origins - panel.starts[series] < EARLY_SHARE * (ends - panel.starts)[series]
+    truth = windows.truth(origins)
+    return choose_anchors(
+        panel, framing.layout, origins, truth, scaling.change[own], np.hstack(present), early
+    )

@@ -2,6 +2,8 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import pairwise
+from typing import NamedTuple
 
 import numpy as np
 
@@ -9,12 +11,15 @@ from backthrough.errors import InputError
 from backthrough.settings.series import SeriesSettings
 from backthrough.tables import Series
 from backthrough.tasks.series.layout import Layout
+from backthrough.tasks.series.oddities import mean_changes, odd_series
 from backthrough.tasks.series.panel import Flags, Panel, Rows
+from backthrough.tasks.shared.arrays import Floats
 from backthrough.wording import counted, listed, quoted
 
 TRAINING, VALIDATION = 0.70, 0.15
 FEWEST_WINDOWS = 4
-MOST_SCORED_VALUES = 2_500_000
+ROLLING_BELOW = {"training": 30, "validation": 30, "test": FEWEST_WINDOWS}  # These count whole windows.
+MOST_SCORED_VALUES = 500_000
 
 
 @dataclass(frozen=True)
@@ -34,6 +39,10 @@ class Cuts:
         shift, stop = length * index // folds, length * (index + 1) // folds
         return Cuts(self.validation + shift, self.test + shift, self.test + stop, self.shared)
 
+    def boundaries(self, panel: Panel) -> Rows:
+        """List, in order, every row at which a period or a series ends."""
+        return np.unique([self.validation, self.test, self.end, panel.ends])
+
 
 @dataclass(frozen=True)
 class Parts:
@@ -44,6 +53,32 @@ class Parts:
     test: Rows
     in_gaps: int  # windows left out because a gap lies in their inputs
     unobserved: int  # left out because their last target, or every one to forecast, is missing
+    rolling: tuple[str, ...]  # These periods are short, so their last windows count with the leads that fit.
+
+
+@dataclass(frozen=True)
+class Split:
+    """A split is one fold's periods and windows, and says which series each score can use."""
+
+    cuts: Cuts
+    parts: Parts
+    scale: Floats  # (S, K) MASE's denominator, or NaN where it is undefined.
+    odd: Flags  # (S,) These took off in the validation period, and are in no period.
+    odd_in_test: Flags  # (S,) These took off in the test period.
+
+    @classmethod
+    def of(cls, panel: Panel, layout: Layout, cuts: Cuts) -> "Split":
+        training, validation, test = (
+            mean_changes(panel, layout, starts, ends)
+            for starts, ends in pairwise((panel.starts, cuts.validation, cuts.test, cuts.end))
+        )
+        scale = np.where(training > 0, training, np.nan)
+        odd = odd_series(scale, validation)
+        return cls(cuts, divide(panel, layout, cuts, odd), scale, odd, odd_series(scale, test) & ~odd)
+
+    @property
+    def test_scale(self) -> Floats:
+        return np.where(self.odd_in_test[:, None], np.nan, self.scale)
 
 
 def cut(panel: Panel, series: Sequence[Series], settings: SeriesSettings) -> Cuts:
@@ -93,50 +128,73 @@ def _complete(panel: Panel, validation: Rows | None, test: Rows | None, *, share
     elif validation is not None:
         test = at(VALIDATION / (1 - TRAINING), validation, panel.ends)
     else:
-        validation = at(TRAINING, panel.starts, panel.ends)
-        test = at(TRAINING + VALIDATION, panel.starts, panel.ends)
+        # In a very short file, training gives up rows so that the other two periods have enough.
+        room = (FEWEST_WINDOWS - 0.25) / max(int(observed.sum()), 4 * FEWEST_WINDOWS)
+        validation = at(min(TRAINING, 1 - 2 * room), panel.starts, panel.ends)
+        test = at(min(TRAINING + VALIDATION, 1 - room), panel.starts, panel.ends)
     return Cuts(validation, test, panel.ends, shared)
 
 
-def divide(panel: Panel, layout: Layout, cuts: Cuts) -> Parts:
-    """Give each window to the period that holds all of its targets. Its inputs may be earlier.
+def period_ends(boundaries: Rows, rows: Rows) -> Rows:
+    """Give the row at which each row's period ends."""
+    return boundaries[np.searchsorted(boundaries, rows, side="right")]
 
-    A series without a training window has no scale, and is left out of every period.
-    """
-    rows, series = np.arange(len(panel)), panel.series_of
-    _check_length(panel, layout)
-    fits = (rows - panel.starts[series] + 1 >= layout.lookback) & (
-        rows + layout.leads[-1] < panel.ends[series]
-    )
+
+class Candidates(NamedTuple):
+    origins: Rows  # A window from each has no gap in its inputs, and something to forecast in its period.
+    whole: Flags  # All its leads lie in that period.
+    in_gaps: int
+    unobserved: int
+
+    def among(self, chosen: Flags, period: str) -> tuple[Rows, bool]:
+        """Take the whole windows among those `chosen`. If they are few, take all, and say that they roll."""
+        whole = chosen & self.whole
+        rolls = bool(whole.sum() < min(ROLLING_BELOW[period], chosen.sum()))
+        return self.origins[chosen if rolls else whole], rolls
+
+
+def candidates(panel: Panel, layout: Layout, boundaries: Rows) -> Candidates:
+    """Find the windows that can be trained on or scored. Each belongs to the period of its first lead."""
+    rows, series, leads = np.arange(len(panel)), panel.series_of, layout.leads
+    fits = (rows - panel.starts[series] + 1 >= layout.lookback) & (rows + leads[0] < panel.ends[series])
     origins = np.flatnonzero(fits)
-    whole = panel.history()[origins] >= layout.lookback
+    ends = period_ends(boundaries, origins + leads[0])
+    gapless = panel.history()[origins] >= layout.lookback
     if panel.recipe.known:
-        given: Flags = np.asarray(~np.isnan(panel.known).any(axis=1))
-        whole &= panel.ahead(given, origins, layout.leads) == len(layout.leads)
-    any_target: Flags = np.asarray(~np.isnan(panel.truth).all(axis=1))
-    scorable = panel.observed[origins] & (panel.ahead(any_target, origins, layout.leads) > 0)
-    kept = origins[whole & scorable]
+        gapless &= panel.ahead(np.asarray(np.isnan(panel.known).any(axis=1)), origins, leads, ends) == 0
+    scorable = panel.ahead(np.asarray(~np.isnan(panel.truth).all(axis=1)), origins, leads, ends) > 0
+    if panel.recipe.history:
+        scorable &= panel.observed[origins]
+    kept, whole = gapless & scorable, origins + leads[-1] < ends
+    lost = int((whole & ~gapless).sum()), int((whole & gapless & ~scorable).sum())
+    return Candidates(origins[kept], whole[kept], *lost)
 
-    own = series[kept]
-    first, last = kept + layout.leads[0], kept + layout.leads[-1]
-    training = last < cuts.validation[own]
-    trained = np.isin(own, own[training])
-    parts = Parts(
-        kept[training],
-        kept[trained & (first >= cuts.validation[own]) & (last < cuts.test[own])],
-        kept[trained & (first >= cuts.test[own]) & (last < cuts.end[own])],
-        in_gaps=int((~whole).sum()),
-        unobserved=int((whole & ~scorable).sum()),
-    )
+
+def divide(panel: Panel, layout: Layout, cuts: Cuts, left_out: Flags) -> Parts:
+    """Give each window to the period that holds its targets. Its inputs may be earlier.
+
+    A series that is `left_out`, or has no training window, is in no period.
+    """
+    _check_length(panel, layout)
+    found = candidates(panel, layout, cuts.boundaries(panel))
+    own, first = panel.series_of[found.origins], found.origins + layout.leads[0]
     periods = {
-        "training": (parts.training, panel.starts, cuts.validation),
-        "validation": (parts.validation, cuts.validation, cuts.test),
-        "test": (parts.test, cuts.test, cuts.end),
+        "training": (panel.starts, cuts.validation),
+        "validation": (cuts.validation, cuts.test),
+        "test": (cuts.test, cuts.end),
     }
-    for name, (found, starts, ends) in periods.items():
-        if len(found) < FEWEST_WINDOWS:
-            raise InputError(_too_few(panel, layout, name, len(found), starts, ends))
-    return parts
+    included, origins, rolling = ~left_out[own], [], []
+    for name, (starts, ends) in periods.items():
+        chosen, rolls = found.among(included & (first >= starts[own]) & (first < ends[own]), name)
+        if len(chosen) < FEWEST_WINDOWS:
+            raise InputError(_too_few(panel, layout, name, len(chosen), starts, ends))
+        if name == "training":
+            included = np.isin(own, panel.series_of[chosen])
+        origins.append(chosen)
+        if rolls:
+            rolling.append(name)
+    training, validation, test = origins
+    return Parts(training, validation, test, found.in_gaps, found.unobserved, tuple(rolling))
 
 
 def _check_length(panel: Panel, layout: Layout) -> None:
@@ -153,7 +211,7 @@ def _check_length(panel: Panel, layout: Layout) -> None:
 def _too_few(panel: Panel, layout: Layout, name: str, found: int, starts: Rows, ends: Rows) -> str:
     """Why a period has too few windows: it is too short, or gaps break it up."""
     longest, leads = int((ends - starts).max()), layout.leads
-    needed = FEWEST_WINDOWS + leads[-1] + (layout.lookback - 1 if name == "training" else -leads[0])
+    needed = FEWEST_WINDOWS + (layout.lookback - 1 + leads[0] if name == "training" else 0)
     problem = f"The {name} period gives {counted(found, 'window')}, and at least {FEWEST_WINDOWS} are needed."
     if longest == 0:
         extent = f"{panel.when(int(panel.times.argmin()))} to {panel.when(int(panel.times.argmax()))}"
@@ -162,10 +220,10 @@ def _too_few(panel: Panel, layout: Layout, name: str, found: int, starts: Rows, 
     near = (rows > starts[panel.series_of] - layout.lookback) & (rows < ends[panel.series_of])
     gaps = np.isnan(panel.values[near]).sum(axis=0)
     if longest < needed or not gaps.any():
-        shorter = "--lookback or the lead" if name == "training" else "the horizon"
+        remedy = "Shorten --lookback or the lead, or move" if name == "training" else "Move"
         return (
-            f"{problem} It has {counted(longest, 'row')} and needs {needed:,}. Shorten {shorter}, "
-            "or move --validation-from, --test-from or --folds."
+            f"{problem} It has {counted(longest, 'row')} and needs {needed:,}. "
+            f"{remedy} --validation-from, --test-from or --folds."
         )
     worst = [f"{gaps[i]:,} in {quoted(panel.recipe.columns[i])}" for i in np.argsort(-gaps) if gaps[i]]
     return (
@@ -182,5 +240,5 @@ def sample(origins: Rows, most: int) -> Rows:
 
 
 def scored(origins: Rows, outputs: int) -> Rows:
-    """The windows of a period that are scored: all, unless their forecasts would crowd memory."""
+    """The windows of a period that are scored: all, unless their forecasts would be very many."""
     return sample(origins, max(MOST_SCORED_VALUES // outputs, FEWEST_WINDOWS))

@@ -1,88 +1,69 @@
-"""Windows as views of one table of features. Only a batch is ever copied."""
+"""Windows are cut from a panel a batch at a time, so that memory does not grow with the lookback."""
+
+from collections.abc import Iterator
 
 import numpy as np
 import torch
-from torch import Tensor
 
-from backthrough.tasks.series.features import Features, soften
-from backthrough.tasks.series.layout import Layout
-from backthrough.tasks.series.model import Forecaster
+from backthrough.tasks.series.framing import UNSEEN, Framing
 from backthrough.tasks.series.naive import Naive
-from backthrough.tasks.series.panel import Panel, Rows
-from backthrough.tasks.series.scaling import Scaling
+from backthrough.tasks.series.panel import Flags, Panel, Rows
+from backthrough.tasks.series.splits import period_ends
+from backthrough.tasks.series.view import Batch, TargetScale, View
 from backthrough.tasks.shared.arrays import Floats
-from backthrough.training.problem import device_of
 
-STEPS_AT_ONCE = 65_536  # windows × steps in one pass without gradients
-STRETCHES = 8
+VALUES_AT_ONCE = 400_000  # This many values of windows and their leads are viewed in one piece.
 
 
 class Windows:
-    """A panel as the models see it. `places` gives each of its series' row in `scaling`."""
+    """A window's leads stop at the next of `boundaries`, which are the rows where periods and series end."""
 
-    def __init__(
-        self, panel: Panel, layout: Layout, features: Features, scaling: Scaling, places: Rows
-    ) -> None:
-        self.panel, self.layout, self.features, self.scaling = panel, layout, features, scaling
-        self.scale_of: Rows = places[panel.series_of]
-        self.naive = Naive(panel, layout)
-        self.table = torch.from_numpy(features.table(panel, scaling, self.scale_of))
-        self.reach = torch.from_numpy(features.reach)
+    def __init__(self, panel: Panel, framing: Framing, boundaries: Rows | None = None) -> None:
+        self.panel, self.framing, self.layout = panel, framing, framing.layout
+        self.boundaries = panel.ends if boundaries is None else boundaries
+        self.places = framing.places(panel)
+        self.naive = Naive(panel, self.layout)
+        columns = len(panel.recipe.columns) + 4  # The calendar and the head's inputs count too.
+        self.at_once = max(
+            VALUES_AT_ONCE // (columns * (self.layout.lookback + 4 * len(self.layout.leads))), 8
+        )
 
-    def inputs(self, origins: Rows, steps: int, earlier: int = 0) -> Tensor:
-        """(B, steps, F) up to each origin, for a model that has already read `earlier` rows."""
-        rows, width = self.table.shape
-        views = self.table.as_strided((rows - steps + 1, steps, width), (width, width, 1))
-        batch = views.index_select(0, torch.from_numpy(origins - steps + 1))
-        # A change that would reach back before the window is unknown.
-        blind = min(max(int(self.reach.max()) - earlier, 0), steps)
-        batch[:, :blind].masked_fill_(torch.arange(earlier, earlier + blind)[:, None] < self.reach, 0)
-        return batch
+    def batch(self, origins: Rows, steps: int | None = None) -> Batch:
+        """Cut the last `steps` rows up to each origin: by default the lookback."""
+        panel, places = self.panel, self.places[self.panel.series_of[origins]]
+        rows = origins[:, None] + np.arange(1 - (steps or self.layout.lookback), 1)
+        clock = known = None
+        if self.framing.periods and panel.clock is not None:
+            clock = torch.from_numpy(panel.clock[rows])
+        if panel.recipe.known:  # A lead past its period is never scored, and gets the origin's values.
+            future, inside = self._future(origins)
+            known = torch.from_numpy(panel.known[np.where(inside, future, origins[:, None])])
+        history = panel.values.take(rows, axis=0)[..., -len(panel.recipe.read) :]
+        return Batch(torch.from_numpy(history), clock, known, torch.from_numpy(places))
 
-    def drift(self, origins: Rows) -> Tensor:
-        """(F,): how far each level's mean moves between stretches of these origins; 0 for other features."""
-        levels = self.table.numpy()[:, : self.panel.values.shape[1]]
-        by_series = np.split(origins, np.flatnonzero(np.diff(self.panel.series_of[origins])) + 1)
-        variances = [
-            np.var([levels[part].mean(axis=0) for part in np.array_split(own, min(STRETCHES, len(own)))], 0)
-            for own in by_series
-        ]
-        drift = np.sqrt(np.mean(variances, axis=0))
-        return torch.from_numpy(np.pad(drift, (0, self.table.shape[1] - len(drift))))
+    def view(self, origins: Rows, steps: int | None = None) -> View:
+        unseen = bool((self.places[self.panel.series_of[origins]] == UNSEEN).any())
+        return View(self.framing, self.batch(origins, steps), unseen=unseen)
 
-    def known(self, origins: Rows) -> Floats:
-        """(B, L, known columns): what is known about each lead's time, scaled."""
-        first = len(self.panel.recipe.columns) - len(self.panel.recipe.known)
-        own = self.scale_of[origins][:, None]
-        values = self.panel.known[origins[:, None] + self.layout.leads]
-        return np.asarray((values - self.scaling.centre[own, first:]) / self.scaling.spread[own, first:])
+    def pieces(self, origins: Rows) -> Iterator[Rows]:
+        """Divide origins into pieces that are small enough to view at once."""
+        return (origins[start : start + self.at_once] for start in range(0, len(origins), self.at_once))
 
-    def known_inputs(self, origins: Rows, device: torch.device) -> Tensor | None:
-        if not self.panel.recipe.known:
-            return None
-        return torch.from_numpy(np.nan_to_num(soften(self.known(origins)))).float().to(device)
+    def scale(self, origins: Rows) -> TargetScale:
+        scales = [self.view(piece).scale for piece in self.pieces(origins)]
+        return TargetScale(*map(torch.cat, zip(*scales, strict=True)))
 
     def truth(self, origins: Rows) -> Floats:
-        """(B, L, K), NaN where the file has no value."""
-        return np.asarray(self.panel.truth[origins[:, None] + self.layout.leads])
+        """Give (B, L, K), with NaN where the file has no value or the lead is past the window's period."""
+        future, inside = self._future(origins)
+        return np.where(inside[..., None], self.panel.truth.take(future, axis=0, mode="clip"), np.nan)
 
-    def unit(self, origins: Rows) -> Floats:
-        """(B, 1, K): the size of a correction of 1."""
-        return self.scaling.unit[self.scale_of[origins]][:, None]
+    def corrections(self, view: View, origins: Rows) -> Floats:
+        """Give what a perfect model would give (B, L, K), with NaN where there is no truth."""
+        return np.asarray(
+            (self.truth(origins) - view.anchor.transpose(1, 2).numpy()) / view.scale.unit.numpy()
+        )
 
-    def corrections(self, origins: Rows, seen: Rows | int) -> Floats:
-        """(B, L, K): what a perfect model would give, NaN where there is no truth."""
-        anchor = self.naive.mixed(self.scaling.anchors, origins, seen)
-        return (self.truth(origins) - anchor) / self.unit(origins)
-
-    def forecast(self, model: Forecaster, origins: Rows, steps: int | None = None) -> Floats:
-        """(B, L, K) in the data's units, from the last `steps` rows: by default the lookback."""
-        steps, device = steps or self.layout.lookback, device_of(model)
-        result = self.naive.mixed(self.scaling.anchors, origins, steps)
-        size = max(STEPS_AT_ONCE // max(steps, len(self.layout.leads)), 16)
-        for start in range(0, len(origins), size):
-            part = origins[start : start + size]
-            with torch.no_grad():
-                correction = model(self.inputs(part, steps).to(device), self.known_inputs(part, device))
-            result[start : start + size] += correction.cpu().numpy() * self.unit(part)
-        return np.maximum(result, self.scaling.floor)
+    def _future(self, origins: Rows) -> tuple[Rows, Flags]:
+        rows = origins[:, None] + self.layout.leads
+        return rows, rows < period_ends(self.boundaries, rows[:, 0])[:, None]

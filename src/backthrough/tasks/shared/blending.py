@@ -1,13 +1,14 @@
-"""The blend of a category is a logistic regression on the cells' logits."""
+"""A category is blended by a logistic regression on the members' logits, and a number by a weighted mean."""
 
 from collections.abc import Sequence
 
 import numpy as np
 from scipy import optimize, special
 
-from backthrough.tasks.shared.arrays import Codes, Floats, Logits
+from backthrough.tasks.shared.arrays import Codes, Floats, Indices, Logits
 
 _PRIOR = 30.0  # This is the precision of a Gaussian round equal weights, which a rare category keeps.
+_GROUPS, _PICKS, _LEAST_SHARE, _MOST_VALUES = 4, 12, 0.08, 200_000
 
 
 def fit_blend(truth: Codes, members: Sequence[Logits]) -> Floats:
@@ -30,3 +31,26 @@ def blended(weights: Floats, members: Sequence[Logits]) -> Logits:
     return np.asarray(
         np.einsum("mtc,cm->tc", np.stack(members), weights[:, :-1]) + weights[:, -1], np.float32
     )
+
+
+def choose_shares(misses: Floats, blocks: Indices, power: int) -> Floats:
+    """Weigh M models' signed errors (M, cases, n) so that their mean has the least sum of |error|^power.
+
+    Models are picked greedily, with replacement, once for each group of `blocks` that is left out. The mean of
+    those shares (M,) is steadier than any one.
+    """
+    distinct, rank = np.unique(blocks, return_inverse=True)
+    group = rank * min(_GROUPS, len(distinct)) // len(distinct)
+    stride = -(-misses[0].size // _MOST_VALUES)
+    chosen = []
+    for left_out in range(group.max() + 1):
+        errors = misses[:, (group != left_out) | (len(distinct) == 1)][:, ::stride].reshape(len(misses), -1)
+        total, picks = np.zeros(errors.shape[1]), np.zeros(len(misses))
+        for _ in range(_PICKS):
+            best = (np.abs(total + errors) ** power).sum(axis=1).argmin()
+            total += errors[best]
+            picks[best] += 1
+        chosen.append(picks / _PICKS)
+    shares = np.mean(chosen, axis=0)
+    shares[shares < min(_LEAST_SHARE, shares.max())] = 0  # Each member costs a refit, and time in `predict`.
+    return np.asarray(shares / shares.sum())

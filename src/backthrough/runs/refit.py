@@ -1,0 +1,69 @@
+"""The chosen model and the best cell are fitted again on all the data, once they have been judged."""
+
+import time
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from backthrough.memory import refusing_exhaustion
+from backthrough.runs.models import ModelStore, refit_key
+from backthrough.runs.results import FitKey
+from backthrough.tasks import Arrays, Fit, Outcome, Refit
+from backthrough.training.loop import train
+from backthrough.training.repeatable import entropy, isolated, seed_torch
+
+
+def refit_models(
+    store: ModelStore,
+    refit: Refit[Any, Any, Any],
+    names: Iterable[str | None],
+    *,
+    threads: int,
+    device: str = "cpu",
+    on_start: Callable[[FitKey], None] = lambda key: None,
+) -> tuple[list[FitKey], str]:
+    """Write the refits that the folder lacks. Return those that can be used, and a sentence about them."""
+    folder, chosen = store.folder, [store.choose(name) for name in dict.fromkeys(names) if name]
+    needs = {key: [*_members(store, key), key] for key in chosen}
+    with isolated(threads), refusing_exhaustion("Fitting on all the data", "Try --no-refit."):
+        folder.write_preparation(refit.preparation, refitted=True)
+        for key in dict.fromkeys(each for keys in needs.values() for each in keys):
+            if not folder.has_fit(refit_key(key)):
+                on_start(key)
+                folder.write_fit(*_refit(store, refit, key, device))
+    sound = [key for key in chosen if all(folder.read_fit(refit_key(each))[0].outcome for each in needs[key])]
+    done, failed = (
+        " and ".join(key.name for key in chosen if (key in sound) is wanted) for wanted in (True, False)
+    )
+    sentences = []
+    if done:
+        sentences.append(
+            f"For `predict` and `export`, {done} {'were' if sound[1:] else 'was'} then fitted again on {refit.extent}."
+        )
+    if failed:
+        sentences.append(f"The refit of {failed} diverged, so `predict` uses the model that was judged.")
+    return [*dict.fromkeys(refit_key(each) for key in sound for each in needs[key])], " ".join(sentences)
+
+
+def _members(store: ModelStore, key: FitKey) -> list[FitKey]:
+    fit, _ = store.folder.read_fit(key)
+    return store.members(fit) if fit.kind == "blend" else []
+
+
+def _refit(store: ModelStore, refit: Refit[Any, Any, Any], key: FitKey, device: str) -> tuple[Fit, Arrays]:
+    (judged, _), model = store.folder.read_fit(key), store.load(key.name, key.seed, refit=False)
+    assert judged.outcome is not None
+    started, fold, history, state = time.perf_counter(), refit_key(key).fold, judged.history, {}
+    outcome = Outcome(
+        validation=judged.outcome.validation, fitted=refit.fitted(model), members=judged.outcome.members
+    )
+    if model.network is not None:
+        settings = store.settings_of(judged)
+        problem = refit.continuing(settings, min(judged.history.best_epoch or 1, settings.epochs))
+        seed_torch(key.seed, fold)
+        history = train(problem, model.network.to(device), np.random.default_rng(entropy(key.seed, fold)))
+        state = {name: value.cpu().numpy() for name, value in model.network.state_dict().items()}
+    seconds, kept = time.perf_counter() - started, None if history.diverged else outcome
+    return replace(judged, fold=fold, outcome=kept, seconds=seconds, history=history, flow=None), state

@@ -1,0 +1,168 @@
+"""A new file becomes a panel and the rows to forecast from, and the forecasts become a table."""
+
+from collections.abc import Collection, Mapping
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from backthrough.errors import InputError
+from backthrough.settings.reading import ReadOptions
+from backthrough.tables import Recipe, prepare_like
+from backthrough.tasks.series.layout import Layout
+from backthrough.tasks.series.panel import Flags, Panel, Rows
+from backthrough.tasks.shared.arrays import Floats
+from backthrough.wording import counted, listed, quoted
+
+MOST_FORECASTS = 50_000_000
+
+
+def read_panel(
+    data: Any,
+    recipe: Recipe,
+    layout: Layout,
+    options: ReadOptions,
+    *,
+    only: Collection[str | None] | None = None,
+) -> tuple[Panel, list[str]]:
+    """Read a file as the training file was, with empty rows for the future. Keep `only` these series."""
+    found = prepare_like(data, recipe, options)
+    notes, series = list(map(str, found.notes)), found.series
+    if only is not None and (strangers := [quoted(one.id) for one in series if one.id not in only]):
+        problem = f"The run was not trained on series {listed(strangers)}, and has no scale for them."
+        if not (series := [one for one in series if one.id in only]):
+            raise InputError(f"{problem} It knows {listed(map(quoted, only))}.")
+        notes.append(f"{problem} They get no forecast.")
+    layout.check_room(len(series), len(recipe.columns))
+    return Panel([one.extended(layout.leads[-1]) for one in series], recipe), notes
+
+
+def choose_origins(panel: Panel, layout: Layout, model: str, every: bool, notes: list[str]) -> Rows:
+    """Choose `every` row that a forecast can start from, or else each series' last."""
+    origins = (_every_origin if every else _last_origins)(panel, layout, notes)
+    if model == "seasonal" and (panel.history()[origins] < (layout.season or 0)).any():
+        notes.append("Where the file has no value a season earlier, the last value stands in for it.")
+    return origins
+
+
+def forecast_table(
+    panel: Panel,
+    layout: Layout,
+    origins: Rows,
+    values: Mapping[str, Floats],
+    notes: list[str],
+    *,
+    replay: bool,
+    seen: Flags | None = None,
+) -> pd.DataFrame:
+    """Make a row for each origin and lead. `values` are (B, L, K), by the word after the target's name."""
+    recipe = panel.recipe
+    starts, leads = np.repeat(origins, len(layout.leads)), np.tile(layout.leads, len(origins))
+    columns: dict[str, Any] = {}
+
+    def add(name: str, cells: Any) -> None:
+        while name in columns or name in (*recipe.targets, recipe.id):  # The user's names come first.
+            name += "_"
+        columns[name] = cells
+
+    if recipe.id is not None:
+        columns[recipe.id] = pd.Index(panel.ids)[panel.series_of[starts]]
+    if replay:
+        add("origin", panel.times[starts])
+    add("time", panel.times[starts + leads])
+    add("lead", leads)
+    for k, target in enumerate(recipe.targets):
+        columns[target] = values[""][..., k].ravel()
+        for word in filter(None, values):
+            add(f"{target} {word}", values[word][..., k].ravel())
+        if replay:
+            add(f"{target} observed", panel.truth[starts + leads, k])
+    if seen is not None:
+        add("seen", seen.ravel())
+    frame = pd.DataFrame(columns)
+    frame.attrs["notes"] = notes
+    return frame
+
+
+def possible_origins(panel: Panel, layout: Layout) -> Rows:
+    """List the rows from which a forecast can start."""
+    origins = np.flatnonzero(_present(panel) & (panel.history() >= layout.lookback))
+    if panel.recipe.known:
+        given = np.asarray(~np.isnan(panel.known).any(axis=1))
+        origins = origins[panel.ahead(given, origins, layout.leads) == len(layout.leads)]
+    return origins
+
+
+def _present(panel: Panel) -> Flags:
+    """Mark the rows that have every target or, for a simulation, every input."""
+    return panel.observed if panel.recipe.history else np.asarray(~np.isnan(panel.read).any(axis=1))
+
+
+def _every_origin(panel: Panel, layout: Layout, notes: list[str]) -> Rows:
+    origins = possible_origins(panel, layout)
+    if not len(origins):
+        return _last_origins(panel, layout, notes)  # it says what is wrong
+    if (count := len(origins) * len(layout.leads) * len(panel.recipe.targets)) > MOST_FORECASTS:
+        raise InputError(
+            f"Replaying this file would give {count:,} forecasts, and the limit is {MOST_FORECASTS:,}. "
+            "Replay a part of it at a time."
+        )
+    if skipped := int(_present(panel).sum()) - len(origins):
+        lacks = " or the known inputs after them" if panel.recipe.known else ""
+        notes.append(f"No forecast starts from {counted(skipped, 'row')} without a whole lookback{lacks}.")
+    return origins
+
+
+def _last_origins(panel: Panel, layout: Layout, notes: list[str]) -> Rows:
+    """Find each series' last row with a target. A series that cannot be forecast is named, with the cause."""
+    observed, what = _present(panel), "target" if panel.recipe.history else "inputs"
+    # Rows that only supply known inputs may reach as far as the last lead.
+    supplied = layout.leads[-1] if panel.recipe.known else 0
+    origins, problems, early = [], [], []
+    for name, start, end in zip(panel.ids, panel.starts, panel.ends, strict=True):
+        last = end - layout.leads[-1] - 1
+        rows = start + np.flatnonzero(
+            observed[start : end if panel.recipe.history else max(last + 1 - supplied, start)]
+        )
+        subject = "The file" if name is None else f"Series {quoted(name)}"
+        problem = (
+            _why_no_forecast(panel, layout, start, rows[-1]) if len(rows) else f"has no value of the {what}."
+        )
+        if problem is not None:
+            problems.append(f"{subject} {problem}")
+            continue
+        origins.append(rows[-1])
+        if rows[-1] + supplied < last:
+            early.append(
+                f"{subject} has no {what} after {panel.when(rows[-1])}, so the forecast starts there, "
+                f"{counted(last - rows[-1], 'row')} before its end."
+            )
+    if not origins:
+        raise InputError(problems[0])
+    if problems:
+        notes.append(
+            f"{counted(len(problems), 'series', 'series')} got no forecast. {' '.join(problems[:3])}"
+        )
+    notes += early[:3]
+    return np.array(origins)
+
+
+def _why_no_forecast(panel: Panel, layout: Layout, start: int, origin: int) -> str | None:
+    recipe, first = panel.recipe, origin + 1 - layout.lookback
+    needs = f"the model reads the last {recipe.grid.span(layout.lookback)}"
+    if first < start:
+        return f"has {counted(origin + 1 - start, 'row')}, but {needs}: {counted(layout.lookback, 'row')}."
+    if len(gaps := np.argwhere(np.isnan(panel.read[first : origin + 1]))):
+        row, column = gaps[gaps[:, 0].argmax()]
+        return (
+            f"has no {quoted(recipe.read[column])} at {panel.when(first + row)}, "
+            f"in a gap that cannot be filled, and {needs}."
+        )
+    future = origin + np.array(layout.leads)
+    if len(gaps := np.argwhere(np.isnan(panel.known[future]))):
+        row, column = gaps[0]
+        return (
+            f"has no {quoted(recipe.known[column])} at {panel.when(future[row])}. That column is known in "
+            f"advance: add rows up to {panel.when(future[-1])} that give it and leave the target empty."
+        )
+    return None

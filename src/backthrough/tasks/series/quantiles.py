@@ -1,0 +1,196 @@
+"""Quantiles of a forecast, from the errors that the same model made on rows that it had not trained on.
+
+    quantile = forecast + bound · width        width = unit · size[lead] · line(level) · recent
+
+`unit` is how much the window itself moves, and `line` lets errors grow with the level: solar power is certain
+at night. `recent` is how large that series' latest errors were, against those that set the rest. The bounds
+are quantiles of error / width. They ascend and the width is positive, so quantiles never cross.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from backthrough.settings.series import SeriesSettings
+from backthrough.tasks import Arrays, Shapes
+from backthrough.tasks.series.framing import UNSEEN, Framing
+from backthrough.tasks.series.layout import Layout
+from backthrough.tasks.series.panel import Panel, Rows, mean_of_present
+from backthrough.tasks.series.view import TargetScale
+from backthrough.tasks.shared.arrays import Floats
+from backthrough.wording import counted
+
+NARROWEST = 0.1  # The line's least value, as a share of its mean.
+FOLLOWING = 0.75  # The share of a change in recent errors that the width takes up.
+WILDEST = 10.0  # One error counts for at most this many widths.
+PRIOR_ERRORS = 10  # A lead's size leans on the other leads as if they were so many errors of its own.
+CHARTED = 0.1, 0.25, 0.5, 0.75, 0.9
+FEWEST_BEYOND = 3  # A quantile is trusted once this many of the values that set it should lie beyond it.
+
+_Numbers = TypeVar("_Numbers", Floats, Tensor)
+
+
+@dataclass(frozen=True)
+class Forecasts:
+    """One model's forecasts from some origins, with what sets their widths."""
+
+    origins: Rows  # (B,), ascending
+    values: Floats  # (B, L, K)
+    truth: Floats  # (B, L, K), NaN where an error is unknown or must not count
+    scale: TargetScale
+
+    @property
+    def unit(self) -> Floats:
+        return self.scale.unit.numpy()
+
+    @cached_property
+    def level(self) -> Floats:
+        return self.scale.level(torch.from_numpy(self.values)).numpy()
+
+
+def shapes(framing: Framing) -> Shapes:
+    leads, targets = framing.scaling.gain.shape
+    return {
+        "width_line": (2, targets),
+        "width_size": (leads, targets),
+        "width_recent": (len(framing.ids) + 1, targets),
+        "bounds": (targets, len(levels_of(framing.settings))),
+        "errors": (),
+    }
+
+
+def memory(panel: Panel, layout: Layout) -> int:
+    """Give the number of rows whose errors count as recent. A simulation never learns of its errors."""
+    return min(4 * max(layout.leads[-1], layout.season or 0, 10), 1000) if panel.recipe.history else 0
+
+
+def levels_of(settings: SeriesSettings) -> tuple[float, ...]:
+    """List the levels that are calibrated: those asked for, the interval's ends, and some for the chart."""
+    return tuple(sorted({*settings.quantiles, *interval_ends(settings), *CHARTED}))
+
+
+def interval_ends(settings: SeriesSettings) -> tuple[float, float]:
+    return round((1 - settings.interval) / 2, 12), round((1 + settings.interval) / 2, 12)
+
+
+def too_few_errors(fitted: Arrays, settings: SeriesSettings) -> list[str]:
+    """Say if the outermost quantile that was asked for rests on too few values."""
+    tail = min(min(level, 1 - level) for level in (*settings.quantiles, *interval_ends(settings)))
+    count, needed = int(fitted["errors"]), math.ceil(FEWEST_BEYOND / tail - 1e-6)
+    if count >= needed:
+        return []
+    inner = tail > interval_ends(settings)[0] - 1e-9
+    what = f"a {100 * settings.interval:g}% interval" if inner else f"a quantile {100 * tail:g}% from the end"
+    return [
+        f"The errors of only {counted(count, 'row')} set the intervals, which is too few for {what}: that takes "
+        f"about {needed:,}. Take them as rough."
+    ]
+
+
+def calibrate(made: Forecasts, panel: Panel, framing: Framing) -> Arrays:
+    """Fit the width and the bounds, and keep how large each series' last errors were."""
+    layout, gain, settings = framing.layout, framing.scaling.gain, framing.settings
+    error = (made.truth - made.values) / made.unit
+    present = ~np.isnan(error)
+    relative = np.abs(error) / np.maximum(gain, 1e-9)
+    targets = range(error.shape[2])
+    line = np.stack([_line(made.level[..., k], relative[..., k]) for k in targets], axis=1)
+    slope = np.maximum(line[0] + line[1] * made.level, NARROWEST)
+    prior = gain * np.nan_to_num(mean_of_present((relative / slope).reshape(-1, len(targets))), nan=1.0)
+    size = (np.nansum(np.abs(error) / slope, axis=0) + PRIOR_ERRORS * prior) / (present.sum(0) + PRIOR_ERRORS)
+    fitted = {"width_line": line, "width_size": size}
+
+    recent, last = _recent(made, panel, layout, fitted, np.ones((len(panel.ids), len(targets))))
+    ratios = error / np.maximum(size * slope * _softened(recent), 1e-300)
+    # Forecasts of one row from several origins are much the same error, so rows are what is counted.
+    count = len(np.unique((made.origins[:, None] + layout.leads)[present.any(axis=2)]))
+    bounds = np.stack([_bounds(ratios[..., k][present[..., k]], count, settings) for k in targets])
+    kept = np.ones((len(framing.ids) + 1, len(targets)))
+    kept[framing.places(panel)], kept[UNSEEN] = last, 1.0
+    return fitted | {"width_recent": kept, "bounds": bounds, "errors": np.array(count)}
+
+
+def following(
+    made: Forecasts, panel: Panel, framing: Framing, fitted: Arrays, levels: Sequence[float]
+) -> Floats:
+    """Give the quantiles (B, L, K, levels) of forecasts that come after those that were calibrated on."""
+    recent, _ = _recent(made, panel, framing.layout, fitted, fitted["width_recent"][framing.places(panel)])
+    bounds = bounds_at(fitted, framing.settings, levels)
+    return quantiles(
+        fitted, bounds, torch.from_numpy(made.values), made.scale, torch.from_numpy(recent)
+    ).numpy()
+
+
+def _recent(
+    made: Forecasts, panel: Panel, layout: Layout, fitted: Arrays, earlier: Floats
+) -> tuple[Floats, Floats]:
+    """Give the mean size of recent errors at each origin (B, 1, K), and after each series' last (S, K).
+
+    An error counts from the row that it was a forecast of. Rows without one count as `earlier` (S, K).
+    """
+    series, span = panel.series_of[made.origins], memory(panel, layout)
+    if not span:
+        return earlier[series, None], earlier
+    line = np.maximum(fitted["width_line"][0] + fitted["width_line"][1] * made.level, NARROWEST)
+    width = np.maximum(made.unit * fitted["width_size"] * line, 1e-300)
+    sizes = np.minimum(np.abs(made.truth - made.values), WILDEST * width) / width
+    due = made.origins[:, None] + layout.leads
+    at_origin, at_end = earlier[series], earlier.copy()
+    for k in range(sizes.shape[2]):
+        has = ~np.isnan(sizes[..., k])
+        rows, index = np.unique(due[has], return_inverse=True)
+        means = np.bincount(index, sizes[..., k][has]) / np.bincount(index)
+        owners = panel.series_of[rows]
+        sums = np.append(0, np.cumsum(means - earlier[owners, k]))
+        last = panel.starts - 1
+        np.maximum.at(last, owners, rows)
+        for result, now, starts in (
+            (at_origin, made.origins, panel.starts[series]),
+            (at_end, last, panel.starts),
+        ):
+            first, end = np.searchsorted(rows, [np.maximum(now + 1 - span, starts), now + 1])
+            result[:, k] += (sums[end] - sums[first]) / span
+    return at_origin[:, None], at_end
+
+
+def bounds_at(fitted: Arrays, settings: SeriesSettings, levels: Sequence[float]) -> Tensor:
+    """Pick the bounds (K, levels) of some of the calibrated levels."""
+    return torch.from_numpy(fitted["bounds"][:, [*map(levels_of(settings).index, levels)]])
+
+
+def quantiles(fitted: Arrays, bounds: Tensor, forecast: Tensor, scale: TargetScale, recent: Tensor) -> Tensor:
+    """Give (B, L, K, levels) in the data's units. It is written in PyTorch, so that it can be exported."""
+    line, size = torch.from_numpy(fitted["width_line"]), torch.from_numpy(fitted["width_size"])
+    slope = (scale.level(forecast) * line[1] + line[0]).clamp_min(NARROWEST)
+    width = scale.unit * size * slope * _softened(recent)
+    return (forecast[:, :, :, None] + width[:, :, :, None] * bounds).maximum(scale.floor[:, :, :, None])
+
+
+def _softened(recent: _Numbers) -> _Numbers:
+    return recent * FOLLOWING + (1 - FOLLOWING)
+
+
+def _line(level: Floats, size: Floats) -> Floats:
+    """Fit relative size to level by least squares. The slope shrinks if few levels were seen."""
+    level, size = level[~np.isnan(size)], size[~np.isnan(size)]
+    if not size.any():
+        return np.array([1.0, 0.0])
+    slope = np.mean((level - level.mean()) * size / size.mean()) / (level.var() + 0.1)
+    return np.array([1 - slope * level.mean(), slope])
+
+
+def _bounds(ratios: Floats, count: int, settings: SeriesSettings) -> Floats:
+    """Take quantiles at the ranks that hold for a new value after `count` others. The interval holds 0."""
+    wanted = np.array(levels_of(settings))
+    if not len(ratios):
+        return np.full(len(wanted), np.nan)
+    bounds = np.quantile(ratios, np.clip((wanted * (count + 1) - 1) / max(count - 1, 1), 0, 1))
+    outside = np.abs(wanted - 0.5) >= settings.interval / 2 - 1e-9
+    away = np.sign(wanted - 0.5)
+    return np.sort(np.where(outside & (bounds * away < 0), 0.0, bounds))

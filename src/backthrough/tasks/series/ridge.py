@@ -1,0 +1,123 @@
+"""The baseline `ridge` regresses the change from the last value on the whole window."""
+
+from collections.abc import Callable
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from backthrough.tasks import Arrays, Shapes
+from backthrough.tasks.series.naive import Anchor
+from backthrough.tasks.series.panel import Rows
+from backthrough.tasks.series.splits import sample
+from backthrough.tasks.series.view import View
+from backthrough.tasks.series.windows import Windows
+from backthrough.tasks.shared.arrays import Floats
+
+MOST_WINDOWS = 50_000
+MOST_INPUTS = 1_500
+PENALTIES = np.logspace(-9, 2, 23)  # These suit inputs of unit variance, and a mean over windows.
+
+
+def shapes(outputs: int) -> Shapes:
+    return {"weights": (None, outputs), "intercept": (outputs,), "penalty": ()}
+
+
+def forecast_ridge(fitted: Arrays, view: View) -> Tensor:
+    """Forecast (B, L, K) in the data's units."""
+    weights, intercept = torch.from_numpy(fitted["weights"]), torch.from_numpy(fitted["intercept"])
+    return _from_change(view, design(view).matmul(weights) + intercept)
+
+
+def fit_ridge(windows: Windows, training: Rows, penalties: Floats) -> list[Arrays]:
+    """Fit a model for each penalty."""
+    training = sample(training, MOST_WINDOWS)
+    changes = []
+    for piece in windows.pieces(training):
+        start, unit = _start_and_unit(windows.view(piece))
+        changes.append(((windows.truth(piece) - start.numpy()) / unit.numpy()).reshape(len(piece), -1))
+    change, width = np.concatenate(changes), design(windows.view(training[:1])).shape[1]
+    observed = ~np.isnan(change)
+    # One decomposition serves all outputs, unless few windows have a truth for every one.
+    whole = observed.all(axis=1)
+    if whole.mean() >= 0.5 or whole.sum() >= 5 * MOST_INPUTS:
+        paths = [_path(windows, training[whole], change[whole], penalties, width)]
+    else:
+        columns = zip(change.T, observed.T, strict=True)
+        paths = [_path(windows, training[has], y[has, None], penalties, width) for y, has in columns]
+    weights, intercepts = (np.concatenate(part, axis=-1) for part in zip(*paths, strict=True))
+    models = zip(weights, intercepts, penalties, strict=True)
+    return [{"weights": w.copy(), "intercept": bias.copy(), "penalty": np.array(p)} for w, bias, p in models]
+
+
+def choose_ridge(
+    windows: Windows, training: Rows, validation: Rows, error: Callable[[Floats], float]
+) -> Arrays:
+    """Fit the model whose forecast for `validation` has the least `error`."""
+    models, forecasts = fit_ridge(windows, training, PENALTIES), []
+    for view in map(windows.view, windows.pieces(validation)):
+        x = design(view).numpy()
+        changes = (torch.from_numpy(x @ model["weights"] + model["intercept"]) for model in models)
+        forecasts.append([_from_change(view, change).numpy() for change in changes])
+    return models[np.argmin([error(np.concatenate(pieces)) for pieces in zip(*forecasts, strict=True)])]
+
+
+def _path(windows: Windows, origins: Rows, y: Floats, penalties: Floats, width: int) -> tuple[Floats, Floats]:
+    """Give weights (penalties, inputs, outputs) and intercepts, from sums that are gathered in pieces."""
+    gram, cross, mean = np.zeros((width, width)), np.zeros((width, y.shape[1])), np.zeros(width)
+    count = max(len(origins), 1)
+    start = 0
+    for piece in windows.pieces(origins):
+        x = design(windows.view(piece)).numpy()
+        part, start = slice(start, start + len(x)), start + len(x)
+        gram += x.T @ x / count
+        cross += x.T @ y[part] / count
+        mean += x.sum(axis=0) / count
+    y_mean, power = y.sum(axis=0) / count, np.diag(gram).copy()
+    gram -= np.outer(mean, mean)
+    cross -= np.outer(mean, y_mean)
+    varies = np.diag(gram) > 1e-10 * power
+    inverse = np.where(varies, np.diag(gram), np.inf) ** -0.5
+    values, vectors = np.linalg.eigh(gram * np.outer(inverse, inverse))
+    vectors *= inverse[:, None]
+    weights = vectors @ (vectors.T @ cross / (np.maximum(values, 0) + penalties[:, None])[..., None])
+    return weights, y_mean - mean @ weights
+
+
+def _start_and_unit(view: View) -> tuple[Tensor, Tensor]:
+    """A linear model needs no window's unit: a window that moves twice as much gets twice the change."""
+    return view.naive(Anchor.LAST).transpose(1, 2), view.series_unit
+
+
+def _from_change(view: View, change: Tensor) -> Tensor:
+    start, unit = _start_and_unit(view)
+    return torch.maximum(start + change.unflatten(1, start.shape[1:]) * unit, view.scale.floor)
+
+
+def design(view: View) -> Tensor:
+    """Make a row a window: its last values, earlier ones less the last, the calendar and what is known."""
+    batch, last = view.batch, view.values[:, :, -1:]
+    parts = [(last - view.centre) / view.spread]
+    if (lags := view.length - 1) and (moving := view.framing.moving_columns):
+        targets = view.targets if view.framing.recipe.history else 0
+        scale = torch.cat([view.change[:, :targets], view.spread[:, targets:]], 1) if targets else view.spread
+        earlier = view.at((view.values - last) / scale, np.arange(view.length)).index_select(
+            1, torch.tensor(moving)
+        )
+        edges = torch.from_numpy(_lag_blocks(lags, max(MOST_INPUTS // len(moving), 3) - 1))
+        sums = earlier.cumsum(2).index_select(2, edges)
+        parts.append((sums[:, :, 1:] - sums[:, :, :-1]) / edges.diff().double())
+    if batch.clock is not None:
+        parts.append(view.waves(batch.clock[:, -1:]))
+    if batch.known is not None:
+        count = batch.known.shape[2]
+        parts.append((batch.known.transpose(1, 2) - view.centre[:, -count:]) / view.spread[:, -count:])
+    return torch.cat([part.flatten(1) for part in parts], 1)
+
+
+def _lag_blocks(lags: int, most: int) -> Rows:
+    """Give the edges of at most `most` blocks: recent lags stand alone, and older ones share a mean."""
+    if lags <= most:
+        return np.arange(lags + 1)
+    alone = most // 2
+    return np.concatenate([np.arange(alone), np.linspace(alone, lags, most - alone + 1).astype(np.intp)])

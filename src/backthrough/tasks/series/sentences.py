@@ -1,0 +1,213 @@
+"""A forecasting job describes itself: its title, its notes, its methods and what it found."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from backthrough.settings.series import SeriesSettings
+from backthrough.tasks import Outcome, Results
+from backthrough.tasks.series.layout import Layout
+from backthrough.tasks.series.model import Forecaster
+from backthrough.tasks.series.oddities import ODD
+from backthrough.tasks.series.panel import Flags, Panel, Rows
+from backthrough.tasks.series.quantiles import memory, too_few_errors
+from backthrough.tasks.series.splits import Split, scored
+from backthrough.tasks.series.training import epoch_windows
+from backthrough.wording import counted, listed, quoted
+
+LOSS_NAMES = {"mae": "absolute error", "mse": "squared error", "huber": "Huber loss"}
+BASELINES = {
+    "persistence": "the last value",
+    "seasonal": "the value a season earlier",
+    "ets": "exponential smoothing with a damped trend, fitted on the training period",
+    "ridge": "ridge regression on the window, with its penalty chosen on validation data",
+    "boosted": "gradient-boosted trees on lags and the head's inputs, with their number chosen on validation data",
+}
+FEW_FOR_A_CELL = 300  # With fewer training windows than this, a cell seldom learns what a baseline cannot.
+NOTABLE_BIAS = 10  # In per cent.
+
+
+@dataclass(frozen=True)
+class Job:
+    panel: Panel
+    layout: Layout
+    settings: SeriesSettings
+    splits: Sequence[Split]
+    baselines: Sequence[str]
+
+    def title(self) -> str:
+        recipe, series = self.panel.recipe, len(self.panel.ids)
+        many = f" of {series:,} series" if series > 1 else ""
+        source = recipe.grid.span(self.layout.lookback) + ("" if recipe.history else " of the other columns")
+        return f"{listed(recipe.targets, 3)}{many}, {self._ahead()} from {source}"
+
+    def notes(self) -> list[str]:
+        """Say how the data was split, and what was left out of which score."""
+        panel, last, notes = self.panel, self.splits[-1].parts, [self._split()]
+        if rolling := self._rolling():
+            notes.append(rolling)
+        if last.in_gaps:
+            notes.append(f"Left out {counted(last.in_gaps, 'window')} that would have spanned a gap.")
+        if last.unobserved:
+            where = "in the last input row, or none to forecast" if panel.recipe.history else "to simulate"
+            notes.append(
+                f"Left out {counted(last.unobserved, 'window')} with no real value of the target {where}."
+            )
+        notes += self._series_notes()
+        if (drawn := epoch_windows(len(last.training), len(self.layout.leads), self.settings)) != len(
+            last.training
+        ):
+            notes.append(f"An epoch draws {counted(drawn, 'window')} from the training period (--windows).")
+        used = len(scored(last.test, len(self.layout.leads) * len(panel.recipe.targets)))
+        if used < len(last.test):
+            notes.append(
+                f"Every model is scored on the same {used:,} of the {len(last.test):,} test windows."
+            )
+        return notes
+
+    def methods(self) -> str:
+        recipe, layout, settings = self.panel.recipe, self.layout, self.settings
+        span = recipe.grid.span
+        known = f", with the future values of {listed(recipe.known)}" if recipe.known else ""
+        if recipe.history:
+            scaled = "of its own series"
+            head = (
+                "A head corrected a naive forecast (last value, seasonal value or window mean, chosen for each lead "
+                "on training data), in units of the window's mean change. It read the last recurrent state and, for "
+                "each lead, the target's last values"
+                f"{' and its values in earlier seasons' if layout.season_in_sight else ''}"
+            )
+        else:
+            scaled, head = "of all series together", "A head gave the target from the last recurrent state"
+        jitter = (
+            f" In training, each window's levels were shifted by normal noise with {settings.jitter:g} times "
+            "the deviation of their means over eighths of the training period."
+        )
+        rows = memory(self.panel, layout)
+        following = (
+            f", with a width that followed the errors of each series' last {span(rows)}" if rows else ""
+        )
+        return (
+            f"We {'forecast' if recipe.history else 'simulated'} {listed(recipe.targets)} {self._ahead()} from the "
+            f"last {span(layout.lookback)} of {listed(recipe.read)}{known}. {self._split()} {self._rolling()} No "
+            "window spanned a gap or was scored in two periods. Each column entered as its level, held within the "
+            f"training range, and as its change from step to step, both scaled on the training period {scaled}."
+            f"{jitter if settings.jitter and recipe.history else ''} {head}, and was trained on the "
+            f"{LOSS_NAMES[settings.loss]}. The baselines were {'; '.join(BASELINES[name] for name in self.baselines)}. "
+            "The blend was a weighted mean of the baselines and of each cell's mean over seeds, with weights chosen "
+            f"greedily on validation data. The {settings.interval:.0%} prediction intervals came from quantiles of "
+            f"the validation errors{following}."
+        ).replace("  ", " ")
+
+    def findings(self, results: Results[Forecaster]) -> list[str]:
+        outcomes = [fit.outcome for fit in results.of(results.best) if fit.outcome is not None]
+        coverage, bias = (
+            float(np.mean([each.test[key] for each in outcomes])) for key in ("coverage", "bias")
+        )
+        wanted, sentences = self.settings.interval, []
+        if (count := len(self.splits[-1].parts.training)) < FEW_FOR_A_CELL:
+            sentences.append(
+                f"{counted(count, 'training window')} are too little data for a cell, which seldom learns much from "
+                f"under {FEW_FOR_A_CELL}: do not choose between cells on this file."
+            )
+        if outcomes[-1].members:
+            sentences.append(_recipe_of(outcomes[-1]))
+        if abs(bias) >= NOTABLE_BIAS:
+            remedy = (
+                "" if self.settings.loss == "mse" else " If totals matter, `--loss mse` aims at the mean."
+            )
+            sentences.append(
+                f"Over the test period, the forecasts of {results.best} total {abs(bias):.0f}% "
+                f"{'more' if bias > 0 else 'less'} than the true values.{remedy}"
+            )
+        held = (
+            f"The {wanted:.0%} prediction intervals of {results.best} held {coverage:.0%} of the test values."
+        )
+        if not (few := too_few_errors(outcomes[-1].fitted, self.settings)) and 1 - coverage > 1.5 * (
+            1 - wanted
+        ):
+            held += " The test period was harder than the errors that set them: they are too narrow."
+        return [*sentences, held, *few]
+
+    def _ahead(self) -> str:
+        span, leads = self.panel.recipe.grid.span, self.layout.leads
+        if leads == (0,):
+            return "at the time of the last row"
+        if self.settings.horizon is not None and len(leads) > 1:
+            return f"up to {span(leads[-1])} ahead"
+        return f"{listed((span(lead) if lead else '0' for lead in leads), 4)} ahead"
+
+    def _split(self) -> str:
+        first, cuts, folds = self.splits[0].parts, self.splits[0].cuts, len(self.splits)
+        counts = (
+            len(first.training),
+            len(first.validation),
+            sum(len(split.parts.test) for split in self.splits),
+        )
+        if cuts.shared or len(self.panel.ids) == 1:
+            validation, test = (f" from {self._earliest(rows)}" for rows in (cuts.validation, cuts.test))
+            subject = "The data was split"
+        else:
+            subject, validation, test = "Each series was split", "", ""
+        text = (
+            f"{subject} in time order: {counts[0]:,} windows for training, "
+            f"{counts[1]:,} for validation{validation} and {counts[2]:,} for the test{test}."
+        )
+        if folds > 1:
+            text += f" The test was cut into {folds} folds, and training and validation moved up to each."
+        return text
+
+    def _rolling(self) -> str:
+        if not (names := list(dict.fromkeys(name for split in self.splits for name in split.parts.rolling))):
+            return ""
+        periods = f"{' and '.join(names)} period{'s are' if names[1:] else ' is'}"
+        caveat = " Short leads therefore weigh more in the test scores." if "test" in names else ""
+        return (
+            f"The {periods} short, so the origin rolls through every row there, and each window counts with the "
+            f"leads that fit.{caveat}"
+        )
+
+    def _earliest(self, rows: Rows) -> str:
+        inside = rows[rows < self.panel.ends]
+        return self.panel.when(inside[self.panel.times[inside].argmin()])
+
+    def _series_notes(self) -> list[str]:
+        panel, first = self.panel, self.splits[0]
+        odd = np.any([split.odd for split in self.splits], axis=0)
+        trained = np.isin(np.arange(len(panel.ids)), panel.series_of[first.parts.training])
+        moved = f"moved over {ODD} times as much as in training, unlike the others"
+        cases: list[tuple[Flags, str]] = [
+            (
+                ~trained & ~odd,
+                "Left out {} with no training window: {}. The models still forecast those that fill a lookback.",
+            ),
+            (
+                odd,
+                f"Left out {{}} that {moved}, from the validation period on: {{}}. The models still forecast them.",
+            ),
+            (
+                trained & np.isnan(first.scale).any(axis=1),
+                "MASE leaves out {} on which it is undefined, as the target is constant in training: {}.",
+            ),
+            (
+                np.any([split.odd_in_test for split in self.splits], axis=0),
+                f"The test MASE leaves out {{}} that {moved}: {{}}.",
+            ),
+        ]
+        return [
+            text.format(
+                counted(int(marked.sum()), "series", "series"),
+                listed(quoted(panel.ids[s] or "the file's") for s in np.flatnonzero(marked)),
+            )
+            for marked, text in cases
+            if marked.any()
+        ]
+
+
+def _recipe_of(blend: Outcome) -> str:
+    shares: dict[str, float] = {}
+    for (name, _), share in zip(blend.members, blend.fitted["shares"].tolist(), strict=True):
+        shares[name] = shares.get(name, 0) + share
+    parts = [f"{share:.0%} {name}" for name, share in sorted(shares.items(), key=lambda item: -item[1])]
+    return f"The blend is {listed(parts, 12)}."

@@ -1,0 +1,140 @@
+"""A cell learns from batches of windows, in a comparison and again in a refit."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from functools import cached_property, partial
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from backthrough.settings.series import SeriesSettings
+from backthrough.tasks.series.model import Forecaster, inputs_of
+from backthrough.tasks.series.panel import Rows
+from backthrough.tasks.series.view import View, soften
+from backthrough.tasks.series.windows import Windows
+from backthrough.tasks.shared.arrays import Floats
+from backthrough.training.problem import Problem, device_of
+from backthrough.training.truncation import truncated
+
+HUBER_KNEE = 0.3  # The loss is squared up to this share of the naive forecast's mean error.
+LOSSES: dict[str, Callable[..., Tensor]] = {
+    "mae": functional.l1_loss,
+    "mse": functional.mse_loss,
+    "huber": partial(functional.smooth_l1_loss, beta=HUBER_KNEE),
+}
+FEWEST_IN_EPOCH, MOST_IN_EPOCH, MOST_WITH_MANY_LEADS = 2_000, 50_000, 20_000
+MANY_LEADS = 12
+FEWEST_GROUPS = 16  # The learning rate moves from group to group, so an epoch has at least so many.
+FEW_APART = 1_200  # Up to so many windows that share no target, weight decay is at its strongest.
+STRETCHES = 8
+TRUNCATED_FORECASTS = 64  # Under --truncate, a window is forecast from at most so many of its steps.
+
+
+def epoch_windows(available: int, leads: int, settings: SeriesSettings) -> int:
+    """Pass over small data several times in an epoch, and sample large data afresh.
+
+    Windows with many leads share most of their targets with their neighbours, so fewer of them do.
+    """
+    most = MOST_WITH_MANY_LEADS if leads >= MANY_LEADS else MOST_IN_EPOCH
+    return settings.windows or int(np.clip(available, FEWEST_IN_EPOCH, most))
+
+
+def batch_size(windows: int, leads: int) -> int:
+    """Give small data small batches, so that an epoch still has a few hundred updates."""
+    return int(np.clip(2 ** np.floor(np.log2(windows / 200)), 32 if leads >= MANY_LEADS else 16, 128))
+
+
+def weight_decay(windows: int, last_lead: int) -> float:
+    """Hold the weights back harder where few training windows have targets of their own."""
+    return round(float(np.clip((FEW_APART * max(last_lead, 1) / windows) ** 2, 0.1, 1.0)), 1)
+
+
+class WindowProblem(Problem[SeriesSettings, Forecaster, Rows]):
+    windows: Windows
+    training: Rows
+
+    def batches(self, rng: np.random.Generator) -> Sequence[Rows]:
+        """Draw an epoch's windows in groups of a few batches, as viewing has a fixed cost that they can share."""
+        count, size = self.settings.windows, self.settings.batch_size
+        assert count is not None and size is not None
+        passes = [rng.permutation(self.training) for _ in range(math.ceil(count / len(self.training)))]
+        group = size * max(min(self.windows.at_once // size, count // size // FEWEST_GROUPS), 1)
+        return np.split(np.concatenate(passes)[:count], range(group, count - size // 2, group))
+
+    def losses(self, model: Forecaster, batch: Rows) -> Iterator[Tensor]:
+        assert self.settings.batch_size is not None
+        view = self.windows.view(batch)
+        (x, ahead), (wanted, size) = inputs_of(view, device_of(model)), self.goal(view, batch)
+        # With each window's levels shifted at random, a slow input cannot serve as a date to learn by heart.
+        shift = torch.randn(len(batch), 1, len(self.drift)) * (self.settings.jitter * self.drift)
+        x[..., : len(self.drift)] += shift.to(x)
+        edges = np.linspace(0, len(batch), math.ceil(len(batch) / self.settings.batch_size) + 1).astype(int)
+        for part in map(slice, edges[:-1], edges[1:]):
+            if self.settings.truncate is None:
+                yield self.loss(wanted[part], size[part], model(x[part], ahead[part])).mean()
+            else:
+                step, positions = partial(self._chunk, model, batch[part]), torch.arange(x.shape[1])[None]
+                yield from truncated(step, x[part], positions, every=self.settings.truncate)
+
+    def goal(self, view: View, origins: Rows) -> tuple[Floats, Floats]:
+        """Give the wanted corrections (B, L, K), and what turns a correction into mean naive errors."""
+        usual = np.maximum(self.windows.framing.scaling.gain.mean(axis=0), 1e-9)
+        return self.windows.corrections(view, origins), view.weight.numpy() / usual
+
+    def loss(self, wanted: Floats, size: Floats, output: Tensor) -> Tensor:
+        """Give (B,), whose mean is the mean over the values that have a truth."""
+        observed = ~np.isnan(wanted)
+        goal, factor = (
+            torch.from_numpy(np.where(observed, a, 0.0)).to(output) for a in (wanted * size, size)
+        )
+        terms = LOSSES[self.settings.loss](output * factor, goal, reduction="none")
+        return terms.sum((1, 2)) * (len(wanted) / max(int(observed.sum()), 1))
+
+    @cached_property
+    def drift(self) -> Tensor:
+        """Measure how far each level's mean moves between stretches of the training period.
+
+        A simulation has only the levels to go by, so none of them counts as drifting.
+        """
+        panel, scaling = self.windows.panel, self.windows.framing.scaling
+        if not panel.recipe.history:
+            return torch.zeros(len(panel.recipe.read))
+        origins = np.unique(self.training)
+        series, firsts, counts = np.unique(panel.series_of[origins], return_index=True, return_counts=True)
+        stretch = (
+            (np.arange(len(origins)) - np.repeat(firsts, counts)) * STRETCHES // np.repeat(counts, counts)
+        )
+        means = (
+            pd.DataFrame(panel.values[origins], copy=False)
+            .groupby([panel.series_of[origins], stretch])
+            .mean()
+        )
+        variances = means.groupby(level=0).var(ddof=0) / scaling.spread[self.windows.places[series]] ** 2
+        return torch.tensor(np.sqrt(variances.mean().to_numpy()), dtype=torch.float32)
+
+    def _chunk(
+        self, model: Forecaster, origins: Rows, state: Any, x: Tensor, positions: Tensor
+    ) -> tuple[Tensor, Any]:
+        """Give the loss of forecasts from steps of this chunk of the windows, and the new state.
+
+        The state has read only the window so far, but the head gets each step's own whole lookback.
+        """
+        windows, lookback = self.windows, self.windows.layout.lookback
+        chosen = np.arange(x.shape[1])[:: -math.ceil(lookback / TRUNCATED_FORECASTS)][::-1].copy()
+        rows = origins[:, None] + 1 - lookback + positions[0].numpy()[chosen]
+        usable = self._trainable[rows]
+        rows = np.where(usable, rows, origins[:, None]).ravel()
+        views = ((windows.view(piece), piece) for piece in windows.pieces(rows))
+        parts = [(view.ahead().float().numpy(), *self.goal(view, piece)) for view, piece in views]
+        ahead, wanted, size = map(np.concatenate, zip(*parts, strict=True))
+        wanted[~usable.ravel()] = np.nan
+        output, state = model.steps(x, soften(torch.from_numpy(ahead)).to(x), torch.from_numpy(chosen), state)
+        return self.loss(wanted, size, output), state
+
+    @cached_property
+    def _trainable(self) -> np.ndarray:
+        return np.bincount(self.training, minlength=len(self.windows.panel)) > 0

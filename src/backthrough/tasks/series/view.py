@@ -1,0 +1,283 @@
+"""A view turns windows in the data's units into what the models read.
+
+It is written once, in PyTorch, and sees nothing but the window and the framing. Training, `predict` and the
+ONNX file all run this code. Inside, time is the last axis, so that every operation runs along memory.
+"""
+
+import math
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from backthrough.tasks.series.calendar import PERIODS
+from backthrough.tasks.series.framing import SCALES, Framing, pooled_columns
+from backthrough.tasks.series.naive import Anchor, seasonal_lags
+from backthrough.tasks.series.panel import Rows
+
+KNEE = 3.0
+MOST_SEASONS = 7
+WINDOW_SHARE = 0.7  # A long window has this much say in the unit, and its series' training rows the rest.
+SERIES_CHANGES = 8  # In a short window, those rows count as this many of its changes.
+
+
+class Batch(NamedTuple):
+    """These are the inputs of an exported model too."""
+
+    history: Tensor  # (B, T, columns that are read), float64
+    clock: Tensor | None  # (B, T) Seconds since 1970 on the local clock.
+    known: Tensor | None  # (B, L, known columns)
+    series: Tensor | None  # (B,) Places in the framing; None if it has one series and this is it.
+
+
+class TargetScale(NamedTuple):
+    """Each of these is (B, 1, K)."""
+
+    unit: Tensor  # A correction of 1 has this size.
+    floor: Tensor
+    centre: Tensor
+    spread: Tensor
+    low: Tensor
+    high: Tensor
+
+    def level(self, forecast: Tensor) -> Tensor:
+        """Express a forecast in deviations from its series' mean, held within the training range."""
+        return (forecast.maximum(self.low).minimum(self.high) - self.centre) / self.spread
+
+
+def soften(z: Tensor) -> Tensor:
+    """Stay near z within `KNEE` deviations and grow like its logarithm beyond, so that no gate saturates."""
+    return z.sign() * (z.abs() / KNEE + 1).log() * KNEE
+
+
+class View:
+    """With `unseen`, some windows may be of series that training never saw. Those are their own scale."""
+
+    def __init__(self, framing: Framing, batch: Batch, *, unseen: bool) -> None:
+        self.framing, self.batch, self.layout, recipe = framing, batch, framing.layout, framing.recipe
+        self.values = batch.history.transpose(1, 2).contiguous()  # (B, C, T)
+        self.length, self.targets = self.values.shape[2], len(recipe.targets)
+        self.zero = self.values[:, :1, :1] * 0  # Adding this gives a constant the batch's axis.
+        scales = {
+            name: self.own_rows(torch.from_numpy(getattr(framing.scaling, name)[..., None]))
+            for name in SCALES
+        }
+        if unseen and recipe.history and batch.series is not None:
+            own = (batch.series < 0)[:, None, None] & torch.from_numpy(~pooled_columns(recipe))[:, None]
+            scales |= {
+                name: scale.where(own, scales[name]) for name, scale in self._own_scales(scales).items()
+            }
+        unread = len(recipe.columns) - len(recipe.read)
+        self.of_targets = {name: scale[:, : self.targets] + self.zero for name, scale in scales.items()}
+        self.centre, self.spread, self.low, self.high, self.step, self.change = (
+            scales[name][:, unread:] for name in SCALES
+        )
+
+    def own_rows(self, table: Tensor) -> Tensor:
+        """Take each window's row from a table that has one for each series, and a last one for any other."""
+        series = self.batch.series
+        return table[:1] if series is None else table.index_select(0, series.remainder(len(table)))
+
+    @cached_property
+    def scale(self) -> TargetScale:
+        own = self.of_targets
+        # A negative value in the window shows that the target can be negative after all.
+        floor = (
+            torch.from_numpy(np.where(self.framing.scaling.never_negative, 0.0, -np.inf))[:, None] + self.zero
+        )
+        if self.framing.recipe.history:
+            floor = floor.where(self._past.amin(2, keepdim=True) >= 0, -math.inf)
+        parts = self._unit, floor, own["centre"], own["spread"], own["low"], own["high"]
+        return TargetScale(*(part.transpose(1, 2) for part in parts))
+
+    @property
+    def weight(self) -> Tensor:
+        """Give the size (B, 1, K) of the window's unit in its series' own, which is what a score counts in."""
+        return self.scale.unit / self.series_unit
+
+    @property
+    def series_unit(self) -> Tensor:
+        return self.of_targets["change" if self.framing.recipe.history else "spread"].transpose(1, 2)
+
+    def naive(self, anchor: Anchor) -> Tensor:
+        """Give a naive forecast (B, K, L). A simulation has only its series' mean."""
+        if not self.framing.recipe.history:
+            value = self.of_targets["centre"]
+        elif anchor is Anchor.SEASONAL:
+            value = self.at(self._past, seasonal_lags(self.layout))
+        else:
+            value = self._past[:, :, -1:] if anchor is Anchor.LAST else self._past.mean(2, keepdim=True)
+        return self._for_each_lead(value)
+
+    @cached_property
+    def anchor(self) -> Tensor:
+        """Give the naive forecast (B, K, L) that is corrected at each lead."""
+        anchors = self.framing.scaling.anchors.T
+        first, *others = map(Anchor, np.unique(anchors))
+        result = self.naive(first)
+        for anchor in others:
+            result = self.naive(anchor).where(torch.from_numpy(anchors == anchor), result)
+        return result
+
+    def forecast(self, correction: Tensor) -> Tensor:
+        """Apply corrections (B, L, K), in units, and give the forecast in the data's units."""
+        return (self.anchor.transpose(1, 2) + correction.double() * self.scale.unit).maximum(self.scale.floor)
+
+    def steps(self) -> Tensor:
+        """Give what a cell reads (B, T, F): levels, changes, changes over a season, and the calendar.
+
+        A level is held within its training range, so a series that drifts away never shows the cell a level
+        that it has not seen. A change that would reach back before the window is 0.
+        """
+        framing, values = self.framing, self.values
+        parts = [self.levels(values)]
+        for columns, lag, scale in (
+            (framing.moving_columns, 1, self.step),
+            (framing.seasonal_columns, self.layout.season or 1, self.change),
+        ):
+            if columns:
+                now = _rows(values, columns)
+                earlier = torch.cat([now[:, :, :lag], now[:, :, :-lag]], 2)
+                parts.append((now - earlier) / _rows(scale, columns))
+        x = soften(torch.cat([part.float() for part in parts], 1))
+        if self.batch.clock is not None:
+            x = torch.cat([x, self.waves(self.batch.clock).float()], 1)
+        return x.transpose(1, 2)
+
+    def levels(self, values: Tensor) -> Tensor:
+        """Standardise (B, C, n) values of all the columns, held within their training range."""
+        return (values.maximum(self.low).minimum(self.high) - self.centre) / self.spread
+
+    def waves(self, clock: Tensor) -> Tensor:
+        """Turn (B, n) times into the sines, and then the cosines, of each period's phase: (B, 2·periods, n)."""
+        lengths = torch.tensor([PERIODS[name] for name in self.framing.periods])[:, None]
+        phase = clock[:, None].remainder(lengths).double() * (2 * math.pi / lengths.double())
+        return torch.cat([phase, phase + math.pi / 2], 1).sin()
+
+    def ahead(self) -> Tensor:
+        """Give what bears on each lead directly (B, L, G), so that no state has to remember it.
+
+        The `guesses` come first, so that a head can weigh them.
+        """
+        leads, static = torch.tensor(self.layout.leads), self.framing.recipe.static
+        parts = [*self.guesses, *self._known(), leads.double() / max(self.layout.leads[-1], 1) + self.zero]
+        if self.batch.clock is not None:
+            seconds = (leads.double() * (self.framing.recipe.grid.seconds or 0)).round().long()
+            parts.append(self.waves(self.batch.clock[:, -1:] + seconds))
+        if self.framing.recipe.history:
+            against = self.of_targets["change"], self.of_targets["spread"]
+            parts += [(self._unit / scale + 0.01).log() for scale in against]
+        if static:
+            columns = [self.framing.recipe.read.index(name) for name in static]
+            parts.append(_rows(self.levels(self.values[:, :, -1:]), columns))
+        return torch.cat([self._for_each_lead(part) for part in parts], 1).transpose(1, 2)
+
+    @cached_property
+    def guesses(self) -> list[Tensor]:
+        """List corrections (B, K, L or 1), in units, that the targets' own past suggests."""
+        if not self.framing.recipe.history:
+            return []
+        past, season = self._past, self.layout.season_in_sight
+        values = [self.naive(Anchor.LAST), self.naive(Anchor.MEAN)]
+        lags, changes = [1, 2, 3], []
+        if season:
+            phases, latest = self._same_phase(past), seasonal_lags(self.layout)
+            values += [*phases, sum(phases[1:], phases[0]) / len(phases)]
+            values += [self.at(past, np.maximum(latest + shift, 0)) for shift in (-1, 1)]
+            means = [self._mean(past, n * season, season) for n in range(len(phases))]
+            values.append(means[0])
+            changes += [means[0] - earlier for earlier in means[1:]]
+            lags += [n * season for n in range(1, len(phases) + 1)]
+        changes += [
+            past[:, :, -1:] - self.at(past, np.array([lag])) for lag in lags if lag < self.layout.lookback
+        ]
+        return [part / self._unit for part in (*(value - self.anchor for value in values), *changes)]
+
+    def at(self, values: Tensor, lags: Rows) -> Tensor:
+        """Take the values so many rows before the origin. If the window is cut short, the same phase of the
+        last season stands in for a row that is out of sight, or else the last row."""
+        lags = np.where(lags < self.length, lags, lags % (self.layout.season or 1))
+        return values.index_select(
+            2, torch.from_numpy(self.length - 1 - np.where(lags < self.length, lags, 0))
+        )
+
+    def _known(self) -> list[Tensor]:
+        """Set each known input against its values now, over the window, and in earlier seasons."""
+        if self.batch.known is None:
+            return []
+        count = self.batch.known.shape[2]
+        future, past = self.batch.known.transpose(1, 2), self.values[:, -count:]
+        spread, change = self.spread[:, -count:], self.change[:, -count:]
+        usual = past.mean(2, keepdim=True) if self.framing.recipe.history else self.centre[:, -count:]
+        parts = [(future - past[:, :, -1:]) / spread, (future - usual) / spread]
+        if self.layout.season_in_sight:
+            phases = self._same_phase(past)
+            earlier = phases[0], phases[-1], sum(phases[1:], phases[0]) / len(phases)
+            parts += [(future - values) / change for values in earlier[: 3 if phases[1:] else 1]]
+        return parts
+
+    def _same_phase(self, values: Tensor) -> list[Tensor]:
+        """Take the values (B, C, L) at each lead's phase in the latest seasons, newest first."""
+        season, latest = self.layout.season or 1, seasonal_lags(self.layout)
+        return [
+            self.at(values, latest + n * season)
+            for n in range(min(self.layout.lookback // season, MOST_SEASONS))
+        ]
+
+    def _mean(self, values: Tensor, lag: int, count: int) -> Tensor:
+        """Average `count` rows that end `lag` rows before the origin, or the last ones that are in sight."""
+        end = self.length - lag if lag + count <= self.length else self.length
+        return values[:, :, max(end - count, 0) : end].mean(2, keepdim=True)
+
+    @cached_property
+    def _past(self) -> Tensor:
+        return self.values[:, : self.targets]
+
+    @cached_property
+    def _unit(self) -> Tensor:
+        """Give the targets' mean change (B, K, 1), mostly in this window, so that it follows growth."""
+        lag, own = self.framing.lag, self.of_targets
+        if not self.framing.recipe.history:
+            return own["spread"]
+        if (count := self.length - lag) < 1:
+            return own["change"]
+        share = min(WINDOW_SHARE, count / (count + SERIES_CHANGES))
+        return _mean_change(self._past, lag) * share + own["change"] * (1 - share)
+
+    def _own_scales(self, least: dict[str, Tensor]) -> dict[str, Tensor]:
+        """Describe each window as training describes a series. A flat one gets the `least` trained scale."""
+        values, centre = self.values, self.values.mean(2, keepdim=True)
+        scales = {"spread": _root_mean_square(values - centre)}
+        if self.length > self.framing.lag:
+            scales["step"] = _root_mean_square(values[:, :, 1:] - values[:, :, :-1])
+            scales["change"] = _mean_change(values, self.framing.lag)
+        rounding = centre.abs() * 1e-13
+        return {"centre": centre} | {name: s.where(s > rounding, least[name]) for name, s in scales.items()}
+
+    def _for_each_lead(self, values: Tensor) -> Tensor:
+        return values.expand(-1, -1, len(self.layout.leads))
+
+
+def head_widths(framing: Framing) -> tuple[int, int]:
+    """Count the features of `View.ahead`, and the guesses among them, by viewing an empty batch."""
+    recipe, layout = framing.recipe, framing.layout
+    with torch.device("cpu"):
+        history = torch.zeros(0, 1, len(recipe.read), dtype=torch.float64)
+        known = history.new_zeros(0, len(layout.leads), len(recipe.known)) if recipe.known else None
+        clock = torch.zeros(0, 1, dtype=torch.int64) if framing.periods else None
+        view = View(framing, Batch(history, clock, known, None), unseen=False)
+        return view.ahead().shape[2], len(view.guesses)
+
+
+def _rows(values: Tensor, columns: list[int]) -> Tensor:
+    return values if len(columns) == values.shape[1] else values.index_select(1, torch.tensor(columns))
+
+
+def _mean_change(values: Tensor, lag: int) -> Tensor:
+    return (values[:, :, lag:] - values[:, :, :-lag]).abs().mean(2, keepdim=True)
+
+
+def _root_mean_square(values: Tensor) -> Tensor:
+    return (values * values).mean(2, keepdim=True).sqrt()

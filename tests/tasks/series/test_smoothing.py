@@ -1,0 +1,51 @@
+import numpy as np
+import pandas as pd
+import pytest
+from statsmodels.tsa.exponential_smoothing.ets import ETSModel
+
+from backthrough.tasks.series.smoothing import first_state, forecast_smoothing
+
+T = np.arange(120)
+
+
+@pytest.mark.parametrize("logged", [False, True])
+def test_the_forecast_agrees_with_statsmodels(task_of, logged):
+    rng = np.random.default_rng(0)
+    series = [50 + T / 3 + 8 * np.sin(T * np.pi / 6) + rng.normal(size=120).cumsum() for _ in range(2)]
+    series[0] = series[0][:100]
+    task = task_of(
+        pd.concat(pd.DataFrame({"y": y, "id": i}) for i, y in enumerate(series)),
+        id="id",
+        season=12,
+        horizon=11,
+    )
+    weights = [0.4, 0.05, 0.2, 0.9]
+    fitted = {"smoothing": np.array([weights]), "logged": np.array([logged]), "seasonal": np.array(True)}
+    ours = forecast_smoothing(fitted, task.panel, task.layout, np.array([79, 209]), np.zeros((2, 11, 1)))
+    for mine, y in zip(ours, (series[0][:80], series[1][:110]), strict=True):
+        y = np.log(y) if logged else y
+        level, trend, season = first_state(y, 12)
+        start = {"initial_level": level, "initial_trend": trend, "initial_seasonal": season}
+        shape = {"trend": "add", "damped_trend": True, "seasonal": "add", "seasonal_periods": 12}
+        theirs = (
+            ETSModel(pd.Series(y), initialization_method="known", **shape, **start)
+            .smooth(weights)
+            .forecast(11)
+        )
+        np.testing.assert_allclose(mine[:, 0], np.exp(theirs) if logged else theirs, rtol=1e-8)
+
+
+@pytest.mark.parametrize("grows", [False, True])
+def test_logarithms_are_chosen_where_the_season_grows_with_the_level(task_of, grows):
+    y = 3 + T / 40 + 0.3 * np.sin(T * np.pi / 6) + np.random.default_rng(0).normal(0, 0.003, 120)
+    y[50] = np.nan
+    outcome = (
+        task_of(pd.DataFrame({"y": np.exp(y) if grows else y}), season=12, horizon=6).fold(0).baseline("ets")
+    )
+    assert outcome.fitted["logged"].item() == grows
+    assert outcome.test["smape"] < 1
+
+
+def test_it_runs_only_on_short_series(weather, task_of):
+    assert "ets" in task_of(weather(500)).baselines
+    assert "ets" not in task_of(weather(501)).baselines
