@@ -1,18 +1,22 @@
 """Time the layers beside torch.nn, JAX and ONNX Runtime, and print Markdown tables.
 
     pip install ".[studies]"
-    python benchmarks/layers.py [training inference packed cells guard scaling recompute first-call memory]
+    python benchmarks/layers.py [--avx2] [PART ...]
 
-Run it with nothing else on the machine. `memory` needs Linux.
+The parts are training, inference, sample, one, compiled, packed, cells, guard, scaling, recompute,
+first-call and memory.
+
+Run it with nothing else on the machine. `memory` needs Linux. `--avx2` holds us, PyTorch and JAX to AVX2.
 """
 
 import json
 import os
+import random
 import subprocess
 import sys
 import tempfile
-import time
-from functools import cache, partial
+from functools import partial
+from itertools import product
 from pathlib import Path
 from statistics import geometric_mean
 from unittest.mock import patch
@@ -20,12 +24,14 @@ from unittest.mock import patch
 import torch
 from layers_process import train
 from layers_rivals import jax_training, onnx_inference
-from timing import against, header, race, row, run_parts
+from peak import peak_rate
+from timing import against, duel, header, race, row, run_parts
 from torch.nn.utils.rnn import pack_padded_sequence
 
 import backthrough as bt
 from backthrough.cells import CELLS
 from backthrough.engine.cpu import backend
+from backthrough.engine.cpu.codegen.target import Target
 from backthrough.engine.ir import derive
 from backthrough.engine.ir.operations import Row
 from backthrough.engine.plans import survey
@@ -42,17 +48,6 @@ GATES = {"RNN": 1, "GRU": 3, "LSTM": 4}
 HERE = Path(__file__).parent
 
 
-@cache
-def matrix_rate():
-    """Operations a millisecond: the faster of PyTorch's and NumPy's 2048³ products."""
-    square = torch.randn(2048, 2048)
-    array = square.numpy()
-    rates = [2 * 2048**3 / ms for ms in race(lambda: square @ square, lambda: array @ array)]
-    print(f"A 2048³ product: torch.mm {rates[0] / 1e6:.0f} GFLOP/s, NumPy {rates[1] / 1e6:.0f} GFLOP/s\n")
-    time.sleep(0.5)
-    return max(rates)
-
-
 def contenders(cell, shape):
     batch, steps, inputs, hidden = shape
     theirs, ours = getattr(torch.nn, cell)(inputs, hidden), getattr(bt.nn, cell)(inputs, hidden)
@@ -61,8 +56,9 @@ def contenders(cell, shape):
 
 
 def training():
-    rate, means = matrix_rate(), []
-    header("Cell", "Shape", "Ours, ms", "torch.nn", "JAX", "Share of the matrix rate")
+    rate, means = peak_rate(backend.host()), []
+    print(f"The peak of fused multiply-adds is {rate / 1e6:.0f} GFLOP/s.\n")
+    header("Cell", "Shape", "Ours, ms", "torch.nn", "JAX", "Share of the peak")
     for cell, gates in GATES.items():
         gains = []
         for name, (batch, steps, inputs, hidden) in SHAPES.items():
@@ -85,6 +81,77 @@ def inference():
             with torch.inference_mode():
                 own, plain, onnx = race(partial(ours, x), partial(theirs, x), session)
             row(cell, name, f"{own:.3g}", against(plain, own), against(onnx, own))
+
+
+def drawn_shapes(count=60):
+    """Each size is drawn evenly in its logarithm. A shape of over 100 GFLOP for an LSTM is drawn again."""
+    draw, shapes = random.Random(0), []
+    while len(shapes) < count:
+        ranges = (1, 256), (1, 1000), (8, 1024), (8, 1024)
+        batch, steps, inputs, hidden = shape = tuple(
+            round(low * (high / low) ** draw.random()) for low, high in ranges
+        )
+        if 24 * batch * steps * hidden * (inputs + hidden) <= 1e11:
+            shapes.append(shape)
+    return shapes
+
+
+def sample():
+    gains, infer = {}, torch.inference_mode()(lambda layer, x: layer(x))
+    for shape, cell in product(drawn_shapes(), GATES):
+        ours, theirs, x = contenders(cell, shape)
+        for mode, call in ("training", train), ("inference", infer):
+            own, plain = duel(partial(call, ours, x), partial(call, theirs, x))
+            gains.setdefault((cell, mode), []).append((plain / own, shape))
+    header("Cell", "Mode", "Geometric mean", "Under 1.2×", "Under 0.95×", "Worst, at B, T, I, H")
+    for (cell, mode), each in gains.items():
+        counts = [str(sum(gain < limit for gain, _ in each)) for limit in (1.2, 0.95)]
+        row(
+            cell,
+            mode,
+            f"{geometric_mean(gain for gain, _ in each):.1f}×",
+            *counts,
+            "{:.2f}× at {}".format(*min(each)),
+        )
+    print(
+        "\nUnder 1×:",
+        *(f"{key} {shape} {gain:.2f}" for key in gains for gain, shape in gains[key] if gain < 1),
+        sep="\n",
+    )
+
+
+def one():
+    """Inference on one sequence of 120 steps, with as many inputs as units."""
+    widths = 32, 64, 128, 256, 512
+    header("Ours, ms (ONNX Runtime's time over ours)", *(f"H {width}" for width in widths))
+    for cell in GATES:
+        times = []
+        for width in widths:
+            ours, theirs, x = contenders(cell, (1, 120, width, width))
+            session = onnx_inference(theirs, x)
+            with torch.inference_mode():
+                own, onnx = race(partial(ours, x), session)
+            times.append(f"{own:.3g} ({onnx / own:.1f}×)")
+        row(cell, *times)
+
+
+def compiled():
+    """The rival is a loop over `torch.compile` of the same cell, which needs a C++ compiler."""
+
+    def loop(step, x):
+        state = [x.new_zeros(x.shape[1], layer.hidden_size)] * 2
+        for frame in x:
+            state = step(frame, *state)
+        layer.zero_grad()
+        state[0].sum().backward()
+
+    header("peephole", "Ours, ms", "A loop over the cell", "A loop over the compiled cell")
+    for name in "small", "text":
+        batch, steps, inputs, hidden = SHAPES[name]
+        layer, x = bt.nn.Recurrent("peephole", inputs, hidden), torch.randn(steps, batch, inputs)
+        steppers = layer.cells[0], torch.compile(layer.cells[0], dynamic=False)
+        own, *rivals = race(partial(train, layer, x), *(partial(loop, step, x) for step in steppers))
+        row(name, f"{own:.3g}", *(against(rival, own) for rival in rivals))
 
 
 def packed():
@@ -200,6 +267,36 @@ def memory():
     print(f"\nResident MB after each 200 of 1,000 steps of varying shape: {sizes}")
 
 
+def hold_to_avx2():
+    """The libraries read these settings as they load, so the program starts again with them."""
+    held = {
+        "ATEN_CPU_CAPABILITY": "avx2",
+        "ONEDNN_MAX_CPU_ISA": "AVX2",
+        "MKL_ENABLE_INSTRUCTIONS": "AVX2",
+        "XLA_FLAGS": "--xla_cpu_max_isa=AVX2",
+    }
+    if not held.items() <= os.environ.items():
+        os.execve(sys.executable, [sys.executable, *sys.argv], os.environ | held)
+    sys.argv.remove("--avx2")
+    target = Target(backend.host().triple, "x86-64-v3", "", lanes=8, registers=16)
+    backend.host = lambda: target
+
+
 if __name__ == "__main__":
-    parts = [training, inference, packed, cells, guard, scaling, recompute, first_call, memory]
+    parts = [
+        training,
+        inference,
+        sample,
+        one,
+        compiled,
+        packed,
+        cells,
+        guard,
+        scaling,
+        recompute,
+        first_call,
+        memory,
+    ]
+    if "--avx2" in sys.argv:
+        hold_to_avx2()
     run_parts(parts)

@@ -23,6 +23,20 @@ def race(*calls):
     return [median(own) for own in times]
 
 
+def duel(*calls):
+    """A shorter race, for calls that use the same threads. They take turns at least three times."""
+    times, end = [[] for _ in calls], None
+    while len(times[0]) < 4 or (time.perf_counter() < end and len(times[0]) < 100):
+        for call, own in zip(calls, times, strict=True):
+            if own and own[-1] < 1:
+                call()  # The other has just pushed this one's code out of the caches.
+            start = time.perf_counter()
+            call()
+            own.append(1e3 * (time.perf_counter() - start))
+        end = end or time.perf_counter() + 2 * TURN_SECONDS
+    return [median(own[1:]) for own in times]
+
+
 def row(*cells):
     print("|", " | ".join(cells), "|", flush=True)
 

@@ -17,6 +17,7 @@ import backthrough as bt
 from backthrough.engine.cpu import pool
 from backthrough.engine.cpu.launch import Launcher
 from backthrough.engine.cpu.sequences import SequenceKernels
+from backthrough.nn import brief
 
 CELLS = ["rnn", "lstm", "gru", "peephole", "gru-cho"]
 GUARD = 256  # floats on each side
@@ -111,9 +112,19 @@ def twins(kind, *sizes, **options):
     return ours, theirs
 
 
+def however_brief():
+    """A context in which even a single step goes to the kernels."""
+    return patch.multiple(brief, _STEPS=dict.fromkeys(brief._STEPS, 0), is_single_step=lambda layout: False)
+
+
+@contextmanager
 def launches():
-    """A context that counts the calls of generated code."""
-    return patch.object(Launcher, "launch", autospec=True, side_effect=Launcher.launch)
+    """Counts the calls of generated code."""
+    with (
+        however_brief(),
+        patch.object(Launcher, "launch", autospec=True, side_effect=Launcher.launch) as calls,
+    ):
+        yield calls
 
 
 def threads(count):
@@ -140,6 +151,12 @@ def guarded():
     def empty(*shape):
         return torch.from_numpy(take(math.prod(shape)).floats.reshape(shape))
 
-    with patch.multiple(pool, take=take, empty=empty, give=lambda buffer: None):
+    own = {
+        "take": take,
+        "empty": empty,
+        "zeros": lambda shape: empty(*shape).zero_(),
+        "give": lambda buffer: None,
+    }
+    with however_brief(), patch.multiple(pool, **own):
         yield lambda tensor: empty(*tensor.shape).copy_(tensor.detach())
     assert zones and all((zone == _GUARD_BITS).all() for zone in zones)

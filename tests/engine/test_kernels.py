@@ -2,6 +2,7 @@
 
 import dataclasses
 from concurrent.futures import ThreadPoolExecutor
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -234,3 +235,29 @@ def test_the_pool_recycles_and_stays_bounded(monkeypatch):
     held = [pool.lend(50_000) for _ in range(20)]
     held.clear()
     assert 0 < sum(buffer.floats.nbytes for buffer in pool._idle) <= 1 << 20
+
+
+@pytest.mark.parametrize(("cell", "ragged"), [("lstm", True), ("gru", False)])
+def test_a_team_shares_a_wide_layers_columns_and_gives_the_same_bits_at_any_size(cell, ragged):
+    torch.manual_seed(0)
+    layer, x = bt.nn.Recurrent(cell, 131, 230, bidirectional=True), torch.randn(40, 5, 131)
+    arguments = x, random_state(layer, 5), torch.tensor([33, 0, 40, 1, 29]) if ragged else None
+    tiling = plan_of(layer.cells[0]).kernels.tiling
+    assert tiling.hoisted and tiling.shares_columns(Layout.padded(40, 5), 2)
+    found = []
+    for size in 1, 3, 64:
+        with guarded(), patch.object(torch, "get_num_threads", lambda size=size: size):
+            found.append(results_and_gradients(layer, *arguments))
+    torch.testing.assert_close(found[1:], [found[0]] * 2, rtol=0, atol=0)
+    with guarded(), threads(2):
+        assert_matches_float64(layer, *arguments)
+        assert_close(found[0], results_and_gradients(layer, *arguments), 1e-5)
+
+
+def test_a_wide_layers_memory_does_not_grow_with_the_threads():
+    kernels = plan_of(bt.nn.Recurrent("lstm", 512, 512).cells[0]).kernels
+    driver, sizes = kernels.launcher.driver(Backward((True,), True)), set()
+    for count in 8, 16, 64:
+        with patch.object(torch, "get_num_threads", lambda count=count: count):
+            sizes.add(driver.workspace_size(kernels.workers(Layout.padded(100, 64))))
+    assert sizes == {driver.workspace_size(1)}

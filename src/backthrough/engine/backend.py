@@ -75,6 +75,19 @@ def backend_for(device_type: str) -> Backend | str:
     return found
 
 
+def are_plain(tensors: Sequence[object]) -> bool:
+    """Say quickly whether these are all ordinary tensors of float32 on the CPU."""
+    for tensor in tensors:
+        if not (
+            type(tensor) in PLAIN_TENSORS
+            and isinstance(tensor, Tensor)
+            and tensor.dtype is torch.float32
+            and tensor.is_cpu
+        ):
+            return False
+    return True
+
+
 def why_not_fused(tensors: Sequence[Tensor]) -> str | None:
     """Say why no kernel can serve a call on these tensors just now, or return None if one can."""
     if reference_requested():

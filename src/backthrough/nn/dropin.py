@@ -4,6 +4,7 @@ import copy
 import warnings
 from collections.abc import Sequence
 from functools import cache, partial
+from operator import is_
 from typing import Any, TypeVar
 
 import torch
@@ -14,11 +15,12 @@ from torch.nn.utils.rnn import PackedSequence
 
 from backthrough import cells
 from backthrough.engine.autograd import outside_dynamo
-from backthrough.engine.backend import Kernels, why_not_fused
+from backthrough.engine.backend import Kernels, are_plain, why_not_fused
 from backthrough.engine.layout import Layout
 from backthrough.engine.plans import Plan, survey
 from backthrough.engine.reference import unroll
 from backthrough.errors import InputError
+from backthrough.nn.brief import is_brief, run_briefly
 from backthrough.nn.stack import Sequences, run_stack
 from backthrough.nn.stepping import Results, filled_states, find_plan, run_kernels, take_step
 
@@ -53,7 +55,13 @@ def current_weights(layer: nn.RNNBase) -> list[Any]:
     """List the weights that PyTorch's own `forward` would use now, however they were put there."""
     if "parametrizations" in layer._modules:  # Kept in the list, computed weights would stop it being copied.
         return [getattr(layer, name) for name in layer._flat_weights_names]
-    layer._update_flat_weights()
+    names = layer._flat_weights_names
+    # This is PyTorch's own check for the usual case, without its slow look-ups.
+    if not (
+        all(map(is_, layer._flat_weights, map(layer._parameters.get, names)))
+        and vars(layer).keys().isdisjoint(names)
+    ):
+        layer._update_flat_weights()
     return layer._flat_weights
 
 
@@ -73,19 +81,19 @@ def _plan(resets: bool, *shape: Any) -> tuple[Kernels[Layout], list[int]]:
 @outside_dynamo
 def _try_fused(layer: nn.RNNBase, given: Any, state: Any, resets: Tensor | None) -> tuple[Any, Any] | None:
     """None for a call that the kernels do not serve. That includes mistakes, so PyTorch's errors are raised."""
-    widths = [layer.proj_size or layer.hidden_size, layer.hidden_size][: 2 if layer.mode == "LSTM" else 1]
-    states = () if state is None else state if layer.mode == "LSTM" else (state,)
+    is_lstm = layer.mode == "LSTM"
+    widths = [layer.proj_size or layer.hidden_size, layer.hidden_size] if is_lstm else [layer.hidden_size]
+    states = () if state is None else state if is_lstm else (state,)
     data = given.data if isinstance(given, PackedSequence) else given
-    if not all(isinstance(each, Tensor) for each in (data, *states)):
+    if not are_plain([data, *states]) or why_not_fused([data]) or data.dim() not in (2, 3):
         return None
-    if why_not_fused([data, *states]) or data.dim() not in (2, 3):
-        return None
-    weights = current_weights(layer)
-    if not all(isinstance(weight, Tensor) for weight in weights) or why_not_fused(weights):
+    if (
+        data.shape[-1] != layer.input_size
+        or not data.numel()
+        or not are_plain(weights := current_weights(layer))
+    ):
         return None
     sequences, directions = Sequences(given, layer.batch_first), 2 if layer.bidirectional else 1
-    if data.shape[-1] != layer.input_size or not data.numel():
-        return None
     if state is not None:
         shapes = [sequences.state_shape(layer.num_layers * directions, width) for width in widths]
         if [each.shape for each in states] != shapes:
@@ -133,8 +141,14 @@ class _Fused(nn.RNNBase):
         self, input: Any, hx: Tensor | Sequence[Tensor] | None = None, resets: Tensor | None = None
     ) -> Any:
         """`resets` has a flag for each step of the input. Where it is set, the state is cleared before that step."""
-        if fused := None if torch.compiler.is_exporting() else _try_fused(self, input, hx, resets):
-            return fused
+        if not torch.compiler.is_exporting():
+            brief = resets is None and not torch.compiler.is_compiling() and is_brief(self, input, hx)
+            if (
+                done := run_briefly(self, input, hx, current_weights(self))
+                if brief
+                else _try_fused(self, input, hx, resets)
+            ):
+                return done
         return super().forward(input, hx) if resets is None else _loop_with_resets(self, input, hx, resets)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:

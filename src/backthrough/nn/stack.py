@@ -110,5 +110,5 @@ def run_stack(
             halves.append(outputs[0])
             finals.append(last)
         x = torch.cat(halves, -1) if layer.bidirectional else halves[0]
-    final = tuple(sequences.state_out(torch.stack([last[k] for last in finals])) for k in range(len(states)))
-    return sequences.output(x), final if len(final) > 1 else final[0]
+    final = [sequences.state_out(torch.stack(each)) for each in zip(*finals, strict=True)]
+    return sequences.output(x), tuple(final) if len(final) > 1 else final[0]

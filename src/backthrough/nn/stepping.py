@@ -16,6 +16,7 @@ from backthrough.engine.plans import Plan, Survey, plan_for, survey
 from backthrough.engine.reference import unroll, without_padding
 from backthrough.engine.tracing.trace import Step
 from backthrough.errors import InputError
+from backthrough.nn import brief
 from backthrough.nn.native import on_cudnn, run_native
 
 Results = tuple[Sequence[Tensor], Sequence[Tensor]]  # the outputs at every step, and the last states
@@ -156,11 +157,15 @@ def _run_eagerly(
     reverse: bool,
     traced: bool,
 ) -> Results:
-    x, masks, found = inputs[0], [] if mask is None else [mask], survey(cell)
+    x, masks = inputs[0], [] if mask is None else [mask]
     if not isinstance(layout, Layout):
         layout = Layout.padded(x.shape[0], x.shape[1], layout)
+    found = None if brief.is_single_step(layout) else survey(cell)
     if (
-        why_not_fused([x, *(state for state in states if state is not None), *floating_point(found.tensors)])
+        found
+        and why_not_fused(
+            [x, *(state for state in states if state is not None), *floating_point(found.tensors)]
+        )
         is None
     ):
         plan = find_plan(

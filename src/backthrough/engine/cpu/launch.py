@@ -28,34 +28,51 @@ def workers_for(multiplications: int) -> int:
 class Addresses:
     """This object takes the addresses of tensors for one call, and keeps alive any copy that it has to make."""
 
-    def __init__(self) -> None:
+    def __init__(self, zeros: int) -> None:
+        self._zeros = zeros  # It is the address of a row of zeros that is as wide as any.
         self._alive: list[Tensor] = []
 
-    def dense(self, tensor: Any, size: int) -> int:
-        """Return the address of exactly `size` floats in a row."""
-        if tensor.numel() != size:
-            raise RuntimeError(f"Expected a tensor of {size} elements, but got shape {tuple(tensor.shape)}")
-        self._alive.append(tensor := _readable(tensor).contiguous())
-        return int(tensor.data_ptr())
+    def dense(self, tensors: Sequence[Any], sizes: Sequence[int]) -> list[int]:
+        """Return each tensor's address, at which it has exactly that many floats in a row."""
+        addresses = []
+        for tensor, size in zip(tensors, sizes, strict=True):
+            if tensor.numel() != size:
+                raise RuntimeError(
+                    f"Expected a tensor of {size} elements, but got shape {tuple(tensor.shape)}"
+                )
+            addresses.append(self._address(tensor, tensor.layout is torch.strided and tensor.is_contiguous()))
+        return addresses
 
-    def strided(self, tensor: Tensor, shape: tuple[int, ...]) -> tuple[int, tuple[int, ...]]:
-        """Return the address and strides of a tensor of this shape, whose last axis is made dense."""
-        if tensor.shape != shape:
-            raise RuntimeError(f"Expected a tensor of shape {shape}, but got {tuple(tensor.shape)}")
-        tensor = _readable(tensor)
-        if (strides := tensor.stride())[-1] != 1 and shape[-1] != 1:
-            tensor = tensor.contiguous()
-            strides = tensor.stride()
+    def rows(
+        self, tensors: Sequence[Tensor | None], lead: tuple[int, ...], widths: Sequence[int]
+    ) -> list[int]:
+        """List the address and the strides of each tensor of shape (*lead, width). None is read as zeros."""
+        fields: list[int] = []
+        for tensor, width in zip(tensors, widths, strict=True):
+            if tensor is None:
+                fields += self._zeros, 0, 0
+                continue
+            if tensor.shape != (*lead, width):
+                raise RuntimeError(
+                    f"Expected a tensor of shape {(*lead, width)}, but got {tuple(tensor.shape)}"
+                )
+            address = self._address(
+                tensor, tensor.layout is torch.strided and (width == 1 or tensor.stride(-1) == 1)
+            )
+            strides = self._alive[-1].stride()
+            fields += address, strides[0], strides[-2]
+        return fields
+
+    def _address(self, tensor: Tensor, as_it_lies: bool) -> int:
+        if tensor.dtype is not torch.float32 or not tensor.is_cpu or tensor.layout is not torch.strided:
+            raise RuntimeError(f"Expected a dense float32 tensor on the CPU, but got {tensor.type()}")
+        if not (address := tensor.data_ptr()) and tensor.numel():
+            raise RuntimeError("Expected a tensor that holds data, but its memory has been freed")
+        if not as_it_lies or tensor.is_neg():
+            tensor = tensor.resolve_neg().contiguous()
+            address = tensor.data_ptr()
         self._alive.append(tensor)
-        return tensor.data_ptr(), strides
-
-
-def _readable(tensor: Tensor) -> Tensor:
-    if tensor.dtype is not torch.float32 or not tensor.is_cpu or tensor.layout is not torch.strided:
-        raise RuntimeError(f"Expected a dense float32 tensor on the CPU, but got {tensor.type()}")
-    if not tensor.data_ptr() and tensor.numel():
-        raise RuntimeError("Expected a tensor that holds data, but its memory has been freed")
-    return tensor.resolve_neg() if tensor.is_neg() else tensor
+        return address
 
 
 class Launcher:
@@ -90,13 +107,15 @@ class Launcher:
     ) -> None:
         """Run a variant, which adds to `d_weights`. `fields` are the driver's own, and came from `addresses`."""
         driver, kernel = self.compiled(variant)
-        header = [addresses.dense(w, size) for w, size in zip(weights, self.weight_sizes, strict=True)]
+        header = addresses.dense(weights, self.weight_sizes)
         header += [0 if d is None else d.data_ptr() for d in d_weights] or [0] * len(weights)
         workspace = pool.take(driver.workspace_size(workers))
-        call = array("q", [parallel_for(), workers, workspace.address, *header, *fields])
+        call = array(
+            "q", [parallel_for(), torch.get_num_threads(), workers, workspace.address, *header, *fields]
+        )
         kernel.run(call.buffer_info()[0])
         pool.give(workspace)
 
 
 def new_gradients(weights: Sequence[Any], wanted: bool) -> list[Tensor | None]:
-    return [pool.empty(*weight.shape).zero_() if wanted else None for weight in weights]
+    return [pool.zeros(weight.shape) if wanted else None for weight in weights]

@@ -45,7 +45,7 @@ class LevelKernels:
         return sum(size for _, _, size in self._launches(layout))
 
     def new_tape(self, size: int) -> Tensor:
-        return pool.lend(size)
+        return pool.tape(size)
 
     def workers(self, multiplications: int) -> int:
         return workers_for(multiplications)
@@ -62,7 +62,7 @@ class LevelKernels:
         self, layout: Levels, saved: Saved, gradients: Tensors, wanted: Sequence[bool]
     ) -> list[Tensor | None]:
         weights, for_weights = saved.arguments[1:], any(wanted[1:])
-        d_x = pool.empty(layout.input_rows, self.input_width).zero_()
+        d_x = pool.zeros((layout.input_rows, self.input_width))
         # These are copies, as the kernel adds each parent's share to them.
         deltas = [pool.empty(layout.nodes, width) for width in self.state_widths]
         for delta, given in zip(deltas, gradients, strict=True):
@@ -92,15 +92,16 @@ class LevelKernels:
     ) -> None:
         if levels.arity != self.arity:
             raise RuntimeError(f"Expected {self.arity} places for children, but got {levels.arity}")
-        addresses = Addresses()
-        tables = [addresses.dense(x, levels.input_rows * self.input_width)]
-        tables += [
-            addresses.dense(s, levels.nodes * w) for s, w in zip(states, self.state_widths, strict=True)
+        addresses = Addresses(self.zeros.data_ptr())
+        table_sizes = [
+            levels.input_rows * self.input_width,
+            *(levels.nodes * width for width in self.state_widths),
         ]
+        tables = addresses.dense([x, *states], table_sizes)
         shared = [levels.children.ctypes.data, levels.inputs.ctypes.data, self.zeros.data_ptr()]
         launches = list(self._launches(levels))
         sizes = [size for _, _, size in launches]
-        tape_start = 0 if tape is None else addresses.dense(tape, sum(sizes))
+        tape_start = 0 if tape is None else addresses.dense([tape], [sum(sizes)])[0]
         for turn in range(len(launches))[:: -1 if isinstance(variant, Backward) else 1]:
             launcher, bounds, _ = launches[turn]
             driver, _ = launcher.compiled(variant)

@@ -3,6 +3,7 @@
 import math
 import threading
 import weakref
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -13,6 +14,7 @@ from torch import Tensor
 IDLE_BYTES = 512 << 20
 IDLE_BUFFERS = 16
 _ALWAYS_FRESH_BYTES = 30 << 20  # malloc recycles smaller blocks itself
+_SMALL_BYTES = 1 << 17
 _FLOAT = torch.empty(0, dtype=torch.float32, device="cpu")
 
 
@@ -32,6 +34,8 @@ def take(size: int) -> Buffer:
     with _lock:
         _settle()
         most = max(8 * size, 1 << 18)
+        if _idle and size <= _idle[-1].size <= most and _idle[-1].size <= 1 << 18:
+            return _idle.pop()
         fits = [(buffer.size, -index) for index, buffer in enumerate(_idle) if size <= buffer.size <= most]
         if fits:
             return _idle.pop(-min(fits)[1])
@@ -65,6 +69,17 @@ def empty(*shape: int) -> Tensor:
     if 4 * math.prod(shape) < _ALWAYS_FRESH_BYTES:
         return _FLOAT.new_empty(shape)
     return lend(*shape)
+
+
+def zeros(shape: Sequence[int]) -> Tensor:
+    if 4 * math.prod(shape) < _ALWAYS_FRESH_BYTES:
+        return _FLOAT.new_zeros(shape)
+    return lend(*shape).zero_()
+
+
+def tape(size: int) -> Tensor:
+    """Return a tensor for a tape. Those come and go in a way that makes malloc hand their pages back."""
+    return empty(size) if 4 * size < _SMALL_BYTES else lend(size)
 
 
 def lend(*shape: int) -> Tensor:

@@ -17,6 +17,7 @@ from backthrough.engine.ir.operations import Const, Gather, Largest, Pointwise, 
 
 TAPE = "tape"  # what the forward step saves
 DELTAS = "deltas"  # a few steps' gate gradients, waiting for one product into the weight gradients
+AHEAD = "ahead"  # the products of a few steps' inputs, made together before those steps
 SCRATCH = "scratch"
 SUMMED = "d_constant"  # A store to one of these tensors adds to it.
 BEFORE, AFTER = "before", "after"  # the states; the driver swaps the two after each step
@@ -27,6 +28,10 @@ LINE = 16  # floats in a cache line
 class Place(NamedTuple):
     space: str
     column: int
+
+    @property
+    def adds(self) -> bool:
+        return self.space.startswith(SUMMED)
 
 
 class Record:
@@ -95,26 +100,43 @@ class Schedule:
         return self.homes.get(node) or self.origins[node]
 
 
-def schedule_forward(program: Program, saved: Sequence[Node], lanes: int, outputs: bool = True) -> Schedule:
-    tape = Record(lanes, saved)
-    stores = [(node, Place(TAPE, column)) for node, column in zip(saved, tape.columns, strict=True)]
+def _places(space: str, nodes: Sequence[Node], lanes: int) -> tuple[dict[str, Record], dict[Node, Place]]:
+    record = Record(lanes, nodes)
+    return {space: record}, {node: Place(space, at) for node, at in zip(nodes, record.columns, strict=True)}
+
+
+def schedule_forward(
+    program: Program, saved: Sequence[Node], lanes: int, outputs: bool = True, hoisted: Sequence[Node] = ()
+) -> list[Schedule]:
+    """Schedule the step and then, if there are any, the `hoisted` products that it finds ready."""
+    (tape, on_tape), (ahead, ready) = _places(TAPE, saved, lanes), _places(AHEAD, hoisted, lanes)
+    stores = list(on_tape.items())
     stores += [(node, Place(f"output{k}", 0)) for k, node in enumerate(program.outputs) if outputs]
-    return _schedule(program.states, program.new_states, stores, {}, {TAPE: tape}, (), lanes)
+    step = _schedule(program.states, program.new_states, stores, ready, tape | ahead, (), lanes)
+    return [step, _schedule((), (), list(ready.items()), {}, ahead, (), lanes)] if hoisted else [step]
 
 
-def schedule_backward(derivative: Derivative, lanes: int, rows: Sequence[bool], weights: bool) -> Schedule:
-    """`rows` says which inputs, and then which constants, get a gradient."""
+def schedule_backward(
+    derivative: Derivative, lanes: int, rows: Sequence[bool], weights: bool, deferring: bool = False
+) -> list[Schedule]:
+    """Schedule the step and then, if it is `deferring` any, the inputs' gradients that wait with the deltas.
+
+    `rows` says which inputs, and then which constants, get a gradient.
+    """
     d_weights = derivative.d_weights if weights else ()
-    factors = [node for each in d_weights if each.operand for node in (each.delta, each.operand)]
-    waiting = [node for node in dict.fromkeys(factors) if node not in derivative.saved]
-    tape, deltas = Record(lanes, derivative.saved), Record(lanes, waiting)
-    given = {node: Place(TAPE, column) for node, column in zip(derivative.saved, tape.columns, strict=True)}
-    stores = [(node, Place(DELTAS, column)) for node, column in zip(waiting, deltas.columns, strict=True)]
     gradients = [(node, f"d_input{k}") for k, node in enumerate(derivative.d_inputs)]
     gradients += [(node, f"{SUMMED}{k}") for k, node in enumerate(derivative.d_constants)]
-    stores += [(node, Place(name, 0)) for node, name in compress(gradients, rows) if node]
-    records = {TAPE: tape, DELTAS: deltas}
-    return _schedule(derivative.d_new_states, derivative.d_states, stores, given, records, d_weights, lanes)
+    wanted = [(node, Place(name, 0)) for node, name in compress(gradients, rows) if node]
+    later = [(node, to) for node, to in wanted if deferring and isinstance(node.op, Product) and not to.adds]
+    factors = [node for each in d_weights if each.operand for node in (each.delta, each.operand)]
+    factors += [arg for node, _ in later for arg in node.args]
+    tape, saved = _places(TAPE, derivative.saved, lanes)
+    deltas, waiting = _places(DELTAS, [node for node in dict.fromkeys(factors) if node not in saved], lanes)
+    stores = [*waiting.items(), *(store for store in wanted if store not in later)]
+    step = _schedule(
+        derivative.d_new_states, derivative.d_states, stores, saved, tape | deltas, d_weights, lanes
+    )
+    return [step, _schedule((), (), later, waiting, deltas, (), lanes)] if later else [step]
 
 
 def _deposits(node: Node) -> list[Deposit]:

@@ -45,7 +45,7 @@ class Val:
 
     def __add__(self, other: "Number") -> "Val":
         if isinstance(self.raw.type, ir.PointerType):
-            return self.code.emit("gep", self, [self.code.integer(other).raw], source_etype=FLOAT)
+            return self.code.emit("gep", self, [self.code.integer(other)], source_etype=FLOAT)
         return self._binary(other, "add", "fadd")
 
     def __sub__(self, other: "Number") -> "Val":
@@ -65,6 +65,9 @@ class Val:
 
     def __floordiv__(self, other: "Number") -> "Val":
         return self._binary(other, "sdiv")
+
+    def __mod__(self, other: "Number") -> "Val":
+        return self._binary(other, "srem")
 
     def __neg__(self) -> "Val":
         return self.code.emit("fneg" if self.is_float else "neg", self)
@@ -151,16 +154,19 @@ class Module:
         self.raw.triple = target.triple
         self._functions: dict[Hashable, Any] = {}
 
+    def declare(self, name: str, kinds: Sequence[Any], exported: bool) -> Any:
+        function = ir.Function(self.raw, ir.FunctionType(ir.VoidType(), kinds), name)
+        function.attributes.add("nounwind")
+        if not exported:
+            function.linkage = "internal"
+            function.attributes.add("noinline")
+        return function
+
     def function(self, key: Hashable, kinds: Sequence[Any], body: Callable[..., None]) -> Any:
         """Make the function that `body(code, *arguments)` emits, once for each key. A string key is exported."""
         if key not in self._functions:
             name = key if isinstance(key, str) else f"{body.__name__}{len(self._functions)}"
-            function = ir.Function(self.raw, ir.FunctionType(ir.VoidType(), kinds), name)
-            self._functions[key] = function
-            function.attributes.add("nounwind")
-            if not isinstance(key, str):
-                function.linkage = "internal"
-                function.attributes.add("noinline")
+            function = self._functions[key] = self.declare(name, kinds, exported=isinstance(key, str))
             code = Code(self, function)
             body(code, *(Val(code, arg) for arg in function.args))
             code.builder.ret_void()
@@ -172,13 +178,51 @@ class Code:
 
     def __init__(self, module: Module, function: Any) -> None:
         self.module, self.target, self.lanes = module, module.target, module.target.lanes
+        self._begin(function)
+        # Within a closure, this gives its own copy of a value from the function around it.
+        self._import: Callable[[Any], Any] = lambda raw: raw
+
+    def _begin(self, function: Any) -> None:
         self._entry = ir.IRBuilder(function.append_basic_block())
         self.builder = ir.IRBuilder(function.append_basic_block())
         self._entry.position_before(self._entry.branch(self.builder.block))
 
+    def _raw(self, operand: Any) -> Any:
+        if isinstance(operand, list):
+            return list(map(self._raw, operand))
+        return self._import(operand.raw) if isinstance(operand, Val) else operand
+
     def emit(self, instruction: str, *operands: Any, **options: Any) -> Val:
-        raw = [operand.raw if isinstance(operand, Val) else operand for operand in operands]
-        return Val(self, getattr(self.builder, instruction)(*raw, **options))
+        return Val(self, getattr(self.builder, instruction)(*map(self._raw, operands), **options))
+
+    @contextmanager
+    def closure(self) -> Iterator[tuple[Val, Val, Val, Val]]:
+        """Emit the block as `void task(begin, end, captured)`, which may read the values of this function.
+
+        Yields the task, its last argument, and within it `begin` and `end`.
+        """
+        task = self.module.declare(f"task{len(self.module.raw.globals)}", [INT, INT, POINTER], exported=False)
+        around, captured, copies = (
+            (self._entry, self.builder, self._import),
+            self.stack(INT),
+            dict[Any, Any](),
+        )
+
+        def imported(raw: Any) -> Any:
+            owner = raw.parent if isinstance(raw, ir.Argument) else getattr(raw, "function", task)
+            if owner is not task and raw not in copies:
+                place = self._entry.gep(task.args[2], [ir.Constant(INT, len(copies))], source_etype=INT)
+                copies[raw] = self._entry.load(place, typ=raw.type)
+            return raw if owner is task else copies[raw]
+
+        self._begin(task)
+        self._import = imported
+        yield Val(self, task), captured, Val(self, task.args[0]), Val(self, task.args[1])
+        self.builder.ret_void()
+        self._entry, self.builder, self._import = around
+        captured.raw.operands = (ir.Constant(INT, max(1, len(copies))),)
+        for place, raw in enumerate(copies):
+            captured.write(place, Val(self, raw))
 
     def constant(self, value: Any, kind: Any) -> Val:
         return Val(self, ir.Constant(kind, value))
@@ -195,17 +239,17 @@ class Code:
         return Val(self, address)
 
     def call(self, key: Hashable, body: Callable[..., None], *arguments: Number) -> None:
-        raw = [self.integer(argument).raw for argument in arguments]
+        raw = [self._raw(self.integer(argument)) for argument in arguments]
         self.builder.call(self.module.function(key, [each.type for each in raw], body), raw)
 
     def intrinsic(self, name: str, returns: Any, *arguments: Val) -> Val:
-        raw = [argument.raw for argument in arguments]
+        raw = self._raw(list(arguments))
         signature = ir.FunctionType(returns or ir.VoidType(), [each.type for each in raw])
         declared = self.module.raw.globals.get(name) or ir.Function(self.module.raw, signature, name)
         return Val(self, self.builder.call(declared, raw))
 
     def when(self, condition: Val) -> AbstractContextManager[None]:
-        block: AbstractContextManager[None] = self.builder.if_then(condition.raw)
+        block: AbstractContextManager[None] = self.builder.if_then(self._raw(condition))
         return block
 
     @contextmanager

@@ -59,7 +59,7 @@ def transpose(code: Code, into: Rows, source: Rows, rows: int, columns: int, *, 
     code.call(("transpose", add), transpose_matrix, *into, *source, rows, columns)
 
 
-def clear(code: Code, start: Val, count: int) -> None:
+def clear(code: Code, start: Val, count: Number) -> None:
     """Zero `count` floats, which make whole vectors."""
     with code.loop(0, count, code.lanes) as at:
         code.store(start + at, code.vector(0))

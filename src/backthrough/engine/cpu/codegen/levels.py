@@ -40,9 +40,9 @@ class LevelDriver(Driver):
     def __init__(self, program: Program, derivative: Derivative, target: Target, variant: Variant) -> None:
         self.backward = isinstance(variant, Backward)
         if isinstance(variant, Backward):
-            self.schedule = schedule_backward(derivative, target.lanes, *variant)
+            (self.schedule,) = schedule_backward(derivative, target.lanes, *variant)
         else:
-            self.schedule = schedule_forward(
+            (self.schedule,) = schedule_forward(
                 program, derivative.saved if variant.saving else (), target.lanes
             )
         super().__init__(program, [self.schedule], target)

@@ -4,18 +4,30 @@ Weights are packed panel by panel: a row of biases, then one row for each column
 gradients are summed in the same layout, without the biases.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from functools import partial
+from itertools import chain
 from typing import NamedTuple
 
 from backthrough.engine.cpu.codegen.builder import Code, Number, Val, Variable
+from backthrough.engine.cpu.codegen.team import Share, taken_by
 from backthrough.engine.cpu.schedule import round_up
 
 Accumulators = list[list[Variable]]
+
+_IN_FLIGHT = 8  # Two multiply-adds can start in a cycle, and each takes four.
 
 
 class Rows(NamedTuple):
     start: Val
     stride: int
+
+
+def panels(code: Code, width: int, share: Share | None, first: int = 0) -> Iterator[tuple[Number, int]]:
+    """Yield the (column, width) of each panel that falls to this thread. They are numbered from `first`."""
+    for column, panel in code.runs(width, code.target.panel):
+        with taken_by(share, column // code.target.panel + first):
+            yield column, panel
 
 
 def multiply(
@@ -25,12 +37,16 @@ def multiply(
     packed: Val,
     biased: bool,
     into: Rows,
-    width: int,
+    columns: Iterator[tuple[Number, int]],
 ) -> None:
-    """into = bias + Σ operand · matrix, on `count` rows. Each operand comes with its width."""
+    """into = bias + Σ operand · matrix, on `count` rows. Each operand comes with its width.
+
+    `columns` are the panels to compute.
+    """
     shapes = tuple((rows.stride, depth) for rows, depth in operands)
     packed_rows = biased + sum(depth for _, depth in shapes)
-    for column, panel in code.runs(round_up(width, code.lanes), code.target.panel):
+    for column, width in columns:
+        panel = round_up(width, code.lanes)
         starts = [rows.start for rows, _ in operands]
         _multiply_panel(
             code,
@@ -51,10 +67,15 @@ def _multiply_panel(
     lanes = range(0, panel, code.lanes)
     most = code.target.rows_in_registers(len(lanes))
 
+    def fits(done: Variable, count: Val, height: int) -> Val:
+        # One or two rows left over would cost a whole pass over the weights for little work.
+        left = count - done.get() - height
+        return left >= 0 if height <= 3 else left.equals(0) | (left >= 3)
+
     def multiply_panel(code: Code, count: Val, packed: Val, into: Val, *operands: Val) -> None:
         done = Variable(code.integer(0))
-        for height in [most, *(height for height in (8, 4, 2, 1) if height < most)]:
-            with code.repeat(lambda: done.get() + height <= count):  # noqa: B023 (called at once)
+        for height in [most, *(height for height in (8, 4, 3, 2, 1) if height < most)]:
+            with code.repeat(partial(fits, done, count, height)):
                 row = done.get()
                 first = [code.load(packed + lane) if biased else code.vector(0) for lane in lanes]
                 sums = [[Variable(value) for value in first] for _ in range(height)]
@@ -70,7 +91,15 @@ def _multiply_panel(
     code.call(("multiply", shapes, biased, panel, stride), multiply_panel, *arguments)
 
 
-def add_outer(code: Code, count: Val, operand: Rows, depth: int, delta: Rows, width: int, sums: Val) -> None:
+def add_outer(
+    code: Code,
+    count: Val,
+    operand: Rows,
+    depth: int,
+    delta: Rows,
+    columns: Iterator[tuple[Number, int]],
+    sums: Val,
+) -> None:
     """sums += operandᵀ · delta, over `count` rows."""
 
     def add_outer_block(code: Code, count: Val, operand_at: Val, delta_at: Val, into: Val) -> None:
@@ -82,7 +111,8 @@ def add_outer(code: Code, count: Val, operand: Rows, depth: int, delta: Rows, wi
                 variable.set(variable.get() + code.load(into + (row * panel + lane)))
         _store(code, block, Rows(into, panel))
 
-    for column, panel in code.runs(round_up(width, code.lanes), code.target.panel):
+    for column, width in columns:
+        panel = round_up(width, code.lanes)
         blocks = -(-depth // code.target.rows_in_registers(panel // code.lanes))
         for row, height in code.runs(depth, -(-depth // blocks)):
             key = ("outer", height, panel, operand.stride, delta.stride)
@@ -94,13 +124,28 @@ def _accumulate(
     code: Code, sums: Accumulators, left: Val, row_stride: int, depth_stride: int, right: Rows, depth: Number
 ) -> None:
     """sums[i][j] += Σₖ left[i, k] · right[k, j], where j counts vectors."""
-    with code.loop(0, depth) as k:
+
+    def add(sums: Accumulators, k: Number) -> None:
         left_k, right_k = left + k * depth_stride, right.start + k * right.stride
         vectors = [code.load(right_k + j * code.lanes) for j in range(len(sums[0]))]
         for i, row in enumerate(sums):
             scalar = code.broadcast(left_k + i * row_stride)
             for total, vector in zip(row, vectors, strict=True):
                 total.set(scalar * vector + total.get())
+
+    # With few sums, each would wait for its own last addition. So several copies take the values of k in turn.
+    copies = min(4, _IN_FLIGHT // (len(sums) * len(sums[0])))
+    if copies < 2 or isinstance(depth, Val):
+        with code.loop(0, depth) as k:
+            add(sums, k)
+        return
+    others = [[[Variable(code.vector(0)) for _ in row] for row in sums] for _ in range(copies - 1)]
+    for start, count in code.runs(int(depth), copies):
+        for turn, own in enumerate([sums, *others][:count]):
+            add(own, start + turn)
+    for own in others:
+        for total, part in zip(chain(*sums), chain(*own), strict=True):
+            total.set(total.get() + part.get())
 
 
 def _store(code: Code, sums: Accumulators, into: Rows) -> None:

@@ -5,6 +5,9 @@ record to the tape for each row of each step; the backward pass consumes the tap
 
 A large state costs more to save than to compute. Then the tape holds only the states at the start of each segment of
 steps, and the backward pass runs each segment forwards again, onto a short tape of its own that stays in the cache.
+
+Large products with the input do not need the state. They are made for many steps at once, ahead of those steps, and
+their gradients behind them, so that their weights are fetched once for many rows however small the batch.
 """
 
 from collections.abc import Sequence
@@ -16,9 +19,10 @@ from backthrough.engine.cpu.codegen.copying import copy
 from backthrough.engine.cpu.codegen.products import Rows
 from backthrough.engine.cpu.codegen.step import Tile
 from backthrough.engine.cpu.codegen.target import Target
-from backthrough.engine.cpu.codegen.threads import Backward, Driver, Header, Variant
+from backthrough.engine.cpu.codegen.threads import Backward, Driver, Header, Variant, team_of
 from backthrough.engine.cpu.schedule import (
     AFTER,
+    AHEAD,
     BEFORE,
     DELTAS,
     LINE,
@@ -32,7 +36,7 @@ from backthrough.engine.cpu.tiling import Tiling
 from backthrough.engine.ir.derive import Derivative
 from backthrough.engine.ir.graph import Program
 
-_WAITING_ROWS = 144  # deltas are gathered until a product over them is long enough to pay
+_WAITING_ROWS = 144  # Rows of several steps are gathered until a product over them is long enough to pay.
 
 
 class Field(IntEnum):
@@ -43,8 +47,8 @@ class Field(IntEnum):
     ORDER = 4  # the sequence that each of those lengths belongs to, or null if they are in order
     OFFSETS = 5  # for packed data, the row at which each time begins; else null
     TAPE = 6
-    # From here: (address, time stride, batch stride) of each of the driver's `tensors`; then (address, batch
-    # stride) of each state at the start and at the end; then the tape's row at which each worker begins.
+    # From here: (address, time stride, batch stride) of each of the driver's `tensors`, and of each state at the
+    # start and at the end; then the tape's row at which each worker begins. Only a series moves with time.
     TENSORS = 7
 
 
@@ -59,11 +63,11 @@ class SequenceDriver(Driver):
         self.tiling, self.backward = tiling, isinstance(variant, Backward)
         if isinstance(variant, Backward):
             self.segment = tiling.segment
-            self.schedules = [schedule_backward(derivative, target.lanes, *variant)]
+            self.schedules = schedule_backward(
+                derivative, target.lanes, *variant, deferring=bool(tiling.hoisted)
+            )
             if self.segment:
-                self.schedules.append(
-                    schedule_forward(program, derivative.saved, target.lanes, outputs=False)
-                )
+                self.schedules += schedule_forward(program, derivative.saved, target.lanes, outputs=False)
             self.written = named("d_input", inputs)
             self.series = self.written | named("d_output", program.output_widths) | named("input", inputs)
             self.tensors = [*self.series, *named("constant", constants), *named("d_constant", constants)]
@@ -73,16 +77,18 @@ class SequenceDriver(Driver):
         else:
             self.segment = tiling.segment if variant.saving else 0
             saved = derivative.saved if variant.saving and not self.segment else ()
-            self.schedules = [schedule_forward(program, saved, target.lanes)]
+            self.schedules = schedule_forward(program, saved, target.lanes, hoisted=tiling.hoisted)
             self.written = named("output", program.output_widths)
             self.series = named("input", inputs) | self.written
             self.tensors = [*self.series, *named("constant", constants)]
         super().__init__(program, self.schedules, target)
         rows = dict.fromkeys((BEFORE, AFTER, SCRATCH), tiling.rows)
-        first = rows | {DELTAS: _WAITING_ROWS} if self.backward else rows
-        self.starts = list(
-            map(self.reserve, self.schedules, [first, rows | {TAPE: tiling.rows * self.segment}])
+        first = rows | {DELTAS if self.backward else AHEAD: _WAITING_ROWS}
+        # A second schedule replays a segment, or else makes the hoisted products or their gradients.
+        second = (
+            rows | {TAPE: tiling.rows * self.segment} if self.segment else dict.fromkeys(rows, _WAITING_ROWS)
         )
+        self.starts = list(map(self.reserve, self.schedules, [first, second]))
 
     def work(self, code: Code, call: Val, worker: Val, packed: Val, sums: Val, memory: Val) -> None:
         _Worker(self, code, call, worker, packed, sums, memory).run()
@@ -108,8 +114,14 @@ class _Worker:
         self.passes = [_Pass(*each, memory) for each in zip(driver.schedules, driver.starts, strict=True)]
         self.main, self.schedule = self.passes[0], driver.schedules[0]
         self.sequences, self.lengths, self.times = (code.stack(INT, driver.tiling.rows) for _ in range(3))
+        self.hoisted = self.passes[1] if len(self.passes) > 1 and not driver.segment else None
+        self.waiting_sequences, self.waiting_times = (code.stack(INT, _WAITING_ROWS) for _ in range(2))
+        self.team = None
+        if driver.tiling.shared:
+            team = team_of(call)
+            self.team = team._replace(size=(call.read(Header.WORKERS) > 1).select(1, team.size))
         self.state_fields = Field.TENSORS + 3 * len(driver.tensors)
-        first_row = fields.read(worker + (self.state_fields + 4 * len(self.schedule.states)))
+        first_row = fields.read(worker + (self.state_fields + 6 * len(self.schedule.states)))
         self.checkpoints = Variable(fields.read(Field.TAPE, POINTER) + first_row * driver.tiling.tape_width)
         self.tape, self.tape_stride = Variable(self.checkpoints.get()), self.schedule.records[TAPE].stride
         self.waiting = Variable(code.integer(0))
@@ -137,14 +149,14 @@ class _Worker:
                 self.sequences.write(row, self._look_up(Field.ORDER, rank, rank))
                 self.lengths.write(row, self._look_up(Field.LENGTHS, rank, self.fields.read(Field.STEPS)))
             (self._backward if self.driver.backward else self._forward)(count)
-        if self.schedule.d_weights:
+        if self.driver.backward:
             self._flush()
 
     def _forward(self, count: Val) -> None:
         code = self.code
         with code.loop(0, count) as row:
             self._move_state(row, finished=False)
-        running = Variable(count)
+        running, ready_until = Variable(count), Variable(code.integer(0))
 
         def one_has_ended() -> Val:
             return (running.get() > 0) & (self.lengths.read((running.get() - 1).at_least(0)) <= step)
@@ -157,8 +169,26 @@ class _Worker:
                 with code.when((step // segment * segment).equals(step)):
                     self._copy_states(self.checkpoints.get(), self.main.before.get(), running.get())
                     self.checkpoints.set(self.checkpoints.get() + running.get() * self.main.state_stride)
+            if self.hoisted:
+                with code.when(step.equals(ready_until.get()) & (running.get() > 0)):
+                    ready_until.set(step + code.integer(_WAITING_ROWS) // running.get())
+                    self._work_ahead(self.hoisted, step, ready_until.get(), running.get())
             self._step(self.main, step, running.get())
             self.tape.set(self.tape.get() + running.get() * self.tape_stride)
+            if self.hoisted:
+                self.waiting.set(self.waiting.get() + running.get())
+
+    def _work_ahead(self, hoisted: _Pass, start: Val, stop: Val, count: Val) -> None:
+        """Multiply the inputs of these steps, in the order in which the steps will want them."""
+        code = self.code
+        listed = Variable(code.integer(0))
+        steps = code.loop(start, stop.at_most(self.lengths.read(0)))
+        with steps as step, code.loop(0, count) as row, code.when(self.lengths.read(row) > step):
+            self.waiting_times.write(listed.get(), self._time(row, step))
+            self.waiting_sequences.write(listed.get(), self.sequences.read(row))
+            listed.set(listed.get() + 1)
+        self.waiting.set(code.integer(0))
+        self._tile(hoisted, listed.get()).step()
 
     def _backward(self, count: Val) -> None:
         code = self.code
@@ -178,10 +208,14 @@ class _Worker:
                     start = step // segment * segment
                     with code.when(back.equals(0) | (start + (segment - 1)).equals(step)):
                         self._replay(start, step + 1, count)
-                if self.schedule.d_weights:
-                    with code.when(self.waiting.get() + running.get() > _WAITING_ROWS):
-                        self._flush()
-                    self.waiting.set(self.waiting.get() + running.get())
+                with code.when(self.waiting.get() + running.get() > _WAITING_ROWS):
+                    self._flush()
+                self.waiting.set(self.waiting.get() + running.get())
+                if self.hoisted:
+                    with code.loop(0, running.get()) as row:
+                        place = _WAITING_ROWS - self.waiting.get() + row
+                        self.waiting_times.write(place, self._time(row, step))
+                        self.waiting_sequences.write(place, self.sequences.read(row))
                 self.tape.set(self.tape.get() + running.get() * -self.tape_stride)
                 self._step(self.main, step, running.get())
         with code.loop(0, count) as row:
@@ -190,8 +224,7 @@ class _Worker:
     def _replay(self, start: Val, stop: Val, count: Val) -> None:
         """Run a segment forwards from its checkpoint, onto the worker's own tape."""
         code, again = self.code, self.passes[1]
-        if self.schedule.d_weights:
-            self._flush()  # The waiting deltas need the tape that is about to be overwritten.
+        self._flush()  # The waiting deltas need the tape that is about to be overwritten.
         self.tape.set(again.records[TAPE])
         running = Variable(count)
         with code.loop(start, stop) as step:
@@ -230,25 +263,42 @@ class _Worker:
                     code.prefetch(tape + (row * stride + column), write=ahead > 0)
             time = self._time(row, (step + ahead).at_least(0).at_most(self.lengths.read(row) - 1))
             for name, width in self.driver.series.items():
-                start = self._tensor_row(name, row, time)
+                start = self._tensor_row(name, self.sequences.read(row), time)
                 with code.loop(0, width, LINE) as column:
                     code.prefetch(start + column, write=name in self.driver.written)
 
     def _flush(self) -> None:
-        self._tile(self.main, self.waiting.get()).add_weight_gradients()
+        if self.schedule.d_weights:
+            self._tile(self.main, self.waiting.get()).add_weight_gradients()
+        if self.hoisted:
+            self._tile(self.hoisted, self.waiting.get()).step()
         self.waiting.set(self.code.integer(0))
 
     def _tile(self, own: _Pass, count: Val) -> Tile:
         records = own.records | {BEFORE: own.before.get(), AFTER: own.after.get(), TAPE: self.tape.get()}
-        if DELTAS in records:  # They are filled from the end, in step with the tape.
-            records[DELTAS] += (_WAITING_ROWS - self.waiting.get()) * own.schedule.records[DELTAS].stride
-        layout = self.driver.layout
-        return Tile(self.code, own.schedule, layout, self.packed, self.sums, count, records, self._tensor_row)
+        # Deltas are filled in from the end, in step with the tape. Hoisted products are used up from the start.
+        backward = self.driver.backward
+        space, first = (
+            (DELTAS, _WAITING_ROWS - self.waiting.get()) if backward else (AHEAD, self.waiting.get())
+        )
+        if space in own.schedule.records:
+            records[space] = self.main.records[space] + first * own.schedule.records[space].stride
 
-    def _tensor_row(self, name: str, row: Val, time: Val | None = None) -> Val:
+        def tensor_row(name: str, row: Val) -> Val:
+            if own is self.hoisted:
+                row += first
+                return self._tensor_row(name, self.waiting_sequences.read(row), self.waiting_times.read(row))
+            return self._tensor_row(name, self.sequences.read(row), self.times.read(row))
+
+        layout = self.driver.layout
+        return Tile(
+            self.code, own.schedule, layout, self.packed, self.sums, count, records, tensor_row, self.team
+        )
+
+    def _tensor_row(self, name: str, sequence: Val, time: Val) -> Val:
         start, time_stride, batch_stride = self.tensors[name]
-        time = self.times.read(row) if time is None else time
-        return start + (time * time_stride + self.sequences.read(row) * batch_stride)
+        row = start + sequence * batch_stride
+        return row + time * time_stride if name in self.driver.series else row
 
     def _move_state(self, row: Val, finished: bool) -> None:
         code, states = self.code, self.schedule.states
@@ -256,8 +306,8 @@ class _Worker:
             record = self.main.before.get() + (
                 row * self.main.state_stride + self.schedule.origins[state].column
             )
-            at = self.state_fields + 2 * (k + finished * len(states))
-            tensor = self.fields.read(at, POINTER) + self.sequences.read(row) * self.fields.read(at + 1)
+            at = self.state_fields + 3 * (k + finished * len(states))
+            tensor = self.fields.read(at, POINTER) + self.sequences.read(row) * self.fields.read(at + 2)
             for column, count in code.runs(state.width, code.lanes):
                 if finished:
                     code.store(tensor + column, code.load(record + column), count)

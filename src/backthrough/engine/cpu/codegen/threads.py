@@ -4,30 +4,35 @@ A kernel is `void run(int64 *call)`. The array starts with the fields of `Header
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping, Sequence
 from enum import IntEnum
+from functools import partial
 from typing import NamedTuple
 
-from llvmlite import ir
-
-from backthrough.engine.cpu.codegen.builder import I32, INT, POINTER, Code, Module, Number, Val
+from backthrough.engine.cpu.codegen.builder import POINTER, Code, Module, Number, Val
 from backthrough.engine.cpu.codegen.copying import clear, copy
 from backthrough.engine.cpu.codegen.products import Rows
 from backthrough.engine.cpu.codegen.target import Target
-from backthrough.engine.cpu.codegen.weights import WeightLayout
+from backthrough.engine.cpu.codegen.team import PARALLEL_FOR, Team
+from backthrough.engine.cpu.codegen.weights import WORTH_A_THREAD, WeightLayout
 from backthrough.engine.cpu.schedule import LINE, Schedule
 from backthrough.engine.ir.graph import Program
 
 ENTRY = "run"
-_WORTH_A_THREAD = 1 << 15  # floats to copy
 
 
 class Header(IntEnum):
     PARALLEL_FOR = 0  # the address of torch_parallel_for
-    WORKERS = 1
-    WORKSPACE = 2  # the packed weights, then each worker's sums and private memory
-    WEIGHTS = 3  # from here: each weight's address, then each gradient's
+    THREADS = 1
+    WORKERS = (
+        2  # So many threads take rows of their own. If that is one, it may share its products with the rest.
+    )
+    WORKSPACE = 3  # the packed weights, then each worker's sums and private memory
+    WEIGHTS = 4  # from here: each weight's address, then each gradient's
+
+
+def team_of(call: Val) -> Team:
+    return Team(call.read(Header.PARALLEL_FOR, PARALLEL_FOR), call.read(Header.THREADS))
 
 
 class Forward(NamedTuple):
@@ -74,72 +79,32 @@ class Driver(ABC):
 
     def emit(self) -> Module:
         module = Module(self.target)
-        _emit_kernel(module, self)
+        module.function(ENTRY, [POINTER], partial(_run, self))
         return module
 
 
-def _emit_kernel(module: Module, driver: Driver) -> None:
-    layout = driver.layout
-    share = layout.sums_size + driver.private
+def _run(driver: Driver, code: Code, call: Val) -> None:
+    layout, workers, team = driver.layout, call.read(Header.WORKERS), team_of(call)
+    packed, weights = call.read(Header.WORKSPACE, POINTER), call + 2 * Header.WEIGHTS
+    stride = layout.sums_size + driver.private
+    sums, lines = packed + layout.packed_size, layout.sums_size // LINE
 
-    def sums_of(call: Val, worker: Number) -> Val:
-        return call.read(Header.WORKSPACE, POINTER) + (layout.packed_size + worker * share)
+    def run_round(count: Number) -> None:
+        with team._replace(size=code.integer(count)).sharing() as share:
+            own = sums + share.part * stride
+            driver.work(code, call, share.part, packed, own, own + layout.sums_size)
 
-    def pack(code: Code, begin: Val, end: Val, call: Val) -> None:
-        for job, node in enumerate(layout.packed):
-            with code.when((begin <= job) & (end > job)):
-                layout.pack(code, node, call + 2 * Header.WEIGHTS, call.read(Header.WORKSPACE, POINTER))
-
-    def clear_sums(code: Code, begin: Val, end: Val, call: Val) -> None:
-        with code.loop(begin, end) as worker:
-            clear(code, sums_of(call, worker), layout.sums_size)
-
-    def run_workers(code: Code, begin: Val, end: Val, call: Val) -> None:
-        with _denormals_flushed(code), code.loop(begin, end) as worker:
-            sums = sums_of(call, worker)
-            driver.work(
-                code, call, worker, call.read(Header.WORKSPACE, POINTER), sums, sums + layout.sums_size
-            )
-
-    def add_sums(code: Code, begin: Val, end: Val, call: Val) -> None:
-        # In the workers' order, so that the result does not depend on timing.
-        first, others = Rows(sums_of(call, 0) + begin * LINE, 0), Rows(sums_of(call, 1) + begin * LINE, share)
-        copy(code, first, others, call.read(Header.WORKERS) - 1, (end - begin) * LINE, add=True)
-
-    def run(code: Code, call: Val) -> None:
-        jobs = len(layout.packed)
-        _parallel_for(code, call, pack, jobs, 1 if layout.packed_size > _WORTH_A_THREAD else jobs + 1)
-        if layout.d_weights:
-            _parallel_for(code, call, clear_sums, call.read(Header.WORKERS), 1)
-        driver.rounds(code, call, lambda workers: _parallel_for(code, call, run_workers, workers, 1))
-        if layout.d_weights:
-            _parallel_for(code, call, add_sums, layout.sums_size // LINE, _WORTH_A_THREAD // LINE)
-            layout.unpack_gradients(code, sums_of(call, 0), call + 2 * (Header.WEIGHTS + len(layout.shapes)))
-
-    module.function(ENTRY, [POINTER], run)
-
-
-def _parallel_for(code: Code, call: Val, body: Callable[..., None], count: Number, grain: int) -> None:
-    task = code.module.function((body,), [INT, INT, POINTER], body)
-    signature = ir.FunctionType(I32, [INT, INT, INT, task.type, POINTER])
-    parallel_for = call.read(Header.PARALLEL_FOR, signature.as_pointer())
-    code.emit("call", parallel_for, [*(code.integer(n).raw for n in (0, count, grain)), task, call.raw])
-
-
-@contextmanager
-def _denormals_flushed(code: Code) -> Iterator[None]:
-    """Vanishing gradients pass through the denormal range, where many processors are a hundred times slower."""
-    if code.target.is_x86:
-        before, during = code.stack(I32), code.stack(I32)
-        code.intrinsic("llvm.x86.sse.stmxcsr", None, before)
-        code.emit("store", code.emit("load", before, typ=I32) | 0x8040, during)  # FTZ and DAZ
-        code.intrinsic("llvm.x86.sse.ldmxcsr", None, during)
-        yield
-        code.intrinsic("llvm.x86.sse.ldmxcsr", None, before)
-    elif code.target.is_arm:
-        before = code.intrinsic("llvm.aarch64.get.fpcr", INT)
-        code.intrinsic("llvm.aarch64.set.fpcr", None, before | (1 << 24))  # FZ
-        yield
-        code.intrinsic("llvm.aarch64.set.fpcr", None, before)
-    else:
-        yield
+    with team.sharing(layout.packed_size > WORTH_A_THREAD) as share:
+        for node in layout.packed:
+            layout.pack(code, node, weights, packed, share)
+        first, last = share.span(lines)
+        with code.loop(0, workers) as worker:
+            clear(code, sums + (worker * stride + first * LINE), (last - first) * LINE)
+    driver.rounds(code, call, run_round)
+    if layout.d_weights:
+        # The sums are added in the workers' order, so that the result does not depend on timing.
+        with code.when(workers > 1), team.sharing(layout.sums_size > WORTH_A_THREAD) as share:
+            first, last = share.span(lines)
+            into, others = Rows(sums + first * LINE, 0), Rows(sums + (first * LINE + stride), stride)
+            copy(code, into, others, workers - 1, (last - first) * LINE, add=True)
+        layout.unpack_gradients(code, sums, weights + 2 * len(layout.shapes), team)

@@ -1,14 +1,18 @@
 """Pack the weights into a kernel's layout, and unpack their gradients from it."""
 
 from collections.abc import Sequence
+from contextlib import nullcontext
 
 from backthrough.engine.cpu.codegen.builder import POINTER, Code, Number, Val
 from backthrough.engine.cpu.codegen.copying import clear, copy, transpose
-from backthrough.engine.cpu.codegen.products import Rows
+from backthrough.engine.cpu.codegen.products import Rows, panels
 from backthrough.engine.cpu.codegen.target import Target
+from backthrough.engine.cpu.codegen.team import Share, Team, taken_by
 from backthrough.engine.cpu.schedule import LINE, Schedule, Sweep, round_up
 from backthrough.engine.ir.graph import Node
 from backthrough.engine.ir.operations import Block, Product, Unit
+
+WORTH_A_THREAD = 1 << 15  # Copying so many floats pays for waking one.
 
 
 class WeightLayout:
@@ -21,7 +25,11 @@ class WeightLayout:
         self.d_weights = [each for schedule in schedules for each in schedule.d_weights]
         self.packed: dict[Node, int] = {}
         self.packed_size = 0
+        # Panels are numbered through, and a team deals them out by number, so each stays in one thread's cache.
+        self.first_panel: dict[Node, int] = {}
+        count = 0
         for node in _readers_of_weights(schedules):
+            self.first_panel[node], count = count, count + -(-node.width // target.panel)
             self.packed[node] = self.packed_size
             self.packed_size += self._size(node.width, _packed_rows(node))
         self.sums: dict[tuple[Node, Node | None], int] = {}  # by (delta, operand)
@@ -33,14 +41,15 @@ class WeightLayout:
     def _size(self, width: int, rows: int) -> int:
         return round_up(round_up(width, self.lanes) * rows, LINE)
 
-    def pack(self, code: Code, node: Node, weights: Val, packed: Val) -> None:
+    def pack(self, code: Code, node: Node, weights: Val, packed: Val, share: Share) -> None:
         """Pack one node's weights. `weights` is the array of all weights' addresses."""
         start = packed + self.packed[node]
         if isinstance(node.op, Unit):
-            copy(code, Rows(start, 0), self._stored(node.op.block, weights, 0), 1, node.width)
+            with taken_by(share, self.first_panel[node]):
+                copy(code, Rows(start, 0), self._stored(node.op.block, weights, 0), 1, node.width)
             return
         assert isinstance(node.op, Product)
-        for column, width in code.runs(node.width, code.target.panel):
+        for column, width in panels(code, node.width, share, self.first_panel[node]):
             panel = round_up(width, code.lanes)
             at = start + column * _packed_rows(node)
             if node.op.biases:
@@ -56,16 +65,18 @@ class WeightLayout:
                     transpose(code, Rows(at, panel), source, width, operand.width)
                 at += operand.width * panel
 
-    def unpack_gradients(self, code: Code, sums: Val, gradients: Val) -> None:
+    def unpack_gradients(self, code: Code, sums: Val, gradients: Val, team: Team) -> None:
         """Add the sums to the tensors whose addresses are in the array `gradients`."""
         for block, delta, operand in self.d_weights:
             depth = operand.width if operand else 1
-            for column, width in code.runs(delta.width, code.target.panel):
-                source = Rows(
-                    sums + (self.sums[delta, operand] + column * depth), round_up(width, code.lanes)
-                )
-                move = copy if block.transposed else transpose
-                move(code, self._stored(block, gradients, column), source, depth, width, add=True)
+            # One block at a time, as two of them may be the same weights.
+            with team.sharing() if depth * delta.width > WORTH_A_THREAD else nullcontext() as share:
+                for column, width in panels(code, delta.width, share):
+                    source = Rows(
+                        sums + (self.sums[delta, operand] + column * depth), round_up(width, code.lanes)
+                    )
+                    move = copy if block.transposed else transpose
+                    move(code, self._stored(block, gradients, column), source, depth, width, add=True)
 
     def _stored(self, block: Block, addresses: Val, output: Number) -> Rows:
         stride = self.shapes[block.weight][1]
