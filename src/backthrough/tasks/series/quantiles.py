@@ -31,6 +31,7 @@ FOLLOWING = 0.75  # The share of a change in recent errors that the width takes 
 WILDEST = 10.0  # One error counts for at most this many widths.
 PRIOR_ERRORS = 10  # A lead's size leans on the other leads as if they were so many errors of its own.
 CHARTED = 0.1, 0.25, 0.5, 0.75, 0.9
+FEWEST_APART = 10  # With fewer, even the quartiles would be the most extreme errors.
 FEWEST_BEYOND = 3  # A quantile is trusted once this many of the values that set it should lie beyond it.
 
 _Numbers = TypeVar("_Numbers", Floats, Tensor)
@@ -67,7 +68,7 @@ def shapes(framing: Framing) -> Shapes:
 
 def memory(panel: Panel, layout: Layout) -> int:
     """Give the number of rows whose errors count as recent. A simulation never learns of its errors."""
-    return min(4 * max(layout.leads[-1], layout.season or 0, 10), 1000) if panel.recipe.history else 0
+    return min(2 * max(layout.leads[-1], layout.season or 0, 20), 1000) if panel.recipe.history else 0
 
 
 def levels_of(settings: SeriesSettings) -> tuple[float, ...]:
@@ -110,7 +111,9 @@ def calibrate(made: Forecasts, panel: Panel, framing: Framing) -> Arrays:
     ratios = error / np.maximum(size * slope * _softened(recent), 1e-300)
     # Forecasts of one row from several origins are much the same error, so rows are what is counted.
     count = len(np.unique((made.origins[:, None] + layout.leads)[present.any(axis=2)]))
-    bounds = np.stack([_bounds(ratios[..., k][present[..., k]], count, settings) for k in targets])
+    # Errors stay alike for about one horizon, so a short period holds few that are independent.
+    apart = max(count / max(layout.leads[-1], 1), FEWEST_APART)
+    bounds = np.stack([_bounds(ratios[..., k][present[..., k]], apart, settings) for k in targets])
     kept = np.ones((len(framing.ids) + 1, len(targets)))
     kept[framing.places(panel)], kept[UNSEEN] = last, 1.0
     return fitted | {"width_recent": kept, "bounds": bounds, "errors": np.array(count)}
@@ -185,12 +188,12 @@ def _line(level: Floats, size: Floats) -> Floats:
     return np.array([1 - slope * level.mean(), slope])
 
 
-def _bounds(ratios: Floats, count: int, settings: SeriesSettings) -> Floats:
-    """Take quantiles at the ranks that hold for a new value after `count` others. The interval holds 0."""
+def _bounds(ratios: Floats, count: float, settings: SeriesSettings) -> Floats:
+    """Take quantiles at the ranks that hold for a new value after `count` independent ones. The interval holds 0."""
     wanted = np.array(levels_of(settings))
     if not len(ratios):
         return np.full(len(wanted), np.nan)
-    bounds = np.quantile(ratios, np.clip((wanted * (count + 1) - 1) / max(count - 1, 1), 0, 1))
+    bounds = np.quantile(ratios, np.clip((wanted * (count + 1) - 1) / (count - 1), 0, 1))
     outside = np.abs(wanted - 0.5) >= settings.interval / 2 - 1e-9
     away = np.sign(wanted - 0.5)
     return np.sort(np.where(outside & (bounds * away < 0), 0.0, bounds))
