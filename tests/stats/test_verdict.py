@@ -131,3 +131,20 @@ def test_a_blend_does_not_hide_a_baseline_that_beats_every_cell():
     assert "for gru, the best cell" in verdict.sentences[0]
     assert verdict.best == "blend"
     assert "blend is the best model" in verdict.text
+
+
+@pytest.mark.parametrize(
+    ("gru", "ridge", "learned"), [(1.99, 2.2, False), (2.5, 2.2, False), (1.5, 2.2, True), (2.5, 1.5, True)]
+)
+def test_the_verdict_opens_by_saying_that_nothing_was_learned(gru, ridge, learned):
+    trivial = [
+        replace(baseline(name, level), trivial=True) for name, level in (("mean", 5), ("persistence", 2))
+    ]
+    verdict = judge([cell("gru", gru), baseline("ridge", ridge), *trivial], MAE)
+    assert verdict.learned is learned
+    assert verdict.text.startswith("Nothing was learned") is not learned
+    assert (
+        learned
+        or "than persistence, the trivial baseline, whose test MAE is 2.000 °C" in verdict.sentences[0]
+    )
+    assert judge([cell("gru", gru), baseline("ridge", ridge)], MAE).learned is None

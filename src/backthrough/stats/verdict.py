@@ -10,7 +10,7 @@ import numpy as np
 from backthrough.errors import InputError
 from backthrough.stats.contest import Comparison, Contender, Metric
 from backthrough.stats.paired import ALPHA, Estimate, difference, holm, holm_intervals, mean_score
-from backthrough.stats.wording import describe
+from backthrough.stats.wording import describe, nothing_learned
 
 
 @dataclass(frozen=True)
@@ -20,6 +20,8 @@ class Verdict:
     sentences: list[str]  # the headline first
     scores: dict[str, Estimate]  # on test data, in the order of validation
     comparisons: list[Comparison]
+    learned: bool | None = None
+    """Some model is detectably better than the trivial ones. It is None if that could not be tested."""
 
     @property
     def text(self) -> str:
@@ -53,7 +55,27 @@ def judge(contenders: Sequence[Contender], metric: Metric) -> Verdict:
     comparisons = _test(pairs, metric)
     scores = {each.name: scores[each.name] for each in ranked}
     sentences = describe(ranked, scores, comparisons, metric) + _divergence(contenders)
-    return Verdict(metric, ranked[0].name, sentences, scores, comparisons)
+    learned = None
+    if trivial := [each for each in ranked if each.trivial]:
+        bar = min(trivial, key=lambda each: metric.loss(scores[each.name].value))
+        learned = _is_beaten(bar, ranked, comparisons, metric)
+        if learned is False:
+            sentences.insert(0, nothing_learned(bar.name, scores[bar.name].value, metric))
+    return Verdict(metric, ranked[0].name, sentences, scores, comparisons, learned)
+
+
+def _is_beaten(
+    bar: Contender, ranked: Sequence[Contender], made: Sequence[Comparison], metric: Metric
+) -> bool | None:
+    """Test every real model against the strongest trivial one, as a family of its own.
+
+    A win among the tests already `made` counts too, so that the verdict cannot contradict itself.
+    """
+    tests = _test([(each, bar) for each in ranked if not each.trivial], metric)
+    tests += [each for each in made if each.second == bar.name]
+    if not any(each.tested for each in tests):
+        return None
+    return any(each.winner == each.first for each in tests)
 
 
 def _test(pairs: Sequence[tuple[Contender, Contender]], metric: Metric) -> list[Comparison]:

@@ -26,6 +26,14 @@ def listed(names: Sequence[str], joint: str = "and") -> str:
     return names[0] if len(names) == 1 else f"{', '.join(names[:-1])} {joint} {names[-1]}"
 
 
+def nothing_learned(trivial: str, score: float, metric: Metric) -> str:
+    level = f"{figure(score)} {metric.unit}".rstrip()
+    return (
+        f"Nothing was learned, as far as this data can show: no model is detectably better than {trivial}, "
+        f"the trivial baseline, whose test {metric.label} is {level}."
+    )
+
+
 def describe(
     ranked: Sequence[Contender],
     scores: Mapping[str, Estimate],
