@@ -57,7 +57,7 @@ class DenseFold(TextFold):
 def epoch(fold: TextFold, cell: str, kind: str, batches: str) -> Epoch:
     torch.manual_seed(0)
     settings = replace(fold.settings, batches=batches)
-    parts = fold.preparation, fold.corpus, fold.tokens, fold.split
+    parts = fold.preparation, fold.corpus, fold.inputs, fold.split, fold.blocks
     fold = (TextFold if kind == "ours" else DenseFold)(settings, *parts)
     if kind == "plain":
         model = Plain(cell, fold.preparation.vocabulary.learned, len(fold.corpus.categories))

@@ -8,6 +8,8 @@ import uuid
 from collections.abc import Mapping
 from pathlib import Path
 
+from platformdirs import user_cache_path
+
 from backthrough.errors import InputError
 from backthrough.memory import memory_limit
 
@@ -15,6 +17,11 @@ DRAFTS = ".*.backthrough.partial"
 """A process that is killed while it writes may leave a file of this pattern behind."""
 
 _JUNCTION = 0xA0000003  # Windows gives this tag to its own kind of link to a folder.
+
+
+def cache_folder(name: str) -> Path:
+    """Name a folder for what can be computed again."""
+    return Path(os.environ.get("BACKTHROUGH_CACHE") or user_cache_path("backthrough")) / name
 
 
 def write_whole(contents: Mapping[Path, bytes]) -> None:

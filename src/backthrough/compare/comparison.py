@@ -12,7 +12,7 @@ from rich.console import Console
 
 from backthrough.compare.dispatch import check_cluster, run_fits, threads_for_a_fit
 from backthrough.compare.fitter import BLEND, Fitter
-from backthrough.compare.progress import Progress, announce_refit, introduce, waiting
+from backthrough.compare.progress import Progress, announce_refit, follow, introduce, waiting
 from backthrough.compare.request import Request, read_request
 from backthrough.compare.sizes import SMALLER, check_memory, check_own_cells, hidden_sizes
 from backthrough.compare.summary import chosen_models, summarise
@@ -26,6 +26,7 @@ from backthrough.runs.files import distrusting
 from backthrough.runs.models import ModelStore
 from backthrough.runs.refit import refit_models
 from backthrough.tasks import task_class
+from backthrough.training.repeatable import isolated
 from backthrough.version import __version__
 
 
@@ -49,12 +50,15 @@ def compare(task: str, data: Any, options: Mapping[str, Any], *, stderr: bool = 
         fitter = _prepare(task, data, request)
     introduce(console, fitter.task.title(), fitter.task.notes)
     manifest = manifest or Manifest.describe(task, data, request.settings, request.cells)
+    manifest = replace(manifest, settings=fitter.fold(fitter.last_fold).settings)
     with folder.writing():
         resumed = folder.holds_a_run() and not execution.overwrite
         if resumed:
             _check_resumable(folder, manifest)
         else:
-            folder.start(replace(manifest, settings=fitter.fold(fitter.last_fold).settings))
+            folder.start(manifest)
+        with isolated(threads_for_a_fit(execution) * execution.jobs):
+            follow(console, fitter.task.groundwork(execution.device if execution.cluster is None else "cpu"))
         using_fits = partial(distrusting, folder.path) if resumed else nullcontext
         _fit_missing(fitter, request, console, using_fits)
         with using_fits():
@@ -143,6 +147,13 @@ def _check_resumable(folder: RunFolder, manifest: Manifest) -> None:
         raise InputError(
             f"Backthrough {version} began the run in {folder.path}, and its fits cannot fairly be set "
             f"beside those of {__version__}. Finish it with that version, or give --overwrite."
+        )
+    # The same command can resolve to other settings, such as a newer revision of an encoder.
+    begun = folder.read_manifest()
+    if changes := replace(begun, given=begun.settings).changes(replace(manifest, given=manifest.settings)):
+        raise InputError(
+            f"The run in {folder.path} cannot be resumed, as a default has moved since it began: "
+            f"{'; '.join(changes)}. Give another --out, or --overwrite to replace it."
         )
 
 

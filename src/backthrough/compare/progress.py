@@ -1,7 +1,7 @@
 """What the user sees while a comparison runs: bars on a terminal, plain lines anywhere else."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Self
 
@@ -34,6 +34,22 @@ def announce_refit(console: Console, key: FitKey) -> None:
 def waiting(console: Console, text: str) -> AbstractContextManager[object]:
     """A spinner, on a terminal."""
     return console.status(text) if _is_live(console) else nullcontext()
+
+
+def follow(console: Console, steps: Iterable[tuple[str, float]]) -> None:
+    """Run through work that yields its name and the share that is done, and show how far it is."""
+    started = last_line = time.monotonic()
+    bars = rich.Progress(console=console, transient=True)
+    bar = bars.add_task("", total=1, visible=False)
+    with bars if _is_live(console) else nullcontext():
+        for name, share in steps:
+            bars.update(bar, description=name, completed=share, visible=True)
+            if not _is_live(console) and (now := time.monotonic()) - last_line > QUIET_SECONDS:
+                say(
+                    console,
+                    f"{name}: {share:.0%}, about {duration((now - started) * (1 - share) / share)} left",
+                )
+                last_line = now
 
 
 def _is_live(console: Console) -> bool:

@@ -6,7 +6,7 @@ Everything is read back from the folder, so a resumed run cannot differ from an 
 import math
 import statistics
 from collections.abc import Iterable, Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any, NamedTuple
 
 import pandas as pd
@@ -45,7 +45,8 @@ def _judge(fitter: Fitter, folder: RunFolder) -> _Judged:
     names = dict.fromkeys(fit.name for fit in sorted(fits, key=lambda fit: KINDS.index(fit.kind)))
     by_name = {name: [fit for fit in fits if fit.name == name] for name in names}
     models = {name: _describe(group) for name, group in by_name.items()}
-    verdict = judge([_contender(name, by_name[name], models[name], metric) for name in names], metric)
+    contenders = [_contender(name, by_name[name], models[name], metric) for name in names]
+    verdict = judge([replace(each, trivial=each.name in fitter.task.trivial) for each in contenders], metric)
     for name in verdict.scores:
         models[name]["interval"] = verdict.interval(name)
     best_cell = next((name for name in verdict.scores if name in fitter.cells), None)
@@ -64,7 +65,9 @@ def summarise(
         best=verdict.best,
         best_cell=best_cell,
         load=ModelStore(folder, manifest, plan, metric, fitter.cells).load,
+        learned=verdict.learned,
     )
+    verdict = replace(verdict, sentences=[*verdict.sentences, *task.conclusions(results)])
     records = {fit.name: fit.flow for fit in fits if fit.flow}
     findings = [*task.findings(results), *filter(None, [handover])]
     advice = advise(task, fits, models, verdict.best, best_cell)
@@ -93,6 +96,7 @@ def summarise(
         "best": verdict.best,
         "best_cell": best_cell,
         "verdict": verdict.text,
+        "learned": verdict.learned,
         "findings": findings,
         "advice": advice,
         "models": models,

@@ -113,6 +113,7 @@ class Table(Figure):
     """`data` as it stands, its column names as headings. A missing number shows as undefined."""
 
     digits: int | None = None  # decimals; by default chosen for each column
+    file_only: bool = False  # The page then shows only the link to the CSV.
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)

@@ -102,6 +102,8 @@ def _view(figure: Figure, colours: Mapping[str, str]) -> dict[str, Any]:
             }
         case Chart():
             return {"kind": "chart", "drawing": draw(figure, colours)}
+        case Table() if figure.file_only:
+            return {"kind": "file", "rows": len(figure.data)}
         case Table():
             columns = [_column(str(name), cells, figure.digits) for name, cells in figure.data.items()]
             return {"kind": "table", "columns": columns, "rows": len(figure.data)}

@@ -17,7 +17,7 @@ from backthrough.runs.files import distrusting
 from backthrough.runs.folder import RunFolder
 from backthrough.runs.models import ModelStore
 from backthrough.runs.results import FitKey
-from backthrough.settings import PredictOptions, UpdateOptions
+from backthrough.settings import PredictOptions, UpdateOptions, flag
 from backthrough.stats import Metric
 from backthrough.tasks import SavedModel, task_class
 from backthrough.wording import listed
@@ -82,16 +82,20 @@ class Run:
         """Predictions for a file or a DataFrame, in the data's units.
 
         The options are those of `backthrough predict`: `model`, `seed`, `replay`, `refit`,
-        `encoding`, `decimal` and `sheet`. The result's `attrs["notes"]` say how the data was read, and which
-        model was used.
+        `encoding`, `decimal` and `sheet`, and for texts `text`, `threshold` and `encoder`. The result's
+        `attrs["notes"]` say how the data was read, and which model was used.
         """
         chosen = PredictOptions.from_dict(options)
         choice = chosen.model or self.best, chosen.seed, chosen.refit
         if choice not in self._predictors:
             self._predictors[choice] = self._store.load(*choice[:2], refit=chosen.refit)
         model = self._predictors[choice]
+        preparation = self._store.preparation_of(model)
+        for name in chosen.task_specific:
+            if getattr(chosen, name) is not None and name not in preparation.predict_options:
+                raise InputError(f"{flag(name)} does not apply to a run of {self._store.manifest.task}.")
         with torch.no_grad(), distrusting(self.path):
-            predictions = self._store.preparation_of(model).predict(data, model, chosen)
+            predictions = preparation.predict(data, model, chosen)
         which = f"seed {model.seed}" if model.seed is not None else "a baseline"
         if model.members and model.seed is None:
             which = f"of {listed(dict.fromkeys(member.name for member in model.members))}"

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import ClassVar, Literal
 
 from backthrough.errors import InputError
-from backthrough.settings.options import Options, declarations, flag, option
+from backthrough.settings.options import Options, column, declarations, flag, option
 from backthrough.settings.reading import ReadOptions
 
 MOST_UNITS = 4096
@@ -130,6 +130,16 @@ class PredictOptions(ReadOptions):
         False, "For series and events, predict from every step of the file and not only from the last."
     )
     refit: bool = option(True, "Use the model as it was refitted on all the data, if it was.")
+    text: str | None = column(None, "For texts, their column, if it has another name than in training.")
+    threshold: str | None = option(
+        None, "For texts, f1, prevalence or a probability; by default the run's own rule.", placeholder="RULE"
+    )
+    encoder: str | None = option(
+        None, "For texts, the name or folder of the run's encoder, once on each machine.", placeholder="MODEL"
+    )
+
+    task_specific: ClassVar[tuple[str, ...]] = ("text", "threshold", "encoder")
+    """A task refuses those of these that its preparation does not list in `predict_options`."""
 
 
 @dataclass(frozen=True, kw_only=True)

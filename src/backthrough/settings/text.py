@@ -1,5 +1,6 @@
 """`compare text` takes these settings."""
 
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import ClassVar, Literal
 
@@ -10,12 +11,22 @@ from backthrough.settings.options import REQUIRED, column, input_file, option
 DEFAULT_FOLDS = 10
 
 
+def read_threshold(typed: str) -> Literal["f1", "prevalence"] | float:
+    """Turn the value of `--threshold` into the name of a rule, or a probability."""
+    if (word := typed.strip().lower()) in ("f1", "prevalence"):
+        return "f1" if word == "f1" else "prevalence"
+    with suppress(ValueError):
+        if 0 < (number := float(word.replace(",", "."))) < 1:
+            return number
+    raise InputError(f"--threshold must be f1, prevalence or a probability between 0 and 1, not {typed!r}.")
+
+
 @dataclass(frozen=True, kw_only=True)
 class TextSettings(SequenceSettings):
     """Compare cells at coding texts into categories.
 
     The file has a row for each text. Its codes are in a column for each category (0/1, yes/no or
-    x/blank), in one column of separated names, or in one column of classes.
+    x/blank), in one column of separated names or of classes, or in columns for a first and second code.
     """
 
     unused = ("missing", "dates", "decimal")
@@ -34,22 +45,40 @@ class TextSettings(SequenceSettings):
     )
     stratum: str | None = column(None, "A column by which to break the scores down, such as the picture.")
     rater: str | None = column(
-        None, "The column that says who coded a row, where some texts were coded more than once."
+        None,
+        "The column that says who coded a row; or, as A,B, the raters who each have columns of their own.",
+    )
+    truth: str = option(
+        "majority",
+        "What counts as right where raters differ: majority, agreed, any, all, first, or a rater's name.",
+        placeholder="RULE",
     )
     scales: tuple[str, ...] = option((), "Sums of categories, each as NAME=CATEGORY,CATEGORY; or heckhausen.")
     folds: int | None = option(None, "Parts for cross-validation; by default 10.", at_least=2)
     split_column: str | None = column(None, "A column of train, validation and test, in place of folds.")
+    threshold: str | None = option(
+        None,
+        "Set each threshold for the best f1 (the default), to match the prevalence, or at a probability.",
+        placeholder="RULE",
+    )
     sensitivity: float | None = option(
         None, "Set each threshold to reach this sensitivity, and not the best F1.", above=0, at_most=1
     )
     specificity: float | None = option(
         None, "Set each threshold to reach this specificity, and not the best F1.", above=0, at_most=1
     )
+    encoder: str | None = input_file(
+        None, "Let the cells read a frozen Hugging Face encoder, by name or folder.", placeholder="MODEL"
+    )
+    revision: str | None = option(
+        None, "The encoder's branch, tag or commit on the hub; by default the newest.", placeholder="NAME"
+    )
     vectors: str | None = input_file(
         None, "Start from a word2vec, GloVe or fastText file, or a Hugging Face model's name or folder."
     )
+    freeze_vectors: bool = option(False, "Keep the --vectors as they are, and train only the rest.")
     embedding: int | None = option(
-        None, "Numbers for each token; by default 64, or up to 128 with --vectors.", at_least=1
+        None, "Numbers for each token; by default 64, or up to 128 with --vectors or --encoder.", at_least=1
     )
     bidirectional: bool = option(True, "Read each text backwards too.")
     pooling: Literal["max", "mean", "last"] = option(
@@ -69,6 +98,17 @@ class TextSettings(SequenceSettings):
         super().check()
         self.not_both("folds", "split_column")
         self.not_both("sensitivity", "specificity")
+        self.not_both("threshold", "sensitivity")
+        self.not_both("threshold", "specificity")
+        self.not_both("encoder", "vectors")
+        if self.threshold is not None:
+            read_threshold(self.threshold)
+        if self.freeze_vectors and self.vectors is None:
+            raise InputError("--freeze-vectors needs --vectors. An --encoder is always frozen.")
+        if self.revision is not None and self.encoder is None:
+            raise InputError("--revision needs --encoder.")
+        if self.truth != "majority" and self.rater is None:
+            raise InputError("--truth needs --rater.")
         if self.batches == "group" and self.group is None:
             raise InputError("--batches group needs --group.")
         if self.separator == "":

@@ -15,9 +15,9 @@ from __future__ import annotations
 
 import copy
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any, Generic, Self
+from typing import TYPE_CHECKING, Any, ClassVar, Generic, Self
 
 from torch import nn
 
@@ -43,6 +43,8 @@ class Preparation(ABC, Generic[S, N]):
     """Scalers, vocabularies and column names lead from a user's file to a model and back."""
 
     settings: S
+    predict_options: ClassVar[tuple[str, ...]] = ()
+    """`predict` takes these of `PredictOptions.task_specific`."""
 
     @abstractmethod
     def save(self) -> tuple[Mapping[str, object], Arrays]:
@@ -173,6 +175,8 @@ class Task(ABC, Generic[S, N, B]):
     metrics: Sequence[Metric]
     """The first chooses `best` and decides the verdict. It is a loss from 0 up, or a share from 0 to 1."""
     baselines: Sequence[str]
+    trivial: Sequence[str] = ()
+    """These baselines learn nothing from the inputs. If no model beats them, the verdict says so first."""
     blends: bool = False
     blends_seeds: bool = False
     """If true, a fold has one blend of all the cells' seeds. Otherwise each seed has a blend of its own."""
@@ -189,6 +193,10 @@ class Task(ABC, Generic[S, N, B]):
     @abstractmethod
     def __init__(self, data: object, settings: S) -> None:
         """Read a path or an object in memory. Every refusal happens here or in `fold(0)`."""
+
+    def groundwork(self, device: str) -> Iterator[tuple[str, float]]:
+        """Do slow work that every fit shares. Now and then, yield its name and the share that is done."""
+        return iter(())
 
     @abstractmethod
     def fold(self, index: int) -> Fold[S, N, B]:
@@ -208,6 +216,10 @@ class Task(ABC, Generic[S, N, B]):
 
     def sections(self, results: Results[N]) -> list[Section]:
         """Draw the task's own charts and tables. Scores, learning curves and flow are drawn for it."""
+        return []
+
+    def conclusions(self, results: Results[N]) -> list[str]:
+        """Compute sentences that end the verdict itself."""
         return []
 
     def findings(self, results: Results[N]) -> list[str]:

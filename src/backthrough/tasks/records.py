@@ -95,6 +95,8 @@ class Results(Generic[N]):
     load: Callable[[str], SavedModel[N]]
     best_cell: str | None = None
     """On validation data, as `best` is; `None` if every cell diverged."""
+    learned: bool | None = None
+    """This is `Verdict.learned`."""
 
     @property
     def names(self) -> list[str]:

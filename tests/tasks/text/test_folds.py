@@ -47,12 +47,13 @@ def test_every_text_is_tested_once_and_parts_share_no_group(stories):
 
 
 def test_the_test_part_has_no_say_in_what_is_fitted(stories):
+    stories = stories.assign(story=stories["story"] + " " + stories.index.astype(str))  # None is a copy.
     marked = stories.assign(part=np.repeat(["train", "dev", "Test"], [140, 50, 50]))
     changed = marked.copy()
     changed.loc[190:, "story"] = "neu neu die prüfung"
     changed.loc[190:, ["hope", "work", "fear"]] = 1 - changed.loc[190:, ["hope", "work", "fear"]]
     first, second = (task(frame[::-1], split_column="part").fold(0) for frame in (marked, changed))
-    assert first.preparation.vocabulary == second.preparation.vocabulary
+    assert first.preparation.reader == second.preparation.reader
     np.testing.assert_equal(first.baseline("tfidf").fitted, second.baseline("tfidf").fitted)
 
 

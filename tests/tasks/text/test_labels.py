@@ -45,7 +45,7 @@ def test_columns_of_marks_are_found(tmp_path, no, yes, sep):
     ("cells", "names"),
     [
         (["anger", "anger;joy", "", "joy", "anger"], ["anger", "joy"]),
-        (["anger", "joy, Anger. ", "NA", "joy,", "anger"], ["anger", "joy"]),
+        (["anger", "joy, Anger. ", "-", "joy,", "anger"], ["anger", "joy"]),
         (["a, b", "a, b | c", "-", "c", "a, b"], ["a, b", "c"]),
         (["2", "2,10", "", "10", "2"], ["2", "10"]),
         ([["anger"], ["anger", "joy"], [], ["joy"], ["anger"]], ["anger", "joy"]),
@@ -68,7 +68,8 @@ def test_one_column_of_names(tmp_path, cells, names):
 )
 def test_one_column_of_classes(tmp_path, cells, names, classes):
     corpus = read(saved(tmp_path, {"class": cells}), labels="class")
-    assert (corpus.categories, corpus.codes.tolist()) == (names, np.eye(len(names))[classes].tolist())
+    expected = np.eye(len(names))[classes] * [[bool(text)] for text in TEXTS]  # An empty text has no code.
+    assert (corpus.categories, corpus.codes.tolist()) == (names, expected.tolist())
 
 
 def test_a_rare_third_class_beside_0_and_1_is_a_class():
@@ -95,7 +96,7 @@ def test_spss_and_excel_give_the_same(tmp_path):
     for name in ("coded.sav", "coded.xlsx"):
         corpus = read(tmp_path / name)
         assert (corpus.categories, corpus.codes.tolist()) == (["anger", "joy"], CODES)
-        assert any("1 blank as a no" in note for note in corpus.notes)
+        assert corpus.known[0].tolist() == [True, False]
 
 
 def test_a_slip_in_a_column_of_marks_is_named_and_not_passed_over():

@@ -23,6 +23,7 @@ def test_scores_equal_scikit_learns(seed):
         "accuracy": (sk.accuracy_score, decisions),
         "sensitivity": (sk.recall_score, decisions),
         "specificity": (lambda *pair: sk.recall_score(*pair, pos_label=False), decisions),
+        "precision": (sk.precision_score, decisions),
         "f1": (sk.f1_score, decisions),
         "kappa": (sk.cohen_kappa_score, decisions),
         "auroc": (sk.roc_auc_score, scores),
@@ -40,7 +41,7 @@ def test_what_is_undefined_is_nan_and_no_part_of_a_mean():
     truth[:, 0] = decisions[:, 0] = False
     each = rates(outcomes(truth, decisions).sum(0)) | ranking(truth, scores)
     undefined = {key for key, values in each.items() if np.isnan(values[0])}
-    assert undefined == {"sensitivity", "f1", "kappa", "auroc", "average_precision"}
+    assert undefined == {"sensitivity", "precision", "f1", "kappa", "auroc", "average_precision"}
 
     expected = sk.f1_score(truth[:, 1:], decisions[:, 1:], average="macro")
     assert summary(truth, decisions, scores)["macro_f1"] == pytest.approx(expected)

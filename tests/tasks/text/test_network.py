@@ -5,7 +5,7 @@ from torch import nn
 
 from backthrough.settings.text import TextSettings
 from backthrough.tasks.text.mistakes import explain_mistakes, shown_words
-from backthrough.tasks.text.network import Network, network_logits
+from backthrough.tasks.text.network import TokenNetwork, network_logits
 from backthrough.tasks.text.tokens import Tokens, count_words, split, word_spans
 
 
@@ -29,7 +29,7 @@ def test_words_in_any_script(text, tokens, words):
 def test_a_padded_batch_equals_torchs_layer_on_each_text_alone(pooling, bidirectional):
     torch.manual_seed(0)
     settings = TextSettings(text="text", pooling=pooling, bidirectional=bidirectional)
-    model = Network("gru", 8, learned=9, width=8, categories=3, vectors=None, settings=settings).eval()
+    model = TokenNetwork("gru", 8, learned=9, width=8, categories=3, vectors=None, settings=settings).eval()
     layer = nn.GRU(8, 8, bidirectional=bidirectional)
     layer.load_state_dict(
         {
@@ -62,7 +62,8 @@ def test_the_surest_errors_come_with_the_words_that_caused_them():
     def read(some):
         return np.array([[2 * text.count("good") - 3 * text.count("bad") - 1] for text in some], np.float32)
 
-    def omit_words(text):
+    def omit_words(row):
+        text = texts[row]
         return read([text, *(text[:start] + text[end:] for start, end in word_spans(text, 200))])
 
     found = explain_mistakes(texts, truth, read(texts) > 0, read(texts), omit_words)

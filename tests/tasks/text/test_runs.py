@@ -12,7 +12,7 @@ from backthrough.settings.text import TextSettings
 from backthrough.tasks.text import TextTask
 
 CATEGORIES = ["hope", "work", "fear"]
-MODELS = ["gru", "lstm", "blend", "tfidf", "majority"]
+MODELS = ["gru", "lstm", "blend", "tfidf", "chance", "majority"]
 
 
 def figure(run, name):
@@ -67,7 +67,7 @@ def test_a_loaded_run_codes_new_texts(run, model):
     coded = loaded.predict(new, model=model)
     assert coded[CATEGORIES].to_numpy().tolist() == [[1, 1, 0], [0, 0, 1], [0, 0, 0], [0, 0, 0]]
     assert coded["p(hope)"].idxmax() == 0
-    assert loaded.totals(coded).to_dict("list") == {
+    assert (totals := loaded.totals(coded)).iloc[:, :7].to_dict("list") == {
         "person": ["007", "7"],
         "texts": [2, 2],
         "words": [10, 5],
@@ -76,6 +76,9 @@ def test_a_loaded_run_codes_new_texts(run, model):
         "fear": [1, 0],
         "drive": [2, 0],
     }
+    summed = coded.groupby("person", sort=False)[["p(hope)", "p(work)"]].sum().to_numpy()
+    assert totals["expected hope"].to_numpy() == pytest.approx(summed[:, 0], abs=1e-4)
+    assert totals["expected drive"].to_numpy() == pytest.approx(summed.sum(1), abs=1e-4)
     assert loaded.totals(loaded.predict(new[["Story"]], model=model)) is None
 
 

@@ -99,6 +99,6 @@ def test_raters_are_compared_on_each_persons_total():
     )
     corpus = read_corpus(frame, TextSettings(text="text", group="person", rater="rater"))
     assert len(corpus.texts) == 61
-    assert corpus.codes[:10].sum() == 8  # of 9, 2, 5 and 8, two raters make a tie, and the first says yes
+    assert corpus.targets[:10].sum() == 6  # This is the mean of 9, 2, 5 and 8.
     (row,) = rater_agreement(corpus, measures(corpus.categories, [])).itertuples()
     assert (row.cases, round(row.icc, 2)) == (6, 0.29)

@@ -169,3 +169,9 @@ def test_a_model_from_the_hub():
         pretrained.vectors[pretrained.tokens.index(word)] for word in ("happy", "glad", "table")
     )
     assert np.corrcoef(happy, glad)[0, 1] > np.corrcoef(happy, table)[0, 1] + 0.3
+
+
+def test_frozen_vectors_stay_as_they_are(model, stories, quick, tmp_path):
+    run = bt.compare_text(stories, **quick, vectors=model[0], freeze_vectors=True, out=tmp_path / "run")
+    assert not run.network().embedding.weight.any()  # These are the offsets from the vectors.
+    assert run.scores.loc["gru", "auroc"] > 0.9

@@ -26,7 +26,7 @@ class EventsTask(Task[EventsSettings, Network, Indices]):
         Metric("nll", "NLL", "nats a frame"),
         Metric("frame_accuracy", "frame accuracy", higher_is_better=True),
     )
-    baselines = BASELINES
+    baselines = trivial = BASELINES
     loss_name = "NLL (nats a frame)"
 
     def __init__(self, data: object, settings: EventsSettings) -> None:

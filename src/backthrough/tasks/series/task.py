@@ -25,6 +25,7 @@ from backthrough.wording import quoted
 
 class SeriesTask(Task[SeriesSettings, Forecaster, Rows]):
     preparation_class = SeriesPreparation
+    trivial = ("persistence", "seasonal")
     blends = blends_seeds = blends_baselines = True
 
     def __init__(self, data: Any, settings: SeriesSettings) -> None:

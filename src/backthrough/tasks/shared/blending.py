@@ -7,24 +7,28 @@ from scipy import optimize, special
 
 from backthrough.tasks.shared.arrays import Codes, Floats, Indices, Logits
 
-_PRIOR = 30.0  # This is the precision of a Gaussian round equal weights, which a rare category keeps.
+_PRIOR = 30.0  # This is the precision of a Gaussian round the weights that a fit starts from.
 _GROUPS, _PICKS, _LEAST_SHARE, _MOST_VALUES = 4, 12, 0.08, 200_000
 
 
-def fit_blend(truth: Codes, members: Sequence[Logits]) -> Floats:
-    """Fit a weight for each member, and then a bias: (categories, members + 1)."""
-    start = np.append(np.full(len(members), 1 / len(members)), 0)
+def fit_blend(truth: Codes | Floats, members: Sequence[Logits], known: Codes | None = None) -> Floats:
+    """Fit a weight for each member, and then a bias: (categories, members + 1).
 
-    def loss(weights: Floats, x: Floats, y: Codes) -> tuple[float, Floats]:
-        z, away = x @ weights, weights - start
-        value = np.logaddexp(0, z).sum() - z[y].sum() + _PRIOR / 2 * away @ away
-        return value, (special.expit(z) - y) @ x + _PRIOR * away
+    One set of weights is first fitted to all the categories. A rare category then stays near those.
+    """
+    x = np.stack([*members, np.ones(truth.shape)], axis=2)
+    given = np.ones(truth.shape, bool) if known is None else known
 
-    def fit(category: int) -> Floats:
-        x = np.column_stack([*(each[:, category] for each in members), np.ones(len(truth))])
-        return np.asarray(optimize.minimize(loss, start, (x, truth[:, category]), "L-BFGS-B", jac=True).x)
+    def fit(x: Floats, y: Codes | Floats, start: Floats, prior: float) -> Floats:
+        def loss(weights: Floats) -> tuple[float, Floats]:
+            z, away = x @ weights, weights - start
+            value = np.logaddexp(0, z).sum() - z @ y + prior / 2 * away @ away
+            return value, (special.expit(z) - y) @ x + prior * away
 
-    return np.stack([fit(category) for category in range(truth.shape[1])])
+        return np.asarray(optimize.minimize(loss, start, method="L-BFGS-B", jac=True).x)
+
+    common = fit(x[given], truth[given], np.append(np.full(len(members), 1 / len(members)), 0), _PRIOR)
+    return np.stack([fit(x[rows, c], truth[rows, c], common, _PRIOR) for c, rows in enumerate(given.T)])
 
 
 def blended(weights: Floats, members: Sequence[Logits]) -> Logits:

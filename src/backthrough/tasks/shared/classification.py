@@ -1,4 +1,7 @@
-"""These scores compare a model's codes with the given ones. What is undefined is NaN, never 0."""
+"""These scores compare a model's codes with the given ones. What is undefined is NaN, never 0.
+
+Where a function takes `known`, the codes that it marks as false were never given, and count for nothing.
+"""
 
 import math
 from typing import Any
@@ -16,6 +19,7 @@ _LABELS = {
     "auroc": "AUROC",
     "sensitivity": "sensitivity",
     "specificity": "specificity",
+    "precision": "precision",
     "accuracy": "accuracy",
     "average_precision": "average precision",
     "kappa": "kappa",
@@ -28,9 +32,15 @@ def base_logits(codes: Codes) -> Logits:
     return np.asarray(special.logit((codes.sum(0) + 0.5) / (len(codes) + 1)), np.float32)
 
 
-def outcomes(truth: Codes, decisions: Codes) -> Codes:
+def sides(truth: Codes, known: Codes | None = None) -> tuple[Codes, Codes]:
+    """Mark the cases that have each category, and those that lack it."""
+    return (truth, ~truth) if known is None else (truth & known, ~truth & known)
+
+
+def outcomes(truth: Codes, decisions: Codes, known: Codes | None = None) -> Codes:
     """Mark the true positives, false positives, false negatives and true negatives: (cases, 4, categories)."""
-    return np.stack([truth & decisions, ~truth & decisions, truth & ~decisions, ~truth & ~decisions], axis=1)
+    has, lacks = sides(truth, known)
+    return np.stack([has & decisions, lacks & decisions, has & ~decisions, lacks & ~decisions], axis=1)
 
 
 def rates(counts: NDArray[Any]) -> dict[str, Floats]:
@@ -42,27 +52,33 @@ def rates(counts: NDArray[Any]) -> dict[str, Floats]:
         "accuracy": ratio(tp + tn, cases),
         "sensitivity": ratio(tp, tp + fn),
         "specificity": ratio(tn, tn + fp),
+        "precision": ratio(tp, tp + fp),
         "f1": ratio(2 * tp, 2 * tp + fp + fn),
         "kappa": ratio(2 * (tp * tn - fp * fn), (tp + fp) * (fp + tn) + (tp + fn) * (fn + tn)),
     }
 
 
-def ranking(truth: Codes, scores: NDArray[Any]) -> dict[str, Floats]:
+def ranking(truth: Codes, scores: NDArray[Any], known: Codes | None = None) -> dict[str, Floats]:
     """Compute each category's AUROC and average precision, which need no threshold."""
     auroc, precision = np.full((2, truth.shape[1]), np.nan)
-    for category in np.flatnonzero(truth.any(0) & np.isfinite(scores).all(0)):
-        has, score = truth[:, category], scores[:, category]
+    present, absent = sides(truth, known)
+    for category in np.flatnonzero(present.any(0) & np.isfinite(scores).all(0)):
+        given = present[:, category] | absent[:, category]
+        has, score = truth[given, category], scores[given, category]
         auroc[category] = np.nan if has.all() else roc_auc_score(has, score)
         precision[category] = average_precision_score(has, score)
     return {"auroc": auroc, "average_precision": precision}
 
 
-def summary(truth: Codes, decisions: Codes, scores: NDArray[Any]) -> dict[str, float]:
+def summary(
+    truth: Codes, decisions: Codes, scores: NDArray[Any], known: Codes | None = None
+) -> dict[str, float]:
     """Average every score over the categories that have it."""
-    counts = outcomes(truth, decisions).sum(0)
-    each = rates(counts) | ranking(truth, scores)
-    means = {key: macro(each[key]) for key in ("auroc", "average_precision", "sensitivity", "specificity")}
-    kappa = macro(each["kappa"][truth.any(0) & ~truth.all(0)])
+    counts = outcomes(truth, decisions, known).sum(0)
+    each = rates(counts) | ranking(truth, scores, known)
+    keys = "auroc", "average_precision", "sensitivity", "specificity", "precision"
+    means = {key: macro(each[key]) for key in keys}
+    kappa = macro(each["kappa"][(each["prevalence"] > 0) & (each["prevalence"] < 1)])
     return {"macro_f1": macro_f1(counts), **means, "accuracy": macro(each["accuracy"]), "kappa": kappa}
 
 

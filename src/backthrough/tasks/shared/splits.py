@@ -45,6 +45,11 @@ class Cases:
     def grouped(self) -> bool:
         return "group" in self.columns
 
+    @property
+    def absent(self) -> Codes:
+        """Mark the cases that are known to lack each category."""
+        return ~self.codes
+
 
 class Division:
     """Cases are divided as `--split-column` says, or else into `folds` folds."""
@@ -146,7 +151,7 @@ def _check_folds(cases: Cases, count: int) -> None:
             f"Give --folds {groups}." if groups >= FEWEST_GROUPS else f"It takes {FEWEST_GROUPS} or more."
         )
         raise InputError(f"{source} only {counted(groups, unit)}, too few for {count} folds. {remedy}")
-    for codes, problem in ((cases.codes, "rare"), (~cases.codes, "common")):
+    for codes, problem in ((cases.codes, "rare"), (cases.absent, "common")):
         spread = (sum_by(codes, cases.groups) > 0).sum(0)
         if len(short := np.flatnonzero(spread < count)):
             verb = "in" if problem == "rare" else "absent from"
@@ -172,8 +177,8 @@ def _given_split(cases: Cases, notes: list[str]) -> Split:
         )
 
     def one_sided(rows: Indices) -> str:
-        codes = cases.codes[rows]
-        return listed(quoted(cases.categories[c]) for c in np.flatnonzero(codes.all(0) | ~codes.any(0)))
+        both = cases.codes[rows].any(0) & cases.absent[rows].any(0)
+        return listed(quoted(cases.categories[c]) for c in np.flatnonzero(~both))
 
     if names := one_sided(split.train):
         raise InputError(

@@ -10,13 +10,18 @@ from scipy import special
 from backthrough.stats import score_totals
 from backthrough.tasks import Arrays, Outcome
 from backthrough.tasks.shared.arrays import Codes, Floats, Indices, Logits
-from backthrough.tasks.shared.classification import macro_f1, outcomes, summary
+from backthrough.tasks.shared.classification import macro_f1, outcomes, ratio, sides, summary
 
 Choice = Literal["any", "one", "one or none"]
 """A choice says how many categories a case can have."""
 
+Threshold = Literal["f1", "prevalence"] | float
+"""Thresholds aim at the best F1, or at as many codes as were given, or are one probability."""
+
+_SWEEPS = 10
 _CANDIDATES = 120
 _BLUR = 0.3
+_PRIOR_CASES = 100
 
 
 def choice_of(codes: Codes) -> Choice:
@@ -31,19 +36,26 @@ class Rule:
     choice: Choice
     sensitivity: float | None = None
     specificity: float | None = None
+    threshold: Threshold = "f1"
 
     @classmethod
-    def of(cls, choice: Choice, sensitivity: float | None, specificity: float | None) -> "Rule":
+    def of(
+        cls, choice: Choice, sensitivity: float | None, specificity: float | None, threshold: Threshold = "f1"
+    ) -> "Rule":
         """A required sensitivity or specificity can only be met category by category."""
-        return cls("any" if sensitivity or specificity else choice, sensitivity, specificity)
+        return cls("any" if sensitivity or specificity else choice, sensitivity, specificity, threshold)
 
-    def validate(self, truth: Codes, logits: Logits, fitted: Arrays, *, tuned: bool = True) -> Outcome:
+    def validate(
+        self, truth: Codes, logits: Logits, fitted: Arrays, *, tuned: bool = True, known: Codes | None = None
+    ) -> Outcome:
         """Set the thresholds on the validation cases, unless they are not `tuned`, and score those cases."""
-        thresholds = self.thresholds(truth, logits) if tuned else np.zeros(truth.shape[1])
-        scores = self._scores(truth, self.decide(logits, thresholds), logits)
+        thresholds = self.thresholds(truth, logits, known) if tuned else np.zeros(truth.shape[1])
+        scores = self._scores(truth, self.decide(logits, thresholds), logits, known)
         return Outcome(validation=scores, fitted=fitted | {"thresholds": thresholds})
 
-    def score_test(self, truth: Codes, logits: Logits, groups: Indices, validated: Outcome) -> Outcome:
+    def score_test(
+        self, truth: Codes, logits: Logits, groups: Indices, validated: Outcome, known: Codes | None = None
+    ) -> Outcome:
         """Score the test cases at the thresholds that `validate` set, with their groups as blocks."""
         arrays = validated.arrays | {"logits": logits}
         if not len(truth):
@@ -51,36 +63,54 @@ class Rule:
         decisions = self.decide(logits, validated.fitted["thresholds"])
         return replace(
             validated,
-            test=self._scores(truth, decisions, logits),
-            score=score_totals(outcomes(truth, decisions), macro_f1, groups),
+            test=self._scores(truth, decisions, logits, known),
+            score=score_totals(outcomes(truth, decisions, known), macro_f1, groups),
             arrays=arrays | {"decisions": decisions},
         )
 
-    def _scores(self, truth: Codes, decisions: Codes, logits: Logits) -> dict[str, float]:
-        scores = summary(truth, decisions, self.probabilities(logits))
+    def _scores(
+        self, truth: Codes, decisions: Codes, logits: Logits, known: Codes | None
+    ) -> dict[str, float]:
+        scores = summary(truth, decisions, self.probabilities(logits), known)
         if self.choice == "one":  # Accuracy is then the share of cases in the right class.
-            scores["accuracy"] = float((truth == decisions).all(1).mean())
+            whole = np.ones(len(truth), bool) if known is None else known.all(1)
+            scores["accuracy"] = float(ratio((truth == decisions).all(1)[whole].sum(), whole.sum()))
         return scores
 
-    def thresholds(self, truth: Codes, logits: Logits) -> Floats:
+    def thresholds(self, truth: Codes, logits: Logits, known: Codes | None = None) -> Floats:
         """Choose a logit for each category. It is 0, a probability of ½, if the cases are all alike."""
-        found = np.zeros(truth.shape[1])
-        for category in np.flatnonzero(truth.any(0) & ~truth.all(0)):
-            has, scores = truth[:, category], logits[:, category].astype(np.float64)
-            if self.sensitivity is not None:
-                found[category] = -_clearing(-scores[has], -scores, self.sensitivity)
-            elif self.specificity is not None:
-                found[category] = _clearing(scores[~has], scores, self.specificity)
-            elif self.choice != "one":
-                found[category] = _best_f1(has, scores)
+        found, (present, absent) = np.zeros(truth.shape[1]), sides(truth, known)
+        matched = self.threshold == "prevalence"
+        # Where categories compete, each one's threshold moves the others' counts.
+        for _ in range(_SWEEPS if matched and self.choice != "any" else 1):
+            for category in np.flatnonzero(present.any(0) & absent.any(0)):
+                given = present[:, category] | absent[:, category]
+                has, scores = truth[given, category], logits[given, category].astype(np.float64)
+                if self.sensitivity is not None:
+                    found[category] = -_clearing(-scores[has], -scores, self.sensitivity)
+                elif self.specificity is not None:
+                    found[category] = _clearing(scores[~has], scores, self.specificity)
+                elif matched:
+                    leads = scores - self._to_beat(logits[given] - found, int(category))
+                    found[category] = _clearing(leads, leads, 1 - has.mean())
+                elif self.threshold == "f1" and self.choice != "one":
+                    found[category] = _best_f1(has, scores)
         return found
 
+    def _to_beat(self, margins: Floats, category: int) -> Floats | float:
+        """Give the margin over its threshold that a category needs in order to be chosen."""
+        if self.choice == "any":
+            return 0.0
+        floor = -np.inf if self.choice == "one" else 0.0
+        return np.asarray(np.delete(margins, category, axis=1).max(1, initial=floor))
+
     def decide(self, logits: Logits, thresholds: Floats) -> Codes:
-        margins = logits - thresholds
+        fixed = not isinstance(self.threshold, str)
+        margins = self.probabilities(logits) - float(self.threshold) if fixed else logits - thresholds
         if self.choice == "any":
             return margins > 0
         leading: Codes = np.arange(margins.shape[1]) == margins.argmax(1)[:, None]
-        return leading if self.choice == "one" else leading & (margins > 0)
+        return leading if self.choice == "one" and not fixed else leading & (margins > 0)
 
     def probabilities(self, logits: Logits) -> Floats:
         """Classes share a probability of 1."""
@@ -96,8 +126,19 @@ def _clearing(own: Floats, scores: Floats, share: float) -> float:
 
 
 def _best_f1(has: Codes, scores: Floats) -> float:
-    """Find the peak of F1 with every score blurred a little, as the raw peak is mostly luck in a rare category."""
-    candidates = np.linspace(scores[has].min() - 1, scores[has].max(), _CANDIDATES)
+    """Find the peak of F1 with every score blurred a little, as the raw peak is mostly luck in a rare category.
+
+    The model's own probabilities say where that peak is to be expected. They stand in for a share of the codes,
+    which is larger the fewer cases have the category, and vanishes as the codes become separable.
+    """
     blur = _BLUR * min(1.0, float(scores.std())) or 1.0
-    called = special.expit((scores - candidates[:, None]) / blur)
-    return float(candidates[np.argmax(called[:, has].sum(1) / (called.sum(1) + has.sum()))])
+
+    def peak(truth: Codes | Floats, low: float, high: float) -> tuple[float, float]:
+        candidates = np.linspace(low - 1, high, _CANDIDATES)
+        called = special.expit((scores - candidates[:, None]) / blur)
+        f1 = 2 * called @ truth / (called.sum(1) + truth.sum())
+        return float(candidates[f1.argmax()]), float(f1.max())
+
+    _, reached = peak(has, scores[has].min(), scores[has].max())
+    trust = _PRIOR_CASES / (_PRIOR_CASES + has.sum()) * min(1.0, 2 * (1 - reached))
+    return peak((1 - trust) * has + trust * special.expit(scores), scores.min(), scores.max())[0]

@@ -1,65 +1,163 @@
-"""What a cell has to beat: TF-IDF with logistic regression, and each category's commoner answer."""
+"""A cell has to beat logistic regression on TF-IDF and on sentence embeddings, and two rules that ignore the text."""
 
 import itertools
 import json
+import warnings
 from collections import Counter
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any, Self
 
 import numpy as np
-from sklearn.feature_extraction.text import TfidfVectorizer
+from scipy import sparse, special
+from sklearn.exceptions import ConvergenceWarning
+from sklearn.feature_extraction.text import TfidfTransformer
 from sklearn.linear_model import LogisticRegression
 
 from backthrough.tasks import Arrays
-from backthrough.tasks.shared.arrays import Codes, Logits
-from backthrough.tasks.shared.classification import base_logits, macro, ranking
+from backthrough.tasks.shared.arrays import Floats, Logits
 from backthrough.tasks.text.tokens import split
 
-TFIDF, MAJORITY = BASELINES = ("tfidf", "majority")
+TFIDF, EMBEDDING = RIVALS = ("tfidf", "embedding")
+CHANCE, MAJORITY = TRIVIAL = ("chance", "majority")
 
-_MOST_TERMS = 100_000
-_STRENGTHS = (1.0, 4.0, 16.0)  # scikit-learn's C
-
-
-def fit_tfidf(texts: Sequence[str], codes: Codes, held_texts: Sequence[str], held_codes: Codes) -> Arrays:
-    """Words and pairs of words, with the penalty eased for as long as the held-out texts rank better."""
-    counts = Counter(term for text in texts for term in dict.fromkeys(_terms(text)))
-    terms = [term for term, count in counts.most_common(_MOST_TERMS) if count > 1] or [""]
-    vectorizer = _vectorizer(terms)
-    features, held = vectorizer.fit_transform(texts), vectorizer.transform(held_texts)
-
-    best: Arrays = {}
-    highest = -1.0
-    for strength in _STRENGTHS:
-        fitted = _regress(features, codes, strength)
-        precision = macro(ranking(held_codes, held @ fitted["weights"] + fitted["bias"])["average_precision"])
-        if precision <= highest:
-            break
-        best, highest = fitted, precision
-    return best | {"terms": np.frombuffer(json.dumps(terms).encode(), np.uint8), "idf": vectorizer.idf_}
+_MOST_TERMS = 100_000  # of words and pairs, and as many of characters
+_GRAMS = 3, 4, 5
+_LONGEST_WORD = 40  # Only so many of its characters give n-grams.
+_STRENGTHS = (0.5, 1.0, 2.0, 4.0, 8.0, 16.0, 32.0)  # These are scikit-learn's C.
+_TIE_BREAK = 1e-3
 
 
-def baseline_logits(fitted: Arrays, texts: Sequence[str]) -> Logits:
-    if "terms" not in fitted or not texts:
-        return np.tile(fitted["bias"], (len(texts), 1))
-    vectorizer = _vectorizer(json.loads(fitted["terms"].tobytes()))
-    vectorizer.idf_ = fitted["idf"]
-    return np.asarray(vectorizer.transform(texts) @ fitted["weights"] + fitted["bias"], np.float32)
+def base_rates(targets: Floats) -> Logits:
+    """Give each category's log odds among the known codes, with Jeffreys' half added to both counts."""
+    shares = (np.nansum(targets, 0) + 0.5) / (np.isfinite(targets).sum(0) + 1)
+    return np.asarray(special.logit(shares), np.float32)
 
 
-def _terms(text: str) -> list[str]:
-    (words,) = split([text], None)
+def chance_logits(bias: Logits, count: int, *, exclusive: bool) -> Logits:
+    """Guess from the base rates alone, as well as that can be done.
+
+    A little noise lets a threshold pick any share of the texts. Where a text has one class, Gumbel noise draws
+    each class as often as it occurs, which gives a higher macro-F1 than always the commonest.
+    """
+    noise = np.random.default_rng(0).gumbel(size=(count, len(bias)))
+    if exclusive:
+        shares = special.softmax(special.log_expit(bias) + noise, axis=1) * special.expit(bias).sum()
+        return np.asarray(special.logit(shares.clip(1e-6, 1 - 1e-6)), np.float32)
+    return np.asarray(bias + _TIE_BREAK * noise, np.float32)
+
+
+@dataclass(frozen=True)
+class Tfidf:
+    """Words and pairs of words are one block of features, and character n-grams within words are another."""
+
+    terms: list[str]
+    grams: list[str]  # A run in format 1 has none.
+    idf: Floats
+
+    @classmethod
+    def fit(cls, texts: Sequence[str]) -> tuple[Self, Any]:
+        """Keep what comes in two or more texts. The texts' features come back too."""
+        words = list(split(texts, None))
+        terms = _commonest(term for text in words for term in dict.fromkeys(_terms(text)))
+        spread = Counter(word for text in words for word in dict.fromkeys(text))
+        grams = _commonest(gram for word, count in spread.items() for gram in _grams(word) * min(count, 2))
+        counts = _counts(words, terms, grams)
+        fitted = cls(terms, grams, TfidfTransformer().fit(counts).idf_)
+        return fitted, fitted._weighed(counts)
+
+    @classmethod
+    def restore(cls, fitted: Arrays) -> Self:
+        terms = json.loads(fitted["terms"].tobytes())
+        grams = json.loads(fitted["grams"].tobytes()) if "grams" in fitted else []
+        return cls(terms, grams, fitted["idf"])
+
+    def arrays(self) -> Arrays:
+        lists = {"terms": self.terms, "grams": self.grams}
+        return {key: np.frombuffer(json.dumps(each).encode(), np.uint8) for key, each in lists.items()} | {
+            "idf": self.idf
+        }
+
+    def features(self, texts: Sequence[str]) -> Any:
+        return self._weighed(_counts(list(split(texts, None)), self.terms, self.grams))
+
+    def _weighed(self, counts: Any) -> Any:
+        """Scale each block to length 1, so that the many n-grams do not drown the words."""
+        blocks = []
+        for part in (slice(len(self.terms)), slice(len(self.terms), None))[: 1 + bool(self.grams)]:
+            weigher = TfidfTransformer(sublinear_tf=True)
+            weigher.idf_ = self.idf[part]
+            blocks.append(weigher.transform(counts[:, part]))
+        return sparse.hstack(blocks, "csr")
+
+
+def _commonest(items: Iterable[str]) -> list[str]:
+    return [item for item, count in Counter(items).most_common(_MOST_TERMS) if count > 1] or [""]
+
+
+def _terms(words: list[str]) -> list[str]:
     return words + [" ".join(pair) for pair in itertools.pairwise(words)]
 
 
-def _vectorizer(terms: list[str]) -> Any:
-    return TfidfVectorizer(analyzer=_terms, vocabulary=terms, sublinear_tf=True)
+def _grams(word: str) -> list[str]:
+    padded = f" {word[:_LONGEST_WORD]} "
+    return [padded[at : at + size] for size in _GRAMS for at in range(len(padded) - size + 1)]
 
 
-def _regress(features: Any, codes: Codes, strength: float) -> Arrays:
-    weights, bias = np.zeros((features.shape[1], codes.shape[1]), np.float32), base_logits(codes)
-    for category in np.flatnonzero(codes.any(0) & ~codes.all(0)):
-        model = LogisticRegression(C=strength, solver="liblinear", dual=True, tol=0.1, random_state=0)
-        model.fit(features, codes[:, category])
+def _counts(texts: Sequence[list[str]], terms: list[str], grams: list[str]) -> Any:
+    """Count terms and then n-grams. Those of a word are found once, however often it comes."""
+    words = list(dict.fromkeys(itertools.chain.from_iterable(texts)))
+    within = _tally(texts, words, list) @ _tally(words, grams, _grams)
+    return sparse.hstack([_tally(texts, terms, _terms), within], "csr")
+
+
+def _tally(rows: Sequence[Any], columns: list[str], parts: Callable[[Any], list[str]]) -> Any:
+    numbers = {name: at for at, name in enumerate(columns)}
+    found = [[numbers[part] for part in parts(row) if part in numbers] for row in rows]
+    indices = np.fromiter(itertools.chain.from_iterable(found), np.int32)
+    starts = np.cumsum([0, *map(len, found)])
+    counts = sparse.csr_matrix((np.ones(len(indices)), indices, starts), (len(rows), len(columns)))
+    counts.sum_duplicates()
+    return counts
+
+
+def fit_linear(features: Any, targets: Floats, held: Any, held_targets: Floats) -> Arrays:
+    """Regress, with the penalty eased for as long as the cross-entropy of the held-out texts falls."""
+    best: Arrays = {}
+    lowest = np.inf
+    for strength in _STRENGTHS:
+        fitted = regress(features, targets, strength)
+        logits = linear_logits(fitted, held)
+        if (loss := np.nansum(np.logaddexp(0, logits) - held_targets * logits)) >= lowest:
+            break
+        best, lowest = fitted, loss
+    return best
+
+
+def regress(features: Any, targets: Floats, strength: float) -> Arrays:
+    """Fit a logistic regression for each category. A text counts for each answer by its share of the raters."""
+    weights, bias = np.zeros((features.shape[1], targets.shape[1]), np.float32), base_rates(targets)
+    # liblinear penalises the intercept as it does a weight, unless the constant feature is large.
+    solver = (
+        {"solver": "liblinear", "dual": True, "tol": 0.1, "intercept_scaling": 2}
+        if sparse.issparse(features)
+        else {}
+    )
+    for category, share in enumerate(targets.T):
+        yes, no = np.flatnonzero(share > 0), np.flatnonzero(share < 1)
+        if not (len(yes) and len(no)):
+            continue
+        model = LogisticRegression(C=strength, random_state=0, **solver)
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", ConvergenceWarning)
+            if np.isin(share, (0, 1)).all():
+                model.fit(features, share > 0)
+            else:
+                answers = np.arange(len(yes) + len(no)) < len(yes)
+                model.fit(features[np.append(yes, no)], answers, np.append(share[yes], 1 - share[no]))
         weights[:, category], bias[category] = model.coef_[0], model.intercept_[0]
-    return {"weights": weights, "bias": bias}
+    return {"weights": weights, "bias": bias, "strength": np.array([strength])}
+
+
+def linear_logits(fitted: Arrays, features: Any) -> Logits:
+    return np.asarray(features @ fitted["weights"] + fitted["bias"], np.float32)

@@ -24,9 +24,9 @@ def by_category(coded: Coded, rule: Rule) -> pd.DataFrame:
     """With AUROC and average precision, which are means over the fits, as folds have scales of their own."""
     names = coded.corpus.categories
     areas = pd.concat(
-        pd.DataFrame(ranking(coded.truth_of(fit), rule.probabilities(array(fit, "logits")))).assign(
-            model=fit.name, category=names
-        )
+        pd.DataFrame(
+            ranking(coded.truth_of(fit), rule.probabilities(array(fit, "logits")), coded.known_of(fit))
+        ).assign(model=fit.name, category=names)
         for fit in coded.results.fits
     )
     counted = _scores(coded, lambda codes: codes, {"category": names})
@@ -84,9 +84,13 @@ def _strata(coded: Coded) -> Iterator[tuple[str, Codes]]:
 
 
 def _scores(coded: Coded, view: View, keys: Keys) -> pd.DataFrame:
+    # A sum is known to be above 0 if any part is, and to be 0 only if no part is unknown.
     truth = view(coded.truth)
+    known = truth | ~view(~coded.known)
     frames = []
     for name, seeds in coded.decisions.items():
-        counts = np.mean([outcomes(truth, view(decisions)).sum(0) for decisions in seeds], axis=0)
+        counts = np.mean(
+            [outcomes(truth, view(decisions & coded.known), known).sum(0) for decisions in seeds], axis=0
+        )
         frames.append(pd.DataFrame({"model": name, **keys, **rates(counts)}))
     return pd.concat(frames, ignore_index=True)

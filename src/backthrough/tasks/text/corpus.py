@@ -12,10 +12,12 @@ from backthrough.settings import flag
 from backthrough.settings.text import TextSettings
 from backthrough.tables import ReadOptions, Table, load_table
 from backthrough.tables.files.opening import open_table
-from backthrough.tables.lookup import fold
-from backthrough.tasks.shared.arrays import Codes, Indices
+from backthrough.tables.lookup import fold, match_column, unique_names
+from backthrough.tasks.shared.arrays import Codes, Floats, Indices
 from backthrough.tasks.shared.splits import Cases, read_split_column
 from backthrough.tasks.text.labels import read_codes
+from backthrough.tasks.text.raters import Ratings, Truth, describe_truth
+from backthrough.tasks.text.tokens import are_written
 from backthrough.wording import counted, quoted
 
 MOST_STRATA = 50
@@ -24,29 +26,33 @@ _MISSING = r"(?:nan|n/a|null|#n/a|#nv|#[a-z/0]+[!?])?"  # not NA, which may be i
 _ROLES = ("text", "group", "stratum", "rater", "split_column")
 
 
-@dataclass(frozen=True)
-class Ratings:
-    """Every row of a file in which several people coded the same texts."""
-
-    texts: Indices
-    raters: list[str]
-    codes: Codes
-
-
 @dataclass(frozen=True, kw_only=True)
 class Corpus(Cases):
+    """A corpus holds the texts that have been coded. A code that is not `known` is false in `codes`."""
+
     noun: ClassVar[str] = "text"
 
     texts: list[str]
+    known: Codes  # Only these codes are scored. An empty text has none.
+    targets: Floats  # The models learn these: 0, 1, a share of the raters, or NaN where nothing is known.
     strata: "pd.Categorical | None"
     ratings: Ratings | None
+    places: pd.DataFrame  # This gives each text's line, group and stratum as the file has them, and the text.
+    uncoded: pd.DataFrame  # This gives the same for the texts that nobody has coded.
     notes: list[str]
+
+    @property
+    def absent(self) -> Codes:
+        return self.known & ~self.codes
 
 
 def read_corpus(data: Any, settings: TextSettings, derived: Collection[str] = ()) -> Corpus:
     """Read the table. Columns named in `derived` were computed from the codes, and so are no categories."""
     given = {role: name for role in _ROLES if (name := getattr(settings, role)) is not None}
     table = read_as_written(data, settings, [*given.values(), *settings.labels])
+    raters: list[str] = []
+    if "," in given.get("rater", "") and not match_column(table.frame.columns, given["rater"]):
+        raters = list(dict.fromkeys(name.strip() for name in given.pop("rater").split(",")))
     columns = {role: table.column(name, flag(role)) for role, name in given.items()}
     cells = {role: plain_cells(table, name, flag(role)) for role, name in columns.items()}
     for role in ("group", "rater", "split_column"):
@@ -55,31 +61,69 @@ def read_corpus(data: Any, settings: TextSettings, derived: Collection[str] = ()
             cells[role] = cells[role].str.normalize("NFKC")
 
     computed = [name for name in table.frame.columns if fold(name) in map(fold, derived)]
-    categories, codes = read_codes(table, settings, [*columns.values(), *computed])
+    labels = read_codes(table, settings, [*columns.values(), *computed], raters)
     parts = None
     if "split_column" in columns:
         parts = read_split_column(table, columns["split_column"], cells.get("group"))
     notes = list(table.notes)
 
-    rows, ratings = np.arange(len(codes)), None
-    if "rater" in cells:
-        ratings = _ratings(cells, codes)
-        rows, codes = _consensus(ratings)
+    # Each row of `labels` is one coding of a text. A text is known by its first row in the table.
+    first = _first_rows(cells) if "rater" in cells else np.tile(np.arange(len(table.frame)), len(raters) or 1)
+    answered = labels.known.any(1)
+    rows, numbers = np.unique(first[answered], return_inverse=True)
+    if not len(rows):
+        raise InputError("No text has been coded: every code is NA or blank.")
+    texts = cells["text"].iloc[rows].tolist()
+    ratings, codes, known = None, labels.codes[answered], labels.known[answered]
+    truth = Truth(codes, known, np.where(known, codes, np.nan))
+    if raters or "rater" in cells:
+        names = np.repeat(raters, len(table.frame)) if raters else cells["rater"].to_numpy()
+        ratings = Ratings(numbers, names[answered].tolist(), codes, known)
+        if len(rows) == len(numbers):
+            raise InputError(
+                "--rater needs texts that two raters coded: in columns of their own, or each in a row with the same "
+                "text, group and stratum. There are none."
+            )
+        truth = ratings.truth(settings.truth, texts)
         notes.append(
-            f"The rows hold {counted(len(rows), 'text')}. Where raters differ the majority counts, and in a "
-            "tie the first row."
+            f"{counted(len(ratings.names), 'rater')} gave {len(numbers):,} codings of {counted(len(rows), 'text')}. "
+            f"{describe_truth(settings.truth)} (--truth)."
+        )
+
+    written = are_written(texts)[:, None]
+    if empty := int((~written).sum()):
+        notes.append(
+            f"Left {counted(empty, 'empty text')} out of training and scores. An empty text gets no code."
+        )
+    places = _places(table, [columns[role] for role in ("group", "stratum", "text") if role in columns])
+    waiting = np.setdiff1d(first, rows)
+    if len(waiting):
+        notes.append(
+            f"Set aside {counted(len(waiting), 'text')} with no known code as not yet coded, first at "
+            f"{table.where(int(waiting[0]))}."
         )
     return Corpus(
-        texts=cells["text"].iloc[rows].tolist(),
-        categories=categories,
-        codes=codes,
+        texts=texts,
+        categories=labels.categories,
+        codes=truth.codes & written,
+        known=truth.known & written,
+        targets=np.where(written, truth.targets, np.nan),
         groups=pd.factorize(cells["group"].iloc[rows])[0] if "group" in cells else np.arange(len(rows)),
         strata=_strata(cells["stratum"].iloc[rows]) if "stratum" in cells else None,
         parts=None if parts is None else parts[rows],
         ratings=ratings,
+        places=places.iloc[rows].reset_index(drop=True),
+        uncoded=places.iloc[waiting].reset_index(drop=True),
         columns=columns,
         notes=notes,
     )
+
+
+def _places(table: Table, columns: Sequence[str]) -> pd.DataFrame:
+    lines = np.arange(1, len(table.frame) + 1) if table.lines is None else np.asarray(table.lines)
+    places = table.frame[[*dict.fromkeys(reversed(columns))][::-1]].reset_index(drop=True)
+    places.insert(0, unique_names([*places.columns, table.line_word], [])[-1], lines)
+    return places
 
 
 def read_as_written(data: Any, options: ReadOptions, expected: Sequence[str]) -> Table:
@@ -114,21 +158,10 @@ def _strata(cells: "pd.Series[str]") -> pd.Categorical:
     return pd.Categorical(spelled, names)
 
 
-def _ratings(cells: dict[str, "pd.Series[str]"], codes: Codes) -> Ratings:
-    """Rows are of one text if its words, group and stratum agree. No rater codes a text twice."""
+def _first_rows(cells: dict[str, "pd.Series[str]"]) -> Indices:
+    """Find the first row of each row's text. Its words, group and stratum agree, and no rater codes it twice."""
     keys = pd.DataFrame({role: cells[role] for role in ("text", "group", "stratum") if role in cells})
+    keys["text"] = [" ".join(text.split()) for text in keys["text"]]
     keys["repeat"] = keys.groupby([*keys.columns, cells["rater"]]).cumcount()
     texts = np.asarray(keys.groupby(list(keys.columns), sort=False).ngroup(), np.intp)
-    if texts.max() + 1 == len(texts):
-        raise InputError(
-            "--rater needs texts that two raters coded, each in a row of their own with the same text, "
-            "group and stratum. There are none."
-        )
-    return Ratings(texts, cells["rater"].tolist(), codes)
-
-
-def _consensus(ratings: Ratings) -> tuple[Indices, Codes]:
-    """Each text's first row, and its codes."""
-    _, first = np.unique(ratings.texts, return_index=True)
-    share = pd.DataFrame(ratings.codes).groupby(ratings.texts).mean().to_numpy()
-    return first, np.where(share == 0.5, ratings.codes[first], share > 0.5)
+    return np.unique(texts, return_index=True)[1][texts]

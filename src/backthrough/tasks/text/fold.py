@@ -1,7 +1,9 @@
-"""Training and scoring on one split of the texts."""
+"""A fold trains and scores models on one split of the texts."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
@@ -14,19 +16,32 @@ from backthrough.tasks import Arrays, Fit, Outcome, SavedModel
 from backthrough.tasks.shared import batches
 from backthrough.tasks.shared.arrays import Indices, Logits
 from backthrough.tasks.shared.blending import blended, fit_blend
-from backthrough.tasks.shared.classification import base_logits
+from backthrough.tasks.shared.classification import macro, macro_f1, outcomes
 from backthrough.tasks.shared.layers import SequenceFold
 from backthrough.tasks.shared.optimisers import FROM_SCRATCH, PRETRAINED, with_embeddings
 from backthrough.tasks.shared.splits import Split
-from backthrough.tasks.text.baselines import MAJORITY, fit_tfidf
+from backthrough.tasks.text.agreement import icc_of_totals
+from backthrough.tasks.text.baselines import (
+    MAJORITY,
+    RIVALS,
+    TFIDF,
+    TRIVIAL,
+    Tfidf,
+    base_rates,
+    fit_linear,
+    linear_logits,
+    regress,
+)
 from backthrough.tasks.text.corpus import Corpus
-from backthrough.tasks.text.mistakes import explain_mistakes, omissions
-from backthrough.tasks.text.network import Network, as_inputs, network_logits
+from backthrough.tasks.text.encoder import States
+from backthrough.tasks.text.mistakes import explain_mistakes, omissions, state_omissions
+from backthrough.tasks.text.network import Inputs, Network, TokenNetwork, as_inputs, network_logits
 from backthrough.tasks.text.preparation import TextPreparation
-from backthrough.tasks.text.tokens import Tokens
+from backthrough.tasks.text.vocabulary import Vocabulary
 
 _PROBE_CASES = 24
 _ABLATION_CASES = 256
+_CURVE = 1 / 8, 1 / 4, 1 / 2  # These are shares of the training texts.
 
 
 @dataclass
@@ -34,17 +49,20 @@ class TextFold(SequenceFold[TextSettings, Network, Indices]):
     settings: TextSettings
     preparation: TextPreparation
     corpus: Corpus
-    tokens: Tokens  # of every text, in this fold's vocabulary
+    inputs: Inputs  # These are of every text, as this fold's networks read them.
     split: Split
+    blocks: Indices  # Texts of one block are alike: they share a group or their words.
 
     def __post_init__(self) -> None:
-        self.lengths = np.minimum(self.tokens.lengths, self.settings.max_tokens)
+        self.lengths = np.minimum(self.inputs.lengths, self.settings.max_tokens)
         self.steps = max(1, int(np.median(self.lengths[self.split.train])))
 
     def start(self, model: Network) -> None:
-        model.head.bias.detach().copy_(torch.from_numpy(base_logits(self.corpus.codes[self.split.train])))
+        model.head.bias.detach().copy_(torch.from_numpy(base_rates(self.corpus.targets[self.split.train])))
 
     def optimizers(self, model: Network) -> list[torch.optim.Optimizer]:
+        if not isinstance(model, TokenNetwork) or self.settings.freeze_vectors:
+            return super().optimizers(model)
         boost = FROM_SCRATCH if model.vectors is None else PRETRAINED
         return with_embeddings(model, model.embedding, self.settings, boost)
 
@@ -61,47 +79,52 @@ class TextFold(SequenceFold[TextSettings, Network, Indices]):
         return [rows[each] for each in chosen]
 
     def losses(self, model: Network, batch: Indices) -> Iterator[Tensor]:
-        logits = model(*as_inputs(model, *self.tokens.padded(batch, self.settings.max_tokens)))
-        yield cross_entropy(logits, self._targets(batch).to(logits.device))
+        logits = model(*as_inputs(model, *self.inputs.padded(batch, self.settings.max_tokens)))
+        yield self._errors(logits, batch).mean()
 
     def validation_loss(self, model: Network) -> float:
         rows = self.split.validation
-        logits = network_logits(model, self.tokens.take(rows), self.settings.max_tokens)
-        return cross_entropy(torch.from_numpy(logits), self._targets(rows)).item()
+        logits = network_logits(model, self.inputs.take(rows), self.settings.max_tokens)
+        return self._errors(torch.from_numpy(logits), rows).mean().item()
 
     def fit_baseline(self, name: str) -> Arrays:
-        (train, validation, _), codes = self.split, self.corpus.codes
-        if name == MAJORITY:
-            return {"bias": base_logits(codes[train])}
-        return fit_tfidf(self._texts(train), codes[train], self._texts(validation), codes[validation])
+        (train, held, _), corpus = self.split, self.corpus
+        if name in TRIVIAL:
+            return {"bias": base_rates(corpus.targets[train])}
+        if name == TFIDF:
+            tfidf, features = Tfidf.fit(self._texts(train))
+            fitted = tfidf.arrays()
+        else:
+            fitted, features = {}, self._features({}, train)
+        unseen = self._features(fitted, held)
+        return fitted | fit_linear(features, corpus.targets[train], unseen, corpus.targets[held])
 
     def validate(self, model: SavedModel[Network]) -> Outcome:
-        truth, held = self.corpus.codes[self.split.validation], self._logits(model, self.split.validation)
-        outcome = self.preparation.rule.validate(truth, held, model.fitted, tuned=model.name != MAJORITY)
-        return (
-            replace(outcome, arrays={"validation": held}) if model.network else outcome
-        )  # The blend needs them.
+        held = self._logits(model, self.split.validation)
+        return self._validated(held, model.fitted, tuned=model.name != MAJORITY)
 
     def score_test(self, model: SavedModel[Network], validated: Outcome) -> Outcome:
-        test, network, limit = self.split.test, model.network, self.settings.max_tokens
+        test, corpus = self.split.test, self.corpus
         outcome = self._tested(self._logits(model, test), validated)
-        if network is None or not len(test):
+        if not len(test) or model.name in TRIVIAL:
             return outcome
-
-        def omit_words(text: str) -> Logits:
-            return network_logits(network, omissions(text, self.preparation.vocabulary.encode, limit), limit)
-
+        if model.network is None:
+            return replace(outcome, arrays=outcome.arrays | {"curve": self._curve(model.fitted, outcome)})
         # Only the last fold's networks are kept, so this cannot wait for the report.
         decisions, logits = outcome.arrays["decisions"], outcome.arrays["logits"]
-        mistakes = explain_mistakes(self._texts(test), self.corpus.codes[test], decisions, logits, omit_words)
+        truth = np.where(corpus.known[test], corpus.codes[test], decisions)
+        omit_words = partial(self._omit_words, model.network)
+        mistakes = explain_mistakes(self._texts(test), truth, decisions, logits, omit_words)
         return replace(outcome, arrays=outcome.arrays | mistakes)
 
     def blend(self, members: Sequence[Fit]) -> Outcome:
+        members = [fit for fit in members if fit.kind == "cell" or fit.name in RIVALS]
         arrays = [fit.outcome.arrays for fit in members if fit.outcome]
-        truth, held = self.corpus.codes[self.split.validation], [each["validation"] for each in arrays]
-        weights = fit_blend(truth, held)
-        validated = self.preparation.rule.validate(truth, blended(weights, held), {"blend": weights})
-        return self._tested(blended(weights, [each["logits"] for each in arrays]), validated)
+        targets, held = self.corpus.targets[self.split.validation], [each["validation"] for each in arrays]
+        weights = fit_blend(targets, held, np.isfinite(targets))
+        validated = self._validated(blended(weights, held), {"blend": weights})
+        outcome = self._tested(blended(weights, [each["logits"] for each in arrays]), validated)
+        return replace(outcome, members=tuple((fit.name, fit.seed) for fit in members))
 
     def probe(self) -> Probe | None:
         rows = self.split.validation[self.lengths[self.split.validation] > 1]
@@ -111,26 +134,85 @@ class TextFold(SequenceFold[TextSettings, Network, Indices]):
         few, limit = rows[:: -(-len(rows) // _PROBE_CASES)], self.settings.max_tokens
 
         def ablate(model: Network, last: int) -> Tensor:
-            logits = model(*as_inputs(model, *self.tokens.padded(rows, limit, last=last))).cpu()
-            return cross_entropy(logits, self._targets(rows), reduction="none").mean(1)
+            parts = np.array_split(rows, -(-len(rows) // _PROBE_CASES))
+            logits = [model(*as_inputs(model, *self.inputs.padded(part, limit, last=last))) for part in parts]
+            return self._errors(torch.cat(logits).cpu(), rows).mean(1)
 
         return Probe(
-            inputs=tuple(map(torch.from_numpy, self.tokens.padded(few, limit))),
-            loss=lambda logits: cross_entropy(logits, self._targets(few).to(logits)),
+            inputs=tuple(map(torch.from_numpy, self.inputs.padded(few, limit))),
+            loss=lambda logits: self._errors(logits, few).mean(),
             ablate=ablate,
             error_name="cross-entropy",
             unit="tokens",
         )
 
+    def _errors(self, logits: Tensor, rows: Indices) -> Tensor:
+        """Compute the cross-entropy of each text and category, which is 0 where the code is unknown."""
+        targets = torch.from_numpy(self.corpus.targets[rows].astype(np.float32)).to(logits)
+        return cross_entropy(logits, targets.nan_to_num(), targets.isfinite().to(logits), reduction="none")
+
+    def _validated(self, logits: Logits, fitted: Arrays, *, tuned: bool = True) -> Outcome:
+        """Set the run's thresholds and those that `predict` offers, and see which totals agree better."""
+        rows, rule = self.split.validation, self.preparation.rule
+        truth, known = self.corpus.codes[rows], self.corpus.known[rows]
+        outcome = rule.validate(truth, logits, fitted, tuned=tuned, known=known)
+        fitted = outcome.fitted.copy()
+        for aim in ("f1", "prevalence"):
+            other = self.preparation.rule_for(aim)
+            same = other == rule or not tuned
+            fitted[f"thresholds_{aim}"] = (
+                fitted["thresholds"] if same else other.thresholds(truth, logits, known)
+            )
+        counts = rule.decide(logits, fitted["thresholds"]), rule.probabilities(logits)
+        agreement = [macro(icc_of_totals(truth, each, known, self.corpus.groups[rows])) for each in counts]
+        return replace(
+            outcome, fitted=fitted, arrays={"validation": logits, "agreement": np.array(agreement)}
+        )
+
     def _tested(self, logits: Logits, validated: Outcome) -> Outcome:
         corpus, test = self.corpus, self.split.test
-        return self.preparation.rule.score_test(corpus.codes[test], logits, corpus.groups[test], validated)
+        rule, known = self.preparation.rule, corpus.known[test]
+        outcome = rule.score_test(corpus.codes[test], logits, self.blocks[test], validated, known)
+        matched = self.preparation.rule_for("prevalence").decide(
+            logits, validated.fitted["thresholds_prevalence"]
+        )
+        return replace(outcome, arrays=outcome.arrays | {"matched": matched})
+
+    def _curve(self, fitted: Arrays, whole: Outcome) -> np.ndarray:
+        """Fit a linear model again on fewer groups, and give each count of texts with its test macro-F1."""
+        (train, held, test), corpus, rule = self.split, self.corpus, self.preparation.rule
+        features, unseen, tested = (self._features(fitted, rows) for rows in self.split)
+        lots = np.random.default_rng(0).permutation(self.blocks.max() + 1)[self.blocks[train]]
+        points = []
+        for share in _CURVE:
+            some = np.sort(np.argsort(lots, kind="stable")[: max(1, round(share * len(train)))])
+            model = regress(features[some], corpus.targets[train[some]], float(fitted["strength"][0]))
+            thresholds = rule.thresholds(corpus.codes[held], linear_logits(model, unseen), corpus.known[held])
+            counts = outcomes(
+                corpus.codes[test], rule.decide(linear_logits(model, tested), thresholds), corpus.known[test]
+            )
+            points.append((len(some), macro_f1(counts.sum(0))))
+        return np.array([*points, (len(train), whole.test["macro_f1"])])
+
+    def _omit_words(self, network: Network, row: int) -> Logits:
+        """Compute the logits of a test text, and then of that text without each of its first words."""
+        row, limit, reader = int(self.split.test[row]), self.settings.max_tokens, self.preparation.reader
+        text = self.corpus.texts[row]
+        if isinstance(reader, Vocabulary):
+            return network_logits(network, omissions(text, reader.encode, limit), limit)
+        assert isinstance(self.inputs, States)
+        states, _ = self.inputs.padded(np.array([row]), limit)
+        variants = state_omissions(text, states[0], self.inputs.transformer().spans(text, limit))
+        return np.concatenate([network(*as_inputs(network, *each)).cpu().numpy() for each in variants])
+
+    def _features(self, fitted: Arrays, rows: Indices) -> Any:
+        if "terms" in fitted:
+            return Tfidf.restore(fitted).features(self._texts(rows))
+        assert isinstance(self.inputs, States)
+        return self.inputs.take(rows).means()
 
     def _logits(self, model: SavedModel[Network], rows: Indices) -> Logits:
-        return self.preparation.logits(model, self._texts(rows), self.tokens.take(rows))
-
-    def _targets(self, rows: Indices) -> Tensor:
-        return torch.from_numpy(self.corpus.codes[rows].astype(np.float32))
+        return self.preparation.logits(model, self._texts(rows), self.inputs.take(rows))
 
     def _texts(self, rows: Indices) -> list[str]:
         return [self.corpus.texts[row] for row in rows]

@@ -24,12 +24,14 @@ SUPPORTED, CONTRADICTED, UNDECIDED, UNTESTED = (
     "not tested",
 )
 ACCURATE = "The GRU is more accurate where prevalence is below 0.5"
+COMMON = "The LSTM is more accurate where prevalence is above 0.5"
 SPECIFIC = "The GRU is more specific"
 SENSITIVE = "The LSTM is more sensitive"
 STILL_SENSITIVE = "The LSTM is more sensitive at equal specificity"
 
 _QUALITIES = {
     ACCURATE: "accurate at low prevalence",
+    COMMON: "accurate at high prevalence",
     SPECIFIC: "specific",
     SENSITIVE: "sensitive",
     STILL_SENSITIVE: "sensitive",
@@ -45,6 +47,16 @@ class Tested:
     truth: Codes
     groups: Indices
     logits: Logits
+    known: Codes | None = None
+
+    def by_group(self) -> "Tested":
+        """Make each group one case, with the highest logit among its known texts."""
+        known = np.ones_like(self.truth) if self.known is None else self.known
+        truth = sum_by(self.truth, self.groups) > 0
+        logits = pd.DataFrame(np.where(known, self.logits, -np.inf)).groupby(self.groups).max().to_numpy()
+        return Tested(
+            self.fold, truth, np.arange(len(truth)), logits, truth | (sum_by(~known, self.groups) == 0)
+        )
 
 
 @dataclass(frozen=True)
@@ -63,10 +75,10 @@ class Duel:
         folds = {fit.fold for fit in results.of(gru)} & {fit.fold for fit in results.of(lstm)}
         if not folds:
             return None
-        prevalence = corpus.codes.mean(0)
+        prevalence = ratio(corpus.codes.sum(0), corpus.known.sum(0))
         kept = np.arange(len(prevalence))
         if (
-            len(kept) == 2 and (corpus.codes.sum(1) == 1).all()
+            len(kept) == 2 and (corpus.codes.sum(1) == 1)[corpus.known.all(1)].all()
         ):  # one's sensitivity is the other's specificity
             kept = kept[[prevalence.argmin()]]
         first, second = (
@@ -76,6 +88,7 @@ class Duel:
                     coded.truth_of(fit)[:, kept],
                     corpus.groups[coded.tests[fit.fold]],
                     array(fit, "logits")[:, kept],
+                    coded.known_of(fit)[:, kept],
                 )
                 for fit in results.of(name)
                 if fit.fold in folds
@@ -92,6 +105,8 @@ class Duel:
             SENSITIVE: (-1, _mean_rate("sensitivity")),
             STILL_SENSITIVE: (-1, self._sensitivity_at_equal_specificity()),
         }
+        if (self.prevalence > 0.5).any():
+            claims[COMMON] = (-1, _mean_rate("accuracy", self.prevalence > 0.5))
         rows, estimates = [], []
         for claim, (_, score) in claims.items():
             sides = [[score(fit) for fit in side] for side in (self.gru, self.lstm)]
@@ -106,15 +121,21 @@ class Duel:
         cases = [table["p"].isna(), table["p"] >= ALPHA, agrees]
         return table.assign(result=np.select(cases, [UNTESTED, UNDECIDED, SUPPORTED], CONTRADICTED))
 
-    def by_category(self, *, summed: bool = False) -> pd.DataFrame:
-        """The GRU's scores less the LSTM's. With `summed`, a group has a category if any of its texts does."""
+    def dichotomised(self) -> Self:
+        """Let a group have a category if any of its texts does. The paper made categories common in this way."""
+        gru, lstm = ([fit.by_group() for fit in side] for side in (self.gru, self.lstm))
+        folds = {fit.fold: fit for fit in gru}.values()
+        counts = np.sum([outcomes(fit.truth, fit.truth, fit.known).sum(0) for fit in folds], axis=0)
+        return replace(self, gru=gru, lstm=lstm, prevalence=rates(counts)["prevalence"])
+
+    def by_category(self) -> pd.DataFrame:
+        """Give the GRU's scores less the LSTM's."""
 
         def scores(side: Sequence[Tested]) -> dict[str, Floats]:
             counts = np.zeros((4, len(self.categories)))
             for fit in side:
-                codes = fit.truth, fit.logits > 0
-                truth, decisions = (sum_by(each, fit.groups) > 0 for each in codes) if summed else codes
-                counts += outcomes(truth, decisions).sum(0) / sum(other.fold == fit.fold for other in side)
+                each = outcomes(fit.truth, fit.logits > 0, fit.known)
+                counts += each.sum(0) / sum(other.fold == fit.fold for other in side)
             return rates(counts)
 
         gru, lstm = scores(self.gru), scores(self.lstm)
@@ -128,7 +149,7 @@ class Duel:
         """Both cells slide along their ROC curves to the mean of their specificities, category by category."""
         alarms: dict[int, list[Floats]] = {}
         for fit in (*self.gru, *self.lstm):
-            specificity = rates(outcomes(fit.truth, fit.logits > 0).sum(0))["specificity"]
+            specificity = rates(outcomes(fit.truth, fit.logits > 0, fit.known).sum(0))["specificity"]
             alarms.setdefault(fit.fold, []).append(1 - specificity)
         return lambda fit: sensitivity_at(fit, np.mean(alarms[fit.fold], axis=0))
 
@@ -137,9 +158,10 @@ def sensitivity_at(fit: Tested, alarms: Floats) -> Score:
     """Mean sensitivity at each category's given rate of false alarms, found anew whenever a block is left out."""
     order = np.argsort(-fit.logits.T, axis=1, kind="stable")
     ranked = np.take_along_axis(fit.truth.T, order, axis=1)
+    given = True if fit.known is None else np.take_along_axis(fit.known.T, order, axis=1)
 
     def metric(keep: Codes) -> float:
-        kept = keep[order]
+        kept = keep[order] & given
         positive, before = kept & ranked, np.cumsum(kept & ~ranked, axis=1, dtype=np.int32)
         category, rank = np.nonzero(positive)
         # A text counts in part if the last false alarm before it is only in part allowed.
@@ -151,7 +173,7 @@ def sensitivity_at(fit: Tested, alarms: Floats) -> Score:
 
 def _mean_rate(key: str, among: Codes | slice = slice(None)) -> Callable[[Tested], Score]:
     def score(fit: Tested) -> Score:
-        counts = outcomes(fit.truth, fit.logits > 0)
+        counts = outcomes(fit.truth, fit.logits > 0, fit.known)
         return score_totals(counts, lambda total: macro(rates(total)[key][among]), fit.groups, fold=fit.fold)
 
     return score
@@ -174,7 +196,11 @@ def conclusions(table: pd.DataFrame, names: tuple[str, str]) -> list[str]:
         gap = float(rows["difference"][claim])
         return f"{gru if gap > 0 else lstm} is more {_QUALITIES[claim]} (by {abs(gap):.2g})"
 
-    claims = [claim for claim in (SPECIFIC, SENSITIVE, ACCURATE) if rows["result"][claim] != UNTESTED]
+    claims = [
+        claim
+        for claim in (SPECIFIC, SENSITIVE, ACCURATE, COMMON)
+        if rows["result"].get(claim, UNTESTED) != UNTESTED
+    ]
     clauses = [clause for claim in claims if (clause := found(claim))]
     if tied := [_QUALITIES[claim] for claim in claims if not found(claim)]:
         clauses.append(f"neither is detectably more {' or '.join(tied)}")

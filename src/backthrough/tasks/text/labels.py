@@ -1,9 +1,9 @@
-"""Codes as people keep them: a column a category, one column of separated names, or one of classes."""
+"""This module finds how a table keeps its codes, and reads them."""
 
 import re
 from collections import Counter
-from collections.abc import Collection, Sequence
-from typing import Any
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -11,160 +11,244 @@ import pandas as pd
 from backthrough.errors import InputError
 from backthrough.settings.text import TextSettings
 from backthrough.tables import Table, find_columns
-from backthrough.tables.columns import as_text
-from backthrough.tables.lookup import fold
+from backthrough.tables.lookup import fold, match_column
 from backthrough.tasks.shared.arrays import Codes
+from backthrough.tasks.text.marks import (
+    BLANK,
+    BLANKS,
+    NO,
+    OTHER,
+    UNKNOWN,
+    UNKNOWNS,
+    YES,
+    Marks,
+    are_known,
+    looks_coded,
+    mark,
+    read_marks,
+)
+from backthrough.tasks.text.names import NONE, SEPARATORS, Names, are_slots, plain, read_names
 from backthrough.wording import counted, listed, quoted
 
 MOST_CATEGORIES = 200
 
-_NO, _YES, _BLANK, _OTHER = range(4)
-_NOTHING = {"", "-", "–", "—", ".", "na", "n/a", "nan", "null", "#n/a", "#null!"}
-_MARKS = {
-    **dict.fromkeys(_NOTHING, _BLANK),
-    **dict.fromkeys(["x", "×", "✓", "✔", "y", "yes", "t", "true", "j", "ja", "wahr"], _YES),
-    **dict.fromkeys(["oui", "vrai", "si", "sí", "sì", "sim", "verdadero", "vero"], _YES),
-    **dict.fromkeys(["n", "no", "f", "false", "nein", "falsch", "nee", "non", "faux", "não", "falso"], _NO),
-}
-_SEPARATORS = {";": "semicolons", "|": "bars", "\n": "line breaks", ",": "commas"}
 _SHOWN = "A category's column holds 0/1, yes/no or x/blank."
 
 
-def read_codes(table: Table, settings: TextSettings, taken: Collection[str]) -> tuple[list[str], Codes]:
-    """The categories' names and each row's codes. The columns in `taken` have another role."""
+class Labels(NamedTuple):
+    """The arrays have a row for each row of the table, and that for each rater in turn if they have columns."""
+
+    categories: list[str]
+    codes: Codes  # A code that is not known is false.
+    known: Codes
+
+
+def read_codes(
+    table: Table, settings: TextSettings, taken: Collection[str], raters: Sequence[str] = ()
+) -> Labels:
+    """Read the codes. The columns in `taken` have another role, and `raters` have columns of their own."""
     columns = list(table.frame.columns)
     ignored = {fold(part) for name in settings.ignore for part in (name, *name.split(","))}
     named = find_columns(columns, settings.labels, "--labels")
     if both := [name for name in named if name in taken]:
         raise InputError(f"Column {quoted(both[0])} cannot be in --labels and have another role too.")
     free = [name for name in named or columns if name not in taken and fold(name) not in ignored]
-    marks = {name: _marks(table.frame[name]) for name in free}
-
-    known = {*map(fold, columns)}
-    if len(named) == len(free) == 1 and (marks[free[0]] == _OTHER).any():
-        categories, codes, seen = _from_names(table, free[0], settings.separator, ignored)
-        known |= seen
+    if raters:
+        labels = _by_rater(table, free, raters, settings.separator)
+    elif named:
+        labels = _named(table, free, settings.separator)
     else:
-        categories = free if named else _find(table, marks)
-        codes = _from_marks(table, {name: marks[name] for name in categories})
+        labels = _from_marks(table, _find(table, free))
+
+    seen = {*map(fold, [*columns, *labels.categories])}
     for name in settings.ignore:
-        if fold(name) not in known and not known.issuperset(map(fold, name.split(","))):
+        if fold(name) not in seen and not seen.issuperset(map(fold, name.split(","))):
             raise InputError(f"--ignore names {quoted(name)}, which is neither a column nor a category.")
-    if bare := int((~codes.any(1)).sum()):
-        table.notes.append(f"Kept {counted(bare, 'row')} with no code, as having none of the categories.")
-    return categories, codes
+    kept = [at for at, name in enumerate(labels.categories) if fold(name) not in ignored]
+    _check_count(len(kept), "There are")
+    labels = Labels([labels.categories[at] for at in kept], labels.codes[:, kept], labels.known[:, kept])
+    if bare := int((labels.known.all(1) & ~labels.codes.any(1)).sum()):
+        rows = counted(bare, "coding" if raters else "row")
+        table.notes.append(f"Kept {rows} with no code, as having none of the categories.")
+    return labels
 
 
-def _marks(column: "pd.Series[Any]") -> np.ndarray:
-    if column.dtype == object:  # lists
-        return np.full(len(column), _OTHER)
-    positions, cells = pd.factorize(column)
-    return np.array([_mark(cell) for cell in cells], np.int8)[positions]
+def _named(table: Table, columns: list[str], separator: str | None) -> Labels:
+    """Read the columns that `--labels` gave."""
+    marks = {name: read_marks(table.frame[name]) for name in columns}
+    cells = [table.frame[name] for name in columns]
+    if len(columns) == 1 and (marks[columns[0]] == OTHER).any():
+        return _from_lists(table, cells) or _from_names(
+            table, columns, *_joined(*read_names(cells, separator))
+        )
+    if len(columns) > 1 and (marks[columns[0]] == OTHER).any() and not looks_coded(marks[columns[0]]):
+        slots, met = read_names(cells, separator, {*NONE, "0"} if _zero_fills(marks) else NONE)
+        if are_slots(slots):
+            return _from_names(table, columns, *_joined(slots, met))
+    return _from_marks(table, marks)
 
 
-def _mark(cell: str) -> int:
-    if number := re.fullmatch(r"([01])([.,]0+)?|[.,]0+", cell):
-        return _YES if number[1] == "1" else _NO
-    return _MARKS.get(cell.casefold().rstrip("\ufe0f"), _OTHER)
+def _zero_fills(marks: Mapping[str, Marks]) -> bool:
+    """Say whether 0 stands for "no further code": the last column is then mostly that."""
+    return bool(np.mean([*marks.values()][-1] == NO) > 0.5)
 
 
-def _looks_coded(marks: np.ndarray) -> bool:
-    """Whether a column has both answers, and so few other cells that those must be slips."""
-    no, yes, blank, other = np.bincount(marks, minlength=4)
-    return bool(yes and no + blank and other <= max(yes / 5, (yes + no) / 20))
+def _joined(columns: Sequence[Sequence[Names]], met: str | None) -> tuple[list[Names], str | None]:
+    """Join each row's names. They are unknown only if the first column says so and no other has any."""
+    rows: list[Names] = []
+    for row in zip(*columns, strict=True):
+        names = tuple(name for each in row for name in each or ())
+        rows.append(None if row[0] is None and not names else names)
+    return rows, met
 
 
-def _find(table: Table, marks: dict[str, np.ndarray]) -> list[str]:
-    found = [name for name, each in marks.items() if _looks_coded(each)]
+def _find(table: Table, columns: Sequence[str]) -> dict[str, Marks]:
+    every = {name: read_marks(table.frame[name]) for name in columns}
+    found = {name: each for name, each in every.items() if looks_coded(each)}
     if not found:
         raise InputError(
             f"No column of {table.name} holds only 0/1, yes/no or x/blank. If the codes are names or classes, "
             f"give their column with --labels. The columns are {listed(map(quoted, table.frame.columns), 12)}."
         )
-    if unused := [name for name in marks if name not in found]:
+    if unused := [name for name in columns if name not in found]:
         table.notes.append(f"Found no codes, or none that vary, in {listed(map(quoted, unused))}.")
     return found
 
 
-def _from_marks(table: Table, marks: dict[str, np.ndarray]) -> Codes:
-    _check_count(len(marks), "There are")
+def _from_marks(table: Table, marks: Mapping[str, Marks]) -> Labels:
+    _check_count(len(marks), "There are", most=None)
     for name, each in marks.items():
-        if (each == _OTHER).any():
+        if (each == OTHER).any():
             raise InputError(
-                f"{table.cell(int((each == _OTHER).argmax()), name)} is not a code. {_SHOWN} "
-                "Correct the cell, or leave the column out with --ignore."
+                f"{table.cell(int((each == OTHER).argmax()), name)} is not a code. {_SHOWN} Correct the cell, or "
+                "leave the column out with --ignore. If each column is one rater's, give them as --rater A,B."
             )
     table.notes.append(
         f"Took {counted(len(marks), 'column')} for categories: {listed(map(quoted, marks), 30)}."
     )
-    gaps = {name: each == _BLANK for name, each in marks.items() if {_NO, _BLANK} <= set(np.unique(each))}
-    if gaps:
-        name, count = next(iter(gaps)), sum(int(each.sum()) for each in gaps.values())
-        first = f"{table.where(int(gaps[name].argmax()))} of {quoted(name)}"
+    cells = np.stack([*marks.values()], axis=1)
+    known = np.stack([are_known(each) for each in marks.values()], axis=1)
+    # A row that nobody has coded says nothing in a column of x and blank either.
+    spelled = (cells == NO).any(0)
+    known[(cells >= BLANK).all(1) & (spelled.sum() > len(marks) / 2)] = False
+    if as_no := [name for name, each in marks.items() if (are_known(each) & (each == UNKNOWN)).any()]:
         table.notes.append(
-            f"Took {counted(count, 'blank')} as a no, in columns that also spell it out; see {first}."
+            f"Took NA for a no where a column has no other way to say it: {listed(map(quoted, as_no))}."
         )
-    return np.stack([each == _YES for each in marks.values()], axis=1)
+    if not known.all():
+        row, at = np.argwhere(~known)[0]
+        table.notes.append(
+            f"Took {counted(int((~known).sum()), 'NA or blank', 'NAs or blanks')} as unknown, and left that out of "
+            f"training and scores; see {table.where(int(row))} of {quoted([*marks][at])}. Write 0 for a no."
+        )
+    return Labels([*marks], cells == YES, known)
 
 
-def _from_names(
-    table: Table, column: str, separator: str | None, ignored: Collection[str]
-) -> tuple[list[str], Codes, set[str]]:
-    """With the categories and codes come all the names that the column holds, folded."""
-    positions, cells = pd.factorize(table.frame[column].map(_hashable))
-    separator = separator or _separator([cell for cell in cells if isinstance(cell, str)])
-    lists = [_split(cell, separator) for cell in cells]
+def _from_lists(table: Table, columns: Sequence["pd.Series[Any]"]) -> Labels | None:
+    """Read lists such as [0, 1, 0], which have a place for each category. Return None for any other cells."""
+    cells = [plain(cell) for column in columns for cell in column]
+    lists = {
+        cell: [*map(mark, cell if isinstance(cell, tuple) else re.split(r"\s*[,;|\s]\s*", cell.strip("() ")))]
+        for cell in dict.fromkeys(cells)
+        if isinstance(cell, tuple) or cell.casefold() not in BLANKS | UNKNOWNS
+    }
+    # A list of names holds none twice, and one of the classes 0 and 1 is often shorter than two.
+    repeats = any(max(each.count(NO), each.count(YES)) > 1 for each in lists.values())
+    widths = {len(each) for each in lists.values()}
+    if any(OTHER in each for each in lists.values()) or not (repeats or widths == {2}):
+        return None
+    usual, name = (
+        Counter(len(lists[cell]) for cell in cells if cell in lists).most_common(1)[0][0],
+        columns[0].name,
+    )
+    if odd := [at for at, cell in enumerate(cells) if cell in lists and len(lists[cell]) != usual]:
+        column, row = divmod(odd[0], len(table.frame))
+        raise InputError(
+            f"{table.cell(row, str(columns[column].name))} is not a list of {usual} codes, as the others are."
+        )
+    marks = np.array([lists.get(cell, [UNKNOWN] * usual) for cell in cells], np.int8)
+    categories = [f"{name if len(columns) == 1 else 'code'}[{place}]" for place in range(usual)]
+    table.notes.append(
+        f"Took each place in the lists of {quoted(name)} for a category: {listed(map(quoted, categories), 30)}."
+    )
+    return Labels(categories, marks == YES, marks <= YES)
+
+
+def _from_names(table: Table, columns: Sequence[str], rows: Sequence[Names], separator: str | None) -> Labels:
+    counts = Counter(rows)
     spellings: dict[str, Counter[str]] = {}
-    for names, rows in zip(lists, np.bincount(positions), strict=True):
-        for name in names:
-            if fold(name) not in ignored:
-                spellings.setdefault(fold(name), Counter())[name] += rows
-    _check_count(len(spellings), f"Column {quoted(column)} names")
+    for names, count in counts.items():
+        for name in names or ():
+            spellings.setdefault(fold(name), Counter())[name] += count
+    source = listed(map(quoted, columns))
+    _check_count(len(spellings), f"Column {source} names", most=MOST_CATEGORIES + 50)  # Some may be ignored.
 
     keys = sorted(spellings, key=lambda key: (not key.isdecimal(), key.zfill(20) if key.isdecimal() else key))
     categories = [spellings[key].most_common(1)[0][0] for key in keys]
-    codes = np.array([[key in held for key in keys] for held in ({*map(fold, names)} for names in lists)])
-    split = separator and any(separator in cell for cell in cells)
-    how = f", separated by {_SEPARATORS.get(separator or '', quoted(separator))}" if split else ""
-    count = counted(len(keys), "category", "categories")
-    table.notes.append(f"Found {count} in {quoted(column)}{how}: {listed(map(quoted, categories), 30)}.")
+    codes = {names: np.isin(keys, [*map(fold, names or ())]) for names in counts}
+    how = f", separated by {SEPARATORS.get(separator, quoted(separator))}" if separator else ""
+    found = counted(len(keys), "category", "categories")
+    table.notes.append(f"Found {found} in {source}{how}: {listed(map(quoted, categories), 30)}.")
     if merged := [" and ".join(map(quoted, each)) for each in spellings.values() if len(each) > 1]:
         table.notes.append(f"Took as one category {listed(merged, 4)}.")
-    return categories, codes[positions], {fold(name) for names in lists for name in names}
+    known = np.array([[names is not None] for names in rows]).repeat(len(keys), axis=1)
+    return Labels(categories, np.array([codes[names] for names in rows]), known)
 
 
-def _hashable(cell: Any) -> str | tuple[str, ...]:
-    """A cell as text or, if it is a list or was printed from one, as its names."""
-    if isinstance(cell, list | tuple | set | np.ndarray):
-        return tuple(sorted(map(as_text, cell)))
-    text = "" if cell is None else as_text(cell)
-    if text.startswith("[") and text.endswith("]"):
-        items = re.findall(r"""'([^']*)'|"([^"]*)"|(\d+)\b|([^,\s][^,]*)""", text[1:-1])
-        return tuple("".join(item) for item in items)
-    return text
+def _by_rater(table: Table, columns: Sequence[str], raters: Sequence[str], separator: str | None) -> Labels:
+    """Read a column for each rater, or one for each rater and category, such as `hope_anna`."""
+    if all(match_column(columns, rater) for rater in raters):
+        own = [table.column(rater, "--rater") for rater in raters]
+        cells = [table.frame[name] for name in own]
+        marks = [read_marks(each) for each in cells]
+        if not any((each == OTHER).any() and not looks_coded(each) for each in marks):
+            return _stacked(table, {"code": own})
+        if labels := _from_lists(table, cells):
+            return labels
+        names, met = read_names(cells, separator, NONE)
+        blank = [isinstance(cell, str) and not cell for column in cells for cell in column]
+        if any(blank):
+            table.notes.append(
+                f"Took {counted(sum(blank), 'blank')} in the raters' columns as not coded. Write 'none' for no code."
+            )
+        rows = zip((row for column in names for row in column), blank, strict=True)
+        return _from_names(table, own, [None if unseen else row for row, unseen in rows], met)
+
+    found: dict[str, dict[str, tuple[str, str]]] = {}  # A category and a rater lead to its name and column.
+    for rater in raters:
+        name = r"[\W_]*".join(map(re.escape, fold(rater).split()))
+        for column in columns:
+            if match := re.fullmatch(rf"(?i)\W*{name}[\W_]+(.+)|(.+?)[\s_.:(\[-]+{name}\W*", column):
+                category = match[1] or match[2]
+                found.setdefault(fold(category), {})[rater] = category, column
+    if not found or any(len(each) < len(raters) for each in found.values()):
+        lacking = (
+            f"{quoted(r)} has none for {quoted(c)}" for c in found for r in raters if r not in found[c]
+        )
+        raise InputError(
+            f"Each rater in --rater needs a column, or one for each category such as 'hope_{raters[0]}', but "
+            f"{next(lacking, 'not all have one')}. The columns are {listed(map(quoted, table.frame.columns), 12)}."
+        )
+    return _stacked(
+        table, {each[raters[0]][0]: [each[rater][1] for rater in raters] for each in found.values()}
+    )
 
 
-def _separator(cells: Sequence[str]) -> str | None:
-    """A comma separates only if that makes some name come again: it may be a part of a class's name."""
-    for mark in _SEPARATORS:
-        if any(mark in cell for cell in cells):
-            distinct = {fold(cell) for cell in cells}
-            names = Counter(name for cell in distinct for name in {*_split(cell, mark)})
-            if mark != "," or max(names.values(), default=0) > 1:
-                return mark
-    return None
+def _stacked(table: Table, columns: Mapping[str, Sequence[str]]) -> Labels:
+    """Read each category's columns of marks, which are in the order of the raters."""
+    by_rater = zip(*columns.values(), strict=True)
+    parts = [_from_marks(table, {name: read_marks(table.frame[name]) for name in own}) for own in by_rater]
+    codes, known = (
+        np.concatenate([part.codes for part in parts]),
+        np.concatenate([part.known for part in parts]),
+    )
+    return Labels([*columns], codes, known)
 
 
-def _split(cell: str | tuple[str, ...], separator: str | None) -> list[str]:
-    parts = cell if isinstance(cell, tuple) else cell.split(separator) if separator else [cell]
-    names = (re.sub(r"^(\d+)\.0$", r"\1", " ".join(part.split()).rstrip(".")) for part in parts)
-    return [name for name in names if name.casefold() not in _NOTHING]
-
-
-def _check_count(count: int, opening: str) -> None:
+def _check_count(count: int, opening: str, most: int | None = MOST_CATEGORIES) -> None:
     if not count:
         raise InputError(f"{opening} no categories. Check --labels and --ignore.")
-    if count > MOST_CATEGORIES:
+    if most and count > most:
         raise InputError(
             f"{opening} {count:,} categories, and the limit is {MOST_CATEGORIES}. Check --labels and "
             "--separator, or merge the rare ones."

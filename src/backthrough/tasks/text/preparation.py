@@ -1,8 +1,8 @@
-"""The vocabulary and categories that a run knows, and the coding of new texts with them."""
+"""A run knows its categories and how to read a text, and codes new texts with them."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Self
+from typing import ClassVar, Self
 
 import msgspec
 import numpy as np
@@ -10,140 +10,200 @@ import pandas as pd
 
 from backthrough.errors import InputError
 from backthrough.settings import PredictOptions
-from backthrough.settings.text import TextSettings
-from backthrough.tables.lookup import match_column, unique_names
+from backthrough.settings.text import TextSettings, read_threshold
+from backthrough.tables.lookup import match_column
 from backthrough.tasks import Arrays, CellClass, Preparation, SavedModel, Shapes, check_shapes
-from backthrough.tasks.shared.arrays import Codes, Logits
+from backthrough.tasks.shared.arrays import Floats, Logits
 from backthrough.tasks.shared.blending import blended
 from backthrough.tasks.shared.thresholds import Choice, Rule
-from backthrough.tasks.text.baselines import baseline_logits
+from backthrough.tasks.text.baselines import CHANCE, EMBEDDING, Tfidf, chance_logits, linear_logits
 from backthrough.tasks.text.corpus import plain_cells, read_as_written, require_filled
+from backthrough.tasks.text.encoder import Encoder, States
 from backthrough.tasks.text.growth import check_tokenizer
-from backthrough.tasks.text.network import Network, network_logits
-from backthrough.tasks.text.scales import read_scales
-from backthrough.tasks.text.tokens import UNKNOWN, Tokens, count_words
+from backthrough.tasks.text.network import Inputs, Network, StateNetwork, TokenNetwork, network_logits
+from backthrough.tasks.text.sheet import Sheet
+from backthrough.tasks.text.tokens import UNKNOWN, Tokens, are_written
 from backthrough.tasks.text.vocabulary import LEARNED_WIDTH, Vocabulary
-from backthrough.wording import counted, listed, quoted
+from backthrough.wording import counted, quoted
+
+_STATES_AT_ONCE = 256  # So many new texts are encoded and held in memory together.
 
 
 @dataclass(frozen=True)
 class TextPreparation(Preparation[TextSettings, Network]):
-    vocabulary: Vocabulary
+    predict_options: ClassVar[tuple[str, ...]] = ("text", "threshold", "encoder")
+
+    reader: Vocabulary | Encoder
     categories: list[str]
     choice: Choice
+    format_1: bool = False
+    """Such a run predicts as it did: it codes an empty text too, and has neither doubts nor expected totals."""
 
     @property
     def rule(self) -> Rule:
-        return Rule.of(self.choice, self.settings.sensitivity, self.settings.specificity)
+        settings = self.settings
+        threshold = read_threshold(settings.threshold or "f1")
+        return Rule.of(self.choice, settings.sensitivity, settings.specificity, threshold)
+
+    def rule_for(self, threshold: str) -> Rule:
+        """Give the rule of another `--threshold`, with the run's own probabilities."""
+        return Rule(self.rule.choice, threshold=read_threshold(threshold))
+
+    @property
+    def sheet(self) -> Sheet:
+        return Sheet(self.settings, self.categories, self.rule.choice, brief=self.format_1)
 
     def save(self) -> tuple[Mapping[str, object], Arrays]:
-        known = self.vocabulary
-        values = {"tokens": known.tokens, "learned": known.learned, "tokenizer": known.tokenizer}
+        values, known = {"categories": self.categories, "choice": self.choice}, self.reader
+        if isinstance(known, Encoder):
+            return {**values, "encoder": msgspec.to_builtins(known)}, {}
         arrays: Arrays = {} if known.vectors is None else {"vectors": known.vectors.astype(np.float16)}
-        return {"categories": self.categories, "choice": self.choice, **values}, arrays
+        words = {"tokens": known.tokens, "learned": known.learned, "tokenizer": known.tokenizer}
+        return {**values, **words, "encoder": None}, arrays
 
     @classmethod
     def restore(cls, settings: TextSettings, values: Mapping[str, object], arrays: Arrays) -> Self:
-        tokens, categories = (msgspec.convert(values[name], list[str]) for name in ("tokens", "categories"))
-        tokenizer = msgspec.convert(values["tokenizer"], str | None)
-        if tokenizer is not None:
-            check_tokenizer(tokenizer)
-        check_shapes(arrays, {"vectors": (len(tokens), None)})
-        vectors = arrays["vectors"].astype(np.float32) if arrays else None
-        vocabulary = Vocabulary(tokens, msgspec.convert(values["learned"], int), vectors, tokenizer)
-        return cls(settings, vocabulary, categories, msgspec.convert(values["choice"], Choice))
+        reader = msgspec.convert(values.get("encoder"), Encoder | None) or _restore_vocabulary(values, arrays)
+        categories, choice = (
+            msgspec.convert(values["categories"], list[str]),
+            msgspec.convert(values["choice"], Choice),
+        )
+        return cls(settings, reader, categories, choice, format_1="encoder" not in values)
 
     def fitted_shapes(self) -> Shapes:
         count = len(self.categories)
-        tfidf: Shapes = {"terms": (None,), "idf": (None,), "weights": (None, count), "bias": (count,)}
-        return tfidf | {"thresholds": (count,), "blend": (count, None)}
+        lists: Shapes = dict.fromkeys(["terms", "grams", "idf"], (None,))
+        each: Shapes = dict.fromkeys(
+            ["bias", "thresholds", "thresholds_f1", "thresholds_prevalence"], (count,)
+        )
+        return lists | each | {"weights": (None, count), "strength": (1,), "blend": (count, None)}
 
     def build(self, cell: CellClass, hidden: int) -> Network:
-        vectors = self.vocabulary.vectors
-        return Network(
+        reader, settings, count = self.reader, self.settings, len(self.categories)
+        width = settings.embedding or LEARNED_WIDTH
+        if isinstance(reader, Encoder):
+            return StateNetwork(
+                cell, hidden, encoder=reader, width=width, categories=count, settings=settings
+            )
+        return TokenNetwork(
             cell,
             hidden,
-            learned=self.vocabulary.learned,
-            width=(self.settings.embedding or LEARNED_WIDTH) if vectors is None else vectors.shape[1],
-            categories=len(self.categories),
-            vectors=vectors,
-            settings=self.settings,
+            learned=reader.learned,
+            width=width if reader.vectors is None else reader.vectors.shape[1],
+            categories=count,
+            vectors=reader.vectors,
+            settings=settings,
         )
 
+    def count_weights(self, model: Network) -> int:
+        """Count the layer and the head. What turns a token into the layer's input is the same for every cell."""
+        return sum(weight.numel() for part in (model.recurrent, model.head) for weight in part.parameters())
+
     def predict(self, data: object, model: SavedModel[Network], options: PredictOptions) -> pd.DataFrame:
-        """The file's own columns, then each text's words, codes, scales and probabilities."""
+        """Return the file's own columns, and then each text's words, codes, scales and probabilities."""
         if options.replay:
             raise InputError("--replay is for series and events. Every text is coded without it.")
-        settings = self.settings
-        table = read_as_written(data, options, [settings.text])
-        texts = plain_cells(table, table.column(settings.text, "--text"), "--text").tolist()
-        tokens = self.vocabulary.encode(texts)
-        notes = table.notes + length_notes(tokens, settings.max_tokens)
-        if len(tokens.ids):
-            notes.append(f"{np.mean(tokens.ids == UNKNOWN):.0%} of the tokens are unknown to the cells.")
-        if settings.group is not None:
-            if match_column(table.frame.columns, settings.group):
-                require_filled(table, table.column(settings.group, "--group"), "--group")
+        rule, thresholds = self._chosen_rule(model, options.threshold)
+        if options.encoder is not None:
+            if not isinstance(self.reader, Encoder):
+                raise InputError("The run was made without --encoder, so its models cannot use one.")
+            self.reader.confirm(options.encoder)
+        column, group = options.text or self.settings.text, self.settings.group
+        table = read_as_written(data, options, [column])
+        texts = plain_cells(table, table.column(column, "--text"), "--text").tolist()
+        notes = list(table.notes)
+        if group is not None:
+            if match_column(table.frame.columns, group):
+                require_filled(table, table.column(group, "--group"), "--group")
             else:
-                notes.append(f"There is no column {quoted(settings.group)}, so there are no totals.")
+                notes.append(f"There is no column {quoted(group)}, so there are no totals.")
 
-        logits = self.logits(model, texts, tokens)
-        decisions = self.rule.decide(logits, model.fitted["thresholds"])
-        values = [np.array([count_words(text) for text in texts]), *self._points(decisions)]
-        values += list(self.rule.probabilities(logits).round(6).T)
-        if self.rule.choice != "any":
-            values.append(np.where(decisions.any(1), np.array(self.categories)[decisions.argmax(1)], ""))
-        own = pd.DataFrame(dict(zip(self._headings(), values, strict=False)))
-        if taken := [name for name in table.frame.columns if name in own]:
-            notes.append(f"Added '(given)' to the file's own {listed(map(quoted, taken), 3)}.")
-        given = table.frame.rename(columns={name: f"{name} (given)" for name in taken})
-        predictions = pd.concat([given.set_axis(unique_names(given.columns, []), axis=1), own], axis=1)
+        logits = self.new_logits(model, texts, notes)
+        written = are_written(texts)[:, None]
+        if empty := int((~written).sum()):
+            notes.append(f"Kept {counted(empty, 'empty text')}{'' if self.format_1 else ', with no code'}.")
+        written |= self.format_1
+        decisions, probabilities = (
+            rule.decide(logits, thresholds) & written,
+            rule.probabilities(logits) * written,
+        )
+        predictions = self.sheet.coded(table.frame, texts, decisions, probabilities, notes)
         predictions.attrs["notes"] = notes
         return predictions
 
     def totals(self, predictions: pd.DataFrame) -> pd.DataFrame | None:
-        """Each group's texts, words, codes and scales."""
-        group = match_column(predictions.columns, self.settings.group) if self.settings.group else []
-        if not group:
-            return None
-        summed = self._headings()[: -len(self.categories) - 1]
-        groups = predictions.groupby(group[0], sort=False)
-        totals = pd.concat([groups.size(), groups[summed].sum()], axis=1)
-        count = unique_names([*group, *summed, "texts"], [])[-1]
-        return totals.set_axis([count, *summed], axis=1).reset_index()
+        return self.sheet.totals(predictions)
 
-    def logits(self, model: SavedModel[Network], texts: Sequence[str], tokens: Tokens) -> Logits:
-        """Run a model of any kind on texts, which are given both as written and as tokens."""
+    def new_logits(self, model: SavedModel[Network], texts: Sequence[str], notes: list[str]) -> Logits:
+        """Run a model on texts that the run has not read."""
+        reader, limit = self.reader, self.settings.max_tokens
+        if isinstance(reader, Vocabulary):
+            tokens = reader.encode(texts)
+            notes += length_notes(tokens, limit)
+            if len(tokens.ids):
+                notes.append(f"{np.mean(tokens.ids == UNKNOWN):.0%} of the tokens are unknown to the cells.")
+            return self.logits(model, texts, tokens)
+        if not (model.network or model.members or model.name == EMBEDDING) or not texts:
+            return self.logits(model, texts, None)
+        tokens, cut = reader.load().tokenise(texts, limit)
+        notes += cut_notes(cut, limit)
+        logits, order = np.empty((len(texts), len(self.categories)), np.float32), np.argsort(tokens.lengths)
+        for rows in np.array_split(order, -(-len(order) // _STATES_AT_ONCE)):
+            states = States(reader, tokens.take(rows), held={})
+            logits[rows] = self.logits(model, [texts[row] for row in rows], states)
+        return logits
+
+    def logits(self, model: SavedModel[Network], texts: Sequence[str], inputs: Inputs | None) -> Logits:
+        """Run a model of any kind on texts. Only the networks and `embedding` need them as `inputs` too."""
+        fitted = model.fitted
+        if not texts:
+            return np.empty((0, len(self.categories)), np.float32)
         if model.network is not None:
-            return network_logits(model.network, tokens, self.settings.max_tokens)
+            assert inputs is not None
+            return network_logits(model.network, inputs, self.settings.max_tokens)
         if model.kind == "blend":
-            return blended(
-                model.fitted["blend"], [self.logits(each, texts, tokens) for each in model.members]
+            return blended(fitted["blend"], [self.logits(each, texts, inputs) for each in model.members])
+        if "terms" in fitted:
+            return linear_logits(fitted, Tfidf.restore(fitted).features(texts))
+        if model.name == EMBEDDING:
+            assert isinstance(inputs, States)
+            return linear_logits(fitted, inputs.means())
+        if model.name == CHANCE:
+            return chance_logits(fitted["bias"], len(texts), exclusive=self.rule.choice != "any")
+        return np.tile(fitted["bias"], (len(texts), 1))
+
+    def _chosen_rule(self, model: SavedModel[Network], threshold: str | None) -> tuple[Rule, Floats]:
+        rule = self.rule if threshold is None else self.rule_for(threshold)
+        if rule == self.rule or not isinstance(rule.threshold, str):
+            return rule, model.fitted["thresholds"]
+        if self.format_1:
+            raise InputError(
+                f"Version 0.1 made this run, and set no thresholds for {rule.threshold}. Give --threshold a "
+                "probability, or compare again."
             )
-        return baseline_logits(model.fitted, texts)
+        return rule, model.fitted[f"thresholds_{rule.threshold}"]
 
-    def _points(self, codes: Codes) -> list[np.ndarray]:
-        scales = read_scales(self.settings.scales, self.categories)
-        themes = [scale.has_theme(codes) for scale in scales if scale.theme]
-        return [each.astype(np.int64) for each in (*codes.T, *themes, *(s.score(codes) for s in scales))]
 
-    def _headings(self) -> list[str]:
-        """Of words, `_points`, probabilities and the class. None takes the text's or the group's name."""
-        scales = read_scales(self.settings.scales, self.categories)
-        points = [*self.categories, *(s.theme for s in scales if s.theme), *(s.name for s in scales)]
-        roles = [self.settings.text, *filter(None, [self.settings.group])]
-        probabilities = [f"p({name})" for name in self.categories]
-        *rest, words = unique_names([*roles, *points, *probabilities, "class", "words"], [])[len(roles) :]
-        return [words, *rest]
+def _restore_vocabulary(values: Mapping[str, object], arrays: Arrays) -> Vocabulary:
+    tokens, tokenizer = (
+        msgspec.convert(values["tokens"], list[str]),
+        msgspec.convert(values["tokenizer"], str | None),
+    )
+    if tokenizer is not None:
+        check_tokenizer(tokenizer)
+    check_shapes(arrays, {"vectors": (len(tokens), None)})
+    vectors = arrays["vectors"].astype(np.float32) if arrays else None
+    return Vocabulary(tokens, msgspec.convert(values["learned"], int), vectors, tokenizer)
 
 
 def length_notes(tokens: Tokens, limit: int) -> list[str]:
-    notes = []
-    if empty := int(np.count_nonzero(tokens.lengths == 0)):
-        notes.append(f"Kept {counted(empty, 'empty text')}.")
-    if long := int(np.count_nonzero(tokens.lengths > limit)):
-        notes.append(
-            f"The cells read only the first {limit:,} tokens of {counted(long, 'longer text')} (--max-tokens). "
-            f"The longest has {tokens.lengths.max():,}."
-        )
-    return notes
+    notes = cut_notes(int(np.count_nonzero(tokens.lengths > limit)), limit)
+    return [f"{note} The longest has {tokens.lengths.max():,}." for note in notes]
+
+
+def cut_notes(cut: int, limit: int) -> list[str]:
+    if not cut:
+        return []
+    return [
+        f"The cells read only the first {limit:,} tokens of {counted(cut, 'longer text')} (--max-tokens)."
+    ]

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -34,12 +35,18 @@ class Scale:
     needs: Sequence[int] = ()
     bars: Sequence[int] = ()
 
-    def has_theme(self, codes: Codes) -> Codes:
-        return np.asarray(codes[:, list(self.needs)].any(1) & ~codes[:, list(self.bars)].any(1))
+    def has_theme(self, codes: NDArray[Any]) -> NDArray[Any]:
+        """Give 0 or 1 from codes, and from probabilities the theme's own, as if categories were independent."""
+        lacks = 1 - codes
+        return np.asarray((1 - lacks[:, list(self.needs)].prod(1)) * lacks[:, list(self.bars)].prod(1))
 
-    def score(self, codes: Codes) -> NDArray[np.int64]:
-        """Each text's points. Themes are settled text by text, before any sum over a person."""
+    def score(self, codes: NDArray[Any]) -> NDArray[Any]:
+        """Give each text's points, or those to expect. Themes are settled before any sum over a person."""
         return np.asarray(codes[:, self.members].sum(1) + self.has_theme(codes))
+
+    def is_known(self, known: Codes) -> Codes:
+        """Mark the texts whose points depend on no unknown code."""
+        return np.asarray(known[:, [*self.members, *self.needs, *self.bars]].all(1))
 
 
 def read_scales(specs: Sequence[str], categories: Sequence[str]) -> list[Scale]:

@@ -1,122 +1,160 @@
-"""A user's coded texts, read and dealt into folds."""
+"""The task reads a user's coded texts, and deals them into folds."""
 
-from collections import Counter
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 import numpy as np
+import torch
 
 from backthrough.errors import InputError
 from backthrough.figures import Section
-from backthrough.settings.text import DEFAULT_FOLDS, TextSettings
+from backthrough.settings.text import DEFAULT_FOLDS, TextSettings, read_threshold
 from backthrough.tasks import Results, Task
-from backthrough.tasks.shared.arrays import Indices
+from backthrough.tasks.shared.arrays import Floats, Indices
 from backthrough.tasks.shared.classification import METRICS
 from backthrough.tasks.shared.optimisers import WITH_EMBEDDINGS
-from backthrough.tasks.shared.splits import Division
 from backthrough.tasks.shared.thresholds import Rule, choice_of
-from backthrough.tasks.text.baselines import BASELINES
+from backthrough.tasks.text.baselines import EMBEDDING, TFIDF, TRIVIAL
 from backthrough.tasks.text.coded import Coded
 from backthrough.tasks.text.corpus import read_corpus
+from backthrough.tasks.text.division import LEAK, TextDivision
+from backthrough.tasks.text.encoder import Encoder, States
 from backthrough.tasks.text.fold import TextFold
 from backthrough.tasks.text.hypotheses import Duel, conclusions
-from backthrough.tasks.text.network import Network
-from backthrough.tasks.text.preparation import TextPreparation, length_notes
+from backthrough.tasks.text.methods import describe_methods
+from backthrough.tasks.text.network import Inputs, Network
+from backthrough.tasks.text.preparation import TextPreparation, cut_notes, length_notes
 from backthrough.tasks.text.scales import derived_columns, read_scales
 from backthrough.tasks.text.sections import report_sections
 from backthrough.tasks.text.tokens import Tokens, split
-from backthrough.tasks.text.vocabulary import LEARNED_WIDTH, Pretrained, Vocabulary
+from backthrough.tasks.text.usability import Usability
+from backthrough.tasks.text.vocabulary import LEARNED_WIDTH, PRETRAINED_WIDTH, Pretrained, Vocabulary
 from backthrough.wording import counted, quoted
 
 _UPDATES_AN_EPOCH = 150
+_TRY_AN_ENCODER = (
+    "No pretrained encoder was tried, and on a few thousand texts one usually gains more than any choice of cell: "
+    "add `--encoder sentence-transformers/all-MiniLM-L6-v2` for English, or "
+    "`--encoder sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2` for other languages."
+)
 
 
 class TextTask(Task[TextSettings, Network, Indices]):
     preparation_class = TextPreparation
     metrics = tuple(METRICS.values())
-    baselines = BASELINES
-    blends = True
+    trivial = TRIVIAL
+    blends = blends_baselines = True
     loss_name = "cross-entropy"
-    optimiser = WITH_EMBEDDINGS
 
     def __init__(self, data: object, settings: TextSettings) -> None:
         self.settings = settings
         self.corpus = corpus = read_corpus(data, settings, derived_columns(settings.scales))
         self.notes = list(corpus.notes)
         self.scales = read_scales(settings.scales, corpus.categories)
-        self.choice = choice_of(corpus.codes)
-        self.rule = Rule.of(self.choice, settings.sensitivity, settings.specificity)
-        self.division = Division(corpus, settings.folds or DEFAULT_FOLDS, self.notes)
+        # A text with unknown codes may have more than it shows, so it counts only if it shows several.
+        telling = corpus.known.all(1) | (corpus.codes.sum(1) > 1)
+        self.choice = (
+            choice_of(corpus.codes[telling]) if telling.sum() > corpus.known.any(1).sum() / 2 else "any"
+        )
+        threshold = read_threshold(settings.threshold or "f1")
+        self.rule = Rule.of(self.choice, settings.sensitivity, settings.specificity, threshold)
+        self.division = TextDivision(corpus, settings.folds or DEFAULT_FOLDS, self.notes)
         self.tests = self.division.tests
         self.folds, self.refits = len(self.tests), self.division.given is None
+        self.baselines = (TFIDF, *([EMBEDDING] if settings.encoder is not None else []), *TRIVIAL)
+        if settings.encoder is None and not settings.freeze_vectors:
+            self.optimiser = WITH_EMBEDDINGS
 
-        self.pretrained = None
+        self.pretrained, self.states, self.limit = None, None, settings.max_tokens
         if settings.vectors is not None:
             self.pretrained = Pretrained.read(settings.vectors, corpus.texts, settings.embedding)
         tokenizer = self.pretrained.tokenizer if self.pretrained else None
         self.tokens, self.token_names = Tokens.number(split(corpus.texts, tokenizer))
         self._check_texts()
+        if settings.encoder is None:
+            self.notes += length_notes(self.tokens, self.limit)
+        else:
+            self.states = self._open_encoder(settings.encoder)
+        if self.rule.choice != "any":
+            self.notes.append("No text has two categories, so no model gives two.")
+        self.notes.append(f"{self.division}.")
 
     def _check_texts(self) -> None:
-        corpus, counts = self.corpus, np.bincount(self.tokens.ids)
+        counts = np.bincount(self.tokens.ids)
         if counts.max(initial=0) < 2:
-            column = quoted(corpus.columns["text"])
+            column = quoted(self.corpus.columns["text"])
             raise InputError(f"No word comes twice in column {column} (--text). Does it hold the texts?")
-        self.notes += length_notes(self.tokens, self.settings.max_tokens)
-        if repeats := sum(count - 1 for count in Counter(filter(None, corpus.texts)).values()):
-            self.notes.append(f"Kept {counted(repeats, 'text')} with the same words as an earlier one.")
         if self.pretrained:
             known = set(self.pretrained.tokens)
             share = counts[[name in known for name in self.token_names]].sum() / counts.sum()
             if not share:
                 raise InputError(f"No word of the texts has a vector in {self.settings.vectors} (--vectors).")
             self.notes.append(f"{share:.1%} of the texts' tokens have a pretrained vector.")
-        if self.rule.choice != "any":
-            self.notes.append("No text has two categories, so no model gives two.")
-        self.notes.append(f"{self.division}.")
+
+    def _open_encoder(self, name: str) -> States:
+        encoder = Encoder.named(name, self.settings.revision)
+        self.limit = min(self.limit, encoder.most_tokens)
+        tokens, cut = encoder.load().tokenise(self.corpus.texts, self.limit)
+        states = States(encoder, tokens, named=True)
+        self.notes.append(f"The cells read {len(tokens.ids):,} tokens through the frozen encoder {encoder}.")
+        self.notes += cut_notes(cut, self.limit)
+        return states
+
+    def groundwork(self, device: str) -> Iterator[tuple[str, float]]:
+        for share in self.states.fill(device) if self.states else ():
+            yield "Encoding the texts", share
 
     def fold(self, index: int) -> TextFold:
-        corpus, parts = self.corpus, self.division.split(index)
-        vocabulary = Vocabulary.of(self.tokens.take(parts.train), self.token_names, self.pretrained)
+        given, parts = self.settings, self.division.split(index)
+        reader: Vocabulary | Encoder
+        inputs: Inputs
+        if self.states:
+            reader, inputs = self.states.encoder, self.states
+            width, revision = given.embedding or min(PRETRAINED_WIDTH, reader.width), reader.revision
+        else:
+            reader = Vocabulary.of(self.tokens.take(parts.train), self.token_names, self.pretrained)
+            inputs, revision = reader.renumber(self.tokens, self.token_names), None
+            width = self.pretrained.vectors.shape[1] if self.pretrained else given.embedding or LEARNED_WIDTH
         settings = replace(
-            self.settings,
+            given,
             folds=self.folds if self.refits else None,
-            embedding=self.pretrained.vectors.shape[1]
-            if self.pretrained
-            else self.settings.embedding or LEARNED_WIDTH,
-            batch_size=self.settings.batch_size or min(64, max(8, len(parts.train) // _UPDATES_AN_EPOCH)),
+            embedding=width,
+            revision=revision,
+            max_tokens=self.limit,
+            batch_size=given.batch_size or min(64, max(8, len(parts.train) // _UPDATES_AN_EPOCH)),
         )
-        preparation = TextPreparation(settings, vocabulary, corpus.categories, self.choice)
-        return TextFold(
-            settings, preparation, corpus, vocabulary.renumber(self.tokens, self.token_names), parts
-        )
+        preparation = TextPreparation(settings, reader, self.corpus.categories, self.choice)
+        return TextFold(settings, preparation, self.corpus, inputs, parts, self.division.blocks)
 
     def title(self) -> str:
         categories = counted(len(self.corpus.categories), "category", "categories")
         return f"{counted(len(self.corpus.texts), 'text')} in {categories}"
 
     def methods(self) -> str:
-        settings, rule = self.settings, self.rule
-        start = (
-            f"started from {settings.vectors}" if settings.vectors else "were learned from the training texts"
+        settings, encoder = (
+            replace(self.settings, max_tokens=self.limit),
+            self.states.encoder if self.states else None,
         )
-        aim = "the best F1"
-        for name in ("sensitivity", "specificity"):
-            aim = f"a {name} of {share:g}" if (share := getattr(rule, name)) else aim
-        decided = f"Each category's threshold was set for {aim} on validation data."
-        return (
-            f"{self.division}. Embeddings {start}. A recurrent layer read up to "
-            f"{settings.max_tokens:,} tokens in {'both directions' if settings.bidirectional else 'one direction'}, "
-            f"followed by {settings.pooling} pooling and a logistic output a category. "
-            f"{'The likeliest class was chosen.' if rule.choice == 'one' else decided} The blend was a logistic "
-            "regression on the cells' logits for each category, fitted on validation data. Scores are means over "
-            f"categories, with {'groups' if settings.group else 'texts'} as blocks. The baselines were logistic "
-            "regression on the TF-IDF of words and word pairs, and each category's commoner answer (majority)."
-        )
+        return describe_methods(self.corpus, str(self.division), settings, self.rule, encoder)
+
+    def conclusions(self, results: Results[Network]) -> list[str]:
+        usability = Usability.of(self._coded(results))
+        sentences = usability.sentences() if usability else []
+        if self.division.leaks:
+            sentences.append(LEAK)
+        return sentences if self.states else [*sentences, _TRY_AN_ENCODER]
 
     def findings(self, results: Results[Network]) -> list[str]:
-        duel = Duel.of(Coded.gather(self.corpus, self.tests, results))
+        duel = Duel.of(self._coded(results))
         return conclusions(duel.hypotheses(), duel.names) if duel else []
 
     def sections(self, results: Results[Network]) -> list[Section]:
-        coded = Coded.gather(self.corpus, self.tests, results)
-        return report_sections(coded, self.rule, self.scales)
+        @torch.no_grad()
+        def probabilities(texts: Sequence[str]) -> Floats:
+            preparation = self.fold(self.folds - 1 + self.refits).preparation
+            return self.rule.probabilities(preparation.new_logits(results.load(results.best), texts, []))
+
+        return report_sections(self._coded(results), self.scales, probabilities)
+
+    def _coded(self, results: Results[Network]) -> Coded:
+        return Coded.gather(self.corpus, self.tests, results, self.rule)

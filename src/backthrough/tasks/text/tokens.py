@@ -13,7 +13,7 @@ import regex
 from numpy.typing import NDArray
 from tokenizers import Tokenizer
 
-from backthrough.tasks.shared.arrays import Indices
+from backthrough.tasks.shared.arrays import Codes, Indices
 
 UNKNOWN = 0  # the id of a token outside the vocabulary, and of padding
 
@@ -31,6 +31,11 @@ _TEXTS_AT_ONCE = 10_000
 def normalise(text: str) -> str:
     """Without the differences that a reader would not count: case, Unicode form, kinds of apostrophe."""
     return (text if text.isascii() else unicodedata.normalize("NFKC", text.translate(_UNSEEN))).casefold()
+
+
+def are_written(texts: Sequence[str]) -> Codes:
+    """Mark the texts that hold anything visible."""
+    return np.array([bool(normalise(text).strip()) for text in texts], bool)
 
 
 def count_words(text: str) -> int:
@@ -100,22 +105,22 @@ class Tokens:
                 lengths.append(len(text))
                 yield from map(numbers.__getitem__, text)
 
-        return cls._of(np.fromiter(each_token(), np.int32), np.array(lengths, np.intp)), list(numbers)
+        return cls.of(np.fromiter(each_token(), np.int32), np.array(lengths, np.intp)), list(numbers)
 
     @classmethod
-    def _of(cls, ids: NDArray[np.int32], lengths: Indices) -> Self:
+    def of(cls, ids: NDArray[np.int32], lengths: Indices) -> Self:
         return cls(ids, np.cumsum(lengths) - lengths, lengths)
 
     def __len__(self) -> int:
         return len(self.lengths)
 
     def renumber(self, new_ids: Sequence[int]) -> Self:
-        return self._of(np.array(new_ids, np.int32)[self.ids], self.lengths)
+        return self.of(np.array(new_ids, np.int32)[self.ids], self.lengths)
 
     def take(self, rows: Indices) -> Self:
         lengths = self.lengths[rows]
         shift = self.starts[rows] - (np.cumsum(lengths) - lengths)
-        return self._of(self.ids[np.repeat(shift, lengths) + np.arange(lengths.sum())], lengths)
+        return self.of(self.ids[np.repeat(shift, lengths) + np.arange(lengths.sum())], lengths)
 
     def padded(self, rows: Indices, limit: int, *, last: int | None = None) -> tuple[Indices, Indices]:
         """(B, T) ids and the lengths: of each text its first `limit` tokens, or the `last` few of those."""

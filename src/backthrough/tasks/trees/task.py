@@ -38,6 +38,7 @@ _MODES = {
 class TreesTask(Task[TreesSettings, Network, Indices]):
     preparation_class = TreesPreparation
     baselines = BASELINES
+    trivial = ("majority",)
     loss_name = "cross-entropy"
     optimiser = WITH_EMBEDDINGS
 

@@ -1,27 +1,36 @@
 """The report's sections for texts."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from backthrough.figures import Section
-from backthrough.tasks.shared.thresholds import Rule
+from backthrough.tasks.shared.arrays import Floats
 from backthrough.tasks.text.coded import Coded
 from backthrough.tasks.text.hypotheses import Duel
 from backthrough.tasks.text.scales import Scale
 from backthrough.tasks.text.sections.claims import claims_section
 from backthrough.tasks.text.sections.errors import errors_section
+from backthrough.tasks.text.sections.more_codes import more_codes_section
+from backthrough.tasks.text.sections.out_of_fold import out_of_fold_section
 from backthrough.tasks.text.sections.persons import persons_section
 from backthrough.tasks.text.sections.scores import category_section, dichotomised_section, stratum_section
+from backthrough.tasks.text.sections.usable import usable_section
+from backthrough.tasks.text.usability import Usability
 
 
-def report_sections(coded: Coded, rule: Rule, scales: Sequence[Scale]) -> list[Section]:
-    """Those that the run has the columns and cells for."""
-    duel = Duel.of(coded)
+def report_sections(
+    coded: Coded, scales: Sequence[Scale], probabilities: Callable[[Sequence[str]], Floats]
+) -> list[Section]:
+    """Make those that the run has the columns and cells for. `probabilities` runs the model that is handed over."""
+    duel, usability = Duel.of(coded), Usability.of(coded)
     sections = [
-        claims_section(duel, grouped=coded.corpus.grouped) if duel else None,
-        category_section(coded, rule),
+        usable_section(usability) if usability else None,
+        persons_section(coded, scales),
+        more_codes_section(coded, probabilities),
+        category_section(coded, coded.rule),
         stratum_section(coded),
         dichotomised_section(coded, scales),
-        persons_section(coded, scales),
-        errors_section(coded, rule),
+        claims_section(duel, grouped=coded.corpus.grouped) if duel else None,
+        errors_section(coded, coded.rule),
+        out_of_fold_section(coded),
     ]
     return [section for section in sections if section]

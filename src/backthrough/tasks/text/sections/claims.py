@@ -1,32 +1,57 @@
 """The paper's hypotheses."""
 
+from dataclasses import replace
+
+import pandas as pd
+
 from backthrough.figures import Figure, Intervals, Points, Section, Table
 from backthrough.tasks.text.hypotheses import CONTRADICTED, SUPPORTED, Duel
 
+_SCORES = [
+    "accuracy",
+    "specificity",
+    "sensitivity",
+    "sensitivity at equal specificity",
+    "accuracy where common",
+]
 _OPENING = (
     "Gruber and Jockisch (2020) found so in motive coding. They tuned no threshold, so in this section both "
     "cells decide at a probability of 0.5. A cell that only says yes more readily is more sensitive and less "
-    "specific, and any threshold could do as much. The last test rules that out: it moves both cells to "
+    "specific, and any threshold could do as much. The fourth test rules that out: it moves both cells to "
     "the same specificity in each category. Scores are means over categories."
 )
 
 
 def claims_section(duel: Duel, *, grouped: bool) -> Section:
     table, axis = duel.hypotheses(), " less ".join(duel.names)
-    shown = table[["hypothesis", "result", *duel.names, "difference", "low", "high", "p"]]
     differences = table[["difference", "low", "high"]].assign(
-        score=["accuracy", "specificity", "sensitivity", "sensitivity at equal specificity"],
-        detected=table["result"].isin([SUPPORTED, CONTRADICTED]),
+        score=_SCORES[: len(table)], detected=table["result"].isin([SUPPORTED, CONTRADICTED])
+    )
+    tests = Table(
+        name="hypotheses",
+        title="The hypotheses",
+        note=f"The difference is {axis}. Its 95% interval and p allow for the choice of test "
+        f"{'groups' if grouped else 'texts'} and for training's noise, and are corrected for these tests.",
+        data=_shown(table, duel),
+        digits=4,
+    )
+    points = Points(
+        name="difference-by-prevalence",
+        title="The difference by prevalence",
+        note="A point for each category. The paper expects specificity above the line, sensitivity below "
+        "it, and accuracy above it up to a prevalence of 0.5 and below it from there on.",
+        data=duel.by_category(),
+        x="prevalence",
+        y="difference",
+        label="category",
+        panel="score",
+        shared_scale=False,
+        reference=0,
+        x_title="Prevalence",
+        y_title=axis,
     )
     figures: list[Figure] = [
-        Table(
-            name="hypotheses",
-            title="The hypotheses",
-            note=f"The difference is {axis}. Its 95% interval and p allow for the choice of test "
-            f"{'groups' if grouped else 'texts'} and for training's noise, and are corrected for these tests.",
-            data=shown.rename(columns=lambda name: name if name in (*duel.names, "p") else name.capitalize()),
-            digits=4,
-        ),
+        tests,
         Intervals(
             name="hypotheses-differences",
             title="The differences",
@@ -38,27 +63,31 @@ def claims_section(duel: Duel, *, grouped: bool) -> Section:
             reference=0,
             x_title=axis,
         ),
+        points,
     ]
-    figures += [
-        Points(
-            name="difference-dichotomised" if summed else "difference-by-prevalence",
-            title="The same after dichotomising each group's sums"
-            if summed
-            else "The difference by prevalence",
-            note="A point for each category. The paper expects specificity above the line, sensitivity below "
-            "it, and accuracy above it up to a prevalence of 0.5.",
-            data=duel.by_category(summed=summed),
-            x="prevalence",
-            y="difference",
-            label="category",
-            panel="score",
-            shared_scale=False,
-            reference=0,
-            x_title="Prevalence",
-            y_title=axis,
-            folded=summed,
-        )
-        for summed in ([False, True] if grouped else [False])
-    ]
+    if grouped:
+        summed, ending = duel.dichotomised(), "after dichotomising each group's sums"
+        again = _shown(summed.hypotheses(), duel)
+        figures += [
+            replace(
+                tests,
+                name="hypotheses-dichotomised",
+                title=f"The hypotheses {ending}",
+                data=again,
+                folded=True,
+            ),
+            replace(
+                points,
+                name="difference-dichotomised",
+                title=f"The difference {ending}",
+                data=summed.by_category(),
+                folded=True,
+            ),
+        ]
     title = "Is the GRU more specific, and the LSTM more sensitive?"
     return Section(title=title, paragraphs=[_OPENING], figures=figures)
+
+
+def _shown(table: pd.DataFrame, duel: Duel) -> pd.DataFrame:
+    shown = table[["hypothesis", "result", *duel.names, "difference", "low", "high", "p"]]
+    return shown.rename(columns=lambda name: name if name in (*duel.names, "p") else name.capitalize())

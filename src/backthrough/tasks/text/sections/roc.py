@@ -9,7 +9,7 @@ from sklearn.metrics import roc_curve
 
 from backthrough.figures import Lines
 from backthrough.tasks.shared.thresholds import Rule
-from backthrough.tasks.text.baselines import MAJORITY
+from backthrough.tasks.text.baselines import TRIVIAL
 from backthrough.tasks.text.coded import Coded, array
 
 _ALARMS = np.linspace(0, 1, 41) ** 2  # closer together where the curves bend
@@ -19,7 +19,7 @@ _PANELS = 30
 def roc_curves(coded: Coded, rule: Rule) -> list[Lines]:
     names = coded.corpus.categories
     frames = [
-        frame for name in coded.results.names if name != MAJORITY for frame in _curves(coded, rule, name)
+        frame for name in coded.results.names if name not in TRIVIAL for frame in _curves(coded, rule, name)
     ]
     if not frames:
         return []
@@ -53,8 +53,12 @@ def _curves(coded: Coded, rule: Rule, model: str) -> Iterator[pd.DataFrame]:
     sums, counts = np.zeros((len(names), len(_ALARMS))), np.zeros(len(names))
     for fit in coded.results.of(model):
         truth, scores = coded.truth_of(fit), rule.probabilities(array(fit, "logits"))
-        for category in np.flatnonzero(truth.any(0) & ~truth.all(0)):
-            alarms, found, _ = roc_curve(truth[:, category], scores[:, category], drop_intermediate=False)
+        known = coded.known_of(fit)
+        for category in np.flatnonzero(truth.any(0) & (known & ~truth).any(0)):
+            given = known[:, category]
+            alarms, found, _ = roc_curve(
+                truth[given, category], scores[given, category], drop_intermediate=False
+            )
             sums[category] += np.interp(_ALARMS, alarms, found)
             counts[category] += 1
     for category in np.flatnonzero(counts):

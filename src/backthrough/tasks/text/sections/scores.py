@@ -3,12 +3,13 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
+import numpy as np
 import pandas as pd
 
 from backthrough.figures import Heatmap, Section
 from backthrough.tasks.shared.thresholds import Rule
 from backthrough.tasks.text import breakdown
-from backthrough.tasks.text.coded import Coded
+from backthrough.tasks.text.coded import Coded, first_seed
 from backthrough.tasks.text.scales import Scale
 from backthrough.tasks.text.sections.roc import roc_curves
 
@@ -19,6 +20,7 @@ _MEANINGS = {
     "accuracy": "Accuracy is the share of right decisions.",
     "sensitivity": "Sensitivity is the share of given codes that a model finds.",
     "specificity": "Specificity is the share of the other cases that it leaves alone.",
+    "precision": "Precision is the share of a model's codes that were also given.",
     "f1": "F1 weighs misses and false alarms alike.",
     "auroc": "AUROC and average precision judge the ranking, whatever the threshold.",
     "kappa": "Kappa is agreement beyond chance.",
@@ -28,13 +30,40 @@ _MEANINGS = {
 def category_section(coded: Coded, rule: Rule) -> Section:
     table = breakdown.by_category(coded, rule)
     paper = _panels("categories", "Accuracy, sensitivity and specificity", table, ("prevalence", *_PAPER))
-    more = _panels("categories-more", "F1, AUROC, average precision and kappa", table, (*_LABELS, "kappa"))
+    more = _panels(
+        "categories-more", "Precision, F1, AUROC and kappa", table, ("precision", *_LABELS, "kappa")
+    )
     opening = (
         "From here on, each model decides by the rule that it took from validation data. "
         "A dash marks a score that is undefined."
     )
-    figures = [paper, replace(more, folded=True), *roc_curves(coded, rule)]
+    figures = [paper, replace(more, folded=True), *confusion(coded), *roc_curves(coded, rule)]
     return Section(title="By category", paragraphs=[opening], figures=figures)
+
+
+def confusion(coded: Coded) -> list[Heatmap]:
+    """Cross the given classes with those of the chosen model, if a text has at most one."""
+    best = coded.results.best
+    if coded.rule.choice == "any" or best not in coded.seeds:
+        return []
+    names, whole = [*coded.corpus.categories, "(no code)"], coded.known.all(1)
+    given, found = (
+        np.column_stack([each, ~each.any(1)])[whole] for each in (coded.truth, coded.decisions[best][0])
+    )
+    counts, size = given.T.astype(int) @ found, len(names) - (not (given[:, -1].any() or found[:, -1].any()))
+    rows = [(names[i], names[j], counts[i, j]) for i in range(size) for j in range(size)]
+    return [
+        Heatmap(
+            name="confusion",
+            title=f"Confusion matrix of {best}",
+            note=f"A row holds the test texts of one given class, by the class that {best} chose{first_seed(coded)}.",
+            data=pd.DataFrame(rows, columns=["given", "chosen", "texts"]),
+            x="chosen",
+            y="given",
+            value="texts",
+            digits=0,
+        )
+    ]
 
 
 def stratum_section(coded: Coded) -> Section | None:

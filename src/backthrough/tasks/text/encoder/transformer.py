@@ -1,0 +1,158 @@
+"""A pretrained encoder is built from its sizes and its safetensors, by `transformers`' own classes.
+
+That library is given no name and no folder. So nothing in a model's files can make it fetch anything, read a
+pickle or run the model's code.
+"""
+
+import importlib.util
+import json
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import cached_property
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from safetensors.torch import load_file
+from tokenizers import Tokenizer
+
+from backthrough.errors import InputError
+from backthrough.extras import how_to_install
+from backthrough.tasks.shared.arrays import Indices
+from backthrough.tasks.text.growth import check_tokenizer
+from backthrough.tasks.text.tokens import Tokens
+
+_TEXTS_AT_ONCE = 2000
+_MOST_TOKENS = 2048  # Attention takes memory by the square of this.
+_FEWEST_TOKENS = 8
+
+
+class Encoded(NamedTuple):
+    """The encoder gives this for one text."""
+
+    states: NDArray[np.float16]  # (T, layers, width), each vector with mean 0 and variance 1
+    mean: NDArray[np.float16]  # The mean of the last layer, at length 1, is the usual sentence embedding.
+
+
+def require_transformers() -> None:
+    if importlib.util.find_spec("transformers") is None:
+        raise InputError(
+            f"--encoder needs the transformers library. Run: {how_to_install('encoder')}\n"
+            "Without it, `compare` takes --vectors, and `predict` takes --model tfidf."
+        )
+
+
+class Transformer:
+    def __init__(self, config: Path, tokenizer: Path, *weights: Path) -> None:
+        self._folder, self._weights = config.parent, weights
+        with self._reading():
+            self._class, self._config = _architecture(json.loads(config.read_text(encoding="utf-8")))
+            check_tokenizer(content := tokenizer.read_text(encoding="utf-8"))
+            self._tokenizer: Any = Tokenizer.from_str(content)
+            depth = self._config.num_hidden_layers
+            self.layers = tuple(sorted({0, depth // 2, depth}))
+            self.width: int = self._config.hidden_size
+            # RoBERTa and its kin number their positions from 2.
+            self.most_tokens: int = min(
+                getattr(self._config, "max_position_embeddings", 512) - 2, _MOST_TOKENS
+            )
+        self._tokenizer.encode_special_tokens = True  # "[SEP]" in a text is ordinary writing.
+        self._tokenizer.no_padding()
+
+    def tokenise(self, texts: Sequence[str], limit: int) -> tuple[Tokens, int]:
+        """Give each text's first tokens, between the model's marks, and count the texts that were cut."""
+        rows: list[NDArray[np.int32]] = []
+        cut = 0
+        for encoding in self._encodings(texts, limit):
+            rows.append(np.array([] if all(encoding.special_tokens_mask) else encoding.ids, np.int32))
+            cut += bool(encoding.overflowing)
+        return Tokens.of(
+            np.concatenate([np.empty(0, np.int32), *rows]), np.array([*map(len, rows)], np.intp)
+        ), cut
+
+    def spans(self, text: str, limit: int) -> Indices:
+        """Say where each token starts and ends in the text: (T, 2). A mark of the model's own has no length."""
+        (encoding,) = self._encodings([text], limit)
+        return np.array(encoding.offsets, np.intp).reshape(-1, 2)
+
+    def _encodings(self, texts: Sequence[str], limit: int) -> Iterator[Any]:
+        self._tokenizer.enable_truncation(max(_FEWEST_TOKENS, min(limit, self.most_tokens)))
+        for start in range(0, len(texts), _TEXTS_AT_ONCE):
+            chunk = [text.strip() for text in texts[start : start + _TEXTS_AT_ONCE]]
+            yield from self._tokenizer.encode_batch(chunk)
+
+    @torch.no_grad()
+    def encode(self, ids: Indices, lengths: Indices, device: str = "cpu") -> list[Encoded]:
+        """Run the model on (B, T) ids, of which none is empty."""
+        mask = torch.from_numpy(np.arange(ids.shape[1]) < lengths[:, None]).to(device)
+        inputs = {"input_ids": torch.from_numpy(ids).to(device), "attention_mask": mask.long()}
+        every = self._model.to(device)(**inputs, output_hidden_states=True).hidden_states
+        states = torch.stack([every[layer][:, : ids.shape[1]] for layer in self.layers], 2)
+        means = torch.nn.functional.normalize((states[:, :, -1] * mask[..., None]).sum(1))
+        # Layers differ in scale, and some models' states would overflow half precision.
+        states = torch.nn.functional.layer_norm(states, (self.width,))
+        pairs = zip(states.half().cpu().numpy(), means.half().cpu().numpy(), lengths, strict=True)
+        return [Encoded(each[:length], mean) for each, mean, length in pairs]
+
+    @cached_property
+    def _model(self) -> Any:
+        with self._reading(), _hushed(), torch.random.fork_rng(devices=[]):
+            weights = {name: value for file in self._weights for name, value in load_file(file).items()}
+            model, report = self._class.from_pretrained(
+                None, config=self._config, state_dict=weights, dtype=torch.float32, output_loading_info=True
+            )
+            # The library would fill a missing weight with random numbers. The pooler is never used.
+            if missing := sorted(name for name in report["missing_keys"] if "pooler" not in name):
+                raise ValueError(f"{len(missing)} of its weights are missing, such as {missing[0]}")
+        return model.eval()
+
+    @contextmanager
+    def _reading(self) -> Iterator[None]:
+        try:
+            yield
+        except (InputError, MemoryError):
+            raise
+        except Exception as error:  # The libraries raise nothing more specific.
+            raise InputError(f"The model in {self._folder} (--encoder) cannot be read: {error}") from error
+
+
+def _architecture(stored: dict[str, Any]) -> tuple[Any, Any]:
+    """Find the library's class for a `config.json`, and keep only the values that describe that architecture."""
+    import transformers
+
+    library: Any = transformers
+    kind = stored.get("model_type")
+    config = library.CONFIG_MAPPING[kind] if kind in library.CONFIG_MAPPING else None  # noqa: SIM401
+    if config in library.MODEL_FOR_TEXT_ENCODING_MAPPING:
+        found = library.MODEL_FOR_TEXT_ENCODING_MAPPING[config]
+    elif config in library.MODEL_FOR_MASKED_LM_MAPPING and not stored.get("is_encoder_decoder"):
+        found = library.MODEL_MAPPING[config]
+    else:
+        found = None
+    if config is None or not isinstance(found, type) or config.sub_configs or "auto_map" in stored:
+        raise InputError(
+            f"--encoder takes a text encoder that is built into transformers, such as BERT, RoBERTa or MPNet. "
+            f"This model, of the type {kind!r}, is of another kind or has code of its own, which is never run."
+        )
+    # Values such as `attn_implementation` and `quantization_config` can name code, and belong to no architecture.
+    own = config().to_dict().keys() - library.PretrainedConfig().to_dict().keys() | {"pad_token_id"}
+    return found, config(**{name: stored[name] for name in own & stored.keys() if not name.startswith("_")})
+
+
+@contextmanager
+def _hushed() -> Iterator[None]:
+    """Keep the library from drawing a bar, and from listing the weights of heads that are not used."""
+    import transformers
+
+    log: Any = transformers.logging
+    level, bars = log.get_verbosity(), log.is_progress_bar_enabled()
+    log.set_verbosity_error()
+    log.disable_progress_bar()
+    try:
+        yield
+    finally:
+        log.set_verbosity(level)
+        if bars:
+            log.enable_progress_bar()
