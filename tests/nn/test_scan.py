@@ -164,6 +164,29 @@ def test_the_batch_is_found_or_done_without(function, weights, state, x):
     assert_scan_matches(step, torch.randn(state), torch.randn(5, *x))
 
 
+def test_a_layer_that_reads_only_the_input_runs_before_the_loop():
+    step = Holding(
+        lambda weights, h, x: (h / 2 + step.words(x.permute(2, 0, 1))[0][-1] + step.taps(x).amax(-1), h)
+    )
+    step.words, step.taps = nn.GRU(2, 4), nn.Conv1d(2, 4, 3)
+    assert_scan_matches(step, torch.randn(3, 4), torch.randn(5, 3, 2, 6))
+
+
+def test_layers_and_scans_inside_a_step_become_part_of_it():
+    def function(weights, h, x):
+        context = step.layer(weights[0])[0][-1]
+        h, _ = bt.scan(lambda h, _: ((h * context + x).tanh(), None), h, 2)
+        return h, h
+
+    step = Holding(function, torch.randn(3, 1, 4))
+    step.layer = bt.nn.Recurrent("gru", 4, 4)
+    example = step, torch.randn(3, 4), torch.randn(5, 3, 4)
+    with launches() as calls:
+        found = scan_results(bt.scan, *example)
+    assert calls.call_count == 2
+    assert_close(found, scan_results(plain_scan, *example, plain=True))
+
+
 def test_a_clock_and_its_times_belong_to_every_sequence():
     xs = torch.randn(T, B, H), torch.rand(T)
     assert_scan_matches(Holding(counter, torch.rand(H)), (torch.randn(B, H), torch.tensor(0.5)), xs)
@@ -277,6 +300,12 @@ def changes_a_view(h, x):
     return h, h
 
 
+def writes_through_numpy(h, x):
+    gain = torch.zeros(4)
+    gain.numpy()[:] = 2
+    return h * gain + x, h
+
+
 def changes_a_custom_result(h, x):
     return Reversed.apply(h + x).clone().mul_(2) + Binarised.apply(h).mul_(2), h
 
@@ -292,6 +321,7 @@ def changes_a_custom_result(h, x):
         (lambda h, x: (Clipped.apply(h) + x, h), "not a product with a slope"),
         (lambda h, x: (nn.Parameter(h) + x, h), "wraps its data|not one of"),
         (changes_a_view, "changing a view"),
+        (writes_through_numpy, "hands out the memory"),
         (changes_a_custom_result, "result of a custom"),
     ],
 )

@@ -15,7 +15,7 @@ from backthrough.engine.backend import backend_for, floating_point, why_not_fuse
 from backthrough.engine.ir.graph import Unsupported
 from backthrough.engine.layout import Layout
 from backthrough.engine.plans import history_of
-from backthrough.engine.reference import unroll, without_padding
+from backthrough.engine.reference import reference, unroll, without_padding
 from backthrough.engine.tracing.calls import Varies
 from backthrough.engine.tracing.record import StandIn
 from backthrough.engine.tracing.trace import lower_batch, lower_freely, record_step
@@ -109,7 +109,8 @@ class _Loop:
         rows += [StandIn(state.shape, state.dtype, Varies.WITH_STATE) for state in states]
 
         def function(*given: Tensor) -> list[Tensor]:
-            new, ys = self._flat_step(given[:count], given[count:], Unsupported)
+            with reference():  # A layer or a scan within the step is recorded call by call, as part of it.
+                new, ys = self._flat_step(given[:count], given[count:], Unsupported)
             return [*new, *ys]
 
         recording = record_step(function, self.step, rows, tensors, device, closed=False)

@@ -92,7 +92,12 @@ class Prologue:
                 _run([c for c in self.calls if c.results[0].varies and c.name != NOISE], values)
                 return [values[ref] for ref in later]
 
-            series |= dict(zip(later, torch.vmap(one_step)(*series.values()), strict=True))
+            try:
+                made = torch.vmap(one_step)(*series.values())
+            except RuntimeError:  # Some operators cannot be mapped. A true error is raised again below.
+                frames = map(one_step, *(each.unbind() for each in series.values()))
+                made = [torch.stack(each) for each in zip(*frames, strict=True)]
+            series |= dict(zip(later, made, strict=True))
         inputs = [port.rows(series[port.ref], self.sequences) for port in self.inputs]
         return (
             inputs,

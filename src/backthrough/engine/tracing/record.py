@@ -21,9 +21,18 @@ _LIFT = torch.ops.aten.lift_fresh.default  # torch.tensor(...) or torch.from_num
 
 # These functions do their work without an ATen call.
 _EDITS_AUTOGRAD = {"detach_", "requires_grad_", "retain_grad", "register_hook", "__set__", "backward", "grad"}
-_READS_VALUES = {"tolist", "numpy", "__array__", "__dlpack__", "__repr__", "__format__", "__deepcopy__"}
-_READS_VALUES |= {"data_ptr", "storage", "untyped_storage", "apply_", "map_"}
-_READS_VALUES |= {"tensor", "as_tensor", "asarray"}
+_SHARES_MEMORY = {
+    "numpy",
+    "__array__",
+    "__dlpack__",
+    "data_ptr",
+    "storage",
+    "untyped_storage",
+    "apply_",
+    "map_",
+}
+_READS_VALUES = {"tolist", "__repr__", "__format__", "__deepcopy__", "tensor", "as_tensor", "asarray"}
+_READS_VALUES |= _SHARES_MEMORY
 # PyTorch takes the first two apart in ways that depend on the size of the batch, so they are recorded whole.
 _WATCHED = {"einsum", "matmul", "bernoulli"} | _EDITS_AUTOGRAD | _READS_VALUES
 
@@ -100,6 +109,8 @@ class _Lookout(TorchFunctionMode):
                     return self.recorder.einsum(_matmul_equation(*args), read)
                 if name == "einsum" and isinstance(args[0], str):
                     return self.recorder.einsum(args[0], read)
+            elif name in _SHARES_MEMORY and any(map(self.recorder.has_made, read)):
+                raise Unsupported(f"hands out the memory of a tensor that it made, through {name}")
         return func(*args, **kwargs) if kwargs else func(*args)
 
 
@@ -156,6 +167,10 @@ class Recorder(torch_private.DispatchMode):
 
     def varies(self, tensor: Tensor) -> bool:
         return id(tensor) in self.kept and self.find(tensor).varies > Varies.NEVER
+
+    def has_made(self, tensor: Tensor) -> bool:
+        owner = self.views.get(id(tensor), (id(tensor),))[0]
+        return owner in self.kept and owner not in self.read_only
 
     def checked_strangers(self) -> list[Tensor]:
         """Return the tensors from outside. One that is a stand-in under another name, as a Parameter can be, is not."""

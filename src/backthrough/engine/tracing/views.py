@@ -65,6 +65,7 @@ class View:
         return dim % len(self.shape)
 
     def reshape(self, shape: Sequence[int], batch: Batch | None) -> "View":
+        assert math.prod(shape) == self.nest.size, "A rule gave another size than PyTorch did."
         strides = self.nest.strides_for(shape)
         if strides is None:
             return View.dense(self.flat(), shape, batch)
