@@ -8,6 +8,8 @@ import shutil
 import sys
 from pathlib import Path
 
+import onnx
+import onnxruntime
 import pandas as pd
 import pytest
 
@@ -37,6 +39,20 @@ def test_the_report_is_drawn_again(task, tmp_path, capsys):
     assert main(["report", str(folder)]) == 0
     headline = json.loads((folder / "figures" / "index.json").read_text("utf-8"))["verdict"][0]
     assert headline in capsys.readouterr().out and headline in (folder / "report.html").read_text("utf-8")
+
+
+def test_a_series_run_exports_as_it_did_and_cannot_be_updated(tmp_path):
+    run, new = bt.load(STORED / "series/run"), pd.read_csv(STORED / "series/new.csv")
+    path = run.export(tmp_path / "gru.onnx", model="gru")
+    assert onnx.load(path).opset_import[0].version == 17
+    session = onnxruntime.InferenceSession(path)
+    inputs = {"history": new[["level", "rain"]].to_numpy()[None, -6:]}
+    inputs["clock"] = pd.to_datetime(new["time"]).to_numpy("M8[s]").astype("int64")[None, -6:]
+    then = pd.read_csv(STORED / "series/predictions.csv").query("by == 'gru'")
+    for column, values in zip(["level", "level low", "level high"], session.run(None, inputs), strict=True):
+        assert values.ravel() == pytest.approx(then[column].to_numpy(), rel=1e-5)
+    with pytest.raises(bt.InputError, match="Compare again"):
+        run.update(new, out=tmp_path / "new")
 
 
 def store(task):

@@ -30,7 +30,7 @@ def update(old: ModelStore, data: Any, options: UpdateOptions) -> RunFolder:
     if folder.path.resolve() == source.path.resolve():
         raise InputError("An update never changes the run that it starts from. Give another --out.")
     folder.check_free()
-    if folder.results.exists() and not options.overwrite:
+    if folder.holds_a_run() and not options.overwrite:
         raise InputError(
             f"{folder.path} already holds a run. Give another --out, or --overwrite to replace it."
         )

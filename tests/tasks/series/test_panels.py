@@ -131,3 +131,17 @@ def test_an_attribute_may_be_text_and_be_given_once_but_may_not_change(task_of):
     )
     with pytest.raises(bt.InputError, match=r"'rain' \(--static\) has 200 values in series 'b2'"):
         task_of(frame, static="rain", id="basin")
+
+
+def test_text_that_is_constant_within_each_series_is_used_or_said_not_to_be(task_of):
+    frame = basins([2, 3]).assign(soil=lambda f: np.where(f["area"] == 2, "clay", "sand"))
+    assert task_of(frame, id="basin").panel.recipe.columns == ("y", "rain")
+    frame.loc[399, "soil"] = "clay"  # The test period has no say in this.
+    assert task_of(frame, id="basin", inputs="soil").panel.recipe.static == ("soil = sand",)
+
+
+def test_a_series_that_only_moves_after_training_is_still_refitted(tmp_path):
+    frame = pd.DataFrame({"y": np.append(np.zeros(75), np.arange(25.0))})
+    run = bt.compare_series(frame, target="y", lookback=4, lead=1, out=tmp_path, **QUICK)
+    assert np.isnan(run.scores["mase"]).all()
+    assert run.predict(frame)["y"].item() == pytest.approx(25, abs=1.5)

@@ -81,6 +81,8 @@ def judge_columns(
                 else ()
             )
             source = replace(source, levels=levels, baseline=min(others) if len(others) == 1 else None)
+        if source.levels and not source.fixed and column.fillna("").groupby(keys).nunique().max() == 1:
+            reason = _CONSTANT
         if reason == _CONSTANT and column.nunique() > 1:
             reason = "constant within each series (--static would use them)"
             if source.name in named:

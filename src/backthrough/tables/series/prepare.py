@@ -124,7 +124,7 @@ def _wanted_columns(
     wanted = [
         *(Source(name, "target", summed=name in summed) for name in targets),
         *(Source(name, "input", summed=name in summed) for name in inputs),
-        *(Source(name, "static") for name in static),
+        *(Source(name, "static", fixed=True) for name in static),
         *(Source(name, "known", summed=name in summed) for name in known),
     ]
     return wanted, {*targets, *static, *known, *(asked or ())}

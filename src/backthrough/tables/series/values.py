@@ -19,7 +19,7 @@ from backthrough.wording import counted, quoted
 def build_series(table: Table, recipe: Recipe, placement: Placement, ids: list[str] | None) -> SeriesData:
     """Put the recipe's columns on the grid, and fill their short gaps."""
     check_shape(placement.size, len(recipe.columns), f"The time grid of {table.name}")
-    check_static(table, [source.name for source in recipe.sources if source.role == "static"], placement, ids)
+    check_static(table, [source.name for source in recipe.sources if source.fixed], placement, ids)
     values = np.empty((placement.size, len(recipe.columns)))
     filled = np.zeros(values.shape, bool)
     steps = np.arange(placement.size)
@@ -29,7 +29,7 @@ def build_series(table: Table, recipe: Recipe, placement: Placement, ids: list[s
     for source in recipe.sources:
         for column in _encode(table, source):
             placed = placement.put(column, summed=source.summed, known=source.role == "known")
-            if source.role == "static":  # An attribute may be given in just one row of its series.
+            if source.fixed:  # An attribute may be given in just one row of its series.
                 placed = np.repeat(np.fmax.reduceat(placed, placement.bounds[:-1]), np.diff(placement.bounds))
             age = placement.ages(placed)
             if (

@@ -65,8 +65,9 @@ class SeriesRefit(WindowProblem, Refit[SeriesSettings, Forecaster, Rows]):
         self.training = np.concatenate([self.all, new])  # The judged weights know the others already.
         self.new_share = len(new) / max(len(self.all), 1)
 
-        latest = first >= np.maximum(fresh, last_part)[own]
-        held, _ = found.among(usable & latest & ~(earlier == 0).all(axis=1)[own], "validation")
+        unseen = usable & (first >= fresh[own])
+        telling = unseen & (first >= last_part[own]) & ~(earlier == 0).all(axis=1)[own]
+        held, _ = found.among(telling if telling.sum() >= FEWEST_WINDOWS else unseen, "validation")
         if len(held) < FEWEST_WINDOWS:
             raise InputError(
                 f"The file gives {counted(len(held), 'window')} after the rows that the run's models were first "

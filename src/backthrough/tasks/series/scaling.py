@@ -45,11 +45,14 @@ def fit_framing(
 
 def rescaled(framing: Framing, panel: Panel) -> Framing:
     """Keep a framing's choices, and take its scales from all the rows of every series that fills a window."""
-    rows = np.add.reduceat(panel.observed, panel.starts)
-    series, old = np.flatnonzero(rows > framing.layout.lookback), framing.scaling
+    long_enough = panel.ends - panel.starts >= framing.layout.lookback + framing.layout.leads[0]
+    series, old = (
+        np.flatnonzero(long_enough & (np.add.reduceat(panel.observed, panel.starts) > 1)),
+        framing.scaling,
+    )
     if not len(series):
         raise InputError(
-            f"No series of the file has more than the {framing.layout.lookback:,} rows of one window."
+            f"No series of the file is long enough for a window of {framing.layout.lookback:,} rows and a lead."
         )
     scaling = _scaling(panel, framing.layout, series, panel.ends, panel.ends, old.anchors, old.gain)
     return replace(framing, ids=tuple(panel.ids[s] for s in series), scaling=scaling)
