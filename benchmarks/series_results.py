@@ -56,14 +56,11 @@ def main() -> None:
         print(run.scores.round(4).to_string(), run.verdict, *run.results["findings"], sep="\n")
         if hidden is not None:
             given = hidden.drop(columns=job.options["target"]) if job.hidden_series else shown
-            scores = {
-                (model, refit): hidden_scores(
-                    job, shown, hidden, run.predict(given, model=model, refit=refit)
+            for model in dict.fromkeys([run.best, run.results["best_cell"]]):
+                scores = hidden_scores(job, shown, hidden, run.predict(given, model=model))
+                print(
+                    f"Never shown, {model}:", ", ".join(f"{key} {value:.4g}" for key, value in scores.items())
                 )
-                for model in dict.fromkeys([run.best, run.results["best_cell"]])
-                for refit in (True, False)
-            }
-            print("Never shown:", pd.DataFrame(scores).T.rename_axis(["model", "refit"]).round(4), sep="\n")
         print(flush=True)
 
 
