@@ -65,6 +65,10 @@ def test_lists_of_class_numbers_and_ragged_lists():
     ]
     with pytest.raises(bt.InputError, match=r"row 3, column 'label'\) is not a list of 3 codes"):
         read({"label": ["[0, 1, 0]", "[1, 1, 0]", "[0, 1]"]}, labels="label")
+    with pytest.raises(bt.InputError, match=r"row 17, column 'label'\) is not a list of 3 codes"):
+        read({"label": [*CODES * 4, [0, 2, 0]]}, labels="label")
+    for gap in ([0, None, 1], "[0, None, 1]", "[0, nan, 1]"):
+        assert answers(read({"label": [*CODES, gap]}, labels="label"))[-1] == [0, None, 1]
 
 
 @pytest.mark.parametrize("filler", ["", "NONE", "-", "0"])

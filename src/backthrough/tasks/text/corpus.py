@@ -91,6 +91,8 @@ def read_corpus(data: Any, settings: TextSettings, derived: Collection[str] = ()
         )
 
     written = are_written(texts)[:, None]
+    if not written.any():
+        raise InputError(f"Column {quoted(columns['text'])} (--text) is empty in every coded row.")
     if empty := int((~written).sum()):
         notes.append(
             f"Left {counted(empty, 'empty text')} out of training and scores. An empty text gets no code."

@@ -48,7 +48,13 @@ class TextDivision(Division):
         if not self._purges:
             self.leaks = True
             return f"{opening} {LEAK}"
-        return f"{opening} No model is trained or validated on a copy of one of its test texts."
+        most = max(
+            sum(map(len, each)) - sum(map(len, without_copies(each, self._wording))) for each in splits
+        )
+        return (
+            f"{opening} Left {'' if self.given else 'up to '}{counted(most, 'copy', 'copies')} of test texts out of "
+            "training and validation."
+        )
 
     def split(self, index: int) -> Split:
         """Return a fold's parts. A text with no known code, such as an empty one, is only ever tested."""

@@ -152,20 +152,20 @@ def _from_lists(table: Table, columns: Sequence["pd.Series[Any]"]) -> Labels | N
         for cell in dict.fromkeys(cells)
         if isinstance(cell, tuple) or cell.casefold() not in BLANKS | UNKNOWNS
     }
-    # A list of names holds none twice, and one of the classes 0 and 1 is often shorter than two.
+    # A list of class numbers holds none twice. One with other items is of names, unless those are rare slips.
     repeats = any(max(each.count(NO), each.count(YES)) > 1 for each in lists.values())
-    widths = {len(each) for each in lists.values()}
-    if any(OTHER in each for each in lists.values()) or not (repeats or widths == {2}):
+    given = [lists[cell] for cell in cells if cell in lists]
+    slips = sum(OTHER in each for each in given)
+    if slips > len(given) / 5 or not (repeats or ({*map(len, given)} == {2} and not slips)):
         return None
-    usual, name = (
-        Counter(len(lists[cell]) for cell in cells if cell in lists).most_common(1)[0][0],
-        columns[0].name,
-    )
-    if odd := [at for at, cell in enumerate(cells) if cell in lists and len(lists[cell]) != usual]:
-        column, row = divmod(odd[0], len(table.frame))
-        raise InputError(
-            f"{table.cell(row, str(columns[column].name))} is not a list of {usual} codes, as the others are."
-        )
+    usual, name = Counter(map(len, given)).most_common(1)[0][0], columns[0].name
+    for at, cell in enumerate(cells):
+        if cell in lists and (len(lists[cell]) != usual or OTHER in lists[cell]):
+            column, row = divmod(at, len(table.frame))
+            raise InputError(
+                f"{table.cell(row, str(columns[column].name))} is not a list of {usual} codes that are each "
+                "0, 1 or NA, as the others are."
+            )
     marks = np.array([lists.get(cell, [UNKNOWN] * usual) for cell in cells], np.int8)
     categories = [f"{name if len(columns) == 1 else 'code'}[{place}]" for place in range(usual)]
     table.notes.append(

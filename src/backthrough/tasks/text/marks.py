@@ -35,7 +35,7 @@ def read_marks(column: "pd.Series[Any]") -> Marks:
 def mark(cell: str) -> int:
     if number := re.fullmatch(r"([01])([.,]0*)?|[.,]0+", cell):
         return YES if number[1] == "1" else NO
-    return _MARKS.get(fold(cell).rstrip("\ufe0f"), OTHER)
+    return _MARKS.get(fold(cell).rstrip("\ufe0f.") or cell, OTHER)
 
 
 def looks_coded(marks: Marks) -> bool:

@@ -25,11 +25,16 @@ _SLIPS = 0.05  # Of the rows, so many may break a pattern.
 def plain(cell: Any) -> Cell:
     """Give a cell as text or, if it is a list or was printed from one, as its items."""
     if isinstance(cell, list | tuple | set | np.ndarray):
-        items = [as_text(item) for item in (cell.tolist() if isinstance(cell, np.ndarray) else cell)]
+        items = [
+            "" if item is None else as_text(item)
+            for item in (cell.tolist() if isinstance(cell, np.ndarray) else cell)
+        ]
         return tuple(sorted(items) if isinstance(cell, set) else items)
     text = "" if cell is None else as_text(cell)
     if text.startswith("[") and text.endswith("]"):
-        found = re.findall(r"""'([^']*)'|"([^"]*)"|(\d+(?:\.0*)?)(?![^,\s])|([^,\s][^,]*)""", text[1:-1])
+        found = re.findall(
+            r"""'([^']*)'|"([^"]*)"|None\b|(\d+(?:\.0*)?)(?![^,\s])|([^,\s][^,]*)""", text[1:-1]
+        )
         return tuple("".join(item) for item in found)
     return text
 
