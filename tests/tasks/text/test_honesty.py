@@ -3,8 +3,10 @@
 import numpy as np
 import pandas as pd
 import pytest
+from scipy.sparse import csr_matrix
 from sklearn import metrics as sk
 from sklearn.feature_extraction.text import TfidfVectorizer
+from sklearn.linear_model import LogisticRegression
 
 import backthrough as bt
 from backthrough.cli import main
@@ -68,12 +70,18 @@ def test_unknown_codes_count_for_nothing(stories):
     assert expected > 0.9
 
 
-def test_shares_of_raters_are_fitted_as_their_codings_would_be():
+@pytest.mark.parametrize(("kind", "error"), [(np.float32, 5e-3), (csr_matrix, 0.1)])
+def test_shares_of_raters_are_fitted_as_scikit_learn_fits_their_codings(kind, error):
     rng = np.random.default_rng(0)
-    x = rng.standard_normal((80, 3))
-    codings = (x[:, :1] + rng.standard_normal((2, 80, 1)) > 0).astype(float)
-    shared, apart = regress(x, codings.mean(0), 2), regress(np.vstack([x, x]), np.vstack(codings), 1)
-    assert shared["weights"] == pytest.approx(apart["weights"], abs=1e-2)
+    x = rng.standard_normal((200, 3)) / 2 + 0.2
+    codings = 2 * x[:, :2] + rng.standard_normal((2, 200, 2)) > [0, 1]
+    shares = codings.mean(0)
+    shares[150:, 1] = np.nan
+    fitted = regress(kind(x), shares, 2)
+    for at, count in enumerate([200, 150]):
+        model = LogisticRegression(tol=1e-8).fit(np.vstack([x[:count]] * 2), codings[:, :count, at].ravel())
+        found = [*fitted["weights"][:, at], fitted["bias"][at]]
+        assert found == pytest.approx([*model.coef_[0], *model.intercept_], abs=error)
 
 
 def test_the_features_are_scikit_learns():

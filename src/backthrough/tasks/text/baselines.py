@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 import numpy as np
-from scipy import sparse, special
+from scipy import optimize, sparse, special
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.feature_extraction.text import TfidfTransformer
 from sklearn.linear_model import LogisticRegression
@@ -25,6 +25,7 @@ _MOST_TERMS = 100_000  # of words and pairs, and as many of characters
 _GRAMS = 3, 4, 5
 _LONGEST_WORD = 40  # Only so many of its characters give n-grams.
 _STRENGTHS = (0.5, 1.0, 2.0, 4.0, 8.0, 16.0, 32.0)  # These are scikit-learn's C.
+_CONSTANT = 0.1  # The intercept's feature is about as large as an embedding's numbers.
 _TIE_BREAK = 1e-3
 
 
@@ -136,18 +137,21 @@ def fit_linear(features: Any, targets: Floats, held: Any, held_targets: Floats) 
 
 def regress(features: Any, targets: Floats, strength: float) -> Arrays:
     """Fit a logistic regression for each category. A text counts for each answer by its share of the raters."""
+    solve = _regress_sparse if sparse.issparse(features) else _regress_dense
+    weights, bias = (each.astype(np.float32) for each in solve(features, targets, strength))
+    return {"weights": weights, "bias": bias, "strength": np.array([strength])}
+
+
+def _regress_sparse(features: Any, targets: Floats, strength: float) -> tuple[Logits, Logits]:
     weights, bias = np.zeros((features.shape[1], targets.shape[1]), np.float32), base_rates(targets)
-    # liblinear penalises the intercept as it does a weight, unless the constant feature is large.
-    solver = (
-        {"solver": "liblinear", "dual": True, "tol": 0.1, "intercept_scaling": 2}
-        if sparse.issparse(features)
-        else {}
+    # liblinear penalises the intercept as it does a weight, and less so if the constant feature is larger.
+    model = LogisticRegression(
+        C=strength, solver="liblinear", dual=True, tol=0.1, intercept_scaling=2, random_state=0
     )
     for category, share in enumerate(targets.T):
         yes, no = np.flatnonzero(share > 0), np.flatnonzero(share < 1)
         if not (len(yes) and len(no)):
             continue
-        model = LogisticRegression(C=strength, random_state=0, **solver)
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", ConvergenceWarning)
             if np.isin(share, (0, 1)).all():
@@ -156,7 +160,31 @@ def regress(features: Any, targets: Floats, strength: float) -> Arrays:
                 answers = np.arange(len(yes) + len(no)) < len(yes)
                 model.fit(features[np.append(yes, no)], answers, np.append(share[yes], 1 - share[no]))
         weights[:, category], bias[category] = model.coef_[0], model.intercept_[0]
-    return {"weights": weights, "bias": bias, "strength": np.array([strength])}
+    return weights, bias
+
+
+def _regress_dense(features: Logits, targets: Floats, strength: float) -> tuple[Floats, Floats]:
+    """Minimise scikit-learn's objective for all the categories at once, so that the features are read once a step."""
+    mean, known, shares = features.mean(0), np.isfinite(targets), np.nan_to_num(targets).astype(np.float32)
+    x = np.column_stack([features - mean, np.full(len(features), _CONSTANT, features.dtype)])
+    start = np.vstack([np.zeros((len(mean), targets.shape[1])), base_rates(targets) / _CONSTANT])
+    # On this scale the loss curves about as much in a rare category as in a common one.
+    scale = (1 / strength + shares.var(0) * len(x) * _CONSTANT**2) ** -0.5
+
+    def loss(flat: Floats) -> tuple[float, Floats]:
+        weights = flat.reshape(start.shape) * scale
+        z = x @ weights.astype(x.dtype)
+        errors = np.maximum(z, 0) + np.log1p(np.exp(-np.abs(z))) - shares * z
+        slope = (x.T @ ((special.expit(z) - shares) * known)).astype(np.float64)
+        slope[:-1] += weights[:-1] / strength
+        value = (errors * known).sum(dtype=np.float64) + np.square(weights[:-1]).sum() / (2 * strength)
+        return value, (slope * scale).ravel()
+
+    found = optimize.minimize(
+        loss, (start / scale).ravel(), method="L-BFGS-B", jac=True, options={"ftol": 1e-7}
+    )
+    weights = found.x.reshape(start.shape) * scale
+    return weights[:-1], _CONSTANT * weights[-1] - mean @ weights[:-1]
 
 
 def linear_logits(fitted: Arrays, features: Any) -> Logits:
