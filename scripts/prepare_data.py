@@ -103,15 +103,16 @@ def goemotions() -> bytes:
     return as_csv(table[["split", "text"]].assign(**columns))
 
 
-def values() -> bytes:
-    """Join the arguments to their labels, and the three official parts to one another."""
+def values(count: int | None = None) -> bytes:
+    """Join the arguments to their labels, and the three official parts to one another. Or draw `count` of them."""
     arguments, labels = (
         pd.concat(
             table_at(f"{VALUES}/{kind}-{part}.tsv", sep="\t") for part in ("training", "validation", "test")
         )
         for kind in ("arguments", "labels")
     )
-    return as_csv(arguments.merge(labels, on="Argument ID", validate="one_to_one"))
+    table = arguments.merge(labels, on="Argument ID", validate="one_to_one")
+    return as_csv(table if count is None else table.drop(columns="Argument ID").sample(count, random_state=0))
 
 
 def treebank(part: str) -> bytes:
@@ -151,6 +152,7 @@ RECIPES: dict[str, Callable[[], bytes]] = {
     "series/m4_hourly.csv.gz": m4_hourly,
     "text/goemotions.csv.gz": goemotions,
     "text/values.csv.gz": values,
+    "text/values_2000.csv.gz": partial(values, 2000),
     **{f"trees/sst/{part}.txt.gz": partial(treebank, part) for part in ("train", "dev", "test")},
     "trees/listops.csv.gz": listops,
     "events/jsb_chorales.json.gz": partial(download, f"{CHORALES}/jsb-chorales-quarter.json"),
