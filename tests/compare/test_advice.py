@@ -2,23 +2,51 @@ from types import SimpleNamespace
 
 import pytest
 
-from backthrough.compare.advice import training_advice
+from backthrough.compare import advice
 from backthrough.settings import Settings
+from backthrough.stats import Comparison
 from backthrough.training.history import History
+
+TASK = SimpleNamespace(settings=Settings(epochs=6, dropout=0.5), loss_name="loss")
+LEVEL = [2, 1, 1.01, 1.02, 1.01, 1.02]
+
+
+def fit(losses, **settings):
+    history = History(epochs=tuple(SimpleNamespace(validation_loss=loss) for loss in losses))
+    return SimpleNamespace(name="gru", history=history, settings=settings, outcome=True, flow=None)
 
 
 @pytest.mark.parametrize(
-    ("losses", "advice"),
+    ("losses", "finding", "remedy"),
     [
-        ([2, 1, 1.05, 1.1, 1.15, 1.2], "lowest at epoch 2, and then rose by 20%. Try `--dropout 0.3`"),
-        ([4, 3, 2, 1.8, 1.6, 1.5], "fell by 25% in the second half of training. Try `--epochs 12`"),
-        ([2, 1.2, 1.05, 1.02, 1.01, 1], None),
-        ([2, 1, 1.01, 1.02, 1.01, 1.02], None),
-        ([1, 0, 0, 0, 0, 0], None),
+        (
+            [2, 1, 1.05, 1.1, 1.15, 1.2],
+            "overfits: its validation loss was lowest at epoch 2",
+            "--dropout 0.3",
+        ),
+        ([4, 3, 2, 1.8, 1.6, 1.5], "was still learning: its validation loss fell by 25.0%", "--epochs 12"),
+        ([2, 1.2, 1.05, 1.02, 1.01, 1], "had nearly converged", None),
+        (LEVEL, "converged: its validation loss was lowest at epoch 2", None),
+        ([1, 0, 0, 0, 0, 0], "converged", None),
+        ([1], "had too few epochs to tell", None),
     ],
 )
-def test_the_learning_curves_give_advice_only_where_they_are_clear(losses, advice):
-    task = SimpleNamespace(settings=Settings(epochs=6, dropout=0.1), loss_name="loss")
-    history = History(epochs=tuple(SimpleNamespace(validation_loss=loss) for loss in losses))
-    given = training_advice(task, "gru", [history])
-    assert advice in given if advice else given is None
+def test_the_learning_curves_say_how_training_ended_and_advise_only_where_they_are_clear(
+    losses, finding, remedy
+):
+    ending = advice.ending_of(TASK, [fit(losses, dropout=0.1, epochs=len(losses))])
+    assert ending.finding.startswith(f"gru {finding}")
+    assert remedy in ending.remedy if remedy else not ending.remedy
+
+
+@pytest.mark.parametrize(("winner", "learned"), [("ridge", True), (None, True), ("gru", True), (None, False)])
+def test_the_advice_follows_the_tests(monkeypatch, winner, learned):
+    told = {}
+    monkeypatch.setattr(advice.flow, "advise", lambda records, **given: told.update(given) or [])
+    verdict = SimpleNamespace(
+        comparisons=[Comparison("gru", "ridge", 0.1, 0, 1, 0.5, winner)], learned=learned
+    )
+    models = {"gru": {"kind": "cell", "diverged": 0}, "ridge": {"kind": "baseline"}}
+    given = advice.advise(TASK, [fit(LEVEL)], models, verdict, "gru")
+    assert (told["beaten_by"], told["learned"]) == ("ridge" if winner == "ridge" else None, learned)
+    assert [each.startswith("As no model beats the trivial") for each in given] == [True] * (not learned)

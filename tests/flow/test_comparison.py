@@ -12,6 +12,8 @@ from torch import nn
 
 from backthrough.flow import FlowWatch, Probe, advise, section
 
+CHRONO = "--cells gru,lstm --init chrono"
+
 
 class Fading(nn.Module):
     """Sums its second input, each step back counting `factor` times as much."""
@@ -58,39 +60,52 @@ def test_the_charts_hold_each_stage_in_the_datas_time():
     )
 
 
+def settled_by(steps):
+    return lambda kept: max(1, steps / kept)
+
+
 @pytest.mark.parametrize(
-    ("factor", "error", "settings", "expected"),
+    ("factor", "error", "settings", "finding", "flags"),
     [
+        (1, settled_by(10), {}, "looks back 150 min.*validation MAE is 1, against 1", ["--lookback 150min"]),
+        (0.5, settled_by(10), {}, "looks back 150 min", ["--lookback 150min"]),
+        (1, settled_by(10), {"beaten_by": "ridge"}, "ridge is detectably better.*keep", ["--lookback"]),
+        (0.5, settled_by(4), {"beaten_by": "ridge"}, "dies beyond 90 min", ["--lookback", CHRONO]),
         (
             1,
-            lambda kept: max(1, 10 / kept),
+            settled_by(40),
             {},
-            ["last 150 min are as good as all 600 min.*`--lookback 150min`"],
+            "all 600 min: its validation MAE is 1, against 1.333",
+            ["--lookback 1200min"],
         ),
-        (1, lambda kept: max(1, 10 / kept), {"beaten_by": "ridge"}, ["ridge did better.*Keep `--lookback`"]),
-        (1, lambda kept: 40 / kept, {}, ["needs the whole window.*from 1 to 1.333.*`--lookback 1200min`"]),
-        (1, lambda kept: max(1, 28 / kept), {}, ["Nothing is wrong.*585 of 600 min"]),
-        (1, lambda kept: max(1, 28 / kept), {"beaten_by": "ridge"}, ["ridge did better has another cause"]),
-        (1, lambda kept: max(1, 28 / kept), {"truncate": 10}, ["cut it every 150 min.*`--truncate 40`"]),
+        (1, settled_by(28), {}, "looks back 450 min.*Nothing in its gradient", []),
+        (1, settled_by(10), {"truncate": 10}, "every 150 min", ["--truncate 40"]),
+        (0.5, settled_by(28), {}, "Little of that passes through the cell.*beyond 90 min", [CHRONO]),
         (
             0.5,
-            lambda kept: max(1, 28 / kept),
-            {},
-            ["dies.*beyond 90 of 600 min.*`--cells gru,lstm --init chrono`"],
+            settled_by(28),
+            {"diverged": ["gru"], "clip": 0},
+            "gru",
+            ["--learning-rate", "--clip 1", CHRONO],
         ),
-        (0.5, lambda kept: max(1, 28 / kept), {"diverged": ["gru"], "clip": 0}, ["gru.*`--clip 1`", "dies"]),
-        (1.2, lambda kept: 1, {}, ["explodes.*3.2 orders.*`--clip 0.25`", "Keep `--lookback` above"]),
+        (1.2, lambda kept: 1, {}, "explodes.*3.2 orders", ["--clip 0.25", "--init orthogonal"]),
     ],
 )
-def test_the_advice_follows_the_measurements(factor, error, settings, expected):
-    advice = advise({"rnn": watched(factor, error=error)}, best="rnn", **settings)
-    assert len(advice) == len(expected) and all(map(re.search, expected, advice)), advice
+def test_the_advice_follows_the_measurements_and_says_them_once(factor, error, settings, finding, flags):
+    advice = " ".join(advise({"rnn": watched(factor, error=error)}, best="rnn", **settings))
+    assert re.search(finding, advice) and re.findall("`(.*?)`", advice) == flags, advice
+    assert advice.count("looks back") == 1 and "most sensitive to strong (99%" in advice
+
+
+def test_a_model_that_learned_nothing_is_not_said_to_use_anything():
+    assert advise({"rnn": watched(1, error=settled_by(10))}, learned=False) == []
+    (sentence,) = advise({"rnn": watched(0.5, error=settled_by(10))}, learned=False)
+    assert re.findall("`(.*?)`", sentence) == [CHRONO] and "looks back" not in sentence
 
 
 def test_a_memory_that_holds_is_not_said_to_die():
-    record = watched(0.5, error=lambda kept: max(1, 28 / kept)) | {"after": watched(1)["after"]}
-    (sentence,) = advise({"rnn": record})
-    assert sentence.startswith("Nothing is wrong") and "reaches back 90 of 600 min" in sentence
+    record = watched(0.5, error=settled_by(28)) | {"after": watched(1)["after"]}
+    assert advise({"rnn": record})[0].endswith("Nothing in its gradient calls for a change.")
 
 
 def test_no_flag_is_advised_that_the_task_lacks():
@@ -102,7 +117,7 @@ def test_a_cell_that_cannot_be_measured_is_named_and_the_others_are_drawn():
     report = section(records)
     assert "broken could not be measured" in report.paragraphs[0] and "not finite" in report.paragraphs[0]
     assert report.figures[0].data[["Cell", "Gradient"]].to_numpy().tolist() == [["dead", "vanishes"]]
-    assert "dies" in " ".join(advise(records, best="broken"))
+    assert advise(records, best="broken")[0].startswith("dead looks back")
 
 
 def test_a_dependency_40_steps_back_is_found_and_kept():
@@ -122,4 +137,5 @@ def test_a_dependency_40_steps_back_is_found_and_kept():
     (tiles,) = (figure.data for figure in section(records).figures if figure.name == "flow-by-input")
     assert tiles.nlargest(1, "log10")[["input", "lag"]].to_numpy().tolist() == [["second", 40]]
     advice = " ".join(advise(records))
-    assert "second, 40 steps before" in advice and re.findall(r"--lookback (\d+)", advice) == ["50"]
+    assert re.search(r"most sensitive to second \(9\d% .*40 steps before", advice)
+    assert re.findall(r"--lookback (\d+)", advice) == ["50"]

@@ -68,6 +68,7 @@ def every_kind_of_figure(rng):
             name="maps", title="Maps", data=grid, x="stratum", y="category", value="share", panel="model"
         ),
         Table(name="table", title="Table", note=MARKUP, data=grid),
+        Table(name="private", title="Private", data=pd.DataFrame({"text": ["a secret"]}), file_only=True),
         Table(name="nothing", title="Nothing", data=grid.head(0)),
         Passages(name="passages", title="Passages", data=words),
     ]
@@ -93,13 +94,21 @@ def sample_report(tmp_path_factory):
     history = (
         epochs.to_frame(index=False).eval("train = 1 / epoch + seed / 50").eval("validation = 1.8 + train")
     )
+    history["kept"] = history["epoch"] == 8
     return write_report(
         tmp_path_factory.mktemp("report"),
         title=MARKUP,
         subtitle="weather.csv",
         verdict=judge(contenders, MAE),
         metrics=[MAE],
-        models={each.name: {"kind": each.kind, "test": {"mae": levels[each.name]}} for each in contenders},
+        models={
+            each.name: {
+                "kind": each.kind,
+                "test": {"mae": each.validation},
+                "validation": {"mae": each.validation},
+            }
+            for each in contenders
+        },
         history=history,
         advice=["Try `--lookback 30h`.", MARKUP],
         sections=[Section(title="Every kind", paragraphs=[MARKUP], figures=every_kind_of_figure(rng))],

@@ -1,13 +1,19 @@
 import csv
 import math
+import re
 import shutil
 
+import pandas as pd
 import pytest
 
+import backthrough as bt
 from backthrough.errors import InputError
 from backthrough.figures import Chart, load_page, to_plotly
 from backthrough.figures.tiles import Scale
 from backthrough.report import redraw
+from backthrough.report.page import columns_of
+from backthrough.report.terms import TERMS, Glossary
+from backthrough.runs import FitKey, RunFolder
 
 
 @pytest.fixture
@@ -52,6 +58,64 @@ def test_plotly_accepts_every_chart_for_a_notebook(sample_report):
     assert [trace.name for trace in drawn["learning"].data if trace.showlegend] == ["rnn", "lstm", "gru"]
     assert [trace.xaxis for trace in drawn["maps"].data] == ["x", "x2"]
     assert drawn["tiles"].data[0].z[0][0] is None
+
+
+def test_a_private_table_is_named_and_not_sent(sample_report):
+    page = sample_report.read_text("utf-8")
+    assert "figures/private.csv" in page and 'download="private.csv"' not in page and "a secret" not in page
+
+
+def test_a_large_count_has_no_decimals():
+    (column,) = columns_of(pd.DataFrame({"nodes": [31.5, 1088.5, 318_582.0]}))
+    assert column.cells == ["31.5", "1,088.5", "318,582"]
+
+
+def test_a_term_is_spelled_out_once_and_not_inside_another():
+    glossary = Glossary()
+    assert [term for term, _ in glossary.new_in(["gru-cho has a macro-F1 and an sMAPE"])] == [
+        "gru-cho",
+        "macro-F1",
+        "sMAPE",
+    ]
+    assert glossary.new_in(["SMAPE and RMSE"]) == [("RMSE", "root mean squared error; lower is better")]
+
+
+def test_every_score_of_a_task_is_explained_with_its_direction(sample_run):
+    page = sample_run.report.read_text("utf-8")
+    explained = dict(re.findall(r"<dfn>(.*?)</dfn>: (.*?)\. (?=<)", page))
+    assert len(explained) == page.count("<dfn>")
+    for metric in sample_run.results["metrics"]:
+        term = metric["label"] if metric["label"] in TERMS else f"{metric['label']} ({metric['unit']})"
+        direction = "nearer 0" if term == "bias (%)" else "higher" if metric["higher_is_better"] else "lower"
+        assert f"{direction} is better" in explained[term]
+    verdict = page[page.index('<section id="verdict">') : page.index("<nav")]
+    assert f"<dfn>{sample_run.results['metrics'][0]['label']}</dfn>" in verdict
+
+
+def test_the_scores_lead_with_the_measure_that_chose_and_kept_epochs_are_ringed(sample_run):
+    run, sections = sample_run, load_page(sample_run.path).sections
+    figures = {figure.name: figure.data for section in sections for figure in section.figures}
+    metric = run.results["metrics"][0]
+    (_, test, _, validation), first = figures["results"].columns[:4], figures["results"].iloc[0]
+    assert test.startswith(f"Test {metric['label']}") and first["Model"] == run.best
+    assert first[validation] == pytest.approx(run.results["models"][run.best]["validation"][metric["key"]])
+    assert sections[0].paragraphs[0].startswith(f"{run.best} was chosen by its validation {metric['label']}")
+
+    folds = run.settings.get("folds") or 1
+    fits = [RunFolder(run.path).read_fit(FitKey(*key))[0] for key in run.results["fits"] if key[1] < folds]
+    ringed = figures["learning"].query("kept")[["model", "epoch"]].itertuples(index=False, name=None)
+    assert set(ringed) == {(fit.name, fit.history.best_epoch) for fit in fits if fit.kind == "cell"}
+
+
+def test_a_notebook_shows_the_verdict_and_the_scores_as_text(sample_run):
+    run = bt.load(sample_run.path)
+    run.results["title"] = "<script>1</script>"
+    shown = run._repr_html_()
+    assert "<script" not in shown and run.verdict[:25] in shown
+    rows = [re.findall("<td.*?>(.*?)</td>", row) for row in shown.split("<tr")[2:]]
+    scores = run.scores[run.results["metrics"][0]["key"]]
+    assert rows[0][0] == run.best
+    assert {row[0]: float(row[1]) for row in rows} == pytest.approx(scores.to_dict(), abs=1e-3)
 
 
 def test_a_tile_has_the_colour_of_its_value():

@@ -71,6 +71,16 @@ def test_a_baseline_that_wins_comes_first(ridge, opening, best):
     assert verdict.best == best
 
 
+@pytest.mark.parametrize(
+    "ridge", [baseline("ridge", 2.5), baseline("ridge", 1.5), baseline("ridge", 2.5, validation=1)]
+)
+@pytest.mark.parametrize("blends", [[], [replace(cell("blend", 1.7), kind="blend")]])
+def test_a_lone_cell_is_never_called_the_best(ridge, blends):
+    text = judge([cell("gru", 1.8), ridge, *blends], MAE).text
+    assert "gru, the only cell compared" in text
+    assert not any(words in text for words in ("best cell", "gru is the best", "Of the single cells"))
+
+
 def test_one_seed_supports_no_claim_between_cells():
     verdict = judge([cell("gru", 1, seeds=1), cell("rnn", 9, seeds=1), baseline("ridge", 5)], MAE)
     assert [each.winner for each in verdict.comparisons] == [None, "gru"]
@@ -128,7 +138,7 @@ def test_a_blend_does_not_hide_a_baseline_that_beats_every_cell():
     ]
     verdict = judge(field, Metric("mae", "MAE"))
     assert verdict.sentences[0].startswith("A simple baseline wins: boosted")
-    assert "for gru, the best cell" in verdict.sentences[0]
+    assert "for gru, the only cell compared" in verdict.sentences[0]
     assert verdict.best == "blend"
     assert "blend is the best model" in verdict.text
 

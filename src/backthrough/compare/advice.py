@@ -1,54 +1,95 @@
-"""What to change, from the learning curves and from the gradient's flow."""
+"""What to change, from the tests, the learning curves and the gradient's flow."""
 
 import statistics
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from backthrough import flow
+from backthrough.stats import Verdict
 from backthrough.tasks import AnyTask, Fit
-from backthrough.training.history import History
 
 NOTABLE = 0.03  # a share of the validation loss
+FEWEST_EPOCHS = 3  # A shorter curve shows no trend.
+
+_NOTHING_LEARNED = (
+    "As no model beats the trivial baseline, this run gives no ground to choose a cell, a window or a size. "
+    "The target may not be predictable from these inputs. If it should be, more data or other inputs come first."
+)
+
+
+class Ending(NamedTuple):
+    """An ending says how a cell's training went, and what to try if that was not well."""
+
+    finding: str
+    remedy: str = ""
 
 
 def advise(
-    task: AnyTask, fits: Sequence[Fit], models: Mapping[str, Mapping[str, Any]], best: str, cell: str | None
+    task: AnyTask,
+    fits: Sequence[Fit],
+    models: Mapping[str, Mapping[str, Any]],
+    verdict: Verdict,
+    cell: str | None,
 ) -> list[str]:
-    """`best` is the model, and `cell` the cell, that did best on validation data."""
-    # A remedy that the task has no option for keeps its default.
-    remedies = {k: v for k, v in task.settings.to_dict().items() if k in ("clip", "init", "truncate")}
-    from_flow = flow.advise(
+    """Advise on `cell`, which did best among the cells on validation data."""
+    own = [fit for fit in fits if fit.name == cell and fit.outcome]
+    # Flow is measured on a cell's first fit. A remedy that the task has no option for keeps its default.
+    used = settings_of(task, own[0]) if own else task.settings.to_dict()
+    better = [
+        each.second
+        for each in verdict.comparisons
+        if (each.first, each.winner) == (cell, each.second) and models[each.second]["kind"] == "baseline"
+    ]
+    advice = [_NOTHING_LEARNED] if verdict.learned is False else []
+    if own and (ending := ending_of(task, own)).remedy:
+        advice.append(f"{ending.finding} {ending.remedy}")
+    return advice + flow.advise(
         {fit.name: fit.flow for fit in fits if fit.flow},
         best=cell,
-        beaten_by=best if models[best]["kind"] == "baseline" else None,
+        beaten_by=better[0] if better else None,
+        learned=verdict.learned is not False,
         diverged=[name for name, model in models.items() if model["kind"] == "cell" and model["diverged"]],
-        **remedies,
+        **{name: used[name] for name in ("clip", "init", "truncate") if name in used},
     )
-    histories = [fit.history for fit in fits if fit.name == cell and fit.outcome]
-    from_curves = training_advice(task, cell, histories) if cell else None
-    return [*from_flow, from_curves] if from_curves else from_flow
 
 
-def training_advice(task: AnyTask, cell: str, histories: Sequence[History]) -> str | None:
-    """Whether the median fit of a cell overfits, or was stopped while it was still learning."""
-    settings, loss = task.settings, f"validation {task.loss_name}"
-    curves = [[epoch.validation_loss for epoch in history.epochs] for history in histories]
-    curves = [curve for curve in curves if min(curve) > 0]
-    if not curves:
-        return None
+def settings_of(task: AnyTask, fit: Fit) -> dict[str, Any]:
+    """Give the values that a cell was trained with. A fit of format 1 has none of its own."""
+    return {**task.settings.to_dict(), **fit.settings}
+
+
+def convergence(task: AnyTask, fits: Sequence[Fit]) -> list[str]:
+    """Say of each cell whether its training converged."""
+    trained = [fit for fit in fits if fit.kind == "cell" and fit.outcome]
+    names = dict.fromkeys(fit.name for fit in trained)
+    return [ending_of(task, [fit for fit in trained if fit.name == name]).finding for name in names]
+
+
+def ending_of(task: AnyTask, fits: Sequence[Fit]) -> Ending:
+    """Judge by its median fit whether a cell converged, overfits, or was stopped while it was still learning."""
+    cell, loss, used = fits[0].name, f"validation {task.loss_name}", settings_of(task, fits[-1])
+    curves = [[epoch.validation_loss for epoch in fit.history.epochs] for fit in fits]
+    best = statistics.median_low(curve.index(min(curve)) + 1 for curve in curves)
+    epochs, lowest = used["epochs"], f"its {loss} was lowest at epoch {best}"
+    if min(map(min, curves)) <= 0:
+        return Ending(f"{cell} converged: its {loss} reached 0.")
     rise = statistics.median(curve[-1] / min(curve) - 1 for curve in curves)
-    best_epoch = statistics.median_low(curve.index(min(curve)) + 1 for curve in curves)
-    if rise > NOTABLE and best_epoch <= settings.epochs / 2:
-        dropout = min(settings.dropout + 0.2, (1 + settings.dropout) / 2)
-        return (
-            f"{cell} overfits: its {loss} was lowest at epoch {best_epoch}, and then rose by {rise:.0%}. "
-            f"Try `--dropout {dropout:.2g}`, a smaller model, or more data."
+    if rise > NOTABLE and best <= epochs / 2:
+        dropout = min(used["dropout"] + 0.2, (1 + used["dropout"]) / 2)
+        return Ending(
+            f"{cell} overfits: {lowest}, and then rose by {rise:.0%}.",
+            f"Try `--dropout {dropout:.2g}`, a smaller model, or more data.",
         )
     # Every fit gains a little as the learning rate dies away, so only a large gain counts.
     gain = statistics.median(1 - min(curve) / min(curve[: (len(curve) + 1) // 2]) for curve in curves)
-    if gain > 3 * NOTABLE and best_epoch > 0.8 * settings.epochs:
-        return (
-            f"{cell} was still learning: its {loss} fell by {gain:.0%} in the second half of training. "
-            f"Try `--epochs {2 * settings.epochs}`."
+    late, fell = best > 0.8 * epochs, f"its {loss} fell by {gain:.1%} in the second half of training"
+    if late and gain > 3 * NOTABLE:
+        return Ending(f"{cell} was still learning: {fell}.", f"Try `--epochs {2 * epochs}`.")
+    if epochs < FEWEST_EPOCHS:
+        return Ending(f"{cell} had too few epochs to tell whether it converged.")
+    if late:
+        return Ending(
+            f"{cell} had nearly converged: {fell}. It was lowest at epoch {best} of {epochs}, so a longer run "
+            "may still gain."
         )
-    return None
+    return Ending(f"{cell} converged: {lowest}, and later epochs did not improve on that.")

@@ -1,48 +1,120 @@
-"""The training part of the report's methods paragraph."""
+"""The parts of the methods paragraph that every task has: the training and the tests that were carried out."""
 
-from collections.abc import Mapping
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+from backthrough.compare.advice import settings_of
+from backthrough.report.terms import spelled
+from backthrough.runs import FitKey
+from backthrough.stats import Verdict
 from backthrough.stats.wording import listed
-from backthrough.tasks import AnyTask
+from backthrough.tasks import AnyTask, Fit
+from backthrough.wording import counted
 
 # Each option has its phrase, and the value at which it goes unmentioned.
 _CHOICES: dict[str, tuple[str, object]] = {
-    "learning_rate": ("a peak learning rate of {:g}", None),
-    "weight_decay": ("weight decay of {:g}", None),
+    "learning_rate": ("a peak learning rate of {}", None),
+    "weight_decay": ("weight decay of {}", None),
     "batch_size": ("{} cases a batch", None),
-    "clip": ("gradients clipped to a norm of {:g}", 0),
-    "dropout": ("dropout of {:g}", 0),
+    "clip": ("gradients clipped to a norm of {}", 0),
+    "dropout": ("dropout of {}", 0),
     "layers": ("{} stacked layers", 1),
-    "recurrent_dropout": ("recurrent dropout of {:g}", 0),
+    "recurrent_dropout": ("recurrent dropout of {}", 0),
     "init": ("{} initialisation", "default"),
     "truncate": ("backpropagation truncated to {} steps", None),
 }
 
 
-def training_methods(
-    task: AnyTask, models: Mapping[str, Mapping[str, Any]], versions: Mapping[str, str]
-) -> str:
-    settings = task.settings
+def training_methods(task: AnyTask, fits: Sequence[Fit]) -> str:
+    """Describe the cells' training from their fits. A value that differs between fits is given as a range."""
+    cells = [fit for fit in fits if fit.kind == "cell"]
+    by_name = {fit.name: [each for each in cells if each.name == fit.name] for fit in cells}
     sizes = [
-        f"{name} ({model['hidden']} units, {model['weights']:,} weights)"
-        for name, model in models.items()
-        if model["kind"] == "cell"
+        f"{name} ({_range(fit.hidden for fit in own)} units, {_range(fit.weights for fit in own)} weights)"
+        for name, own in by_name.items()
     ]
-    seeds = "one seed" if settings.seeds == 1 else f"{settings.seeds} seeds"
-    values = settings.to_dict()
+    used = [settings_of(task, fit) for fit in cells]
     choices = [
-        phrase.format(values[name])
+        phrase.format(_range(values))
         for name, (phrase, off) in _CHOICES.items()
-        if values.get(name) not in (None, off)
+        if (values := {each.get(name) for each in used} - {None}) - {off}
     ]
-    ending = f"ran for {settings.epochs} epoch{'s' * (settings.epochs > 1)}"
-    if settings.patience < settings.epochs - 1:
-        ending += f", or until {settings.patience} had passed with no gain"
+    epochs, patience = used[0]["epochs"], used[0]["patience"]
+    ending = f"ran for {counted(epochs, 'epoch')}"
+    if patience < epochs - 1:
+        ending += f", or until {patience} had passed with no gain"
+    seeds = "one seed" if task.settings.seeds == 1 else f"{task.settings.seeds} seeds"
+    opening = f"cells were {listed(sizes)}. Each" if sizes[1:] else f"cell was {sizes[0]}. It"
     return (
-        f"The {'cells were' if len(sizes) > 1 else 'cell was'} {listed(sizes)}. Each was fitted with {seeds}"
-        f"{' on each fold' if task.folds > 1 else ''}, on the same batches, using {task.optimiser}. "
-        f"Training had {listed(choices)}. It {ending}, and the weights with the best validation "
-        f"{task.loss_name} were kept. The software was Backthrough {versions['backthrough']} with PyTorch "
-        f"{versions['torch']}."
+        f"The {opening} was fitted with {seeds}{' on each fold' if task.folds > 1 else ''}"
+        f"{', on the same batches,' if sizes[1:] else ','} using {task.optimiser}. Training had {listed(choices)}. "
+        f"It {ending}, and the weights with the best validation {task.loss_name} were kept.{_divergence(cells)}"
     )
+
+
+def _range(values: Iterable[Any]) -> str:
+    least, *others = sorted(set(values))
+    if isinstance(least, str):
+        return listed([least, *others], "or")
+    form = "," if isinstance(least, int) else ".3g" if others else "g"
+    return " to ".join(format(value, form) for value in [least, *others[-1:]])
+
+
+def _divergence(cells: Sequence[Fit]) -> str:
+    lost = sum(fit.outcome is None for fit in cells)
+    return f" Of the {counted(len(cells), 'fit')}, {lost} diverged and had no score." if lost else ""
+
+
+def testing_methods(task: AnyTask, fits: Sequence[Fit], verdict: Verdict) -> str:
+    """Describe the choice of the model, and those tests that the run's fits allowed."""
+    scored = [fit for fit in fits if fit.outcome]
+    seeded = max(Counter((fit.name, fit.fold) for fit in scored).values()) > 1
+    over = listed(["seeds"] * seeded + ["folds"] * (task.folds > 1) or [""])
+    sentences = [
+        f"The model to hand over, {verdict.best}, was chosen by the {spelled(verdict.metric.label)} on "
+        "validation data alone.",
+        *([f"Test scores are means over {over}."] if over else []),
+    ]
+    if tested := [each for each in verdict.comparisons if each.tested]:
+        rivals: dict[str, list[str]] = {}
+        for each in tested:
+            rivals.setdefault(each.first, []).append(each.second)
+        pairs = "; ".join(f"{name} against {listed(others)}" for name, others in rivals.items())
+        family = f"{len(tested)} two-sided paired tests at the 5% level, with Holm's correction"
+        sentences.append(
+            f"We made {family if tested[1:] else 'one two-sided paired test at the 5% level'}: {pairs}."
+        )
+    if verdict.learned is not None:
+        trivial = [name for name in task.trivial if name in verdict.scores]
+        bar = f"the better of {listed(trivial)}" if trivial[1:] else trivial[0]
+        sentences.append(
+            f"To tell whether anything was learned, every other model was tested against {bar} in a separate family."
+        )
+    if tested or verdict.learned is not None:
+        sentences.append(_variance(seeded, task.folds))
+    if len(tested) < len(verdict.comparisons):
+        untested = [f"{each.first} against {each.second}" for each in verdict.comparisons if not each.tested]
+        sentences.append(f"There were too few seeds or test cases to test {listed(untested)}.")
+    return " ".join(sentences)
+
+
+def _variance(seeded: bool, folds: int) -> str:
+    opening = "The variance of a difference was the jackknife variance over blocks of test cases"
+    if not seeded and folds == 1:
+        return f"{opening}, which leaves out the noise of training, and intervals used Student's t."
+    return (
+        f"{opening} plus the variance over {'seeds' if seeded else 'folds'}, and intervals used Student's t with "
+        "Satterthwaite's degrees of freedom."
+    )
+
+
+def refit_methods(task: AnyTask, refits: Sequence[FitKey]) -> str:
+    if not (refits or task.refits):
+        return ""
+    names = listed(list(dict.fromkeys(key.name for key in refits))) if refits else "every model"
+    return f"For use on new data, and not for any score, we then fitted {names} on all the data."
+
+
+def software(versions: Mapping[str, str]) -> str:
+    return f"The software was Backthrough {versions['backthrough']} with PyTorch {versions['torch']}."

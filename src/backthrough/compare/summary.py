@@ -12,9 +12,10 @@ from typing import Any, NamedTuple
 import pandas as pd
 
 from backthrough import flow
-from backthrough.compare.advice import advise
+from backthrough.compare.advice import advise, convergence
 from backthrough.compare.fitter import Fitter
-from backthrough.compare.methods import training_methods
+from backthrough.compare.methods import refit_methods, software, testing_methods, training_methods
+from backthrough.errors import InputError
 from backthrough.figures import Section
 from backthrough.report import write_report
 from backthrough.runs import FitKey, RunFolder
@@ -60,17 +61,26 @@ def summarise(
     task, plan, manifest = fitter.task, fitter.plan(), folder.read_manifest()
     metric = task.metrics[0]
     fits, by_name, models, verdict, best_cell = _judge(fitter, folder)
+    store = ModelStore(folder, manifest, plan, metric, fitter.cells)
     results = Results(
         fits=tuple(fit for group in by_name.values() for fit in group if fit.outcome),
         best=verdict.best,
         best_cell=best_cell,
-        load=ModelStore(folder, manifest, plan, metric, fitter.cells).load,
+        load=store.load,
+        seed=_seed_handed_over(store, verdict.best),
         learned=verdict.learned,
     )
     verdict = replace(verdict, sentences=[*verdict.sentences, *task.conclusions(results)])
     records = {fit.name: fit.flow for fit in fits if fit.flow}
     findings = [*task.findings(results), *filter(None, [handover])]
-    advice = advise(task, fits, models, verdict.best, best_cell)
+    advice = advise(task, fits, models, verdict, best_cell)
+    methods = [
+        task.methods(results),
+        training_methods(task, fits),
+        testing_methods(task, fits, verdict),
+        refit_methods(task, refits),
+        software(manifest.versions),
+    ]
     write_report(
         folder.path,
         title=task.title(),
@@ -80,14 +90,16 @@ def summarise(
         findings=findings,
         loss_name=task.loss_name,
         models=models,
+        pooling=task.pooling(),
         history=_history(fits),
+        convergence=convergence(task, fits),
         advice=advice,
         sections=[
             *task.sections(results),
             *([flow.section(records)] if records else []),
             Section(title="How the data was read", items=task.notes),
         ],
-        methods=f"{task.methods()} {training_methods(task, models, manifest.versions)}",
+        methods=" ".join(filter(None, methods)),
         footer=", ".join(f"{name} {version}" for name, version in manifest.versions.items()),
     )
     return {
@@ -107,6 +119,13 @@ def summarise(
         "refits": refits,
         "handover": handover,
     }
+
+
+def _seed_handed_over(store: ModelStore, name: str) -> int | None:
+    try:
+        return store.choose(name).seed
+    except InputError:  # Its last fit diverged, which `predict` will say.
+        return None
 
 
 def _describe(fits: Sequence[Fit]) -> dict[str, Any]:
@@ -152,9 +171,8 @@ def _contender(name: str, fits: Sequence[Fit], model: dict[str, Any], metric: Me
 
 def _history(fits: Sequence[Fit]) -> pd.DataFrame:
     rows = [
-        (*FitKey.of(fit), e.epoch, e.updates, e.seconds, e.training_loss, e.validation_loss)
+        (fit.name, e.epoch, e.epoch == fit.history.best_epoch, e.training_loss, e.validation_loss)
         for fit in fits
         for e in fit.history.epochs
     ]
-    columns = ["model", "fold", "seed", "epoch", "updates", "seconds", "train", "validation"]
-    return pd.DataFrame(rows, columns=columns)
+    return pd.DataFrame(rows, columns=["model", "epoch", "kept", "train", "validation"])

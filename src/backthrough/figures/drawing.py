@@ -149,6 +149,7 @@ def _layout(chart: Chart, data: pd.DataFrame) -> Spec:
         "yaxis": y,
         "height": height,
         "margin": {"l": 8, "r": 12, "t": 8, "b": 8},
+        "minreducedheight": 16,  # A panel of one row must still make room for its axis.
         "showlegend": False,
         "hovermode": "x unified" if isinstance(chart, Lines) else "closest",
         "shapes": _rules(chart),

@@ -37,9 +37,12 @@ class Figure:
         if getattr(self, "digits", None) not in (None, *range(_MOST_DIGITS)):
             raise ValueError(f"figure {self.name!r} asks for an impossible number of decimals")
         for spec in fields(self):
-            column = getattr(self, spec.name)
-            if spec.metadata.get("column") and column is not None and column not in self.data:
-                raise ValueError(f"figure {self.name!r} has no column {column!r} for {spec.name}")
+            named = getattr(self, spec.name)
+            if not spec.metadata.get("column") or named is None:
+                continue
+            for column in named if spec.default == () else [named]:
+                if column not in self.data:
+                    raise ValueError(f"figure {self.name!r} has no column {column!r} for {spec.name}")
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -63,6 +66,7 @@ class Lines(Chart):
     dash: str | None = _column(default=None)  # the first value is solid, later ones dashed
     low: str | None = _column(default=None)  # with `high`, a band
     high: str | None = _column(default=None)
+    ringed: str | None = _column(default=None)  # booleans: a true one puts a ring on its point
     log_x: bool = False
     log_y: bool = False
     reference: float | None = None  # a horizontal rule
@@ -106,6 +110,9 @@ class Heatmap(Chart):
     value_title: str = ""
     centre: float | None = None  # if given, colours diverge from it
     digits: int | None = None  # if given, the report shows the values, as a shaded table
+    counts: Sequence[str] = _column(
+        default=()
+    )  # With `digits`, these columns give the counts behind each row.
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -113,7 +120,7 @@ class Table(Figure):
     """`data` as it stands, its column names as headings. A missing number shows as undefined."""
 
     digits: int | None = None  # decimals; by default chosen for each column
-    file_only: bool = False  # The page then shows only the link to the CSV.
+    file_only: bool = False  # The page then only names the CSV, so sending it does not send these rows.
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)

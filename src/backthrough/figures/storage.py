@@ -81,6 +81,11 @@ def load_page(run_folder: Path) -> Page:
         ) from error
 
 
+def read_csv(run_folder: Path, name: str) -> bytes:
+    """Give the file of a figure that `load_page` has checked."""
+    return read_plain(run_folder / FOLDER / f"{name}.csv")
+
+
 def _check_names(names: list[str]) -> None:
     for name in names:
         kinds.check_name(name)

@@ -13,6 +13,8 @@ from backthrough.figures.kinds import Bars, Heatmap, Intervals, Lines, Points
 Spec = dict[str, Any]  # a piece of a Plotly figure
 
 _FEW_POINTS = 16  # a line with no more than this shows them
+_DOT = 8  # pixels
+_CAPS: Spec = {"width": _DOT, "thickness": 1.5}  # They reach past a dot, which would hide a short interval.
 
 
 def text(value: object) -> str:
@@ -43,6 +45,7 @@ def lines(
 ) -> list[Spec]:
     bands: list[Spec] = []
     curves: list[Spec] = []
+    rings: list[Spec] = []
     for name, series in groups(data, chart.by):
         for style, rows in groups(series, chart.dash):
             if chart.low and chart.high:
@@ -56,11 +59,13 @@ def lines(
                 "y": values(rows[chart.y]),
                 "line": {"color": colours[name], "width": 1.8, "dash": dashes[style]},
                 "marker": {"size": 5},
-                "hovertemplate": "%{y:.4~g}" + ("" if name or style else "<extra></extra>"),
+                **_hover("%{y:.4~g}", rows, chart.low, chart.high, named=bool(name or style)),
             }
             curves.append(_series(name, style) | curve)
+            if chart.ringed and len(marked := rows[rows[chart.ringed].astype(bool)]):
+                rings.append(_series(name, style) | _rings(marked, chart, colours[name]))
     # Baselines go underneath.
-    return bands + sorted(curves, key=lambda curve: curve["line"]["color"] not in palette.BASELINES)
+    return bands + sorted(curves, key=lambda curve: curve["line"]["color"] not in palette.BASELINES) + rings
 
 
 def points(chart: Points, data: pd.DataFrame, colours: Mapping[str, str]) -> list[Spec]:
@@ -74,7 +79,7 @@ def points(chart: Points, data: pd.DataFrame, colours: Mapping[str, str]) -> lis
             "error_y": _whiskers(rows, chart.y, chart.low, chart.high, palette.faded(colours[name], 0.45)),
             "marker": {"color": colours[name], "size": 7},
             "text": values(rows[chart.label]) if chart.label else name and text(name),
-            "hovertemplate": "%{text}<br>%{x}, %{y:.4~g}<extra></extra>",
+            **_hover("%{text}<br>%{x}, %{y:.4~g}", rows, chart.low, chart.high, named=False),
         }
         for name, rows in groups(data, chart.by)
     ]
@@ -103,22 +108,19 @@ def intervals(chart: Intervals, data: pd.DataFrame, colours: Mapping[str, str]) 
     traces = []
     for name, rows in groups(placed, chart.by or chart.y):
         filled = rows[chart.filled] if chart.filled else [True] * len(rows)
-        bounds = zip(values(rows[chart.y]), rows[chart.low], rows[chart.high], strict=True)
         dots = {
             "type": "scatter",
             "mode": "markers",
             "x": values(rows[chart.x]),
             "y": values(rows["_row"]),
-            "error_x": _whiskers(rows, chart.x, chart.low, chart.high, colours[name]),
+            "error_x": _whiskers(rows, chart.x, chart.low, chart.high, colours[name]) | _CAPS,
             "marker": {
-                "size": 10,
+                "size": _DOT,
                 "color": [colours[name] if solid else "white" for solid in filled],
-                "line": {"color": colours[name], "width": 2},
+                "line": {"color": colours[name], "width": 1.5},
             },
-            "text": [
-                label if pd.isna(low) else f"{label} ({low:.4g} to {high:.4g})" for label, low, high in bounds
-            ],
-            "hovertemplate": "%{x:.4~g}<br>%{text}<extra></extra>",
+            "text": values(rows[chart.y]),
+            **_hover("%{text}<br>%{x:.4~g}", rows, chart.low, chart.high, named=False),
             "cliponaxis": False,
         }
         traces.append(_series(name) | dots)
@@ -154,6 +156,35 @@ def _series(name: str, style: str = "") -> Spec:
     """`meta` lists the keys of the legend that switch this trace on and off."""
     label = text(", ".join(filter(None, [name, style])))
     return {"name": label, "legendgroup": label, "meta": [name, style]}
+
+
+def _hover(template: str, rows: pd.DataFrame, low: str | None, high: str | None, *, named: bool) -> Spec:
+    """Follow a value in its tooltip with the limits of its band or whisker, where it has any."""
+    name = "" if named else "<extra></extra>"
+    if not (low and high) or rows[low].isna().all():
+        return {"hovertemplate": template + name}
+    limits = [
+        "" if pd.isna(start) or pd.isna(end) else f" ({_short(start)} to {_short(end)})"
+        for start, end in zip(rows[low], rows[high], strict=True)
+    ]
+    return {"customdata": limits, "hovertemplate": f"{template}%{{customdata}}{name}"}
+
+
+def _short(number: float) -> str:
+    """Give four figures, as the tooltip does for the value, but never a power of ten for a large number."""
+    return (f"{number:,.0f}" if abs(number) >= 1000 else f"{number:.4g}").replace("-", "−")
+
+
+def _rings(rows: pd.DataFrame, chart: Lines, colour: str) -> Spec:
+    return {
+        "type": "scatter",
+        "mode": "markers",
+        "x": values(rows[chart.x]),
+        "y": values(rows[chart.y]),
+        "marker": {"symbol": "circle-open", "size": 13, "color": colour, "line": {"width": 1.8}},
+        "hoverinfo": "skip",
+        "showlegend": False,
+    }
 
 
 def _band(rows: pd.DataFrame, x: str, low: str, high: str, colour: str) -> Spec:

@@ -1,4 +1,8 @@
-"""From the measurements of a comparison to the flag that is worth trying next."""
+"""From the measurements of a comparison to the flag that is worth trying next.
+
+How far back a cell looks is what the ablation shows. The gradient only explains why it looks no further. The
+two lead to one piece of advice on memory, so a shorter window and a longer memory are never both advised.
+"""
 
 from collections.abc import Iterator, Mapping, Sequence
 
@@ -14,11 +18,13 @@ from backthrough.flow.records import (
     sizes,
     span,
     takes,
+    used_by,
 )
 from backthrough.flow.watch import Record
 
-SAME = 0.01  # errors within this share of each other count as the same
 STILL_FALLING = 0.03  # the least gain from the oldest quarter of the window that argues for a longer one
+WORTH_SHORTENING = 0.6  # of the window
+STANDS_OUT = 1.5  # An input stands out with this many times an even share of the gradient.
 
 
 def advise(
@@ -30,10 +36,12 @@ def advise(
     truncate: int | None = None,
     diverged: Sequence[str] = (),
     beaten_by: str | None = None,
+    learned: bool = True,
 ) -> list[str]:
-    """Sentences on what to change.
+    """Say what to change.
 
-    `best` is the cell that did best on validation data, and `beaten_by` a baseline that did better still.
+    `best` is the cell that did best on validation data, and `beaten_by` a baseline that the tests found better.
+    Unless some model has `learned`, what the cell looks at means nothing, and is not told.
     """
     cells = measured(records)
     sentences = list(_stability(cells, diverged, init, clip))
@@ -41,15 +49,16 @@ def advise(
         return sentences
     best = best if best in cells else min(cells, key=lambda cell: _full_error(cells[cell]))
     record = cells[best]
-    furthest = reach_of(record)
-    needed = _needed(record)
-    sentences += _window(best, record, needed, beaten_by)
-    if furthest is not None:
-        sentences += _vanishing(best, cells, furthest, init)
-        sentences += _truncation(best, record, furthest, truncate)
-    if not sentences:
-        sentences.append(_all_is_well(best, record, furthest, needed, beaten_by))
-    return sentences + list(_strongest_input(best, record))
+    if (furthest := reach_of(record)) is None:
+        return [*sentences, f"No gradient reaches the first recurrent layer of {best} on the measured cases."]
+    cut = _truncation(best, record, furthest, truncate)
+    dying = _vanishing(best, cells, furthest, init, learned)
+    if not learned:
+        return [*sentences, *filter(None, [cut or dying])]
+    remedy = cut or _window(record, beaten_by, dying) or dying
+    if not (remedy or sentences):
+        remedy = "Nothing in its gradient calls for a change."
+    return [*sentences, f"{_looks_back(best, record, furthest)} {remedy}".rstrip(), *_inputs(best, record)]
 
 
 def _full_error(record: Record) -> float:
@@ -74,103 +83,110 @@ def _stability(cells: Mapping[str, Record], diverged: Sequence[str], init: str, 
             )
 
 
-def _needed(record: Record) -> int | None:
-    """The fewest steps from which on the error is that of the whole window."""
-    if not record["ablation"]:
-        return None
-    kept, error = record["ablation"]["kept"], np.array(record["ablation"]["error"])
-    worse = np.flatnonzero(error > error[-1] + SAME * abs(error[-1]))
-    return int(kept[worse[-1] + 1] if len(worse) else kept[0])
+def _errors(record: Record) -> dict[int, float]:
+    """Give the validation error for each number of last steps that the model was given."""
+    return dict(zip(record["ablation"]["kept"], record["ablation"]["error"], strict=True))
 
 
-def _window(cell: str, record: Record, needed: int | None, beaten_by: str | None) -> Iterator[str]:
-    if needed is None or record["length_flag"] is None:
-        return
+def _looks_back(cell: str, record: Record, furthest: int) -> str:
+    if (used := used_by(record)) is None:
+        return f"The gradient of {cell} reaches back {part_of_window(record, furthest)}."
+    errors, name = _errors(record), f"validation {record['error_name']}"
+    whole = max(errors)
+    if used < whole:
+        return (
+            f"{cell} looks back {span(record, used)}: given no more, its {name} is {errors[used]:.4g}, against "
+            f"{errors[whole]:.4g} with all {span(record, whole)}."
+        )
+    if (most := _most(record)) is None:
+        return f"{cell} looks back over all {span(record, whole)}."
+    return (
+        f"{cell} looks back over all {span(record, whole)}: its {name} is {errors[whole]:.4g}, against "
+        f"{errors[most]:.4g} with only the last {span(record, most)}."
+    )
+
+
+def _most(record: Record) -> int | None:
+    """Find the measured length that leaves out about the oldest quarter of the window."""
     length = record["length"]
-    error = dict(zip(record["ablation"]["kept"], record["ablation"]["error"], strict=True))
-    whole = _full_error(record)
+    return max((k for k in _errors(record) if k <= 0.75 * length + 1 and k < length), default=None)
+
+
+def _window(record: Record, beaten_by: str | None, dying: str) -> str:
+    """Advise on the window's length. A baseline that reads the whole window and wins forbids a shorter one."""
+    if (used := used_by(record)) is None or record["length_flag"] is None:
+        return ""
+    length, whole = record["length"], _full_error(record)
     # A shorter window must still hold the input that moves the model most.
-    _, lag = _peak(record) or ("", 0)
-    enough = min(k for k in error if k >= needed and k > lag)
-    most = max((k for k in error if k <= 0.75 * length + 1 and k < length), default=None)
-    if enough <= 0.6 * length and beaten_by:
-        yield (
-            f"{cell} uses only the last {part_of_window(record, enough)}, but {beaten_by} "
-            f"did better, so it may have missed something. Keep `{record['length_flag']}` as it is."
-        )
-    elif enough <= 0.6 * length:
-        yield (
-            f"For {cell}, the last {span(record, enough)} are as good as all {span(record, length)} "
-            f"({record['error_name']} {error[enough]:.4g} against {whole:.4g}). "
-            f"Try {length_flag(record, enough)}, which is {enough / length:.0%} of the work."
-        )
-    elif most is not None and error[most] > whole + STILL_FALLING * abs(whole):
-        yield (
-            f"{cell} needs the whole window: without the oldest {span(record, length - most)} its "
-            f"{record['error_name']} rises from {whole:.4g} to {error[most]:.4g}. Do not shorten it. If "
-            f"older inputs should matter too, try {length_flag(record, 2 * length)}."
-        )
+    enough = min(k for k in _errors(record) if k >= used and k > _peak_lag(record))
+    if enough <= WORTH_SHORTENING * length:
+        if beaten_by:
+            return (
+                f"As {beaten_by} is detectably better, it may have missed something, so keep "
+                f"`{record['length_flag']}` as it is. {dying}"
+            )
+        return f"Try {length_flag(record, enough)}, which is {enough / length:.0%} of the work."
+    if (most := _most(record)) and _errors(record)[most] > whole + STILL_FALLING * abs(whole):
+        return f"Still older inputs may help too: try {length_flag(record, 2 * length)}."
+    return ""
 
 
-def _vanishing(cell: str, cells: Mapping[str, Record], furthest: int, init: str) -> Iterator[str]:
+def _vanishing(cell: str, cells: Mapping[str, Record], furthest: int, init: str, learned: bool) -> str:
     record = cells[cell]
     # Where the state keeps its gradient, the memory is there and the loss merely has no use for it.
     lost_at_input = furthest != reach(sizes(record["loss"]["log10"]))
     if furthest + 1 > record["length"] / 2 or not (_verdict(record) == "vanishes" or lost_at_input):
-        return
-    finding = (
-        f"The gradient of {cell} dies long before the window ends: it is under 1% of its peak beyond "
-        f"{part_of_window(record, furthest)}"
-    )
+        return ""
+    finding = f"The gradient of {cell} dies beyond {span(record, furthest)}"
+    if learned and (used_by(record) or 0) > furthest + 1:
+        finding = (
+            f"Little of that passes through the cell, whose gradient dies beyond {span(record, furthest)}"
+        )
     gated = [name for name, other in cells.items() if takes(other, "chrono")]
     if init == "chrono" and cell in gated:
-        yield f"{finding}. It did so from a start with long memory, so it found no use for older inputs."
-    elif init == "chrono" and gated:
-        yield f"{finding}. It still did best against gated cells that started with long memory."
-    else:
-        remedy = "`--init chrono`" if gated else "`--cells gru,lstm --init chrono`"
-        starts = "starts" if cell in gated else "starts the gated cells"
-        yield f"{finding}. If older inputs should matter, try {remedy}, which {starts} with long memory."
+        return f"{finding}, though it started with long memory, so it found no use for older inputs."
+    if init == "chrono" and gated:
+        return f"{finding}. It still did best against gated cells that started with long memory."
+    remedy = "`--init chrono`" if gated else "`--cells gru,lstm --init chrono`"
+    starts = "starts" if cell in gated else "starts the gated cells"
+    return f"{finding}. If older inputs should matter, try {remedy}, which {starts} with long memory."
 
 
-def _truncation(cell: str, record: Record, furthest: int, truncate: int | None) -> Iterator[str]:
-    if truncate is not None and furthest > truncate:
-        yield (
-            f"The gradient of {cell} reaches back {span(record, furthest)}, but training cut it every "
-            f"{span(record, truncate)}. Try `--truncate {max(2 * truncate, furthest + 1)}`."
-        )
-
-
-def _all_is_well(
-    cell: str, record: Record, furthest: int | None, needed: int | None, beaten_by: str | None
-) -> str:
-    if furthest is None:
-        return f"No gradient reaches the first recurrent layer of {cell} on the cases that were measured."
-    finding = (
-        f"Nothing is wrong with the gradient: that of {cell} reaches back {part_of_window(record, furthest)} "
-        "and does not explode"
+def _truncation(cell: str, record: Record, furthest: int, truncate: int | None) -> str:
+    if truncate is None or furthest <= truncate:
+        return ""
+    return (
+        f"Training cut the gradient of {cell} every {span(record, truncate)}, short of where it reaches. "
+        f"Try `--truncate {max(2 * truncate, furthest + 1)}`."
     )
-    if beaten_by:
-        return f"{finding}. That {beaten_by} did better has another cause."
-    if needed is None:
-        return f"{finding}."
-    return f"{finding}, and its error is settled by the last {span(record, needed)}."
 
 
-def _peak(record: Record) -> tuple[str, int] | None:
-    """The input with the largest gradient, and the last lag of its column in the heat map."""
-    curves = {name: sizes(curve) for name, curve in record["inputs"].items()}
-    name = max(curves, key=lambda name: curves[name].max(), default=None)
-    if name is None or not np.isfinite(curves[name].max()):
-        return None
+def _peak_lag(record: Record, name: str | None = None) -> int:
+    """Find the last lag of the heat map's column in which one input, or else any, has its largest gradient."""
+    curves = [sizes(curve) for each, curve in record["inputs"].items() if name in (each, None)]
+    if not curves or not np.isfinite(largest := np.max(curves, axis=0)).any():
+        return 0
     lags = input_lags(record)
-    return name, min(lags[int(curves[name].argmax())] + lags.step, record["length"]) - 1
+    return int(min(lags[int(largest.argmax())] + lags.step, record["length"])) - 1
 
 
-def _strongest_input(cell: str, record: Record) -> Iterator[str]:
-    name, lag = _peak(record) or ("", 0)
-    if lag >= max(input_lags(record).step, 0.1 * record["length"]) and record["length_flag"]:
-        yield (
-            f"{cell} depends most on {name}, {span(record, lag)} before the last input. Keep "
-            f"`{record['length_flag']}` above that."
-        )
+def _inputs(cell: str, record: Record) -> Iterator[str]:
+    """Name the inputs that have most of the gradient, summed over lags."""
+    curves = {name: sizes(curve) for name, curve in record["inputs"].items()}
+    peak = max((curve.max() for curve in curves.values()), default=-np.inf)
+    if len(curves) < 2 or not np.isfinite(peak):
+        return
+    totals = {name: float((10 ** (curve - peak)).sum()) for name, curve in curves.items()}
+    shares = {name: total / sum(totals.values()) for name, total in totals.items()}
+    first, *rest = sorted(shares, key=lambda name: -shares[name])
+    if shares[first] < STANDS_OUT / len(shares):
+        yield f"No input stands out: the recurrent layer of {cell} is about as sensitive to all {len(shares)}."
+        return
+    lag = _peak_lag(record, first)
+    when = f", above all {span(record, lag)} before the last input" if lag >= input_lags(record).step else ""
+    then = " and ".join(f"{name} ({shares[name]:.0%})" for name in rest[:2] if shares[name] > 1 / len(shares))
+    yield (
+        f"The recurrent layer of {cell} is most sensitive to {first} ({shares[first]:.0%} of the gradient at its "
+        f"inputs){when}{f', and then to {then}' if then else ''}. What reaches the output without passing through "
+        "that layer is not counted."
+    )

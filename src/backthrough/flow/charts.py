@@ -9,7 +9,7 @@ import pandas as pd
 from backthrough.figures import Figure, Heatmap, Lines, Section, Table
 from backthrough.flow.curves import decay
 from backthrough.flow.jacobians import EXACT_WIDTH
-from backthrough.flow.records import input_lags, measured, reach_of, sizes, span
+from backthrough.flow.records import input_lags, measured, reach_of, sizes, span, used_by
 from backthrough.flow.watch import Record
 
 FLOOR = -3.0  # of the heat map, in decades under its peak
@@ -63,9 +63,11 @@ def _summary(cells: Mapping[str, Record]) -> Table:
     for cell, record in cells.items():
         state, step, unit = record["after"]["state"], record["step"], record["unit"]
         fall, furthest = decay(state["step"], sizes(state["log10"])), reach_of(record)
+        used = used_by(record)
         rows.append(
             {
                 "Cell": cell,
+                f"Looks back ({unit})": None if used is None else used * step,
                 "Gradient": fall.verdict,
                 "log10 untrained": record["before"]["log10"][-1],
                 "log10 trained": state["log10"][-1],
@@ -76,11 +78,11 @@ def _summary(cells: Mapping[str, Record]) -> Table:
         )
     return Table(
         name="flow-summary",
-        title=f"The gradient across {span(record, record['length'])}",
-        note="It vanishes if it ends below 0.01 (log10 of −2), and explodes above 100. Reach is the last lag "
-        "at which the gradient of the loss is 1% of its peak.",
-        data=pd.DataFrame(rows),
-        digits=2,
+        title=f"Memory and gradient across {span(record, record['length'])}",
+        note="A cell looks back as far as older inputs still lower its validation error by 1%. Reach is how far it "
+        "could learn: the last lag at which the gradient of the loss is 1% of its peak. The gradient vanishes if it "
+        "ends below 0.01 (log10 of −2), which is a fault only if older inputs matter, and explodes above 100.",
+        data=pd.DataFrame(rows).round(2),
     )
 
 
@@ -129,7 +131,7 @@ def _use(cells: Mapping[str, Record]) -> Iterator[Figure]:
     if ablations := _each(cells, "ablation"):
         yield Lines(
             name="ablation",
-            title="Error when only the end of the window is given",
+            title="Validation error when only the end of the window is given",
             note="A gradient shows what can be learned; this shows what is used. From where a line goes "
             "flat, older inputs add nothing to that model. It is one fit's error on validation cases, or on "
             "a sample of them, so read its shape and not its level.",
@@ -137,7 +139,7 @@ def _use(cells: Mapping[str, Record]) -> Iterator[Figure]:
             x="kept",
             y="error",
             x_title=f"Input given ({record['unit']})",
-            y_title=record["error_name"],
+            y_title=f"Validation {record['error_name']}",
             by="model",
         )
     maps = []
@@ -194,7 +196,8 @@ def _details(cells: Mapping[str, Record]) -> Iterator[Figure]:
         yield Table(
             name="gates",
             title="Saturation of the gates",
-            note="A gate is closed below 0.1 and open above 0.9. There it is a switch, and learns slowly.",
+            note="A gate is closed below 0.1 and open above 0.9. There it is a switch, and learns slowly. The shares "
+            f"pool every unit and step of {next(iter(cells.values()))['windows']} validation cases.",
             data=pd.DataFrame(gates, columns=["Cell", "Gate", "Mean", "Closed (%)", "Open (%)"]),
             folded=True,
         )

@@ -10,6 +10,7 @@ from backthrough.flow.curves import reach
 from backthrough.flow.watch import LAGS, Record
 
 CLOCK_UNITS = ("s", "min", "h", "d")
+SAME = 0.01  # Errors within this share of each other count as the same.
 
 
 def measured(records: Mapping[str, Record | None]) -> dict[str, Record]:
@@ -30,6 +31,15 @@ def sizes(column: Sequence[float | None]) -> NDArray[np.float64]:
 def reach_of(record: Record) -> int | None:
     """Find how many steps back the gradient reaches. Format 1 did not record it at the input."""
     return reach(sizes(record["loss"]["log10"]), sizes(record.get("input", [])))
+
+
+def used_by(record: Record) -> int | None:
+    """Find the fewest last steps from which on the error is that of the whole window."""
+    if not record["ablation"]:
+        return None
+    kept, error = record["ablation"]["kept"], np.array(record["ablation"]["error"])
+    worse = np.flatnonzero(error > error[-1] + SAME * abs(error[-1]))
+    return int(kept[worse[-1] + 1] if len(worse) else kept[0])
 
 
 def input_lags(record: Record) -> range:

@@ -1,15 +1,18 @@
 """The report: one page for every task, drawn from the figures stored in the run folder."""
 
 from collections.abc import Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import pandas as pd
 
 from backthrough.figures import Page, Section, load_page, save_page
+from backthrough.figures.storage import read_csv
 from backthrough.files import write_whole
 from backthrough.report.page import render
-from backthrough.report.sections import STATISTICS, scores_section, training_section
+from backthrough.report.scores import scores_section
+from backthrough.report.training import training_section
 from backthrough.stats import Metric, Verdict
 
 __all__ = ["redraw", "write_report"]
@@ -27,6 +30,8 @@ def write_report(
     models: Mapping[str, Mapping[str, Any]],
     history: pd.DataFrame,
     loss_name: str = "loss",
+    pooling: str = "",
+    convergence: Sequence[str] = (),
     findings: Sequence[str] = (),
     advice: Sequence[str] = (),
     sections: Sequence[Section] = (),
@@ -36,12 +41,13 @@ def write_report(
     """Store the page's data in `folder` and draw it.
 
     `models` is as in results.json. `history` has a row for each epoch of each fit, with the columns
-    model, epoch, train and validation, the last being what `loss_name` names.
+    model, epoch, kept, train and validation, the last being what `loss_name` names. `pooling` says how one
+    fit's score is taken over its test cases, and `convergence` how each cell's training ended.
     """
     every = [
-        scores_section(verdict, metrics, models),
+        scores_section(verdict, metrics, models, pooling),
         Section(title="What to change", items=advice),
-        training_section(history, loss_name, models),
+        training_section(history, loss_name, models, convergence),
         *sections,
     ]
     page = Page(
@@ -50,7 +56,7 @@ def write_report(
         verdict=[*verdict.sentences, *findings],
         models={name: model["kind"] for name, model in models.items()},
         sections=[each for each in every if each.paragraphs or each.items or each.figures],
-        methods=f"{methods} {STATISTICS}".strip(),
+        methods=methods,
         footer=footer,
     )
     save_page(page, folder)
@@ -60,5 +66,5 @@ def write_report(
 def redraw(folder: Path) -> Path:
     """Draw report.html from the stored figures alone."""
     path = folder / FILE
-    write_whole({path: render(load_page(folder)).encode()})
+    write_whole({path: render(load_page(folder), partial(read_csv, folder)).encode()})
     return path

@@ -1,7 +1,8 @@
 """A page as one HTML file that needs no network."""
 
+import base64
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cache
 from typing import Any
@@ -13,11 +14,13 @@ from plotly.offline import get_plotlyjs
 
 from backthrough.figures import Chart, Figure, Heatmap, Page, Passages, Table, palette, tiles
 from backthrough.figures.drawing import draw
-from backthrough.figures.traces import groups
+from backthrough.figures.traces import groups, text
+from backthrough.report.terms import Glossary
 from backthrough.stats.wording import decimals
 
 _MOST_TILES = 1_000_000  # A table of n rows can span a grid of n² tiles.
-_WRITTEN_NUMBER = re.compile(r"–|(< )?\d+\.\d+")  # such as a p-value
+_MOST_EMBEDDED = 2**20  # A CSV of more bytes stays in the run folder.
+_WRITTEN_NUMBER = re.compile(r"–|(< )?\d+\.\d+|[\d,.]+ to [\d,.]+")  # such as a p-value or an interval
 
 
 @dataclass(frozen=True)
@@ -42,18 +45,23 @@ class _Passage:
     words: list[tuple[str, str]]  # each with its background
 
 
-def render(page: Page) -> str:
-    colours = palette.model_colours(page.models)
-    return _template().render(
+def render(page: Page, read_csv: Callable[[str], bytes]) -> str:
+    """Draw the page. `read_csv` gives a figure's file by its name."""
+    colours, glossary = palette.model_colours(page.models), Glossary()
+    return template("report").render(
         page=page,
         colours=colours,
         view=lambda figure: _view(figure, colours),
+        new_terms=glossary.new_in,
+        words_of=lambda figure: _words(figure, colours),
+        embedded=lambda figure: _embedded(figure, read_csv),
+        saved=lambda figure, panel: _saved(page, figure, panel),
         plotly=Markup(get_plotlyjs()),
     )
 
 
 @cache
-def _template() -> jinja2.Template:
+def template(name: str) -> jinja2.Template:
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("backthrough.report"),
         autoescape=True,
@@ -62,20 +70,51 @@ def _template() -> jinja2.Template:
         lstrip_blocks=True,
     )
     environment.filters |= {"prose": _prose, "rough": _rough}
-    return environment.get_template("report.html.jinja")
+    return environment.get_template(f"{name}.html.jinja")
 
 
-def _prose(text: str) -> Markup:
-    """Escape `text`, and set what is in backticks as code."""
-    pieces = text.split("`")
+def _words(figure: Figure, models: Mapping[str, str]) -> Iterator[str]:
+    """List the labels of a figure in which a term may stand. Users' own texts are not among them."""
+    yield from (figure.title, figure.note)
+    if isinstance(figure, Chart):
+        yield from (figure.x_title, figure.y_title)
+        yield from (name for name, _ in groups(figure.data, figure.panel))
+        yield from (name for name in figure.data.get("model", pd.Series()).unique() if name in models)
+    elif isinstance(figure, Table) and not figure.file_only:
+        yield from map(str, figure.data.columns)
+
+
+def _embedded(figure: Figure, read_csv: Callable[[str], bytes]) -> str | None:
+    """Give a figure's CSV as a link that works wherever the page is sent."""
+    if getattr(figure, "file_only", False) or len(content := read_csv(figure.name)) > _MOST_EMBEDDED:
+        return None
+    return f"data:text/csv;base64,{base64.b64encode(content).decode()}"
+
+
+def _saved(page: Page, figure: Figure, panel: str) -> dict[str, str]:
+    """Name a chart, and its file, for when it stands alone."""
+    stem = "-".join(re.findall(r"\w+", f"{figure.name} {panel}"))
+    return {
+        "title": text(f"{figure.title}: {panel}" if panel else figure.title),
+        "source": text(f"{page.title} · {page.subtitle}"),
+        "filename": stem[:100],
+    }
+
+
+def _prose(words: str) -> Markup:
+    """Escape `words`, and set what is in backticks as code."""
+    pieces = words.split("`")
     if len(pieces) % 2 == 0:
-        return escape(text)
+        return escape(words)
     return Markup().join(_code(piece) if at % 2 else piece for at, piece in enumerate(pieces))
 
 
-def _code(text: str) -> Markup:
+def _code(words: str) -> Markup:
     """A flag would otherwise break at its hyphens. What is too long for a phone must still break."""
-    return Markup('<code class="whole">{}</code>' if len(text) <= 32 else "<code>{}</code>").format(text)
+    if len(words) <= 32:
+        return Markup('<code class="whole">{}</code>').format(words)
+    cut = flag.end() if (flag := re.match(r"--[\w-]{1,30}", words)) else 0
+    return Markup('<code><span class="whole">{}</span>{}</code>').format(words[:cut], words[cut:])
 
 
 def _rough(value: float, span: float) -> str:
@@ -94,7 +133,11 @@ def _view(figure: Figure, colours: Mapping[str, str]) -> dict[str, Any]:
             labels = tiles.order(figure, figure.data, figure.y)
             return {
                 "kind": "tiles",
+                "corner": figure.y.capitalize(),
                 "labels": [str(label) for label in labels],
+                "counts": columns_of(
+                    figure.data.groupby(figure.y)[list(figure.counts)].first().reindex(labels)
+                ),
                 "panels": [
                     _tiles(figure, *panel, labels, digits) for panel in groups(figure.data, figure.panel)
                 ],
@@ -105,12 +148,20 @@ def _view(figure: Figure, colours: Mapping[str, str]) -> dict[str, Any]:
         case Table() if figure.file_only:
             return {"kind": "file", "rows": len(figure.data)}
         case Table():
-            columns = [_column(str(name), cells, figure.digits) for name, cells in figure.data.items()]
-            return {"kind": "table", "columns": columns, "rows": len(figure.data)}
+            return {
+                "kind": "table",
+                "columns": columns_of(figure.data, figure.digits),
+                "rows": len(figure.data),
+            }
         case Passages():
             texts = figure.data.groupby(figure.passage, sort=False)
             return {"kind": "passages", "passages": [_passage(figure, words) for _, words in texts]}
     raise TypeError(f"{type(figure).__name__} is not a kind of figure")
+
+
+def columns_of(data: pd.DataFrame, digits: int | None = None) -> list[_Column]:
+    """Write out a table's cells, with the decimals that each column needs unless `digits` is given."""
+    return [_column(str(name), cells, digits) for name, cells in data.items()]
 
 
 def _column(heading: str, cells: "pd.Series[Any]", digits: int | None) -> _Column:
@@ -120,8 +171,13 @@ def _column(heading: str, cells: "pd.Series[Any]", digits: int | None) -> _Colum
     known = cells.dropna().astype(float)
     if digits is None or cells.dtype.kind != "f":
         # As many decimals as the smaller values need, but none that are zero in every row.
-        most = decimals(max(known.abs().min(), known.abs().median() / 3)) if len(known) else 0
+        sizes = known[known != 0].abs()
+        most = decimals(max(sizes.min(), sizes.median() / 3)) if len(sizes) else 0
         digits = next((count for count in range(most) if known.round(count).equals(known)), most)
+        texts = [
+            "–" if pd.isna(cell) else _number(cell, 0 if abs(cell) >= 10_000 else digits) for cell in cells
+        ]
+        return _Column(heading, texts, numeric=True)
     return _Column(heading, [_number(cell, digits) for cell in cells], numeric=True)
 
 

@@ -27,6 +27,7 @@ class FitKey(NamedTuple):
 class _Model(TypedDict):
     kind: Kind
     test: dict[str, float | None]
+    validation: NotRequired[dict[str, float | None]]
     seconds: float
     weights: NotRequired[int]
     interval: NotRequired[tuple[float | None, float | None]]

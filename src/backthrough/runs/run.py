@@ -156,7 +156,7 @@ class Run:
             content, lines = self._store.preparation_of(saved).export(saved)
         if model is None and saved.name != self.best:
             lines.append(
-                f"This is the best cell. The run's chosen model is {self.best}: name it with --model."
+                f"This is a cell, {saved.name}. The run's chosen model is {self.best}: name it with --model."
             )
         write_outputs({path: content})
         return path, lines
@@ -165,6 +165,12 @@ class Run:
         if self.results["best_cell"] is None:
             raise InputError("The training of every cell diverged, so the run has no network.")
         return str(self.results["best_cell"])
+
+    def _repr_html_(self) -> str:
+        """Show the verdict and the scores in a notebook."""
+        from backthrough.report.notebook import notebook_html  # `predict` does without its libraries.
+
+        return notebook_html(self.results, self.report)
 
     def __repr__(self) -> str:
         return f"<Run {str(self.path)!r}: {self.verdict}>"

@@ -7,6 +7,8 @@ from dataclasses import dataclass
 from backthrough.stats.contest import Comparison, Contender, Metric
 from backthrough.stats.paired import Estimate
 
+_LONE = "the only cell compared"
+
 
 def decimals(size: float) -> int:
     """Enough for three figures below one and four above: 0.467, 1.838, 106.3."""
@@ -43,7 +45,8 @@ def describe(
     """`ranked` is in the order of validation."""
     best = ranked[0]
     leader = next((each for each in ranked if each.trained), best)
-    writer = _Writer(leader, scores, comparisons, metric)
+    lone = sum(each.kind == "cell" for each in ranked) == 1
+    writer = _Writer(leader, scores, comparisons, metric, lone)
     if not leader.trained:
         return [f"Only the baselines have a score: {writer.has_score(best)}."]
 
@@ -62,7 +65,7 @@ def describe(
     # A blend is made of the cells, so the question of which cell is best is still open.
     first, *others = rivals
     ahead = [each for each in others if writer.against[each.name].winner == each.name]
-    among_cells = _Writer(first, scores, comparisons, metric)
+    among_cells = _Writer(first, scores, comparisons, metric, lone)
     # A blend may hold a baseline, and must not hide that this baseline alone beats every cell.
     alone = among_cells.against_baselines(baselines, strongest)
     if strongest and metric.loss(scores[strongest.name].value) <= metric.loss(scores[first.name].value):
@@ -71,9 +74,10 @@ def describe(
             scores[leader.name].value
         ):
             sentences = [*among_cells.baseline_ahead(strongest, strongest), *sentences]
+    standing = f"Of the single cells, {first.name} did best on validation data, and"
     return [
         *sentences,
-        f"Of the single cells, {first.name} did best on validation data, and scores {writer.score(first)}.",
+        f"{f'{first.name}, {_LONE},' if lone else standing} scores {writer.score(first)}.",
         *alone,
         *writer.against_rivals([each for each in (first, *ahead) if writer.against[each.name].tested]),
         *among_cells.against_rivals(others),
@@ -88,6 +92,7 @@ class _Writer:
     scores: Mapping[str, Estimate]
     comparisons: Sequence[Comparison]
     metric: Metric
+    lone: bool  # Only one cell has a score, so it cannot be the best of any.
 
     @property
     def against(self) -> dict[str, Comparison]:
@@ -95,6 +100,8 @@ class _Writer:
 
     def headline(self) -> str:
         name, score = self.leader.name, self.score(self.leader)
+        if self.lone and self.leader.kind == "cell":
+            return f"{name}, {_LONE}, has a test {self.metric.label} of {score}."
         if self.leader.repeated and all(each.winner == name for each in self.against.values()):
             return f"{name} is the best model, with a test {self.metric.label} of {score}."
         return f"{name} did best on validation data and has a test {self.metric.label} of {score}."
@@ -103,7 +110,7 @@ class _Writer:
         won = self.against[baseline.name].winner == baseline.name
         sentences = [
             f"A simple baseline {'wins' if won else 'does as well'}: {self.has_score(baseline)}, "
-            f"against {self.score(self.leader)} for {self.leader.name}, the best {self.leader_kind}.",
+            f"against {self.score(self.leader)} for {self.leader.name}, {self.role}.",
             f"{baseline.name} is ahead by {self.gap(baseline)}{self.caveat(baseline)}.",
         ]
         if best is not baseline:
@@ -113,7 +120,7 @@ class _Writer:
     def baseline_chosen(self, baseline: Contender) -> list[str]:
         return [
             f"A simple baseline did best on validation data: {self.has_score(baseline)}.",
-            f"On test data {self.leader.name}, the best {self.leader_kind}, is ahead of it "
+            f"On test data {self.leader.name}, {self.role}, is ahead of it "
             f"by {self.gap(baseline)}{self.caveat(baseline)}.",
         ]
 
@@ -151,7 +158,7 @@ class _Writer:
         cheapest = min([self.leader, *tied], key=lambda each: each.cost)
         others = "either " * (len(tied) == 2) + listed([each.name for each in tied], "or")
         sentence = f"There is no detectable difference between {self.leader.name} and {others}"
-        if not cheapest.weights:
+        if not cheapest.weights or self.leader.kind == "blend":
             return sentence + "."
         epochs = f"{round(cheapest.epochs, 1):g} epoch{'' if cheapest.epochs == 1 else 's'}"
         return (
@@ -166,8 +173,10 @@ class _Writer:
         return f"One seed on one split supports no claim between {names}: try `--seeds 3`."
 
     @property
-    def leader_kind(self) -> str:
-        return "cell" if self.leader.kind == "cell" else "trained model"
+    def role(self) -> str:
+        if self.leader.kind != "cell":
+            return "the best trained model"
+        return _LONE if self.lone else "the best cell"
 
     def has_score(self, model: Contender) -> str:
         return f"{model.name} has a test {self.metric.label} of {self.score(model)}"

@@ -211,8 +211,12 @@ class Task(ABC, Generic[S, N, B]):
         """Name the job in a line."""
 
     @abstractmethod
-    def methods(self) -> str:
-        """Describe the data, splits, model and baselines for the report's methods paragraph."""
+    def methods(self, results: Results[N]) -> str:
+        """Describe the data, splits and inputs, and the models that were fitted, for the methods paragraph."""
+
+    def pooling(self) -> str:
+        """Say whether one fit's scores pool or average its test cases, and how many those are."""
+        return ""
 
     def sections(self, results: Results[N]) -> list[Section]:
         """Draw the task's own charts and tables. Scores, learning curves and flow are drawn for it."""

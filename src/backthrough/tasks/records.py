@@ -97,11 +97,24 @@ class Results(Generic[N]):
     """On validation data, as `best` is; `None` if every cell diverged."""
     learned: bool | None = None
     """This is `Verdict.learned`."""
+    seed: int | None = None
+    """`predict` takes this seed of `best`."""
 
     @property
     def names(self) -> list[str]:
         """The models' names: cells, then the blend, then baselines."""
         return list(dict.fromkeys(fit.name for fit in self.fits))
+
+    @property
+    def cells(self) -> list[str]:
+        return list(dict.fromkeys(fit.name for fit in self.fits if fit.kind == "cell"))
+
+    @property
+    def blended(self) -> list[str]:
+        """Name the models that any blend uses. There are none if no blend was fitted."""
+        return list(
+            dict.fromkeys(name for fit in self.fits if fit.outcome for name, _ in fit.outcome.members)
+        )
 
     def of(self, name: str) -> list[Fit]:
         """One model's fits, by fold and then by seed."""

@@ -8,6 +8,7 @@ from backthrough.figures import Heatmap, Lines, Section
 from backthrough.tasks import Results
 from backthrough.tasks.events.fold import EventsFold
 from backthrough.tasks.events.models import Network, frame_model
+from backthrough.wording import counted
 
 _NLL = "NLL (nats a frame)"
 _SHOWN_FRAMES = 64
@@ -102,7 +103,8 @@ def _by_position(results: Results[Network], split: EventsFold) -> Lines:
         name="nll-by-position",
         title="Error by position in the piece",
         note="Each point covers the frames up to the next. A cell that gains on the baselines as a piece "
-        "goes on is using what came before. The last points rest on the few longest pieces.",
+        "goes on is using what came before. A point pools its test frames and the seeds, and the last has "
+        f"{counted(int((start == start.max()).sum()), 'frame')}.",
         data=frames.groupby(["model", "frame"], sort=False, as_index=False).mean(),
         x="frame",
         y="nll",

@@ -78,12 +78,16 @@ class EventsTask(Task[EventsSettings, Network, Indices]):
     def title(self) -> str:
         return f"The next frame, out of {counted(len(self.split.preparation.events), 'event')}"
 
-    def methods(self) -> str:
+    def pooling(self) -> str:
+        return f"A fit's scores pool the {counted(self.split.test.frames, 'test frame')}."
+
+    def methods(self, results: Results[Network]) -> str:
         settings = self.settings
         cut = f"cut every {settings.truncate} frames or fewer" if settings.truncate else "not truncated"
         blocks = "pieces" if len(self.split.test.lengths) >= ENOUGH_PIECES else "stretches of frames"
         return (
-            f"{self._sizes()}. Each frame, the first included, was predicted from those before it, by a "
+            f"{self._sizes()}. There were {counted(len(self.split.preparation.events), 'distinct event')}. "
+            "Each frame, the first included, was predicted from those before it, by a "
             "recurrent layer and one logistic output an event, which also had a direct weight from that "
             "event's last value. The score is the negative "
             f"log-likelihood of a frame, averaged over all test frames, with {blocks} as blocks. Batches "

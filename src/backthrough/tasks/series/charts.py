@@ -14,6 +14,7 @@ from backthrough.tasks.series.panel import Panel
 from backthrough.tasks.shared.arrays import Floats
 
 MOST_PANELS = 6
+_POOLED = "A row pools its test values, over any folds and seeds."
 
 
 def sections(
@@ -29,7 +30,7 @@ def sections(
     if len(layout.leads) > 1:
         errors += _lead_figures(panel, by_lead, main)
     if len(panel.recipe.targets) > 1:
-        errors.append(_target_table(panel, results))
+        errors.append(_target_table(panel, main, results))
     if len(panel.ids) > 1:
         errors.append(_series_table(panel, results))
     forecasts = [
@@ -43,6 +44,15 @@ def sections(
 
 def _stored(results: Results[Forecaster], name: str, key: str) -> list[Floats]:
     return [fit.outcome.arrays[key] for fit in results.of(name) if fit.outcome is not None]
+
+
+def _pooled(results: Results[Forecaster], name: str, key: str) -> Floats:
+    """Add up sums over the folds, and average them over the seeds, so that a test value counts once."""
+    folds = [fit.fold for fit in results.of(name)]
+    shares = [
+        array / folds.count(fold) for fold, array in zip(folds, _stored(results, name, key), strict=True)
+    ]
+    return np.asarray(np.sum(shares, axis=0))
 
 
 def _against_truth(panel: Panel, share: float, main: Main, results: Results[Forecaster]) -> Lines:
@@ -99,8 +109,9 @@ def _by_lead(panel: Panel, layout: Layout, results: Results[Forecaster]) -> pd.D
     )
     frames = {}
     for name in results.names:
-        sums = np.sum(_stored(results, name, "by_lead"), axis=0).reshape(1 + len(BY_LEAD), -1)
-        frames[name] = pd.DataFrame(sums[1:].T, index=index, columns=BY_LEAD).div(sums[0], axis=0)
+        sums = _pooled(results, name, "by_lead").reshape(1 + len(BY_LEAD), -1)
+        scores = pd.DataFrame(sums[1:].T, index=index, columns=BY_LEAD).div(sums[0], axis=0)
+        frames[name] = scores.assign(count=sums[0].round().astype(int))
     frame = pd.concat(frames, names=["model"]).reset_index()
     return frame.assign(mse=np.sqrt(frame["mse"])).rename(columns={"mse": "rmse"})
 
@@ -123,10 +134,15 @@ def _lead_figures(panel: Panel, by_lead: pd.DataFrame, main: Main) -> list[Figur
     )
     headings = {key: metric.label for key, metric in METRICS.items()}
     headings |= {"model": "Model", "lead": f"Lead ({unit})", "target": "Target"}
-    headings |= {"coverage": "Interval coverage", "width": "Interval width"}
+    headings |= {"coverage": "Interval coverage", "width": "Interval width", "count": "Test values"}
     data = by_lead.sort_values("lead", kind="stable").drop(columns=[] if several else ["target"])
+    data = data[list(dict.fromkeys([*data.columns[: 2 + several], main, *data.columns]))]
     table = Table(
-        name="scores-by-lead", title="Scores by lead", data=data.rename(columns=headings), folded=True
+        name="scores-by-lead",
+        title="Scores by lead",
+        note=_POOLED,
+        data=data.rename(columns=headings),
+        folded=True,
     )
     return [chart, table]
 
@@ -134,18 +150,18 @@ def _lead_figures(panel: Panel, by_lead: pd.DataFrame, main: Main) -> list[Figur
 def _interval_table(panel: Panel, share: float, results: Results[Forecaster]) -> Table:
     rows = []
     for name in results.names:
-        count, *_, inside, width = np.sum(_stored(results, name, "by_lead"), axis=(0, 2))
+        count, *_, inside, width = _pooled(results, name, "by_lead").sum(axis=1)
         for k, target in enumerate(panel.recipe.targets):
             if count[k]:
-                rows.append((name, target, 100 * inside[k] / count[k], width[k] / count[k]))
-    data = pd.DataFrame(rows, columns=["Model", "Target", "Test values inside (%)", "Mean width"])
+                rows.append((name, target, round(count[k]), 100 * inside[k] / count[k], width[k] / count[k]))
+    data = pd.DataFrame(rows, columns=["Model", "Target", "Test values", "Inside (%)", "Mean width"])
     return Table(
         name="intervals",
         title=f"{share:.0%} prediction intervals",
         note=(
             "Each was set on validation data, and then followed the errors that had come due. Among models that "
             "hold about "
-            f"{share:.0%} of the test values, the narrowest interval is the most useful."
+            f"{share:.0%} of the test values, the narrowest interval is the most useful. {_POOLED}"
         ),
         data=data if len(panel.recipe.targets) > 1 else data.drop(columns="Target"),
     )
@@ -173,30 +189,35 @@ def _calibration(levels: Sequence[float], results: Results[Forecaster]) -> Lines
     )
 
 
-def _target_table(panel: Panel, results: Results[Forecaster]) -> Table:
+def _target_table(panel: Panel, main: Main, results: Results[Forecaster]) -> Table:
     means = {name: np.mean(_stored(results, name, "by_target"), axis=0) for name in results.names}
     rows = [
         (target, name, *means[name][k]) for k, target in enumerate(panel.recipe.targets) for name in means
     ]
+    data = pd.DataFrame(rows, columns=["Target", "Model", *(metric.heading for metric in METRICS.values())])
     return Table(
         name="scores-by-target",
         title="Scores by target",
-        note="In each target's own units. MASE is the one score that can be pooled over them.",
-        data=pd.DataFrame(rows, columns=["Target", "Model", *(metric.label for metric in METRICS.values())]),
+        note="Scores are means over fits, in each target's own units. MASE alone can be pooled over targets.",
+        data=data[list(dict.fromkeys(["Target", "Model", METRICS[main].heading, *data.columns]))],
     )
 
 
 def _series_table(panel: Panel, results: Results[Forecaster]) -> Table:
     columns = {}
     for name in results.names:
-        sums = np.sum(_stored(results, name, "by_series"), axis=0)
+        sums = _pooled(results, name, "by_series")
         columns[name] = sums[1] / np.where(sums[0] > 0, sums[0], np.nan)
     data = pd.DataFrame(columns, index=pd.Index(panel.ids, name="Series")).dropna(how="all")
     wins = data.idxmin(axis=1).value_counts()
+    lowest = ", ".join(f"{name} on {count:,}" for name, count in wins.items())
+    counts = pd.Series(
+        _pooled(results, results.best, "by_series")[0].round().astype(int), pd.Index(panel.ids)
+    )
     return Table(
         name="scores-by-series",
         title="Test MASE by series",
-        note=f"The lowest error was that of {', '.join(f'{name} on {count:,}' for name, count in wins.items())}.",
-        data=data.reset_index(),
+        note=f"The lowest error was that of {lowest}. {_POOLED}",
+        data=data.assign(**{"Test values": counts}).reset_index(),
         folded=len(data) > 12,
     )

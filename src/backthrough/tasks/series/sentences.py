@@ -6,7 +6,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from backthrough.settings.series import SeriesSettings
+from backthrough.stats.wording import listed as joined
 from backthrough.tasks import Outcome, Results
+from backthrough.tasks.series.calendar import usable_periods
 from backthrough.tasks.series.layout import Layout
 from backthrough.tasks.series.model import Forecaster
 from backthrough.tasks.series.oddities import ODD
@@ -25,6 +27,7 @@ BASELINES = {
     "boosted": "gradient-boosted trees on lags and the head's inputs, with their number chosen on validation data",
 }
 FEW_FOR_A_CELL = 300  # With fewer training windows than this, a cell seldom learns what a baseline cannot.
+MOST_NAMED = 40  # The methods name this many columns.
 NOTABLE_BIAS = 10  # In per cent.
 
 
@@ -66,10 +69,44 @@ class Job:
             )
         return notes
 
-    def methods(self) -> str:
+    def pooling(self) -> str:
+        recipe, windows = self.panel.recipe, self._test_windows()
+        parts = {"leads": self.layout.leads, "targets": recipe.targets, "series": self.panel.ids}
+        several = [name for name, each in parts.items() if len(each) > 1]
+        where = f"its fold's share of the {windows}" if self.splits[1:] else f"the {windows}"
+        sentence = f"A fit's scores pool {where}{f', over all {joined(several)}' if several else ''}."
+        if groups := [name for name in several if name != "leads"]:
+            sentence += f" NSE and KGE are instead medians over {joined(groups)}."
+        if len(recipe.targets) > 1:
+            sentence += " MAE and RMSE mix the targets' units here, so read them by target."
+        return sentence
+
+    def _test_windows(self) -> str:
+        outputs = len(self.layout.leads) * len(self.panel.recipe.targets)
+        return counted(sum(len(scored(split.parts.test, outputs)) for split in self.splits), "test window")
+
+    def _calendar(self) -> str:
+        """Name the calendar inputs. A later fold trains on more, and so may have more of them."""
+        if not self.settings.calendar:
+            return ""
+        first, last = (usable_periods(self.panel, self.splits[at].parts.training) for at in (0, -1))
+        names = [f"the {name}{'' if name in first else ' (in later folds)'}" for name in last]
+        return f" The calendar entered as the sine and cosine of {joined(names)}." if names else ""
+
+    def _blend(self, results: Results[Forecaster]) -> str:
+        if not results.blended:
+            return ""
+        seeds = ", with each cell averaged over its seeds" if self.settings.seeds > 1 else ""
+        return (
+            f"The blend was a weighted mean{seeds}. Its members were picked greedily from all the models on "
+            f"validation data, which gave {joined(results.blended)}. "
+        )
+
+    def methods(self, results: Results[Forecaster]) -> str:
         recipe, layout, settings = self.panel.recipe, self.layout, self.settings
         span = recipe.grid.span
-        known = f", with the future values of {listed(recipe.known)}" if recipe.known else ""
+        many = f" in {len(self.panel.ids):,} series" if len(self.panel.ids) > 1 else ""
+        known = f", with the future values of {listed(recipe.known, MOST_NAMED)}" if recipe.known else ""
         if recipe.history:
             scaled = "of its own series"
             head = (
@@ -84,19 +121,20 @@ class Job:
             f" In training, each window's levels were shifted by normal noise with {settings.jitter:g} times "
             "the deviation of their means over eighths of the training period."
         )
+        baselines = "; ".join(f"{BASELINES[name]} ({name})" for name in self.baselines)
         rows = memory(self.panel, layout)
         following = (
             f", with a width that followed the errors of each series' last {span(rows)}" if rows else ""
         )
         return (
-            f"We {'forecast' if recipe.history else 'simulated'} {listed(recipe.targets)} {self._ahead()} from the "
-            f"last {span(layout.lookback)} of {listed(recipe.read)}{known}. {self._split()} {self._rolling()} No "
+            f"We {'forecast' if recipe.history else 'simulated'} {listed(recipe.targets, MOST_NAMED)}{many} "
+            f"{self._ahead()} from the last {span(layout.lookback)} of {listed(recipe.read, MOST_NAMED)}{known}. "
+            f"{self._split()} {self._rolling()} No "
             "window spanned a gap or was scored in two periods. Each column entered as its level, held within the "
             f"training range, and as its change from step to step, both scaled on the training period {scaled}."
-            f"{jitter if settings.jitter and recipe.history else ''} {head}, and was trained on the "
-            f"{LOSS_NAMES[settings.loss]}. The baselines were {'; '.join(BASELINES[name] for name in self.baselines)}. "
-            "The blend was a weighted mean of the baselines and of each cell's mean over seeds, with weights chosen "
-            f"greedily on validation data. The {settings.interval:.0%} prediction intervals came from quantiles of "
+            f"{self._calendar()}{jitter if settings.jitter and recipe.history else ''} {head}, and was trained on the "
+            f"{LOSS_NAMES[settings.loss]}. The baselines were {baselines}. "
+            f"{self._blend(results)}The {settings.interval:.0%} prediction intervals came from quantiles of "
             f"the validation errors{following}."
         ).replace("  ", " ")
 
@@ -122,7 +160,8 @@ class Job:
                 f"{'more' if bias > 0 else 'less'} than the true values.{remedy}"
             )
         held = (
-            f"The {wanted:.0%} prediction intervals of {results.best} held {coverage:.0%} of the test values."
+            f"The {wanted:.0%} prediction intervals of {results.best} held {coverage:.0%} of the test values, "
+            f"in {self._test_windows()}."
         )
         if not (few := too_few_errors(outcomes[-1].fitted, self.settings)) and 1 - coverage > 1.5 * (
             1 - wanted

@@ -77,8 +77,11 @@ class SeriesTask(Task[SeriesSettings, Forecaster, Rows]):
     def title(self) -> str:
         return self.job.title()
 
-    def methods(self) -> str:
-        return self.job.methods()
+    def methods(self, results: Results[Forecaster]) -> str:
+        return self.job.methods(results)
+
+    def pooling(self) -> str:
+        return self.job.pooling()
 
     def sections(self, results: Results[Forecaster]) -> list[Section]:
         levels, share = quantiles.levels_of(self.settings), self.settings.interval

@@ -15,6 +15,7 @@ from backthrough.tasks.shared.thresholds import Rule
 from backthrough.tasks.text.coded import Coded, array
 from backthrough.tasks.text.scales import Scale
 
+GIVEN, CASES = "Given", "Cases"  # These columns hold the counts behind the rates.
 Keys = Mapping[str, Any]
 View = Callable[[Codes], Codes]
 """From the codes of all test texts to the cases and columns that are scored."""
@@ -92,5 +93,6 @@ def _scores(coded: Coded, view: View, keys: Keys) -> pd.DataFrame:
         counts = np.mean(
             [outcomes(truth, view(decisions & coded.known), known).sum(0) for decisions in seeds], axis=0
         )
-        frames.append(pd.DataFrame({"model": name, **keys, **rates(counts)}))
+        behind = {GIVEN: (truth & known).sum(0), CASES: known.sum(0)}
+        frames.append(pd.DataFrame({"model": name, **keys, **rates(counts), **behind}))
     return pd.concat(frames, ignore_index=True)

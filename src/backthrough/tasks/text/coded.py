@@ -21,7 +21,8 @@ class Coded:
     results: Results[Network]
     rule: Rule
     rows: Indices  # These are all the test texts, fold after fold.
-    seeds: dict[str, list[list[Fit]]]  # A model has a fit of each fold for each seed that never diverged.
+    seeds: dict[str, list[list[Fit]]]
+    """A model has a fit of each fold for each seed that never diverged. The seed that is handed over is first."""
 
     @classmethod
     def gather(cls, corpus: Corpus, tests: Sequence[Indices], results: Results[Network], rule: Rule) -> Self:
@@ -31,7 +32,7 @@ class Coded:
             for fit in results.of(name):
                 by_seed.setdefault(fit.seed, []).append(fit)
             if whole := [folds for folds in by_seed.values() if len(folds) == len(tests)]:
-                seeds[name] = whole
+                seeds[name] = sorted(whole, key=lambda folds: folds[0].seed != results.seed)
         return cls(corpus, tests, results, rule, np.concatenate(tests), seeds)
 
     @cached_property
@@ -69,6 +70,13 @@ def first_seed(coded: Coded) -> str:
     """Say which seed of the chosen model a table shows, if it has several."""
     seeds = coded.seeds[coded.results.best]
     return f", with seed {seeds[0][0].seed}" if len(seeds) > 1 else ""
+
+
+def pooled(coded: Coded) -> str:
+    """Say how a table's rates were taken over folds and seeds."""
+    folds = "pool the test texts of all folds" if len(coded.tests) > 1 else "are of the test texts"
+    several = any(len(seeds) > 1 for seeds in coded.seeds.values())
+    return f"Rates {folds}{', with counts averaged over seeds' if several else ''}."
 
 
 def array(fit: Fit, name: str) -> np.ndarray:

@@ -36,7 +36,7 @@ _QUALITIES = {
     SENSITIVE: "sensitive",
     STILL_SENSITIVE: "sensitive",
 }
-_PAIRS = (("gru", "gru-cho"), ("lstm", "peephole"))
+PAIRS = (("gru", "gru-cho"), ("lstm", "peephole"))
 
 
 @dataclass(frozen=True)
@@ -71,7 +71,7 @@ class Duel:
     def of(cls, coded: Coded) -> Self | None:
         """None unless the run has both kinds of cell, on the same folds."""
         results, corpus = coded.results, coded.corpus
-        gru, lstm = (next((name for name in kind if name in results.names), "") for kind in _PAIRS)
+        gru, lstm = (next((name for name in kind if name in results.names), "") for kind in PAIRS)
         folds = {fit.fold for fit in results.of(gru)} & {fit.fold for fit in results.of(lstm)}
         if not folds:
             return None

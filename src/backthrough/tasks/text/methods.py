@@ -1,17 +1,33 @@
 """This module words the text task's part of the methods paragraph."""
 
+from collections.abc import Sequence
+
 from backthrough.settings.text import TextSettings
 from backthrough.stats.wording import listed
 from backthrough.tasks.shared.thresholds import Rule
 from backthrough.tasks.text.corpus import Corpus
 from backthrough.tasks.text.encoder import Encoder
+from backthrough.tasks.text.hypotheses import UNTESTED, Duel
 from backthrough.tasks.text.raters import describe_truth
 from backthrough.wording import counted
 
 
 def describe_methods(
-    corpus: Corpus, division: str, settings: TextSettings, rule: Rule, encoder: Encoder | None
+    corpus: Corpus,
+    division: str,
+    settings: TextSettings,
+    rule: Rule,
+    encoder: Encoder | None,
+    blended: Sequence[str],
 ) -> str:
+    blend = (
+        (
+            f" The blend was a logistic regression for each category on the logits of {listed(blended)}, fitted on "
+            "validation data."
+        )
+        if blended
+        else ""
+    )
     direction = "both directions" if settings.bidirectional else "one direction"
     embedding = ", logistic regression on the encoder's mean last state (embedding)" if encoder else ""
     return (
@@ -19,9 +35,18 @@ def describe_methods(
         f"{settings.max_tokens:,} tokens in {direction}, followed by {settings.pooling} pooling and a logistic output "
         f"for each category. {_decisions(rule)} The baselines were logistic regression on the TF-IDF of words, word "
         f"pairs and character 3- to 5-grams (tfidf){embedding}, a guess from the base rates under the same decision "
-        "rule (chance), and each category's commoner answer (majority). The blend was a logistic regression for each "
-        f"category on the logits of the cells{', tfidf and embedding' if encoder else ' and tfidf'}, fitted on "
-        f"validation data. Scores are means over categories, with {'groups' if settings.group else 'texts'} as blocks."
+        "rule (chance), and each category's commoner answer (majority)."
+        f"{blend} Scores are means over categories, with {'groups' if settings.group else 'texts'} as blocks."
+    )
+
+
+def describe_duel(duel: Duel | None) -> str:
+    """Tell of the tests between the GRU and the LSTM, if any could be made."""
+    if duel is None or not (count := int((duel.hypotheses()["result"] != UNTESTED).sum())):
+        return ""
+    return (
+        f" Gruber and Jockisch's (2020) hypotheses on {' and '.join(duel.names)} were tested at a threshold of 0.5, "
+        f"as a separate family of {counted(count, 'test')}."
     )
 
 

@@ -21,11 +21,12 @@ from backthrough.tasks.text.division import LEAK, TextDivision
 from backthrough.tasks.text.encoder import Encoder, States
 from backthrough.tasks.text.fold import TextFold
 from backthrough.tasks.text.hypotheses import Duel, conclusions
-from backthrough.tasks.text.methods import describe_methods
+from backthrough.tasks.text.methods import describe_duel, describe_methods
 from backthrough.tasks.text.network import Inputs, Network
 from backthrough.tasks.text.preparation import TextPreparation, cut_notes, length_notes
 from backthrough.tasks.text.scales import derived_columns, read_scales
 from backthrough.tasks.text.sections import report_sections
+from backthrough.tasks.text.sections.errors_by_category import worst_categories
 from backthrough.tasks.text.tokens import Tokens, split
 from backthrough.tasks.text.usability import Usability
 from backthrough.tasks.text.vocabulary import LEARNED_WIDTH, PRETRAINED_WIDTH, Pretrained, Vocabulary
@@ -130,12 +131,20 @@ class TextTask(Task[TextSettings, Network, Indices]):
         categories = counted(len(self.corpus.categories), "category", "categories")
         return f"{counted(len(self.corpus.texts), 'text')} in {categories}"
 
-    def methods(self) -> str:
+    def pooling(self) -> str:
+        texts = counted(sum(map(len, self.tests)), "test text")
+        where = f"its fold's share of the {texts}" if self.folds > 1 else f"the {texts}"
+        return f"A fit is scored in each category on {where}, and the categories are averaged."
+
+    def methods(self, results: Results[Network]) -> str:
         settings, encoder = (
             replace(self.settings, max_tokens=self.limit),
             self.states.encoder if self.states else None,
         )
-        return describe_methods(self.corpus, str(self.division), settings, self.rule, encoder)
+        described = describe_methods(
+            self.corpus, str(self.division), settings, self.rule, encoder, results.blended
+        )
+        return described + describe_duel(Duel.of(self._coded(results)))
 
     def conclusions(self, results: Results[Network]) -> list[str]:
         usability = Usability.of(self._coded(results))
@@ -145,8 +154,9 @@ class TextTask(Task[TextSettings, Network, Indices]):
         return sentences if self.states else [*sentences, _TRY_AN_ENCODER]
 
     def findings(self, results: Results[Network]) -> list[str]:
-        duel = Duel.of(self._coded(results))
-        return conclusions(duel.hypotheses(), duel.names) if duel else []
+        coded = self._coded(results)
+        duel, worst = Duel.of(coded), [] if results.learned is False else worst_categories(coded)
+        return worst + (conclusions(duel.hypotheses(), duel.names) if duel else [])
 
     def sections(self, results: Results[Network]) -> list[Section]:
         @torch.no_grad()

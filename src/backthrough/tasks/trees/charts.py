@@ -21,7 +21,11 @@ _SAMPLED_BATCHES = 50
 
 def sections(results: Results[Network], split: TreesFold) -> list[Section]:
     figures = [_accuracy(results, split.test), *_gradients(results, split.validation)]
-    return [Section(title="By depth", figures=figures), Section(title="Sharing", figures=[_sharing(split)])]
+    absent = ["lraam has no gradient by distance, as its training passes none down a structure."]
+    return [
+        Section(title="By depth", paragraphs=absent if "lraam" in results.cells else [], figures=figures),
+        Section(title="Sharing", figures=[_sharing(split)]),
+    ]
 
 
 def _sharing(split: TreesFold) -> Table:
@@ -37,7 +41,7 @@ def _sharing(split: TreesFold) -> Table:
         if forests:
             as_trees = np.mean([float(forest.sizes.sum()) for forest in forests])
             distinct = np.mean([forest.nodes for forest in forests])
-            rows.append((scope, as_trees, distinct, as_trees / distinct))
+            rows.append((scope, round(as_trees), round(distinct), as_trees / distinct))
     return Table(
         name="sharing",
         title="What merging identical subtrees saves",
@@ -71,7 +75,8 @@ def _accuracy(results: Results[Network], test: Forest) -> Lines:
         name="accuracy-by-depth",
         title="Accuracy by the depth of the subtree",
         note="A leaf has depth 0. A cell that stays above the bag of symbols as subtrees deepen is using "
-        "their structure. A depth with few test targets is pooled with the next.",
+        "their structure. A depth with few test targets is pooled with the next, so that a point has "
+        f"{targets.min():,} or more. Lines are means over seeds.",
         data=pd.concat(lines),
         x="depth",
         y="accuracy",
@@ -85,8 +90,7 @@ def _gradients(results: Results[Network], validation: Forest) -> list[Figure]:
     sizes = validation.sizes.numpy()
     small = np.random.default_rng(0).permutation(np.flatnonzero(sizes <= _GRADIENT_NODES))
     trees = validation[small[np.cumsum(sizes[small]) <= _GRADIENT_NODES]].expanded()
-    cells = dict.fromkeys(fit.name for fit in results.fits if fit.kind == "cell")
-    networks = {name: results.load(name).network for name in cells}
+    networks = {name: results.load(name).network for name in results.cells}
     curves = [
         gradient_by_depth(network, trees).assign(model=name)
         for name, network in networks.items()

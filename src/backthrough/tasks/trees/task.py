@@ -120,15 +120,20 @@ class TreesTask(Task[TreesSettings, Network, Indices]):
         what, classes = "structure" if self.roots_only else "node", len(self.split.preparation.classes)
         return f"Each {what}'s {self.settings.label or 'target'}, out of {classes} classes"
 
-    def methods(self) -> str:
+    def pooling(self) -> str:
+        return f"A fit's accuracy pools the {counted(len(self.split.test.targets), 'test target')}."
+
+    def methods(self, results: Results[Network]) -> str:
         settings, lraam = self.settings, _LRAAM if "lraam" in self.settings.cells else ""
+        preparation = self.split.preparation
         return (
-            f"{self._sizes()}. Each symbol had an embedding of {settings.embedding} numbers. A cell made "
-            "each node's state from its symbol and its children's states, a softmax classified that state, "
+            f"{self._sizes()}. There were {len(preparation.classes)} classes. Each of the "
+            f"{counted(len(preparation.vocabulary), 'symbol')} had an embedding of {settings.embedding} numbers. "
+            "A cell made each node's state from its symbol and its children's states, a softmax classified that state, "
             "and the gradient came from backpropagation through structure (Goller and Küchler 1996). "
             f"{lraam}{_MODES[settings.mode]} The "
             "score is the accuracy over all test targets, with structures as blocks. The baselines were "
-            "the commonest class, and a logistic regression on the counts of the symbols under a node "
+            "the commonest class (majority), and a logistic regression on the counts of the symbols under a node "
             "(bag), with its penalty chosen on validation data."
         )
 

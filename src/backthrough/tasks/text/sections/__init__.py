@@ -7,7 +7,7 @@ from backthrough.tasks.shared.arrays import Floats
 from backthrough.tasks.text.coded import Coded
 from backthrough.tasks.text.hypotheses import Duel
 from backthrough.tasks.text.scales import Scale
-from backthrough.tasks.text.sections.claims import claims_section
+from backthrough.tasks.text.sections.claims import absent_claims, claims_section
 from backthrough.tasks.text.sections.errors import errors_section
 from backthrough.tasks.text.sections.more_codes import more_codes_section
 from backthrough.tasks.text.sections.out_of_fold import out_of_fold_section
@@ -29,7 +29,7 @@ def report_sections(
         category_section(coded, coded.rule),
         stratum_section(coded),
         dichotomised_section(coded, scales),
-        claims_section(duel, grouped=coded.corpus.grouped) if duel else None,
+        claims_section(duel, grouped=coded.corpus.grouped) if duel else absent_claims(coded.results.cells),
         errors_section(coded, coded.rule),
         out_of_fold_section(coded),
     ]

@@ -1,11 +1,12 @@
 """The paper's hypotheses."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 import pandas as pd
 
 from backthrough.figures import Figure, Intervals, Points, Section, Table
-from backthrough.tasks.text.hypotheses import CONTRADICTED, SUPPORTED, Duel
+from backthrough.tasks.text.hypotheses import CONTRADICTED, PAIRS, SUPPORTED, Duel
 
 _SCORES = [
     "accuracy",
@@ -14,6 +15,7 @@ _SCORES = [
     "sensitivity at equal specificity",
     "accuracy where common",
 ]
+_TITLE = "Is the GRU more specific, and the LSTM more sensitive?"
 _OPENING = (
     "Gruber and Jockisch (2020) found so in motive coding. They tuned no threshold, so in this section both "
     "cells decide at a probability of 0.5. A cell that only says yes more readily is more sensitive and less "
@@ -84,8 +86,16 @@ def claims_section(duel: Duel, *, grouped: bool) -> Section:
                 folded=True,
             ),
         ]
-    title = "Is the GRU more specific, and the LSTM more sensitive?"
-    return Section(title=title, paragraphs=[_OPENING], figures=figures)
+    return Section(title=_TITLE, paragraphs=[_OPENING], figures=figures)
+
+
+def absent_claims(cells: Sequence[str]) -> Section:
+    """Say why a run with these scored `cells` cannot answer the question."""
+    lacking = " or ".join(kind[0] for kind in PAIRS if not set(kind) & set(cells))
+    reason = f"it has no score for {lacking}" if lacking else "the two have scores on no common fold"
+    return Section(
+        title=_TITLE, paragraphs=[f"This run cannot tell, as {reason}. `--cells gru,lstm` compares the two."]
+    )
 
 
 def _shown(table: pd.DataFrame, duel: Duel) -> pd.DataFrame:

@@ -16,7 +16,8 @@ from backthrough.tasks.text.mistakes import shown_words, surest
 def errors_section(coded: Coded, rule: Rule) -> Section | None:
     corpus, cell = coded.corpus, coded.results.best_cell
     fits = coded.results.of(cell) if cell else []
-    errors = [error for fit in fits if fit.seed == fits[0].seed for error in _errors(coded, rule, fit)]
+    seed = coded.seeds[cell][0][0].seed if cell in coded.seeds else next((fit.seed for fit in fits), None)
+    errors = [error for fit in fits if fit.seed == seed for error in _errors(coded, rule, fit)]
     if not errors:
         return None
     words = []
@@ -35,7 +36,9 @@ def errors_section(coded: Coded, rule: Rule) -> Section | None:
         "Check the given codes too: the error may be theirs.",
         data=pd.DataFrame(words, columns=["passage", "heading", "word", "weight"]),
     )
-    return Section(title="Errors", figures=[figure])
+    best = coded.results.best
+    whose = f"Words are weighed only for a cell. The errors of {best}, the model handed over, are under By category."
+    return Section(title="Which words misled", paragraphs=[] if cell == best else [whose], figures=[figure])
 
 
 def _errors(coded: Coded, rule: Rule, fit: Fit) -> Iterator[dict[str, Any]]:

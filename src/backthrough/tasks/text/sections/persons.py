@@ -79,6 +79,7 @@ def _models(coded: Coded, scales: Sequence[Scale]) -> list[Figure]:
     every = Heatmap(
         name="icc",
         title="ICC of totals from codes",
+        note=f"Each is over {len(set(coded.groups)):,} totals, from any folds together, and is a mean over seeds.",
         data=codes[_COLUMNS],
         x="model",
         y="scale",
