@@ -3,6 +3,7 @@ import os
 import shutil
 import signal
 import socket
+from pathlib import Path
 
 import pytest
 from samples import compare_sample
@@ -14,8 +15,8 @@ from backthrough.compare.progress import Progress
 
 @pytest.fixture(scope="module")
 def options(small, own_cells):
-    """Dropout draws random numbers, and the user's cell must travel to workers that cannot import it."""
-    return small | {"cells": f"gru,{own_cells}:Leaky", "seeds": 3, "dropout": 0.1}
+    """Dropout draws random numbers, a search comes first, and the user's cell must travel to the workers."""
+    return small | {"cells": f"gru,{own_cells}:Leaky", "seeds": 3, "dropout": 0.1, "tune": 2}
 
 
 @pytest.fixture(scope="module")
@@ -44,7 +45,7 @@ def test_a_cluster_agrees_with_no_shared_disk_though_a_worker_is_killed(
 ):
     dask, distributed = pytest.importorskip("dask"), pytest.importorskip("distributed")
     killed, data, pack = [], shutil.copy(wave, tmp_path), dispatch._pack
-    monkeypatch.setattr(dispatch, "_pack", lambda fitter: os.unlink(data) or pack(fitter))
+    monkeypatch.setattr(dispatch, "_pack", lambda fitter: Path(data).unlink(missing_ok=True) or pack(fitter))
 
     def kill_a_busy_worker(progress, fit):
         busy = [name for name, tasks in client.processing().items() if tasks]

@@ -14,6 +14,7 @@ from backthrough.compare.dispatch import check_cluster, run_fits, threads_for_a_
 from backthrough.compare.fitter import BLEND, Fitter
 from backthrough.compare.progress import Progress, announce_refit, follow, introduce, waiting
 from backthrough.compare.request import Request, read_request
+from backthrough.compare.search import Space, run_search
 from backthrough.compare.sizes import SMALLER, check_memory, check_own_cells, hidden_sizes
 from backthrough.compare.summary import chosen_models, summarise
 from backthrough.console import plain_console, say
@@ -40,16 +41,16 @@ def compare(task: str, data: Any, options: Mapping[str, Any], *, stderr: bool = 
     manifest = None
     absent = isinstance(data, str | os.PathLike) and not Path(data).expanduser().is_file()
     if folder.holds_a_run() and not execution.overwrite and not absent:
-        manifest = Manifest.describe(task, data, request.settings, request.cells)
+        manifest = Manifest.describe(task, data, request.settings, request.cells, request.searched)
         with folder.writing():
             folder.check_same(manifest)
             if _is_finished(folder):
                 return _reprint(request, console)
 
     with waiting(console, "Reading the data and compiling the cells"):
-        fitter = _prepare(task, data, request)
+        fitter, space = _prepare(task, data, request)
     introduce(console, fitter.task.title(), fitter.task.notes)
-    manifest = manifest or Manifest.describe(task, data, request.settings, request.cells)
+    manifest = manifest or Manifest.describe(task, data, request.settings, request.cells, request.searched)
     manifest = replace(manifest, settings=fitter.fold(fitter.last_fold).settings)
     with folder.writing():
         resumed = folder.holds_a_run() and not execution.overwrite
@@ -60,24 +61,32 @@ def compare(task: str, data: Any, options: Mapping[str, Any], *, stderr: bool = 
         with isolated(threads_for_a_fit(execution) * execution.jobs):
             follow(console, fitter.task.groundwork(execution.device if execution.cluster is None else "cpu"))
         using_fits = partial(distrusting, folder.path) if resumed else nullcontext
+        search = None
+        if space is not None:
+            search = run_search(fitter, space, folder, execution, console)
+            fitter.tuned = search.winners()
         _fit_missing(fitter, request, console, using_fits)
         with using_fits():
             folder.write_preparation(fitter.fold(fitter.last_fold).preparation)
             refits = _refit_chosen(fitter, request, console)
         with waiting(console, "Writing the report"), using_fits():
-            folder.write_results(summarise(fitter, folder, manifest.data, *refits))
+            folder.write_results(summarise(fitter, folder, manifest.data, *refits, search=search))
     return Run(folder, request.cells)
 
 
-def _prepare(task: str, data: Any, request: Request) -> Fitter:
+def _prepare(task: str, data: Any, request: Request) -> tuple[Fitter, Space | None]:
     fitter = Fitter(task_class(task)(data, request.settings), request.cells, request.execution.device)
     for name in request.cells:
         if name.casefold() in (*fitter.task.baselines, BLEND):
             raise InputError(f"The name {name} belongs to another model of the run. Rename your cell.")
     fitter.hidden = hidden_sizes(fitter.fold(0).preparation, request.cells, request.settings)
+    space = (
+        Space.of(request.searched, fitter.fold(0).preparation, request.cells) if request.searched else None
+    )
     execution = request.execution
     if execution.device == "cpu" and execution.cluster is None:
-        check_memory(fitter.fold(0).preparation, request.cells, fitter.hidden)
+        largest = space.largest(fitter.hidden) if space else fitter.hidden
+        check_memory(fitter.fold(0).preparation, request.cells, largest)
     check_own_cells(fitter.fold(0).preparation, request.cells, fitter.hidden, request.settings)
     # The cluster's device need not exist here.
     local = fitter if execution.cluster is None else replace(fitter, device="cpu")
@@ -86,7 +95,7 @@ def _prepare(task: str, data: Any, request: Request) -> Fitter:
         local.rehearse(local.trial(FitKey(name, 0, None), threads), threads)
     if execution.cluster is not None:
         check_cluster(execution.cluster)
-    return fitter
+    return fitter, space
 
 
 def _refit_chosen(fitter: Fitter, request: Request, console: Console) -> tuple[list[FitKey], str]:
@@ -141,6 +150,17 @@ def _check_intact(folder: RunFolder, keys: Sequence[FitKey]) -> None:
         folder.read_fit(key)
 
 
+def _check_tuned(fitter: Fitter, folder: RunFolder, keys: Sequence[FitKey]) -> None:
+    """Refuse fits of other settings than the winner's, as a search that is made again may choose otherwise."""
+    for key in keys:
+        chosen = fitter.tuned.get((key.name, key.fold))
+        if chosen and not chosen.items() <= folder.read_fit(key)[0].settings.items():
+            raise InputError(
+                f"The fits of {key.name} in {folder.path} were made with other settings than its search now "
+                "chooses. Give --overwrite to make the run again."
+            )
+
+
 def _check_resumable(folder: RunFolder, manifest: Manifest) -> None:
     folder.check_same(manifest)
     if (version := folder.read_manifest().versions.get("backthrough")) != __version__:
@@ -163,6 +183,7 @@ def _fit_missing(
     folder, plan = request.folder, fitter.plan()
     done = [key for key in plan if folder.has_fit(key)]
     _check_intact(folder, done)
+    _check_tuned(fitter, folder, done)
     if done:
         say(console, f"Resuming {folder.path}: {len(done)} of {len(plan)} fits are finished.")
     missing = [key for key in plan if key not in done]

@@ -11,11 +11,11 @@ import threading
 import time
 import uuid
 import warnings
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
 from importlib import metadata
-from typing import Any
+from typing import Any, TypeVar
 
 import cloudpickle
 import joblib
@@ -24,14 +24,19 @@ import torch
 
 from backthrough.compare.fitter import Fitter
 from backthrough.compare.progress import Progress
+from backthrough.compare.trial import Attempt
 from backthrough.errors import InputError
 from backthrough.extras import how_to_install
 from backthrough.runs import FitKey
+from backthrough.runs.search import TrialRecord
 from backthrough.settings import Execution
 from backthrough.tasks import Arrays, Fit
 from backthrough.version import __version__
 
-Finished = Generator[tuple[Fit, Arrays], None, None]
+Job = FitKey | Attempt
+J = TypeVar("J", FitKey, Attempt)
+R = TypeVar("R")
+Finished = Generator[R, None, None]
 
 CONNECT_SECONDS = 10
 
@@ -44,27 +49,50 @@ def threads_for_a_fit(execution: Execution) -> int:
     return max(1, int(joblib.cpu_count(only_physical_cores=True)) // execution.jobs)
 
 
-def run_fits(fitter: Fitter, keys: Sequence[FitKey], execution: Execution, progress: Progress) -> Finished:
+def run_fits(
+    fitter: Fitter, keys: Sequence[FitKey], execution: Execution, progress: Progress
+) -> Finished[tuple[Fit, Arrays]]:
     """Make the fits, and yield each as it is finished."""
+
+    def here(key: FitKey, threads: int) -> tuple[Fit, Arrays]:
+        return fitter.fit(key, threads, partial(progress.batch, key), partial(progress.epoch, key))
+
+    return _run(fitter, keys, execution, here, progress.say)
+
+
+def run_attempts(
+    fitter: Fitter, attempts: Sequence[Attempt], execution: Execution, say: Callable[[str], None]
+) -> Finished[TrialRecord]:
+    """Make trials of a search, and yield each as it is finished."""
+    return _run(fitter, attempts, execution, fitter.attempt, say)
+
+
+def _run(
+    fitter: Fitter,
+    work: Sequence[J],
+    execution: Execution,
+    here: Callable[[J, int], R],
+    say: Callable[[str], None],
+) -> Finished[R]:
     threads = threads_for_a_fit(execution)
-    if not keys:
+    if not work:
         return
     if execution.cluster is not None:
-        yield from _on_cluster(fitter, keys, execution.cluster, execution.threads, progress)
+        yield from _on_cluster(fitter, work, execution.cluster, execution.threads, say)
     elif execution.jobs > 1:
-        yield from _in_processes(fitter, keys, min(execution.jobs, len(keys)), threads)
+        yield from _in_processes(fitter, work, min(execution.jobs, len(work)), threads)
     else:
-        for key in keys:
-            yield fitter.fit(key, threads, partial(progress.batch, key), partial(progress.epoch, key))
+        for job in work:
+            yield here(job, threads)
 
 
-def _in_processes(fitter: Fitter, keys: Sequence[FitKey], jobs: int, threads: int) -> Finished:
+def _in_processes(fitter: Fitter, work: Sequence[Job], jobs: int, threads: int) -> Finished[Any]:
     parcel = _pack(fitter)
     watch = {"initializer": _die_with, "initargs": (os.getpid(),)}
     with joblib.parallel_config("loky", inner_max_num_threads=threads, **watch):
         parallel = joblib.Parallel(jobs, return_as="generator_unordered", batch_size=1, pre_dispatch="n_jobs")
     try:
-        yield from parallel(joblib.delayed(_fit)(parcel, key, threads) for key in keys)
+        yield from parallel(joblib.delayed(_fit)(parcel, job, threads) for job in work)
     except joblib.externals.loky.BrokenProcessPool as error:
         raise InputError(
             "A worker process was killed, perhaps for want of memory. Finished fits are kept: "
@@ -112,22 +140,22 @@ def _connect(address: str) -> Iterator[Any]:
 
 
 def _on_cluster(
-    fitter: Fitter, keys: Sequence[FitKey], address: str, threads: int | None, progress: Progress
-) -> Finished:
+    fitter: Fitter, work: Sequence[Job], address: str, threads: int | None, say: Callable[[str], None]
+) -> Finished[Any]:
     with _connect(address) as client:
         from distributed import KilledWorker, as_completed
         from distributed.client import FutureCancelledError
 
         if not client.nthreads():
-            progress.say("The cluster has no workers yet. Waiting for one.")
+            say("The cluster has no workers yet. Waiting for one.")
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Sending large graph")
             # As a task, and not scattered, the scheduler can hand it out again when its holder dies.
             parcel = client.submit(_hold, _pack(fitter), pure=False)
         finishing = as_completed(  # type: ignore[no-untyped-call]
             [
-                client.submit(_fit_on_cluster, parcel, key, threads, pure=False, priority=-order)
-                for order, key in enumerate(keys)
+                client.submit(_fit_on_cluster, parcel, job, threads, pure=False, priority=-order)
+                for order, job in enumerate(work)
             ],
             loop=client.loop,
         )
@@ -165,16 +193,17 @@ def _hold(parcel: tuple[str, bytes]) -> tuple[str, bytes]:
     return parcel
 
 
-def _fit(parcel: tuple[str, bytes], key: FitKey, threads: int) -> tuple[Fit, Arrays]:
+def _fit(parcel: tuple[str, bytes], job: Job, threads: int) -> object:
     name, content = parcel
     with _one_fit:
         if name not in _unpacked:
             _unpacked.clear()
             _unpacked[name] = pickle.loads(content)
-        return _unpacked[name].fit(key, threads)
+        fitter = _unpacked[name]
+        return fitter.attempt(job, threads) if isinstance(job, Attempt) else fitter.fit(job, threads)
 
 
-def _fit_on_cluster(parcel: tuple[str, bytes], key: FitKey, threads: int | None) -> tuple[Fit, Arrays]:
+def _fit_on_cluster(parcel: tuple[str, bytes], job: Job, threads: int | None) -> object:
     from distributed import get_worker
 
-    return _fit(parcel, key, threads or get_worker().state.nthreads)
+    return _fit(parcel, job, threads or get_worker().state.nthreads)

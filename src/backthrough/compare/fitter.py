@@ -12,10 +12,11 @@ import torch
 from torch import nn
 
 from backthrough.compare.sizes import SMALLER, blamed_on
-from backthrough.compare.trial import Trial
+from backthrough.compare.trial import Attempt, Trial
 from backthrough.flow import FlowWatch
 from backthrough.memory import refusing_exhaustion
 from backthrough.runs import FitKey
+from backthrough.runs.search import TrialRecord, Values
 from backthrough.tasks import AnyFold, AnyTask, Arrays, Fit, Outcome
 from backthrough.training.history import Epoch
 from backthrough.training.loop import train
@@ -32,6 +33,8 @@ class Fitter:
     cells: dict[str, Any]
     device: str
     hidden: dict[str, int] = field(default_factory=dict)
+    tuned: dict[tuple[str, int], Values] = field(default_factory=dict)
+    """A search chose these settings, by cell and fold."""
     _latest: tuple[int, AnyFold] | None = None
     _rehearsed: set[tuple[str, int | None]] = field(default_factory=set)
 
@@ -89,9 +92,29 @@ class Fitter:
         return Fit(**key._asdict(), kind="baseline", outcome=outcome, seconds=seconds), {}
 
     def trial(self, key: FitKey, threads: int) -> Trial:
-        """Give a cell its fold's settings and its own size."""
+        """Give a cell its fold's settings and its own size, and then whatever a search chose for it."""
+        own: dict[str, Any] = {"hidden": self.hidden[key.name], **self.tuned.get((key.name, key.fold), {})}
         with self._repeatable(key, threads) as fold:
-            return Trial(key, replace(fold.settings, hidden=self.hidden[key.name], weights=None))
+            return Trial(key, replace(fold.settings, weights=None, **own))
+
+    def attempt(self, attempt: Attempt, threads: int) -> TrialRecord:
+        """Train and validate one setting of a search."""
+        trial = replace(self.trial(attempt.key, threads).candidate(**attempt.values), share=attempt.share)
+        fit, _ = self.run(trial, threads)
+        epochs = fit.history.epochs
+        score = fit.outcome.validation[self.task.metrics[0].key] if fit.outcome else math.nan
+        sound = math.isfinite(score)
+        return TrialRecord(
+            cell=fit.name,
+            fold=fit.fold,
+            round=attempt.round,
+            number=attempt.number,
+            values=attempt.values,
+            score=float(score) if sound else None,
+            loss=min(epoch.validation_loss for epoch in epochs) if sound else None,
+            updates=epochs[-1].updates if epochs else 0,
+            seconds=fit.seconds,
+        )
 
     def run(
         self,
@@ -157,7 +180,7 @@ class Fitter:
             on_epoch(epoch)
 
         rng = np.random.default_rng(entropy(key.seed, key.fold))
-        history = train(fold, model, rng, on_batch=on_batch, on_epoch=after_epoch)
+        history = train(fold, model, rng, share=trial.share, on_batch=on_batch, on_epoch=after_epoch)
         outcome = None
         if not history.diverged:
             with torch.no_grad():

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from backthrough.cells import CELLS
+from backthrough.compare.search.space import searched_settings
 from backthrough.errors import InputError
 from backthrough.runs import RunFolder
 from backthrough.settings import Execution, Settings, cell_name, settings_class
@@ -25,6 +26,8 @@ class Request:
     cells: dict[str, Any]
     """What the task builds each cell from, by the cell's name."""
     folder: RunFolder
+    searched: tuple[str, ...]
+    """`--tune` varies these settings."""
 
 
 def read_request(task: str, data: Any, options: Mapping[str, Any]) -> Request:
@@ -47,7 +50,10 @@ def read_request(task: str, data: Any, options: Mapping[str, Any]) -> Request:
     settings = settings_class(task).from_dict(options)
     load_cell = task_class(task).preparation_class.load_cell
     cells = {cell_name(spec): load_cell(classes.get(spec, spec)) for spec in settings.cells}
-    return Request(settings, execution, cells, RunFolder(execution.out or _default_folder(task, data)))
+    searched = searched_settings(settings, [name for name, value in options.items() if value is not None])
+    return Request(
+        settings, execution, cells, RunFolder(execution.out or _default_folder(task, data)), searched
+    )
 
 
 def _read_config(path: Path) -> dict[str, Any]:

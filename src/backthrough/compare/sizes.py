@@ -19,8 +19,10 @@ SMALLER = "Try a smaller --batch-size or model, or fewer --jobs."
 BYTES_A_WEIGHT = 20  # It has a value, a gradient, Adam's two moments and the best epoch's copy.
 
 
-def hidden_sizes(preparation: AnyPreparation, cells: Mapping[str, Any], settings: Settings) -> dict[str, int]:
-    """Each cell's number of units: `--hidden`, or else what comes nearest to the common weight count."""
+def hidden_sizes(
+    preparation: AnyPreparation, cells: Mapping[str, Any], settings: Settings, scale: float = 1
+) -> dict[str, int]:
+    """Give each cell `--hidden` units, or else those nearest to `scale` times the common weight count."""
     gru: Any = preparation.load_cell("gru")
 
     @cache
@@ -33,7 +35,7 @@ def hidden_sizes(preparation: AnyPreparation, cells: Mapping[str, Any], settings
         if settings.hidden is not None:
             count(cell, settings.hidden)  # a cell that cannot be built fails now, before any training
             return settings.hidden
-        wanted = settings.weights or count(gru, settings.gru_units)
+        wanted = round(scale * (settings.weights or count(gru, settings.gru_units)))
         units = nearest(lambda hidden: count(cell, hidden), wanted)
         if units is None:
             raise InputError(f"{name} has under {wanted:,} weights at {MOST_UNITS:,} units. Give --hidden.")

@@ -15,6 +15,7 @@ from backthrough import flow
 from backthrough.compare.advice import advise, convergence
 from backthrough.compare.fitter import Fitter
 from backthrough.compare.methods import refit_methods, software, testing_methods, training_methods
+from backthrough.compare.search import Search, search_section
 from backthrough.errors import InputError
 from backthrough.figures import Section
 from backthrough.report import write_report
@@ -47,6 +48,7 @@ def _judge(fitter: Fitter, folder: RunFolder) -> _Judged:
     by_name = {name: [fit for fit in fits if fit.name == name] for name in names}
     models = {name: _describe(group) for name, group in by_name.items()}
     contenders = [_contender(name, by_name[name], models[name], metric) for name in names]
+    contenders = [replace(each, searched=(each.name, 0) in fitter.tuned) for each in contenders]
     verdict = judge([replace(each, trivial=each.name in fitter.task.trivial) for each in contenders], metric)
     for name in verdict.scores:
         models[name]["interval"] = verdict.interval(name)
@@ -55,7 +57,13 @@ def _judge(fitter: Fitter, folder: RunFolder) -> _Judged:
 
 
 def summarise(
-    fitter: Fitter, folder: RunFolder, data_name: str, refits: Sequence[FitKey] = (), handover: str = ""
+    fitter: Fitter,
+    folder: RunFolder,
+    data_name: str,
+    refits: Sequence[FitKey] = (),
+    handover: str = "",
+    *,
+    search: Search | None = None,
 ) -> dict[str, Any]:
     """Write the report, and return the content of `results.json`. `handover` tells of the `refits`."""
     task, plan, manifest = fitter.task, fitter.plan(), folder.read_manifest()
@@ -72,10 +80,11 @@ def summarise(
     )
     verdict = replace(verdict, sentences=[*verdict.sentences, *task.conclusions(results)])
     records = {fit.name: fit.flow for fit in fits if fit.flow}
-    findings = [*task.findings(results), *filter(None, [handover])]
+    findings = [*task.findings(results), *(search.findings() if search else ()), *filter(None, [handover])]
     advice = advise(task, fits, models, verdict, best_cell)
     methods = [
         task.methods(results),
+        search.methods() if search else "",
         training_methods(task, fits),
         testing_methods(task, fits, verdict),
         refit_methods(task, refits),
@@ -96,6 +105,7 @@ def summarise(
         advice=advice,
         sections=[
             *task.sections(results),
+            *([search_section(search)] if search else []),
             *([flow.section(records)] if records else []),
             Section(title="How the data was read", items=task.notes),
         ],
@@ -118,6 +128,7 @@ def summarise(
         "fits": plan,
         "refits": refits,
         "handover": handover,
+        "search": search and search.to_dict(),
     }
 
 

@@ -36,14 +36,24 @@ class Manifest:
     own_cells: dict[str, str]
     """A checksum of the code of each cell that the user wrote."""
     versions: dict[str, str]
+    searched: tuple[str, ...] = ()
+    """`--tune` varied these settings. A default that was typed stayed fixed, which `given` cannot show."""
 
     @classmethod
-    def describe(cls, task: str, data: Any, settings: Settings, cells: Mapping[str, Any]) -> Self:
+    def describe(
+        cls,
+        task: str,
+        data: Any,
+        settings: Settings,
+        cells: Mapping[str, Any],
+        searched: tuple[str, ...] = (),
+    ) -> Self:
         files = {name: getattr(settings, name) for name in sorted(settings.files)}
         return cls(
             task=task,
             given=settings,
             settings=settings,
+            searched=searched,
             data=Path(data).name if isinstance(data, str | os.PathLike) else type(data).__name__,
             checksums={k: data_checksum(v) for k, v in {"data": data, **files}.items() if v is not None},
             own_cells={name: code_checksum(cells[name]) for name in settings.own_cells},
@@ -68,7 +78,15 @@ class Manifest:
         given, settings = map(settings_class(values["task"]).from_dict, stored)
         names = "checksums", "own_cells", "versions"
         texts = {name: msgspec.convert(values[name], dict[str, str]) for name in names}
-        return cls(task=values["task"], given=given, settings=settings, data=str(values["data"]), **texts)
+        searched = msgspec.convert(values.get("searched", ()), tuple[str, ...])
+        return cls(
+            task=values["task"],
+            given=given,
+            settings=settings,
+            data=str(values["data"]),
+            searched=searched,
+            **texts,
+        )
 
     def changes(self, new: "Manifest") -> list[str]:
         """How `new` differs, in words. Files count by content, so they may move."""
@@ -82,6 +100,9 @@ class Manifest:
             for name in before
             if before[name] != after[name]
         ]
+        if not found and self.searched != new.searched:
+            old, now = (", ".join(map(flag, each.searched)) for each in (self, new))
+            found.append(f"--tune varied {old}, and would now vary {now}")
         for name in sorted({*self.checksums, *new.checksums}):
             what = "the data" if name == "data" else flag(name)
             old, now = self.checksums.get(name, ""), new.checksums.get(name, "")

@@ -8,6 +8,7 @@ from backthrough.settings.options import Options, column, declarations, flag, op
 from backthrough.settings.reading import ReadOptions
 
 MOST_UNITS = 4096
+MOST_SEEDS = 1000
 
 
 def cell_name(spec: str) -> str:
@@ -28,8 +29,14 @@ class Settings(ReadOptions):
         placeholder="NAME",
         commas=True,
     )
-    seeds: int = option(3, "Fits of each cell on each split.", at_least=1, at_most=1000)
+    seeds: int = option(3, "Fits of each cell on each split.", at_least=1, at_most=MOST_SEEDS)
     seed: int = option(0, "The first seed.", at_least=0, at_most=2**32 - 1)
+    tune: int | None = option(
+        None,
+        "Try this many settings for each cell, and compare the winners. An option that you give stays fixed.",
+        at_least=2,
+        at_most=500,
+    )
     epochs: int = option(10, "The most passes over the training data.", at_least=1)
     patience: int = option(5, "Stop after this many epochs without a better validation score.", at_least=1)
     hidden: int | None = option(

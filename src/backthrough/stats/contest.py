@@ -34,6 +34,7 @@ class Contender:
     weights: int = 0
     epochs: float = 0  # trained, on average
     diverged: int = 0  # fits
+    searched: bool = False  # A search chose its settings, and another search might have chosen others.
     trivial: bool = False  # Such a baseline learns nothing from the inputs.
     seeded: bool = (
         True  # A blend of all the seeds has none of its own, and is judged as the one model that it is.

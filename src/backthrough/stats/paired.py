@@ -11,6 +11,9 @@ from scipy import special
 from backthrough.stats.scores import Floats, Score
 
 ALPHA = 0.05
+# A search picks its winner by the scores of single fits, most of them short, so another search would pick another.
+# This many seeds' variances stand for that luck. It was set by simulation, in which 1 let 7.2% of claims be false.
+SEARCH_NOISE = 1.5
 
 _Component = tuple[float, int]  # a variance and its degrees of freedom
 
@@ -43,11 +46,12 @@ def mean_score(scores: Sequence[Score]) -> Estimate:
     return _combine(values, noise, between_folds=_lacks_seeds(folds))
 
 
-def difference(first: Sequence[Score], second: Sequence[Score]) -> Estimate:
+def difference(first: Sequence[Score], second: Sequence[Score], *, searched: bool = False) -> Estimate:
     """`first` less `second`, paired on blocks, over the folds that both have.
 
     Seeds are not paired: one seed draws unrelated weights for two cells. With one fit on one split
     the error covers the test cases alone, which is right for a baseline and too small for a cell.
+    If both were `searched`, it also covers the luck of their searches, which all of a fold's seeds share.
     """
     ours, theirs = _by_fold(first), _by_fold(second)
     shared = sorted(ours.keys() & theirs.keys())
@@ -57,7 +61,8 @@ def difference(first: Sequence[Score], second: Sequence[Score]) -> Estimate:
     pairs = list(zip(left, right, strict=True))
     values = np.array([_value(a) - _value(b) for a, b in pairs])
     noise = [_block_variance(_without(a) - _without(b)) for a, b in pairs]
-    noise += _seed_variances(left) + _seed_variances(right)
+    shared_luck = SEARCH_NOISE if searched else 0.0
+    noise += _seed_variances(left, shared_luck) + _seed_variances(right, shared_luck)
     return _combine(values, noise, between_folds=_lacks_seeds(left) and _lacks_seeds(right))
 
 
@@ -110,13 +115,13 @@ def _block_variance(without: Floats) -> _Component:
     return float((len(defined) - 1) * defined.var()), len(defined) - 1
 
 
-def _seed_variances(folds: Sequence[Sequence[Score]]) -> list[_Component]:
+def _seed_variances(folds: Sequence[Sequence[Score]], shared_luck: float = 0.0) -> list[_Component]:
     """The variance of each fold's mean over seeds, pooled so that a lone seed has one too."""
     freedom = sum(len(seeds) - 1 for seeds in folds)
     if not freedom:
         return []
     squares = sum((score.value - _value(seeds)) ** 2 for seeds in folds for score in seeds)
-    return [(squares / freedom * sum(1 / len(seeds) for seeds in folds), freedom)]
+    return [(squares / freedom * sum(1 / len(seeds) + shared_luck for seeds in folds), freedom)]
 
 
 def _combine(values: Floats, noise: list[_Component], *, between_folds: bool) -> Estimate:

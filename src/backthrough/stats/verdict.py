@@ -92,7 +92,7 @@ def _test(pairs: Sequence[tuple[Contender, Contender]], metric: Metric) -> list[
 
 
 def _difference(first: Contender, second: Contender) -> Estimate:
-    estimate = difference(first.scores, second.scores)
+    estimate = difference(first.scores, second.scores, searched=first.searched and second.searched)
     if second.trained and not (first.repeated and second.repeated):
         return Estimate(estimate.value, math.nan, math.nan)  # the seeds' noise is unknown
     return estimate

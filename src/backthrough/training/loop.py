@@ -26,29 +26,34 @@ def train(
     model: N,
     rng: np.random.Generator,
     *,
+    share: float = 1.0,
     on_batch: Callable[[float], None] = lambda progress: None,
     on_epoch: Callable[[Epoch], None] = lambda epoch: None,
 ) -> History:
     """Train `model`, and leave it in evaluation mode with the weights of its best epoch.
 
     Divergence is recorded in the history, not raised. Time spent in `on_epoch` is not counted.
+    A `share` under 1 runs through the whole schedule in that share of the updates, with fewer and shorter epochs.
     """
     settings = problem.settings
     descent = _Descent(model, problem.optimizers(model), settings.clip)
     untrained = _validate(problem, model)
+    passes = round(share * settings.epochs, 9)
+    planned = math.ceil(passes)
     epochs: list[Epoch] = []
     best: Epoch | None = None
     best_weights: dict[str, Tensor] = {}
     updates, seconds = 0, 0.0
 
-    for number in range(1, settings.epochs + 1):
+    for number in range(1, planned + 1):
         started = time.perf_counter()
         model.train()
         batches = problem.batches(rng)
+        batches = batches[: max(round(len(batches) * passes / planned), 1)]
         losses, norms = [], []
         try:
             for index, batch in enumerate(batches):
-                progress = (number - 1 + (index + 0.5) / len(batches)) / settings.epochs
+                progress = (number - 1 + (index + 0.5) / len(batches)) / planned
                 descent.scale_rates(problem.schedule(progress))
                 for loss in problem.losses(model, batch):
                     losses.append(_finite(loss.item(), "the training loss"))
