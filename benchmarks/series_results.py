@@ -45,12 +45,14 @@ def main() -> None:
     parser.add_argument("--only", nargs="+", choices=JOBS, default=list(JOBS))
     parser.add_argument("--out", type=Path, default=Path("runs"))
     parser.add_argument("--threads", type=int)
+    parser.add_argument("--seeds", type=int, default=3)
+    parser.add_argument("--cells", default="rnn,lstm,gru")
     options = parser.parse_args()
     for name in options.only:
         job, started = JOBS[name], time.process_time()
         shown, hidden = job.read(options.data)
         how = {"out": options.out / name, "threads": options.threads, "refit": hidden is not None}
-        run = bt.compare_series(shown, **job.options, **how)
+        run = bt.compare_series(shown, **job.options, **how, seeds=options.seeds, cells=options.cells)
         print(f"\n{name}: {run.results['title']}; {time.process_time() - started:.0f} CPU seconds")
         print(f"Handed over: {run.best}. Best cell: {run.results['best_cell']}.")
         print(run.scores.round(4).to_string(), run.verdict, *run.results["findings"], sep="\n")

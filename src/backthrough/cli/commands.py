@@ -28,7 +28,7 @@ OwnCells = Annotated[
     ),
 ]
 
-DEMO = {"target": "ac_power", "lookback": "72h", "lead": "1h"}
+DEMO = {"target": "ac_power", "lookback": "72h", "lead": "1h", "epochs": 5}
 DEMO_FLAGS = {"lookback", "lead", *declarations(StreamSettings)} - {*declarations(ReadOptions)}
 DEMO_CREDIT = "Data: NREL, PVDAQ system 50 and NSRDB, by way of pvanalytics."
 
