@@ -4,7 +4,7 @@ BIN := .venv/bin
 export OMP_WAIT_POLICY ?= passive
 PYTEST := -m pytest --numprocesses 2 --dist loadscope
 
-.PHONY: demo test lint test-lowest test-arm
+.PHONY: demo test lint test-lowest test-arm test-gpu
 
 demo: .venv/installed
 	$(BIN)/backthrough demo
@@ -27,6 +27,10 @@ ARM_TESTS ?= @tests/arm.txt
 test-arm: .venv-arm/installed
 	PYTHONPATH=src .venv-arm/bin/python $(PYTEST) $(ARM_TESTS)
 
+# Without a GPU these run in Triton's interpreter. `-rP` prints the table of registers and spills.
+test-gpu: .venv-triton/installed
+	BACKTHROUGH_TEST_GPU=1 PYTHONPATH=$(CURDIR)/.venv-triton $(BIN)/python $(PYTEST) -rP tests/gpu
+
 # TORCH_INDEX names another package index for PyTorch alone, such as the one of its CPU builds.
 define environment
 	$(PYTHON) -m venv $(@D)
@@ -42,6 +46,13 @@ endef
 	$(environment)
 	$(PYTHON) scripts/lowest_versions.py torch > $(@D)/lowest.txt
 	$(@D)/bin/python -m pip install --constraint constraints.txt --constraint $(@D)/lowest.txt --editable ".[test]"
+	touch $@
+
+# Triton takes a gigabyte, so it lies apart from the other tests. On a GPU, PyTorch's own Triton is used.
+.venv-triton/installed: .venv/installed
+	rm -rf $(@D) && mkdir $(@D)
+	$(BIN)/python -c "import torch, triton; assert torch.cuda.is_available()" 2>/dev/null \
+		|| $(BIN)/python -m pip install --no-deps --no-compile --target $(@D) "triton==3.9.*"
 	touch $@
 
 .venv-arm/installed: pyproject.toml scripts/lowest_versions.py scripts/emulate_arm.sh

@@ -9,12 +9,14 @@ import tomllib
 from pathlib import Path
 
 FOR_DEVELOPERS = ("test", "dev", "studies")
+PINNED_BY_PYTORCH = ("gpu",)
 
 
 def lowest_versions() -> dict[str, str]:
     """Map each library that a user may install to its lower bound. One without a bound is an error."""
     project = tomllib.loads((Path(__file__).parents[1] / "pyproject.toml").read_text("utf-8"))["project"]
-    extras = [group for name, group in project["optional-dependencies"].items() if name not in FOR_DEVELOPERS]
+    left_out = FOR_DEVELOPERS + PINNED_BY_PYTORCH
+    extras = [group for name, group in project["optional-dependencies"].items() if name not in left_out]
     versions = {}
     for requirement in sum(extras, project["dependencies"]):
         if not (bound := re.match(r"([\w.-]+)(?:\[.*\])?>=([\w.]+)", requirement)):

@@ -6,7 +6,8 @@ import torch
 from layer_checks import assert_close
 
 import backthrough as bt
-from backthrough.engine.cpu import backend, disk_cache, jit
+from backthrough.engine import disk_cache
+from backthrough.engine.cpu import backend, jit
 
 
 @pytest.fixture

@@ -2,7 +2,7 @@
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import rms_norm, silu
+from torch.nn.functional import silu
 
 from backthrough.cells.heads import HeadedCell, outer, read
 
@@ -33,7 +33,9 @@ class DeltaNet(HeadedCell):
         beta = self.gate("beta", torch.sigmoid(self.to_beta(x)))
         s = self.as_matrices(s)
         s = s + outer(beta[:, :, None] * (v - read(s, k)), k)
-        return self.by_unit(rms_norm(read(s, q), [self.head_size], self.gain, eps=1e-5)), s.flatten(1)
+        y = read(s, q)
+        # This is `rms_norm`, which on CUDA is one operator that the compiler does not know.
+        return self.by_unit(y * torch.rsqrt(y.pow(2).mean(-1, keepdim=True) + 1e-5) * self.gain), s.flatten(1)
 
 
 def _unit(vectors: Tensor) -> Tensor:

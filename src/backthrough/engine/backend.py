@@ -4,6 +4,7 @@ import warnings
 from collections.abc import Sequence
 from functools import cache
 from importlib import import_module
+from importlib.util import find_spec
 from typing import NamedTuple, Protocol, TypeVar
 
 import torch
@@ -14,9 +15,11 @@ from backthrough.engine import torch_private
 from backthrough.engine.ir.graph import Program
 from backthrough.engine.layout import Layout, Levels
 from backthrough.engine.reference import reference_requested
+from backthrough.extras import how_to_install
 
 # Each of these modules has a `load()` that returns its backend, or raises if that cannot work here.
-_MODULES = {"cpu": "backthrough.engine.cpu.backend"}
+_MODULES = {"cpu": "backthrough.engine.cpu.backend", "cuda": "backthrough.engine.gpu.backend"}
+FAILED_TRIAL = "has GPU kernels that failed their trial"
 PLAIN_TENSORS = (Tensor, torch.nn.Parameter)
 
 L = TypeVar("L", Layout, Levels, contravariant=True)
@@ -66,6 +69,8 @@ class Backend(Protocol):
 @cache
 def backend_for(device_type: str) -> Backend | str:
     """Load the backend of a device that has one. If it cannot work here, warn once and return the reason."""
+    if device_type != "cpu" and not find_spec("triton"):  # It is optional, so its absence is no fault.
+        return f"GPU kernels need Triton, which comes with: {how_to_install('gpu')}"
     try:
         found: Backend | str = torch_private.MISSING or import_module(_MODULES[device_type]).load()
     except (ImportError, OSError, AttributeError, RuntimeError) as error:
@@ -88,8 +93,16 @@ def are_plain(tensors: Sequence[object]) -> bool:
     return True
 
 
-def why_not_fused(tensors: Sequence[Tensor]) -> str | None:
-    """Say why no kernel can serve a call on these tensors just now, or return None if one can."""
+def kernels_along_time(device: torch.device, backend: Backend, program: Program) -> Kernels[Layout]:
+    with torch.cuda.device(device if device.type == "cuda" else -1):
+        return backend.along_time(program)
+
+
+def why_not_fused(tensors: Sequence[Tensor], *, gpu: bool = False) -> str | None:
+    """Say why no kernel can serve a call on these tensors just now, or return None if one can.
+
+    `gpu` says that the caller could use a GPU's kernels too.
+    """
     if reference_requested():
         return "backthrough.reference() is active"
     if is_observed():
@@ -107,9 +120,13 @@ def why_not_fused(tensors: Sequence[Tensor]) -> str | None:
         return torch_private.MISSING
     compiling, device = torch.compiler.is_compiling(), tensors[0].device
     kind = "cpu" if tensors[0].is_cpu else device.type  # Asking for the type takes a microsecond.
+    on_gpu = gpu and kind != "cpu" and kind in _MODULES
+    if on_gpu and torch.is_autocast_enabled("cuda"):
+        return "autocast is on"
     for tensor in tensors:
-        if tensor.dtype is not torch.float32 or kind not in _MODULES or tensor.device != device:
-            return f"the kernels take float32 on the CPU, not {tensor.dtype} on {tensor.device}"
+        if tensor.dtype is not torch.float32 or not (kind == "cpu" or on_gpu) or tensor.device != device:
+            place = device if on_gpu else "the CPU"
+            return f"the kernels take float32 on {place}, not {tensor.dtype} on {tensor.device}"
         if not compiling and type(tensor) not in PLAIN_TENSORS:
             return f"the kernels take plain tensors, not {type(tensor).__name__}"
     backend = None if compiling else backend_for(kind)

@@ -112,8 +112,12 @@ class Recurrent(nn.Module):
             return "PyTorch's own recurrent operator, on cuDNN."
         for cell in self.cells:
             found = survey(cell)
-            cause = why_not_fused(floating_point(found.tensors))
-            plan = cause or find_plan(cell, found, self._drops, batch=0, warn=False)
+            weights = floating_point(found.tensors)
+            cause, device = (
+                why_not_fused(weights, gpu=True),
+                weights[0].device if weights else torch.device("cpu"),
+            )
+            plan = cause or find_plan(cell, found, self._drops, device=device, batch=0, warn=False)
             if isinstance(plan, str):
                 return f"Reference loop: {plan}."
             description = plan.kernels.describe()

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from backthrough.engine.autograd import outside_dynamo, run_fused
-from backthrough.engine.backend import backend_for, floating_point, why_not_fused
+from backthrough.engine.backend import backend_for, floating_point, kernels_along_time, why_not_fused
 from backthrough.engine.ir.graph import Unsupported
 from backthrough.engine.layout import Layout
 from backthrough.engine.plans import history_of
@@ -105,6 +105,8 @@ class _Loop:
             return None
         _check_served([*floating_point(xs), *floating_point(states)] or states)
         device, tensors = states[0].device, list[Tensor]()
+        if any(tensor.device != device for tensor in (*xs, *states)):
+            raise Unsupported("has inputs and states on two devices")
         rows = [StandIn(x.shape[1:], x.dtype, Varies.WITH_TIME) for x in xs]
         rows += [StandIn(state.shape, state.dtype, Varies.WITH_STATE) for state in states]
 
@@ -122,7 +124,7 @@ class _Loop:
         else:
             lower = partial(lower_batch, recording, (count, 0, len(states)), len(self.lengths))
         kernels, prologue = history_of(owner).plan(
-            (recording.key, self.lengths is None), lower, backend.along_time
+            (recording.key, self.lengths is None), lower, partial(kernels_along_time, device, backend)
         )
 
         if self.lengths is not None and prologue.works_on_inputs:
@@ -186,7 +188,7 @@ class _Loop:
 
 
 def _check_served(tensors: Sequence[Tensor]) -> None:
-    if cause := why_not_fused(tensors):
+    if cause := why_not_fused(tensors, gpu=True):
         raise Unsupported(f"cannot be compiled: {cause}")
 
 

@@ -9,10 +9,16 @@ from torch import Tensor
 
 from backthrough.cells import CANDIDATE, Cell, observe
 from backthrough.engine.autograd import outside_dynamo, run_fused
-from backthrough.engine.backend import Backend, Kernels, floating_point, why_not_fused
-from backthrough.engine.ir.graph import Program, Signature
+from backthrough.engine.backend import (
+    FAILED_TRIAL,
+    Kernels,
+    floating_point,
+    kernels_along_time,
+    why_not_fused,
+)
+from backthrough.engine.ir.graph import Signature
 from backthrough.engine.layout import Layout
-from backthrough.engine.plans import Plan, Survey, plan_for, survey
+from backthrough.engine.plans import Plan, Survey, history_of, plan_for, survey
 from backthrough.engine.reference import unroll, without_padding
 from backthrough.engine.tracing.trace import Step
 from backthrough.errors import InputError
@@ -20,6 +26,7 @@ from backthrough.nn import brief
 from backthrough.nn.native import on_cudnn, run_native
 
 Results = tuple[Sequence[Tensor], Sequence[Tensor]]  # the outputs at every step, and the last states
+_CPU = torch.device("cpu")
 
 
 def advance(cell: Cell, x: Tensor, states: Sequence[Tensor]) -> list[Tensor]:
@@ -97,11 +104,8 @@ def describe_step(cell: Cell, use: Use) -> Step:
 def find_plan(cell: Cell, found: Survey, *flags: bool, **call: Any) -> Plan | str:
     """Return the cell's plan, or why it has none. The flags make a `Use`, and keywords go to `plan_for`."""
     use = Use(*flags)
-    return plan_for(cell, found, use, partial(describe_step, cell, use), _along_time, **call)
-
-
-def _along_time(backend: Backend, program: Program) -> Kernels[Layout]:
-    return backend.along_time(program)
+    make = partial(kernels_along_time, call.get("device", _CPU))
+    return plan_for(cell, found, use, partial(describe_step, cell, use), make, **call)
 
 
 def run_kernels(
@@ -161,16 +165,14 @@ def _run_eagerly(
     if not isinstance(layout, Layout):
         layout = Layout.padded(x.shape[0], x.shape[1], layout)
     found = None if brief.is_single_step(layout) else survey(cell)
-    if (
-        found
-        and why_not_fused(
-            [x, *(state for state in states if state is not None), *floating_point(found.tensors)]
-        )
-        is None
-    ):
-        plan = find_plan(
-            cell, found, mask is not None, traced, len(inputs) > 1, device=x.device, batch=layout.batch
-        )
+    flags, on_cpu = (mask is not None, traced, len(inputs) > 1), x.is_cpu
+    gpu = not on_cpu and (any(flags) or not on_cudnn(cell))
+    rows = [x, *(state for state in states if state is not None)]
+    if found and why_not_fused([*rows, *floating_point(found.tensors)], gpu=gpu) is None:
+        # Many steps are outside the scope of a GPU's kernels, so only a failed trial is worth a warning there.
+        plan = find_plan(cell, found, *flags, device=x.device, batch=layout.batch, warn=on_cpu)
+        if isinstance(plan, str) and FAILED_TRIAL in plan:
+            history_of(cell).refusal(plan)
         if isinstance(plan, Plan) and (x.numel() or plan.prologue.makes_only_weights):
             kernels, prologue = plan
             if prologue.makes_only_weights:
@@ -182,7 +184,7 @@ def _run_eagerly(
                 arguments = [*map(layout.unpad, made), *masks, *constants, *states, *weights]
             return run_kernels(kernels, layout, reverse, arguments)
     rest = filled_states(cell, x, states, layout.batch), layout.lengths_in_order(), reverse
-    if on_cudnn(cell) and x.numel() and mask is None and not traced and len(inputs) == 1:
+    if on_cudnn(cell) and x.numel() and not any(flags):
         outputs, last = run_native(cell, layout.pad(x), *rest)
     else:
         outputs, last = unroll(partial(take_step, cell, mask, traced), list(map(layout.pad, inputs)), *rest)

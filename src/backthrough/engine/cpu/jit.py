@@ -11,7 +11,7 @@ from typing import Any
 import llvmlite.binding as llvm
 import torch
 
-from backthrough.engine.cpu import disk_cache
+from backthrough.engine import disk_cache
 from backthrough.engine.cpu.codegen.builder import Module
 from backthrough.engine.cpu.codegen.target import Target
 from backthrough.engine.cpu.codegen.threads import ENTRY

@@ -1,4 +1,4 @@
-"""This cache keeps compiled kernels on disk. Whatever goes wrong here costs a recompile and nothing else."""
+"""This cache keeps CPU kernels, and the outcomes of GPU kernels' trials. A fault here only costs that work again."""
 
 import hashlib
 import os
@@ -11,7 +11,7 @@ import llvmlite
 from platformdirs import user_cache_path
 
 _SEAL_BYTES = 32
-_ENGINE = Path(__file__).parents[1]
+_ENGINE = Path(__file__).parent
 
 
 def folder() -> Path:

@@ -1,0 +1,1 @@
+"""Triton kernels for CUDA, generated from the same graph and derivative as the CPU's."""
