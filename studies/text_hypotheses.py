@@ -1,9 +1,10 @@
 """Is the GRU more specific and the LSTM more sensitive, as Gruber and Jockisch (2020) found?
 
-    python studies/text_hypotheses.py FOLDER
+    python studies/text_hypotheses.py data/text/values_2000.csv.gz
 
-FOLDER holds goemotions.csv.gz (Demszky et al. 2020) and values.csv.gz (Touché23-ValueEval). Each is coded by the
-default model, and by one like the paper's: one direction, the last state, no dropout.
+Arguments from Touché23-ValueEval are coded through an encoder, and by a model like the paper's: 64 fixed pretrained
+numbers a token, one direction, the last state, plain Adam without dropout, and batches of whole groups. As in the
+paper, each group's sums are then dichotomised, which makes some categories common.
 """
 
 from pathlib import Path
@@ -13,54 +14,59 @@ from plotting import OTHERS, panels, study_parser
 
 import backthrough as bt
 
-SETS = {
-    "goemotions": {"text": "text", "split_column": "split"},
-    "values": {
-        "text": "Premise",
-        "group": "Conclusion",
-        "stratum": "Stance",
+MINILM = "sentence-transformers/all-MiniLM-L6-v2"
+COLUMNS = {"text": "Premise", "group": "Conclusion"}
+MODELS = {
+    "encoder": {"encoder": MINILM},
+    "like the paper's": {
         "cells": "gru,lstm",
-        "seeds": 1,
+        "vectors": MINILM,
+        "freeze_vectors": True,
+        "embedding": 64,
+        "bidirectional": False,
+        "pooling": "last",
+        "batches": "group",
+        "dropout": 0,
+        "weight_decay": 0,
+        "clip": 0,
+        "epochs": 10,
     },
 }
-MODELS = {
-    "default": {},
-    "paper": {"cells": "gru,lstm", "bidirectional": False, "pooling": "last", "dropout": 0},
-}
-LABELS = {"default": "default model", "paper": "like the paper's"}
-SCORES = ["accuracy,\nprevalence < 0.5", "specificity", "sensitivity", "sensitivity at\nequal specificity"]
+TABLES = {"hypotheses": "By text", "hypotheses-dichotomised": "By group, dichotomised"}
+SCORES = [
+    "accuracy,\nprevalence < 0.5",
+    "specificity",
+    "sensitivity",
+    "sensitivity at\nequal specificity",
+    "accuracy,\nprevalence > 0.5",
+]
 
 
 def main() -> None:
     parser = study_parser(__doc__, "text-hypotheses.png")
-    parser.add_argument("folder", type=Path)
+    parser.add_argument("data", type=Path)
+    parser.add_argument("--folds", type=int, default=3)
     parser.add_argument("--out", type=Path, default=Path("runs/text_hypotheses"))
     arguments = parser.parse_args()
+    common = {**COLUMNS, "folds": arguments.folds, "quiet": True}
 
-    with panels(arguments.figure, len(SETS), 2.6, sharey=True) as axes:
-        for axis, (name, columns) in zip(axes, SETS.items(), strict=True):
-            for place, (model, options) in enumerate(MODELS.items()):
-                data, out = arguments.folder / f"{name}.csv.gz", arguments.out / f"{name}-{model}"
-                run = bt.compare_text(data, **columns | options, out=out, quiet=True)
-                table = pd.read_csv(run.path / "figures/hypotheses.csv").rename(columns=str.lower)
-                print(f"\n{name}, {LABELS[model]}: {run.verdict}", *run.results["findings"], sep="\n")
-                print(run.scores.round(3).to_string(), table.round(4).to_string(), sep="\n", flush=True)
+    with panels(arguments.figure, len(TABLES), 3.0, sharey=True) as axes:
+        for place, (label, options) in enumerate(MODELS.items()):
+            run = bt.compare_text(arguments.data, **common, **options, out=arguments.out / label.split()[0])
+            print(f"\n{label}", run.scores.round(3).to_string(), sep="\n")
+            for axis, (name, title) in zip(axes, TABLES.items(), strict=True):
+                table = pd.read_csv(run.path / f"figures/{name}.csv").rename(columns=str.lower)
+                print(title, table.round(4).to_string(), sep="\n", flush=True)
                 margins = table["difference"] - table["low"], table["high"] - table["difference"]
                 rows = table.index + 0.3 * (place - 0.5)
                 axis.errorbar(
-                    table["difference"],
-                    rows,
-                    xerr=margins,
-                    fmt="o",
-                    ms=4,
-                    color=OTHERS[place],
-                    label=LABELS[model],
+                    table["difference"], rows, xerr=margins, fmt="o", ms=4, color=OTHERS[place], label=label
                 )
-            axis.axvline(0, color="black", linewidth=0.6)
-            axis.set(title=name, xlabel="GRU less LSTM, at a threshold of 0.5")
+                axis.axvline(0, color="black", linewidth=0.6)
+                axis.set(title=title, xlabel="GRU less LSTM, at a threshold of 0.5")
         axes[0].set_yticks(range(len(SCORES)), SCORES)
         axes[0].invert_yaxis()
-        axes[0].legend(loc="upper right")
+        axes[0].legend(loc="lower right")
 
 
 if __name__ == "__main__":
