@@ -8,7 +8,7 @@ import sys
 import tomllib
 from pathlib import Path
 
-FOR_DEVELOPERS = ("test", "dev", "studies")
+FOR_DEVELOPERS = ("test", "dev", "studies", "benchmarks")
 PINNED_BY_PYTORCH = ("gpu",)
 
 
