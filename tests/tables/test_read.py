@@ -284,8 +284,8 @@ def test_other_columns_settle_an_ambiguous_point(saved):
 
 def test_the_recorded_choices_settle_a_file_that_is_too_short_to_show_them(saved):
     chosen = load_table(saved(EUROPEAN.encode("cp1252")), ReadOptions(missing=("M",))).choices
-    assert chosen == ReadOptions(missing=("M",), encoding="CP1252", decimal=",")
-    short = saved("a\tb\nx\t987\ny\t1,234\n")
+    assert chosen == ReadOptions(missing=("M",), encoding="CP1252", decimal=",", delimiter=";")
+    short = saved("a;b\nx;987\ny;1,234\n")
     with pytest.raises(bt.InputError, match="--decimal"):
         load_table(short)
     assert load_table(short, chosen).frame["b"].tolist() == [987, 1.234]

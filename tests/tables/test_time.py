@@ -5,9 +5,8 @@ import pandas as pd
 import pytest
 
 from backthrough import InputError
-from backthrough.tables import Grid, SeriesOptions, load_table, prepare_series
+from backthrough.tables import Grid, SeriesOptions, prepare_series
 from backthrough.tables.times.durations import HOUR, MINUTE
-from backthrough.tables.times.reading import TimeReading, read_timeline
 
 HOURS = pd.date_range("2024-03-12 20:00", periods=60, freq="h", unit="us")
 Y = np.arange(60) ** 1.5
@@ -89,16 +88,6 @@ def test_day_and_month_that_are_truly_ambiguous_need_the_flag():
 def test_even_spacing_settles_day_and_month(form, step):
     times = pd.date_range("2019-02-01", periods=60, freq=step, unit="us")
     assert series_of({"date": written(form, times)}).times.equals(times)
-
-
-def test_a_reading_that_fails_its_checks_gives_way_to_the_next_and_leaves_no_note():
-    table = load_table(pd.DataFrame({"date": written("%m/%d/%Y %H:%M")}))
-    wrong, right = (TimeReading({"date": "date"}, order) for order in ("day-first", "month-first"))
-    keys, before = np.zeros(60, np.int64), list(table.notes)
-    assert read_timeline(table, [wrong, right], keys).at.tolist() == HOURS.asi8.tolist()
-    assert (table.notes, table.choices.dates) == ([*before, "The time is in 'date'."], "month-first")
-    with pytest.raises(InputError, match="no readable time"):
-        read_timeline(table, [wrong], keys)
 
 
 def test_a_file_that_mixes_the_two_orders_is_refused():

@@ -19,6 +19,7 @@ from backthrough.runs.models import ModelStore
 from backthrough.runs.results import FitKey
 from backthrough.settings import PredictOptions, UpdateOptions, flag
 from backthrough.stats import Metric
+from backthrough.tables import ReadOptions, follow_choices
 from backthrough.tasks import SavedModel, task_class
 from backthrough.wording import listed
 
@@ -82,7 +83,7 @@ class Run:
         """Predictions for a file or a DataFrame, in the data's units.
 
         The options are those of `backthrough predict`: `model`, `seed`, `replay`, `refit`,
-        `encoding`, `decimal` and `sheet`, and for texts `text`, `threshold` and `encoder`. The result's
+        the flags for reading, and for texts `text`, `threshold` and `encoder`. The result's
         `attrs["notes"]` say how the data was read, and which model was used.
         """
         chosen = PredictOptions.from_dict(options)
@@ -95,7 +96,9 @@ class Run:
             if getattr(chosen, name) is not None and name not in preparation.predict_options:
                 raise InputError(f"{flag(name)} does not apply to a run of {self._store.manifest.task}.")
         with torch.no_grad(), distrusting(self.path):
-            predictions = preparation.predict(data, model, chosen)
+            # Format 1 read each new file afresh.
+            trained = self._store.manifest.settings if self.results["format"] > 1 else ReadOptions()
+            predictions = follow_choices(chosen, trained, lambda each: preparation.predict(data, model, each))
         which = f"seed {model.seed}" if model.seed is not None else "a baseline"
         if model.members and model.seed is None:
             which = f"of {listed(dict.fromkeys(member.name for member in model.members))}"

@@ -129,7 +129,7 @@ class Execution(Options):
 class PredictOptions(ReadOptions):
     """These options choose the model of a run that predicts, and say how the new file is read."""
 
-    unused = ("missing", "dates")
+    unused = ("missing",)
 
     model: str | None = option(None, "Any model of the run; by default the best.", placeholder="NAME")
     seed: int | None = option(None, "Which of its seeds; by default the best on validation data.")
@@ -153,7 +153,7 @@ class PredictOptions(ReadOptions):
 class UpdateOptions(ReadOptions):
     """These options say where an update goes, and how the newer file is read."""
 
-    unused = ("missing", "dates")
+    unused = ("missing",)
 
     out: str | None = option(None, "The new run folder; by default one beside the run.", placeholder="DIR")
     overwrite: bool = option(False, "Replace the run that the new folder holds.")

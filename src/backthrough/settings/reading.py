@@ -1,9 +1,13 @@
 """These options say how a file is read. Every command and function that reads one inherits them."""
 
+import re
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
+from backthrough.errors import InputError
 from backthrough.settings.options import Options, column, duration, option
+
+_DELIMITER_NAMES = {"tab": "\t", "\\t": "\t", "space": " ", "comma": ",", "semicolon": ";", "none": "\0"}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -12,13 +16,33 @@ class ReadOptions(Options):
 
     missing: tuple[str, ...] = option((), 'Further values that mean "missing", as in --missing=-200.')
     dates: str | None = option(
-        None, "How dates are written, where it is open: day-first, month-first or a format such as %d%m%Y."
+        None,
+        "How dates are written, where it is open: day-first, month-first, year-first, weeks, sunday-weeks "
+        "or a format such as %d%m%Y.",
     )
     encoding: str | None = option(
         None, "The file's text encoding, if it is not UTF-8, UTF-16 or Windows-1252.", placeholder="NAME"
     )
     decimal: Literal[".", ","] | None = option(None, "The decimal mark, where the file leaves it open.")
     sheet: str | None = option(None, "The sheet of a workbook.", placeholder="NAME")
+    header: str | None = option(
+        None, "The line that holds the column names, counted from 1, or none.", placeholder="LINE"
+    )
+    delimiter: str | None = option(
+        None, "What separates the cells: one character, tab, space or none.", placeholder="MARK"
+    )
+
+    @property
+    def separator(self) -> str | None:
+        """Give the character that `delimiter` names. For none it is NUL, which decoded text never holds."""
+        return _DELIMITER_NAMES.get((self.delimiter or "").lower(), self.delimiter)
+
+    def check(self) -> None:
+        super().check()
+        if self.header is not None and not re.fullmatch("none|[1-9][0-9]{0,8}", self.header):
+            raise InputError(f"--header must be a line's number, from 1, or none, not {self.header!r}.")
+        if self.separator is not None and not re.fullmatch(r'[^\w"\\\r\n]', self.separator):
+            raise InputError(f"--delimiter must be one mark, tab, space or none, not {self.delimiter!r}.")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -27,7 +51,12 @@ class SeriesOptions(ReadOptions):
 
     target: tuple[str, ...] = column((), "The column, or columns, to forecast.")
     time: tuple[str, ...] = column((), "The column, or columns, that give the time, if they are not found.")
-    id: str | None = column(None, "The column that tells the series of one file apart.")
+    id: tuple[str, ...] = column((), "The column, or columns, that tell the series of one file apart.")
+    wide: bool = option(False, "The time runs across the columns, and --target gives the values a name.")
+    absent: Literal["missing", "zero", "closed"] | None = option(
+        None,
+        "What a step without a row means. By default it is missing, unless its time of the week never occurs.",
+    )
     inputs: tuple[str, ...] | None = column(
         None, "The columns to use beside the target's own history; by default all that are usable."
     )
@@ -45,3 +74,12 @@ class SeriesOptions(ReadOptions):
     timezone: str | None = option(
         None, "The zone of the file's clock, such as Europe/Berlin.", placeholder="NAME"
     )
+
+    def check(self) -> None:
+        super().check()
+        if self.wide and self.target[1:]:
+            raise InputError("With --wide the table holds one kind of value, so give one --target.")
+
+    def to_dict(self) -> dict[str, Any]:
+        """Programs that were written for one `id` find it as they did: a name, or None."""
+        return super().to_dict() | ({} if self.id[1:] else {"id": next(iter(self.id), None)})

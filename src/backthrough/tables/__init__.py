@@ -6,7 +6,7 @@
 
 from backthrough.settings.reading import ReadOptions, SeriesOptions
 from backthrough.tables.lookup import find_column, find_columns
-from backthrough.tables.read import load_table, read_table, read_text
+from backthrough.tables.read import follow_choices, load_table, read_table, read_text
 from backthrough.tables.series.new_file import prepare_like
 from backthrough.tables.series.prepare import prepare_series
 from backthrough.tables.series.recipe import Recipe
@@ -26,6 +26,7 @@ __all__ = [
     "Table",
     "find_column",
     "find_columns",
+    "follow_choices",
     "load_table",
     "prepare_like",
     "prepare_series",

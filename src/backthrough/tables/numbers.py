@@ -17,7 +17,7 @@ from backthrough.wording import counted, listed, quoted
 
 MISSING_WORDS = frozenset(
     {"", "na", "n/a", "n.a.", "nan", "-nan", "nat", "<na>", "null", "none", "nil", "missing", "#n/a", "#nv"}
-    | {"\\n", "-", "--", "---", "–", "—", ".", "..", "?"}
+    | {"\\n", "-", "--", "---", "–", "—", ".", "..", "...", "?", ":"}
 )
 _PLAIN_FORMS = {
     ord(wide): plain
@@ -25,6 +25,11 @@ _PLAIN_FORMS = {
 }
 _PLAIN_FORMS |= dict.fromkeys(map(ord, "\u00a0\u202f\u2009"), " ")
 _UNIT = r"(?: ?(?:[%‰$€£¥]|°[CF]?)| [A-Za-zµ][A-Za-z/²³]{0,4})"
+# Statistical offices flag values as provisional, estimated and so on. Unspaced, 1b could be a code.
+_FLAG = r"(?: ?(?:\*+|[†‡]|[(\[][A-Za-z]{1,4}[)\]])| (?:[bcdefnprsuz]{1,3}|[A-FPR]))"
+_FLAGGED = rf"^(.*\d){_FLAG}$|^(.*\d[.,]\d+)(?:[bcdefnprsuz]{{1,3}}|[EPR])$"
+_POWERS = {"k": 3, "tsd": 3, "m": 6, "mn": 6, "mio": 6, "b": 9, "bn": 9, "mrd": 9, "t": 12}
+_POWER = rf" ?(?i:({'|'.join(_POWERS)}))\.?"
 _MARKS = {".": "point", ",": "comma"}
 _OTHER = {".": ",", ",": "."}
 
@@ -41,7 +46,7 @@ class _Reading:
 
     cells: pd.Series  # NaN where missing
     fits: dict[str, np.ndarray]
-    unit: str
+    changes: list[str]  # notes on what was taken off, with braces for the column
 
     def evidence(self, mark: str) -> int:
         """Count the cells that are numbers only if `mark` is the decimal mark."""
@@ -122,28 +127,75 @@ def _read(cells: pd.Series) -> _Reading | None:
     """Try a column's cells as numbers with either decimal mark. Return None if it is text."""
     present = cells.dropna()
     probe = present.iloc[:: max(1, len(present) // 500)]
-    if matches(probe, rf"[^A-Za-z:/]*\d(?:[eE][-+]?\d+)?[^A-Za-z:/]*{_UNIT}?|.*[０-９].*").mean() < 0.4:
+    endings = f"{_UNIT}|{_FLAG}|{_POWER}|[a-zEPR]"
+    numeric = rf"[^A-Za-z:/]*\d(?:[eE][-+]?\d+)?[^A-Za-z:/]*(?:{endings})?\)?|.*[０-９].*|[-$€£¥ ]{{2,}}"
+    if matches(probe, numeric).mean() < 0.4:
         return None
     cells = map_non_ascii(cells, lambda cell: cell.translate(_PLAIN_FORMS))
-    # A unit or a currency can go only if it is the same throughout: 5 kW and 5 MW differ.
-    unit = ""
-    if affix := re.fullmatch(rf"[-+(]*([$€£¥] ?).*|.*\d({_UNIT})", cells[probe.index[len(probe) // 2]]):
-        unit = (affix[1] or affix[2]).strip()
-        bare = cells.str.replace(
-            rf" ?{re.escape(unit)}$" if affix[2] else rf"{re.escape(unit)} ?", "", regex=True
-        )
-        cells, unit = (
-            (bare, unit) if ((bare != cells) & cells.notna()).sum() > len(present) / 2 else (cells, "")
-        )
+    changes: list[str] = []
+    if not matches(cells, r"[-+\d.,' ]*")[cells.notna()].all():
+        for strip in (_spell_powers, _strip_unit, _strip_flags):
+            cells = strip(cells, changes)
     if cells.str.endswith((")", "-"), na=False).any():
-        cells = cells.str.replace(r"^\(([\d.,' ]+)\)$|^([\d.,' ]+)-$", r"-\1\2", regex=True)
+        cells = cells.str.replace(r"^\(([\d.,' e]+)\)$|^([\d.,' ]+)-$", r"-\1\2", regex=True)
 
     fits = {mark: matches(cells, _pattern(mark)) for mark in _MARKS}
     words = cells[cells.notna() & ~fits["."] & ~fits[","]]
     lists = matches(words, r"\d+(?:[,;|] ?\d+)+").sum()  # such as the labels '2,7,11'
     if len(words) > max(1, len(present) / 4) or len(words) >= len(present) - len(words) or lists > 1:
         return None
-    return _Reading(cells, fits, unit)
+    return _Reading(cells, fits, changes)
+
+
+def _spell_powers(cells: pd.Series, changes: list[str]) -> pd.Series:
+    """Write 28.41K as 28.41e3. Alone, '5 K' and '5m' have units, and '4K' or '1B' is a name."""
+    scaled = cells[matches(cells, rf"[^A-Za-z]*\d{_POWER}\)?")]
+    endings = set(scaled.str.replace(r"^.*\d|\)$", "", regex=True).unique())
+    powers = {_POWERS[ending.strip(" .").lower()] for ending in endings}
+    lone = {ending for ending in endings if len(ending.strip()) > 1 or ending in "KkMB"}
+    if not (lone or (len(powers) > 1 and (3 in powers or "".join(endings).isupper()))) or not (
+        scaled.nunique() > 24 or scaled.str.contains(r"[.,]\d").any()
+    ):
+        return cells
+    changes.append(
+        f"Read {listed(sorted(quoted(ending.strip()) for ending in endings))} in {{}} as powers of 1,000."
+    )
+    for ending in endings:
+        power = _POWERS[ending.strip(" .").lower()]
+        cells = cells.str.replace(rf"(\d){re.escape(ending)}(\)?)$", rf"\1e{power}\2", regex=True)
+    return cells
+
+
+def _strip_unit(cells: pd.Series, changes: list[str]) -> pd.Series:
+    """A unit or a currency can go only if it is the same throughout: 5 kW and 5 MW differ."""
+    present = cells.dropna()
+    figures = present[present.str.contains(r"\d")]
+    sample = figures.iloc[len(figures) // 2] if len(figures) else ""
+    if not (affix := re.fullmatch(rf"[-+(]*([$€£¥] ?).*|.*\d\)?({_UNIT})", sample)):
+        return cells
+    unit = (affix[1] or affix[2]).strip()
+    bare = cells.str.replace(
+        rf" *{re.escape(unit)}$" if affix[2] else rf"{re.escape(unit)} *", "", regex=True
+    )
+    if ((bare != cells) & cells.notna()).sum() <= len(present) / 2:
+        return cells
+    changes.append(f"Took {quoted(unit)} off the numbers in {{}}.")
+    if unit in "$€£¥" and (dashes := bare == "-").any():
+        changes.append(
+            f"Read the dash beside {quoted(unit)} in {{}} as 0, {counted(int(dashes.sum()), 'time')}."
+        )
+        return bare.mask(dashes, "0")
+    return bare
+
+
+def _strip_flags(cells: pd.Series, changes: list[str]) -> pd.Series:
+    """Take footnote marks off some numbers. If nearly all have letters, those are units or codes."""
+    flagged = matches(cells, _FLAGGED)
+    if not 0 < flagged.sum() <= 0.75 * cells.count():
+        return cells
+    count, first = counted(int(flagged.sum()), "number"), quoted(cells[flagged].iloc[0])
+    changes.append(f"Took the flags off {count} in {{}}, such as {first}.")
+    return cells.str.replace(_FLAGGED, r"\1\2", regex=True)
 
 
 def _decide(table: Table, name: str, reading: _Reading, marks_seen: set[str]) -> str:
@@ -186,8 +238,7 @@ def _store(table: Table, name: str, reading: _Reading, mark: str) -> None:
     strays = table.frame[name][reading.cells.notna() & digits.isna()]
     values = _cast(as_arrow(digits.str.replace(",", ".")))
     table.frame[name] = np.nan if values is None else values
-    if reading.unit:
-        table.notes.append(f"Took {quoted(reading.unit)} off the numbers in {quoted(name)}.")
+    table.notes += [change.replace("{}", quoted(name), 1) for change in reading.changes]
     if len(strays):
         table.strays[name] = strays
         count = counted(len(strays), "cell that is not a number", "cells that are not numbers")

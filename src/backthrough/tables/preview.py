@@ -20,7 +20,14 @@ def understand(data: Data, options: SeriesOptions) -> tuple[Table, Recipe | None
     A table of texts or terms is not taken for a series unless a flag says that it is one.
     """
     table = load_for_series(data, options)
-    if not (options.target or options.time or options.id or options.every or _could_be_series(table.frame)):
+    if not (
+        options.target
+        or options.time
+        or options.id
+        or options.every
+        or options.wide
+        or _could_be_series(table.frame)
+    ):
         mask_codes(table, table.frame.columns)
         return table, None, None
     try:
@@ -35,8 +42,8 @@ def describe_columns(table: Table, recipe: Recipe | None) -> pd.DataFrame:
     rows = [(name, *_describe(frame[name]), f"{int(frame[name].isna().sum()):,}") for name in frame.columns]
     described = pd.DataFrame(rows, columns=["Column", "Holds", "Values", "Missing"])
     if recipe is not None:
-        uses: dict[str | None, str] = {source.name: source.role for source in recipe.sources}
-        uses |= dict.fromkeys(recipe.time, "time") | {recipe.id: "id"}
+        uses: dict[str, str] = {source.name: source.role for source in recipe.sources}
+        uses |= dict.fromkeys(recipe.time, "time") | dict.fromkeys(recipe.id_columns, "id")
         described["Use"] = [uses.get(name, "set aside") for name in frame.columns]
     return described
 

@@ -3,13 +3,16 @@
 import os
 import unicodedata
 import warnings
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import pandas as pd
 import pyarrow as pa
 
+from backthrough.errors import InputError
 from backthrough.settings.reading import ReadOptions
 from backthrough.tables.codes import mask_codes, split_missing
 from backthrough.tables.columns import TEXT, as_text, is_text, map_non_ascii
@@ -23,6 +26,9 @@ from backthrough.tables.table import Data, Table
 from backthrough.tables.times.stamps import convert_dates
 from backthrough.wording import counted
 
+Chosen = TypeVar("Chosen", bound=ReadOptions)
+Result = TypeVar("Result")
+
 
 def read_table(path: Data, *, text: Iterable[str] | str = (), **options: Any) -> pd.DataFrame:
     """Read a table as people save it, with numbers as numbers, dates as dates and the rest as text.
@@ -35,7 +41,7 @@ def read_table(path: Data, *, text: Iterable[str] | str = (), **options: Any) ->
         path: the file, or a DataFrame to tidy in the same way.
         text: columns to keep as written, such as postcodes. Their empty cells are ''.
         options: the flags that settle what a file leaves open, as in `backthrough preview --help`:
-            `missing`, `dates`, `decimal`, `encoding` and `sheet`.
+            `missing`, `dates`, `decimal`, `encoding`, `sheet`, `header` and `delimiter`.
 
     Raises:
         InputError: with the line and the cause, if the file cannot be read without guessing.
@@ -56,7 +62,8 @@ def read_table(path: Data, *, text: Iterable[str] | str = (), **options: Any) ->
 def load_table(data: Data, options: ReadOptions | None = None, *, text: Iterable[str] = ()) -> Table:
     """Read a table and say how. Columns named in `text` stay text, with '' for an empty cell."""
     options = options or ReadOptions()
-    table = load_with_codes(data, options, text=list(text))
+    verbatim = list(text)
+    table = convert_cells(open_table(data, options, verbatim), options, verbatim)
     mask_codes(table, table.frame.columns)
     return table
 
@@ -67,11 +74,20 @@ def read_text(path: str | os.PathLike[str], encoding: str | None = None) -> str:
     return plain_lines(decode(read_bytes(file), file.name, encoding)[0], file.name).decode()
 
 
-def load_with_codes(
-    data: Data, options: ReadOptions, *, text: Sequence[str] = (), expected: Sequence[str] = ()
-) -> Table:
-    """Read a table and leave -9999 and its kin in place, for a caller that must spare some columns."""
-    table = open_table(data, options, [*text, *expected])
+def follow_choices(options: Chosen, trained: ReadOptions, read: Callable[[Chosen], Result]) -> Result:
+    """Read a new file by the training file's choices, under any `options`; or afresh, if it was saved otherwise."""
+    names = "delimiter", "header", "decimal", "sheet", "encoding"
+    stored = {name: getattr(trained, name) for name in names if getattr(options, name) is None}
+    # Nearly any bytes are text in a legacy encoding, but only UTF-8 is valid UTF-8.
+    attempts = [stored | {"encoding": "utf-8"}] * bool(stored.get("encoding")) + [stored]
+    for attempt in attempts if any(stored.values()) else ():
+        with suppress(InputError):
+            return read(replace(options, **attempt))
+    return read(options)
+
+
+def convert_cells(table: Table, options: ReadOptions, text: Sequence[str]) -> Table:
+    """Make numbers of a table's cells, except in the `text` columns. Codes such as -9999 stay in place."""
     frame = table.frame
     verbatim = {match for name in text for match in match_column(frame.columns, name)}
     free = [name for name in frame.columns if name not in verbatim and is_text(frame[name])]

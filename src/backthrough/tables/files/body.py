@@ -11,9 +11,9 @@ from numpy.typing import NDArray
 from backthrough.errors import InputError
 from backthrough.tables.columns import TEXT, Integers, as_mask
 from backthrough.tables.files.cells import Cells
-from backthrough.tables.files.header import Header, find_header, kind_of
+from backthrough.tables.files.header import Header, count_votes, find_header, kind_of
 from backthrough.tables.limits import check_shape
-from backthrough.tables.lookup import unique_names
+from backthrough.tables.lookup import fold, unique_names
 from backthrough.tables.notes import Repair
 from backthrough.tables.table import Table
 from backthrough.wording import counted, quoted
@@ -22,13 +22,14 @@ _TOTAL = re.compile(r"((grand )?totals?|sum|summe|gesamt|average|mean):?", re.IG
 _RARE = 0.05
 
 
-def cut_table(cells: Cells, name: str, notes: list[str], expected: Sequence[str]) -> Table:
-    """Cut out the table of text cells that lies between the header and any footer."""
+def cut_table(cells: Cells, name: str, notes: list[str], line: str | None, expected: Sequence[str]) -> Table:
+    """Cut out the table of text cells that lies between the header and any footer. `line` is --header."""
     if not cells.extents.any():
         raise InputError(f"{name} is empty." if not cells.comments else f"{name} holds only comment lines.")
-    header = find_header(cells, expected)
+    header = find_header(cells, line, expected)
     body = _Body(cells, header, name, notes)
     body.report_top()
+    body.drop_further_tables()
     body.drop_footer()
     body.drop_interruptions()
     body.settle_ragged_rows()
@@ -56,6 +57,9 @@ class _Body:
         above = len(cells.comments) + np.count_nonzero(cells.extents[: max(header.row, 0)])
         if header.row < 0:
             above += np.count_nonzero(cells.extents[: header.body]) - (header.names is not None)
+        if header.doubtful:
+            place = f"{self.word} {cells.lines[header.row]}"
+            self.notes.append(f"Took {place} as the column names; if it is data, add --header none.")
         if above:
             self.notes.append(f"Skipped {counted(int(above), self.word)} above the table.")
         if header.names is None:
@@ -63,6 +67,49 @@ class _Body:
         elif header.row >= 0 and (under := cells.extents[header.row + 1 : header.body]).any():
             count = counted(int(np.count_nonzero(under)), self.word)
             self.notes.append(f"Skipped {count} of units or formats under the column names.")
+
+    def drop_further_tables(self) -> None:
+        """End the table where another starts: at other names, or at the same over another kind of row."""
+        cells, rows = self.cells, self.rows
+        if "number" not in self.kinds or len(self.names) < 2:
+            return
+        # Letters sort after digits, which finds the words in a column of numbers quickly.
+        column = min(
+            index
+            for index, kind in enumerate(self.kinds)
+            if kind == "number" and (index or "number" not in self.kinds[1:])
+        )
+        worded = as_mask(pc.greater_equal(cells.column(column, rows), "A"))
+        own = [
+            list(map(fold, cells.row(index))) for index in range(max(self.header.row, 0), self.header.body)
+        ]
+        found: dict[bool, list[int]] = {True: [], False: []}
+        for position in (np.flatnonzero(worded[2:-1] & ~worded[3:]) + 2)[:200]:
+            index, names = rows[position], cells.row(rows[position])
+            agree, disagree = count_votes(list(map(kind_of, names)), self.kinds)
+            apart = cells.extents[index - 1] <= 1 and kind_of(names[column]) == "word"
+            if not agree and (apart or (disagree >= 2 and len(set(names)) == len(names))):
+                found[list(map(fold, names)) in own].append(position)
+
+        def digits(position: int) -> int:
+            """A year has 4 digits, a month 6 and a day 8. Anything else counts as 0."""
+            time = re.match(r"(19|20)\d\d(-?\d\d){0,2}(?![-/.\d])", cells.row(rows[position])[0])
+            return len(time[0].replace("-", "")) if time else 0
+
+        changed = [
+            at for at in found[True] if 0 != digits(at + 1) != digits(0) != 0 and self.kinds[0] != "word"
+        ]
+        if starts := changed if found[True] else found[False]:
+            end, line = starts[0], cells.lines[rows[starts[0]]]
+            while (
+                end > 1
+                and cells.extents[rows[end - 1]] == 1
+                and kind_of(cells.row(rows[end - 1])[0]) == "word"
+            ):
+                end -= 1  # its title
+            text = f"Left out a second table and all below it, {counted(len(rows) - end, self.word)}"
+            self.notes.append(Repair(f"{text}; --header {line} reads that table instead."))
+            self.rows = rows[:end]
 
     def drop_footer(self) -> None:
         end = len(self.rows)
@@ -103,7 +150,8 @@ class _Body:
             row = self.rows[wrong.argmax()]
             raise InputError(
                 f"Line {cells.lines[row]} of {self.name} has {counted(int(cells.extents[row]), 'cell')}, but "
-                f"there are {counted(width, 'column')}. Put quotes round a cell that holds the separator."
+                f"there are {counted(width, 'column')}. Put quotes round a cell that holds the separator, "
+                "or name the right one with --delimiter, or the line of the column names with --header."
             )
         elif count := int(short.sum()):
             first = cells.lines[self.rows[short.argmax()]]

@@ -16,7 +16,7 @@ def decode(content: bytes, name: str, encoding: str | None) -> tuple[str, str]:
     """Return the text, and the name of its encoding."""
     try:
         allowed = _ENCODINGS if encoding is None else [codecs.lookup(encoding).name.removesuffix("-sig")]
-    except LookupError:
+    except (LookupError, ValueError):
         raise InputError(f"--encoding {quoted(encoding)} is unknown. Try utf-8, cp1252 or cp1251.") from None
     # Numbers and symbols are noise by the library's measure of prose, so that measure is turned off.
     match = charset_normalizer.from_bytes(

@@ -12,6 +12,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from backthrough.errors import InputError
+from backthrough.settings.reading import ReadOptions
 from backthrough.tables.files.cells import Batch, Cells, batched
 from backthrough.tables.files.separators import ONE_COLUMN, csv_rows, find_separator, quote_spaced_cells
 from backthrough.tables.limits import MAX_BYTES, check_shape
@@ -22,16 +23,19 @@ _BLOCK_BYTES = 2**20
 _PREAMBLE = re.compile(rb"(?:(?:(?:#|```)[^\n]*|\"?sep=.\"?|[ \t]*)\n)*+")
 
 
-def split_cells(text: bytes, name: str, notes: list[str], expected: Sequence[str]) -> Cells:
+def split_cells(
+    text: bytes, name: str, notes: list[str], options: ReadOptions, expected: Sequence[str]
+) -> Cells:
     """Split a text table at its separator. `expected` holds names that are known to be columns."""
     lines = text.count(b"\n") + 1
     check_shape(lines - 1, 1, name)
     csv.field_size_limit(max(csv.field_size_limit(), MAX_BYTES))
-    top = _PREAMBLE.match(text)
+    numbered = options.header not in (None, "none")  # What stands above the names need not be a table.
+    top = re.match(rb"(?:[^\n]*\n){0,%d}+" % (int(options.header or 1) - 1) if numbered else _PREAMBLE, text)
     preamble = top.group() if top else b""
     body = text[len(preamble) :]
-    separator = find_separator(body, expected)
-    if separator == ONE_COLUMN and (unwrapped := _unwrap_lines(body, expected)):
+    separator = options.separator or find_separator(body, expected)
+    if separator == ONE_COLUMN != options.separator and (unwrapped := _unwrap_lines(body, expected)):
         notes.append("Each line was wrapped in quotation marks, which were taken off.")
         body, separator = unwrapped, find_separator(unwrapped, expected)
     if separator == "," and re.match(rb"[^\n]*;\n", body):  # empty columns added by a spreadsheet
@@ -48,7 +52,7 @@ def split_cells(text: bytes, name: str, notes: list[str], expected: Sequence[str
     cells.comments = [
         [cell.strip() for cell in next(csv_rows([line.strip()], separator))]
         for line in preamble.decode().split("\n")
-        if line.startswith("#")
+        if line.startswith("#") and not numbered
     ]
     return cells
 
@@ -107,7 +111,8 @@ def _split(body: bytes, separator: str, skipped: int, name: str, notes: list[str
         return unquoted
     raise InputError(
         f"Line {bad_line} of {name} opens a quotation that does not close at the end of its cell. "
-        'The file may be cut off; otherwise, write a quotation mark inside a cell as "".'
+        'The file may be cut off; otherwise, write a quotation mark inside a cell as "". '
+        "If that line is above the table, give the line of the column names with --header."
     )
 
 

@@ -12,6 +12,8 @@ from itertools import pairwise
 
 import numpy as np
 
+from backthrough.errors import InputError
+from backthrough.tables.columns import Integers
 from backthrough.tables.files.cells import Cells
 from backthrough.tables.lookup import fold
 from backthrough.tables.numbers import MISSING_WORDS
@@ -25,6 +27,7 @@ _UNIT = re.compile(
     r"|deg ?\w?|[kmgch]?(m|g|l|w|wh|v|pa|bar|hz)|m[23²³]|ft|in|s|min|h|cfs|ppm|ppb|mph|kt|usd|eur|count",
     re.IGNORECASE,
 )
+_SURVEY_MARK = re.compile(r'\{"ImportId".*|(Open-Ended )?Response')  # Qualtrics, SurveyMonkey
 
 
 @dataclass(frozen=True)
@@ -33,6 +36,7 @@ class Header:
     row: int  # -1 if the names are not a row of the cells
     body: int  # the first row of data
     kinds: list[str]  # 'number', 'date', 'word' or '' for each column
+    doubtful: bool = False  # The row of names could as well be data.
 
 
 def kind_of(cell: str) -> str:
@@ -46,9 +50,16 @@ def kind_of(cell: str) -> str:
     return "number" if _NUMBER.fullmatch(cell) else "word"
 
 
-def find_header(cells: Cells, expected: Sequence[str]) -> Header:
-    """Find the header. A row that has the `expected` names, which are known to be columns, is it."""
-    places = np.flatnonzero(cells.extents)[:_HEAD_ROWS].tolist()
+def find_header(cells: Cells, line: str | None, expected: Sequence[str]) -> Header:
+    """Find the header, unless `line` is --header. A row that has the `expected` names of columns is it."""
+    filled = np.flatnonzero(cells.extents)
+    if line not in (None, "none"):
+        filled = filled[cells.lines[filled] >= int(line)]
+        if not len(filled) or cells.lines[filled[0]] != int(line):
+            raise InputError(f"Line {line} (--header) holds nothing.")
+    else:
+        filled = filled[max(0, _preamble_length(cells, filled) - 20) :]
+    places = filled[:_HEAD_ROWS].tolist()
     # A wide table shows its kinds in fewer rows.
     places = places[: max(40, 20_000 // int(cells.extents[places].max()))]
     rows = [cells.row(place)[: cells.extents[place]] for place in places]
@@ -57,8 +68,8 @@ def find_header(cells: Cells, expected: Sequence[str]) -> Header:
     kinds = _column_kinds(row_kinds[lower])
     width = Counter(cells.widths[places[lower]].tolist()).most_common(1)[0][0]
     used = sum(map(bool, kinds))
-    votes = [_votes(row, kinds) for row in row_kinds]
-    start = _first_data_row(rows, votes)
+    votes = [count_votes(row, kinds) for row in row_kinds]
+    start = _first_data_row(rows, votes, kinds)
 
     def rank(index: int) -> tuple[int, bool, int]:
         words = {
@@ -75,14 +86,23 @@ def find_header(cells: Cells, expected: Sequence[str]) -> Header:
         filled = sum(map(bool, rows[index]))
         return 2 * filled > used or (2 * filled == used and not rows[index][0])
 
+    def listing(index: int) -> bool:
+        return votes[index][0] > votes[index][1] and abs(len(rows[index]) - len(kinds)) > 1
+
     wanted = set(map(fold, expected)) & {fold(cell) for row in rows[: start or 10] for cell in row}
     named = [i for i, row in enumerate(rows[: start or None]) if wanted and wanted <= set(map(fold, row))]
-    if named:
-        chosen: int | None = max(named, key=rank) if start else named[0]
+    # Whoever asks for 'column 2' has seen no name there.
+    unnamed = [int(name[7:]) for name in map(fold, expected) if re.fullmatch(r"column [1-9]\d{0,3}", name)]
+    if line == "none" or (line is None and start is None and unnamed and not named and all(rows[0])):
+        return Header(None, -1, places[0 if all(map(wide, range(start or 0))) else start or 0], kinds)
+    if line is not None:
+        chosen: int | None = 0
+    elif named:
+        chosen = max(named, key=rank) if start else named[0]
     elif start is None:  # nothing but words
         chosen = next(filter(wide, range(len(rows))), 0)
     else:
-        above = [index for index in range(start) if wide(index) and votes[index][1]]
+        above = [index for index in range(start) if wide(index) and votes[index][1] and not listing(index)]
         chosen = max(above, key=rank, default=start if _numbered_names(rows[start:]) else None)
 
     commented = _commented_names(cells, width, places[0], plain=start is None and not named)
@@ -90,10 +110,23 @@ def find_header(cells: Cells, expected: Sequence[str]) -> Header:
         return Header(commented, -1, places[start or 0], kinds)
     if chosen is None:
         return Header(None, -1, places[start or 0], kinds)
-    last = chosen
+    below = range(chosen + 1, min(chosen + 4, len(rows) - 1))
+    last = max((index for index in below if _is_survey_row(rows[index], rows[chosen])), default=chosen)
     while last + 1 < (start or 0) and _is_annotation(rows[last + 1], votes[last + 1]):
         last += 1
-    return Header(cells.row(places[chosen]), places[chosen], places[last] + 1, kinds)
+    doubtful = not (named or line or last > chosen) and (start is None or votes[chosen][0] > 0)
+    return Header(cells.row(places[chosen]), places[chosen], places[last] + 1, kinds, doubtful)
+
+
+def _preamble_length(cells: Cells, rows: Integers) -> int:
+    """Count the rows of a long preamble, which start with words and are narrower than a table of figures."""
+    widths = cells.widths[rows[:100_000]]
+    usual = widths == np.bincount(widths, widths - 1).argmax()
+    length = int((np.convolve(usual, np.ones(20)) >= 19).argmax()) - 19
+    if length < 100:
+        return 0
+    *above, inside = (kind_of(cells.row(rows[index])[0]) for index in (length // 2, length - 30, length + 15))
+    return length if set(above) == {"word"} and inside in ("number", "date") else 0
 
 
 def _column_kinds(row_kinds: list[list[str]]) -> list[str]:
@@ -104,14 +137,17 @@ def _column_kinds(row_kinds: list[list[str]]) -> list[str]:
     return kinds
 
 
-def _votes(row: list[str], kinds: list[str]) -> tuple[int, int]:
+def count_votes(row: list[str], kinds: list[str]) -> tuple[int, int]:
     """Count how many of a row's cells in number and date columns are of that kind, and how many are not."""
     agree = [own == kind for own, kind in zip(row, kinds, strict=False) if own and kind in ("number", "date")]
     return sum(agree), len(agree) - sum(agree)
 
 
-def _first_data_row(rows: list[list[str]], votes: list[tuple[int, int]]) -> int | None:
+def _first_data_row(rows: list[list[str]], votes: list[tuple[int, int]], kinds: list[str]) -> int | None:
     for index, (agree, disagree) in enumerate(votes):
+        labelled = kinds[0] in ("number", "date") and kind_of(rows[index][0]) == "word"
+        if labelled and abs(len(rows[index]) - len(kinds)) > 1:
+            continue  # A label with a list of numbers is an export detail.
         # Numbers just above a new row of names are export details.
         names_follow = any(
             votes[later][0] == 0 and votes[later][1] >= 2 and rows[later] not in rows[:index]
@@ -129,6 +165,15 @@ def _is_annotation(row: list[str], votes: tuple[int, int]) -> bool:
     return votes[0] == 0 and (votes[1] >= 2 or 2 * units >= len(filled))
 
 
+def _is_survey_row(row: list[str], names: list[str]) -> bool:
+    """Tell whether a row under the names is a survey's questions, which say 'Start Date' for 'StartDate'."""
+    filled = [cell for cell in row if cell]
+    echoed = any(
+        " " in cell and cell.replace(" ", "") == name for cell, name in zip(row, names, strict=False)
+    )
+    return echoed or 2 * sum(bool(_SURVEY_MARK.fullmatch(cell)) for cell in filled) > len(filled)
+
+
 def _numbered_names(rows: list[list[str]]) -> bool:
     """Tell whether the first row is names such as 'text, 1, 2, 3' or 'country, 2019, 2020'."""
 
@@ -136,7 +181,9 @@ def _numbered_names(rows: list[list[str]]) -> bool:
         numbers = [int(cell) for cell in row if cell.isdecimal() and len(cell) < 9]
         others = {kind_of(cell) for cell in row if not cell.isdecimal()}
         enough = len(numbers) > 2 or (len(numbers) == 2 and "word" in others)
-        return enough and others <= {"word", ""} and all(b == a + 1 for a, b in pairwise(numbers))
+        steps = {b - a for a, b in pairwise(numbers)}
+        dated = len(numbers) > 4 and all(re.fullmatch(r"(19|20)\d\d(\d\d){0,2}", str(n)) for n in numbers)
+        return enough and others <= {"word", ""} and (steps == {1} or (dated and min(steps) * max(steps) > 0))
 
     return counts_up(rows[0]) and 2 * sum(map(counts_up, rows[1:20])) < len(rows[:20])
 

@@ -15,7 +15,7 @@ from backthrough.tables.files.decoding import decode, plain_lines
 from backthrough.tables.files.delimited import split_cells
 from backthrough.tables.files.frames import from_frame, read_parquet, read_spss
 from backthrough.tables.files.records import is_json, read_json
-from backthrough.tables.files.separators import SEPARATORS
+from backthrough.tables.files.separators import ONE_COLUMN, SEPARATORS
 from backthrough.tables.files.unpacking import read_bytes
 from backthrough.tables.files.workbooks import read_sheet
 from backthrough.tables.table import Data, Table
@@ -42,7 +42,7 @@ def _open(data: Data, options: ReadOptions, expected: Sequence[str]) -> Table:
     if content.startswith((b"$FL2", b"$FL3")):
         return read_spss(content, name)
     if content.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
-        return read_sheet(content, name, options.sheet, expected)
+        return read_sheet(content, name, options, expected)
 
     text, encoding = decode(content, name, options.encoding)
     content = plain_lines(text, name)
@@ -53,10 +53,12 @@ def _open(data: Data, options: ReadOptions, expected: Sequence[str]) -> Table:
         raise InputError(f"{name} is a web page or XML, not a table. A failed download often leaves one.")
     else:
         notes: list[str] = []
-        cells = split_cells(content, name, notes, expected)
+        cells = split_cells(content, name, notes, options, expected)
         del content
-        marks = SEPARATORS.get(cells.separator or "")
-        notes.insert(0, f"Read as {encoding} text, {f'separated by {marks}' if marks else 'in one column'}.")
-        table = cut_table(cells, name, notes, expected)
+        mark = cells.separator or ONE_COLUMN
+        how = "in one column" if mark == ONE_COLUMN else f"separated by {SEPARATORS.get(mark, repr(mark))}"
+        notes.insert(0, f"Read as {encoding} text, {how}.")
+        table = cut_table(cells, name, notes, options.header, expected)
+        table.record(delimiter="none" if mark == ONE_COLUMN else mark)
     table.record(encoding=encoding)
     return table

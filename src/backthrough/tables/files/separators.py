@@ -24,13 +24,18 @@ def find_separator(body: bytes, expected: Sequence[str]) -> str:
     if len(body) > _SAMPLE_BYTES:
         sample = sample[:-1] or sample  # the last line is cut short
     lines = [line + "\n" for line in sample if line.strip()][:_SAMPLE_ROWS]
+    if len(lines) == _SAMPLE_ROWS and not any(line[:1].isdigit() for line in lines[-20:]):
+        # All these may be a preamble, if rows of figures end the file.
+        last = body[-_SAMPLE_BYTES:].decode(errors="ignore").strip().split("\n")[1:][-40:]
+        if len(last) > 20 and all(re.match(r'"?\d', line) and not line.count('"') % 2 for line in last[:-10]):
+            lines = [line + "\n" for line in last]
     if not lines or _is_lone_column(lines, expected):
         return ONE_COLUMN
     lines = [re.sub(r",\t+|\t+,", ",", line) for line in lines]  # tabs beside commas only align them
     candidates = [mark for mark in SEPARATORS if mark != " " and _splits(lines, mark)]
     if "," in candidates and _has_decimal_commas(lines, candidates):
         candidates.remove(",")
-    if not candidates:
+    if not candidates or (candidates == ["\t"] and _mixes_spaces_and_tabs(lines)):
         return " " if _is_spaced(lines) else ONE_COLUMN
     if len(candidates) == 1:
         return candidates[0]
@@ -61,6 +66,19 @@ def _is_spaced(lines: list[str]) -> bool:
     cells = lines[len(lines) * 3 // 4].split()
     numbers = sum(bool(re.fullmatch(r"[-+]?[\d.,]+([eE][-+]?\d+)?", cell)) for cell in cells)
     return len(cells) > 1 and numbers >= len(cells) / 3
+
+
+def _mixes_spaces_and_tabs(lines: list[str]) -> bool:
+    """Tell whether rows of numbers, and their names, have one width only if spaces split them too."""
+    lower = lines[len(lines) // 2 :]
+    widths = {len(line.split()) for line in lower}
+    alike = [line for line in lines if {len(line.split())} == widths]
+    if len(alike) < 3 or not _is_spaced(lines) or re.search(r"\t\s*\t|\t\n", "".join(alike)):
+        return False
+    tabs = Counter(line.count("\t") for line in alike[1:])
+    spaced_names = "\t" not in alike[0] and min(widths) > 2 and alike[1].strip()[0].isdigit()
+    split_numbers = all(re.search(r"\.\d+ +[-+]?\d|(^|\t)\d{4} +\d", line) for line in lower)
+    return spaced_names or split_numbers or max(tabs.values()) < 0.8 * tabs.total()
 
 
 def _is_lone_column(lines: list[str], expected: Sequence[str]) -> bool:

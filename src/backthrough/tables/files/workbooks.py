@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from python_calamine import CalamineError, CalamineWorkbook
 
 from backthrough.errors import InputError
+from backthrough.settings.reading import ReadOptions
 from backthrough.tables.columns import as_text
 from backthrough.tables.files.body import cut_table
 from backthrough.tables.files.cells import Cells, batched
@@ -17,8 +18,9 @@ from backthrough.tables.table import Table
 from backthrough.wording import listed, quoted
 
 
-def read_sheet(content: bytes, name: str, sheet: str | None, expected: Sequence[str]) -> Table:
+def read_sheet(content: bytes, name: str, options: ReadOptions, expected: Sequence[str]) -> Table:
     """Read the named sheet of a workbook, or else its largest."""
+    sheet = options.sheet
     try:
         _check_dimensions(content, name)
         book = CalamineWorkbook.from_filelike(io.BytesIO(content))
@@ -34,7 +36,7 @@ def read_sheet(content: bytes, name: str, sheet: str | None, expected: Sequence[
     if others := [quoted(title) for title in titles if title != chosen.name]:
         notes.append(f"That is the largest sheet; --sheet picks {listed(others)} instead.")
     rows = ([_sheet_text(cell) for cell in row] for row in chosen.to_python(skip_empty_area=False))
-    table = cut_table(Cells.gather(batched(enumerate(rows, 1)), name), name, notes, expected)
+    table = cut_table(Cells.gather(batched(enumerate(rows, 1)), name), name, notes, options.header, expected)
     table.record(sheet=chosen.name)
     return table
 

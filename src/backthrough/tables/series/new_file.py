@@ -5,16 +5,18 @@ from dataclasses import replace
 from backthrough.errors import InputError
 from backthrough.settings.reading import ReadOptions
 from backthrough.tables.codes import mask_codes
+from backthrough.tables.files.opening import open_table
 from backthrough.tables.lookup import find_columns, match_column
-from backthrough.tables.read import load_with_codes
+from backthrough.tables.read import convert_cells, follow_choices
 from backthrough.tables.series.duplicates import drop_copies, many_repeats, repeats_refusal
 from backthrough.tables.series.inputs import require_numbers
 from backthrough.tables.series.placement import note_grid, place
 from backthrough.tables.series.recipe import Recipe
 from backthrough.tables.series.regular import SeriesData
 from backthrough.tables.series.resampling import resample
-from backthrough.tables.series.rows import series_keys, trim
+from backthrough.tables.series.rows import empty_rows, series_keys, trim
 from backthrough.tables.series.values import build_series
+from backthrough.tables.series.wide import lengthen
 from backthrough.tables.table import Data, Table
 from backthrough.tables.times.grid import Grid
 from backthrough.tables.times.parts import find_time
@@ -35,19 +37,26 @@ def prepare_like(
     options = options or ReadOptions()
     options = replace(options, missing=(*recipe.missing, *options.missing))
     worded = [source.name for source in recipe.sources if source.levels is not None]
-    text = [*worded, *filter(None, [recipe.id])]
+    text = [*worded, *recipe.id_columns]
     targets = recipe.targets if recipe.history or needs_target else ()
     expected = targets or [source.name for source in recipe.sources if source.role != "target"][:1]
-    table = load_with_codes(data, options, text=text, expected=expected)
-    for name in recipe.targets:
-        if name not in targets and not match_column(table.frame.columns, name):
-            table.frame[name] = float("nan")
-    _adopt_names(table, recipe)
-    for source in recipe.sources:
-        if source.levels is None:
-            require_numbers(table, source.name, "As in training, the column")
-    keys, ids = series_keys(table, recipe.id)
 
+    def load(options: ReadOptions) -> Table:
+        table = open_table(data, options, text if recipe.wide else [*text, *expected])
+        if recipe.wide and not match_column(table.frame.columns, recipe.targets[0]):
+            lengthen(table, recipe.targets[0])
+        convert_cells(table, options, text)
+        for name in recipe.targets:
+            if name not in targets and not match_column(table.frame.columns, name):
+                table.frame[name] = float("nan")
+        _adopt_names(table, recipe)
+        for source in recipe.sources:
+            if source.levels is None:
+                require_numbers(table, source.name, "As in training, the column")
+        return table
+
+    table = follow_choices(options, recipe.choices, load)
+    keys, ids = series_keys(table, recipe.id_columns)
     parts = dict(zip(recipe.time, recipe.time_parts, strict=True))
     if not set(parts) <= set(table.frame.columns):
         spare = [*(source.name for source in recipe.sources), *text]
@@ -56,20 +65,22 @@ def prepare_like(
             find_columns(table.frame.columns, recipe.time, "the time in training")
     dates = options.dates or (recipe.dates if "%" in (recipe.dates or "") else None)
     reading = TimeReading(parts, dates, recipe.timezone, recipe.dates, recipe.grid.decimals)
-    line = read_timeline(table, [reading], keys)
+    known_codes = {source.name: source.codes for source in recipe.sources}
+    mask_codes(table, [name for name in known_codes if name not in parts], known_codes)
+    line = read_timeline(table, reading, keys, empty_rows(table, targets))
     line = drop_copies(table, line, totalled=any(source.summed for source in recipe.sources))
     if many_repeats(line) and not recipe.resampled:
-        raise repeats_refusal(table, line, None, recipe.id, advise=False)
+        raise repeats_refusal(table, line, recipe.id_columns)
 
-    known_codes = {source.name: source.codes for source in recipe.sources}
-    mask_codes(table, known_codes, known_codes)
     line, has_target = trim(table, line, targets, ids, keep_future=bool(recipe.known))
-    own = infer_grid(line)
+    own = infer_grid(line, recipe.absent)
+    if own and recipe.readings and recipe.readings.seconds == own.seconds and len(recipe.readings.week):
+        own = recipe.readings  # A short file cannot show which times are closed.
     _check_same_step(table, line, own, recipe)
     if recipe.resampled:
-        placement = resample(table, line, recipe.grid, own, has_target)
+        placement = resample(table, line, recipe.grid, own, recipe.absent, has_target)
     else:
-        placement = place(table, line, recipe.grid)
+        placement = place(table, line, recipe.grid, recipe.absent, has_target)
     note_grid(table, placement, ids, recipe.sources, recipe.resampled)
     return build_series(table, recipe, placement, ids)
 
@@ -77,7 +88,7 @@ def prepare_like(
 def _adopt_names(table: Table, recipe: Recipe) -> None:
     """Spell the new file's columns as the training file did."""
     names = table.frame.columns
-    needed = [*(source.name for source in recipe.sources), *filter(None, [recipe.id])]
+    needed = [*(source.name for source in recipe.sources), *recipe.id_columns]
     if len(absent := [name for name in needed if not match_column(names, name)]) > 1:
         raise InputError(
             f"{table.name} lacks columns that the run was trained on: {listed(map(quoted, absent))}. "
@@ -93,7 +104,7 @@ def _check_same_step(table: Table, line: Timeline, own: Grid | None, recipe: Rec
     if own is None or len(line.gaps()) < 4:
         return
     ratio = (own.seconds or own.step) / (recipe.grid.seconds or recipe.grid.step)
-    if ratio > 1.5 or (ratio < 0.7 and not recipe.resampled):
+    if (ratio > 1.5 and recipe.absent != "zero") or (ratio < 0.7 and not recipe.resampled):
         raise InputError(
             f"The rows of {table.name} come {own}, but the run was trained on rows {recipe.grid}."
         )

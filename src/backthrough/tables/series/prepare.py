@@ -7,22 +7,31 @@ import numpy as np
 from backthrough.errors import InputError
 from backthrough.settings.reading import SeriesOptions
 from backthrough.tables.codes import mask_codes
-from backthrough.tables.lookup import find_columns
-from backthrough.tables.read import load_with_codes
-from backthrough.tables.series.duplicates import drop_copies, guess_id, many_repeats, repeats_refusal
+from backthrough.tables.files.opening import open_table
+from backthrough.tables.lookup import find_columns, match_column
+from backthrough.tables.read import convert_cells
+from backthrough.tables.series.duplicates import (
+    advise_on_repeats,
+    drop_copies,
+    guess_ids,
+    is_time_of_day,
+    many_repeats,
+    repeats_refusal,
+)
 from backthrough.tables.series.inputs import judge_columns, require_numbers
 from backthrough.tables.series.placement import Placement, note_grid, place
 from backthrough.tables.series.recipe import Recipe, Source
 from backthrough.tables.series.regular import SeriesData
 from backthrough.tables.series.resampling import grid_for_every, resample
-from backthrough.tables.series.rows import series_keys, trim
+from backthrough.tables.series.rows import empty_rows, series_keys, trim
 from backthrough.tables.series.values import build_series
+from backthrough.tables.series.wide import lengthen, refuse_wide
 from backthrough.tables.table import Data, Table
 from backthrough.tables.times.parts import TimeParts, find_time, name_time
 from backthrough.tables.times.reading import TimeReading, read_timeline
-from backthrough.tables.times.spacing import infer_grid, suggest_every
+from backthrough.tables.times.spacing import close_times, infer_grid, suggest_every
 from backthrough.tables.times.timeline import Timeline
-from backthrough.wording import quoted
+from backthrough.wording import listed, quoted
 
 
 def prepare_series(data: Data, options: SeriesOptions, *, train_until: float | str = 0.7) -> SeriesData:
@@ -36,43 +45,63 @@ def prepare_series(data: Data, options: SeriesOptions, *, train_until: float | s
 
 def load_for_series(data: Data, options: SeriesOptions) -> Table:
     """Read the table with its ids as text. Codes such as -9999 stay until the time is known."""
-    return load_with_codes(data, options, text=[options.id] if options.id else [], expected=options.target)
+    key = [part for name in options.id for part in (name, *name.split(","))]
+    table = open_table(data, options, [*key, *(() if options.wide else options.target)])
+    if options.wide:
+        lengthen(table, next(iter(options.target), "value"))
+    return convert_cells(table, options, key)
 
 
 def prepare_table(table: Table, options: SeriesOptions, *, train_until: float | str = 0.7) -> SeriesData:
     """Make series of a table from `load_for_series`. Without a target, this finds --id by itself."""
     names = table.frame.columns
+    if not all(
+        match_column(names, name.split(",")[0]) or match_column(names, name) for name in options.target
+    ):
+        refuse_wide(table)
     targets = find_columns(names, options.target, "--target")
-    key = table.column(options.id, "--id") if options.id else None
+    key = find_columns(names, options.id, "--id")
     keys, ids = series_keys(table, key)
     if options.time:
         parts = name_time(table, options.time, options.dates)
     else:
-        parts = find_time(table, [*targets, *filter(None, [key])], keys, options.dates)
+        parts = find_time(table, [*targets, *key], keys, options.dates)
+        if not parts:
+            refuse_wide(table)
     wanted, named = _wanted_columns(table, options, targets, key, parts)
 
+    codes = mask_codes(table, [source.name for source in wanted if source.name not in parts])
+    wanted = [replace(source, codes=codes.get(source.name, ())) for source in wanted]
+
     notes_so_far = len(table.notes)
-    line = read_timeline(table, [TimeReading(parts, options.dates, options.timezone)], keys)
+    line = read_timeline(
+        table, TimeReading(parts, options.dates, options.timezone), keys, empty_rows(table, targets)
+    )
     totalled = any(source.summed for source in wanted)
     line = drop_copies(table, line, totalled=totalled)
     if many_repeats(line):
-        found = None if key else guess_id(table, line, [*targets, *parts])
-        if found is not None and not targets:
+        found = guess_ids(table, line, [*targets, *parts, *key])
+        clock = bool(found) and is_time_of_day(table, line, found[0])
+        if found and not (targets or key or clock):
             del table.notes[notes_so_far:]
-            table.notes.append(f"{quoted(found)} tells several series apart: pass it as --id.")
-            return prepare_table(table, replace(options, id=found), train_until=train_until)
-        if not (options.every and (found is None or totalled)):
-            raise repeats_refusal(table, line, found, key)
+            table.notes.append(f"{listed(map(quoted, found))} tells several series apart: pass it as --id.")
+            return prepare_table(table, replace(options, id=tuple(found)), train_until=train_until)
+        if not (options.every and (not found or totalled or clock)):
+            raise repeats_refusal(table, line, key, advise_on_repeats(table, line, found, key, list(parts)))
 
-    codes = mask_codes(table, [source.name for source in wanted])
-    wanted = [replace(source, codes=codes.get(source.name, ())) for source in wanted]
     line, has_target = trim(table, line, targets, ids, keep_future=bool(options.known))
-    own = infer_grid(line)
-    grid = grid_for_every(line, options.every, own) if options.every else own
+    absent = options.absent
+    own = infer_grid(line, absent)
+    own = own and close_times(line, own, absent)
+    grid = grid_for_every(line, options.every, own, absent) if options.every else own
     if grid is None:
         raise _irregular_refusal(table, line)
     resampled = bool(options.every)
-    placement = resample(table, line, grid, own, has_target) if resampled else place(table, line, grid)
+    placement = (
+        resample(table, line, grid, own, absent, has_target)
+        if resampled
+        else place(table, line, grid, absent, has_target)
+    )
     note_grid(table, placement, ids, wanted, resampled)
 
     training = _training_slots(placement, has_target, train_until)
@@ -83,11 +112,15 @@ def prepare_table(table: Table, options: SeriesOptions, *, train_until: float | 
         time_parts=tuple(parts.values()),
         dates=line.dates,
         timezone=options.timezone,
-        id=key,
+        id=tuple(key) if key[1:] else next(iter(key), None),
         missing=options.missing,
         fill_limit=grid.fill_limit,
         sources=tuple(judge_columns(table, wanted, named, placement, training)),
         history=options.history,
+        wide=options.wide,
+        absent=absent,
+        readings=own if resampled else None,
+        choices=replace(table.choices, missing=(), dates=None, encoding=options.encoding),
     )
     if not (recipe.history or recipe.inputs or recipe.known):
         raise InputError(
@@ -97,7 +130,7 @@ def prepare_table(table: Table, options: SeriesOptions, *, train_until: float | 
 
 
 def _wanted_columns(
-    table: Table, options: SeriesOptions, targets: list[str], key: str | None, parts: TimeParts
+    table: Table, options: SeriesOptions, targets: list[str], key: list[str], parts: TimeParts
 ) -> tuple[list[Source], set[str]]:
     """List the columns that might be used, in their final order, and those that the user named."""
     names = table.frame.columns
@@ -105,21 +138,31 @@ def _wanted_columns(
     static = find_columns(names, options.static, "--static")
     summed = find_columns(names, options.sum, "--sum")
     asked = None if options.inputs is None else find_columns(names, options.inputs, "--inputs")
+    if (
+        asked is None and options.wide
+    ):  # A column beside the times, such as their total, could give them away.
+        asked = []
     for name in targets:
-        other = "--known" if name in known else "--id" if name == key else "--time" if name in parts else None
+        other = "--known" if name in known else "--id" if name in key else "--time" if name in parts else None
         if other:
             raise InputError(f"Column {quoted(name)} cannot be both --target and {other}.")
         require_numbers(table, name, "The target")
     for name in static:
-        if key is None:
+        if not key:
             raise InputError("--static names attributes that tell several series apart, so it needs --id.")
         if other := "--target" if name in targets else "--known" if name in known else None:
             raise InputError(f"Column {quoted(name)} cannot be both --static and {other}.")
     for name in summed:
         require_numbers(table, name, "A column for --sum")
     if summed and not options.every:
-        raise InputError("--sum names the columns that --every totals. Add --every, such as --every 1h.")
-    taken = {*targets, *static, *known, key, *(parts if asked is None else ())}
+        raise InputError(
+            "--sum names the columns that --every totals. Add --every, with the step to total over."
+        )
+    if options.absent == "zero" and options.every and not set(targets) <= set(summed):
+        raise InputError(
+            "With --absent zero the target is an amount, which --every must total. Name it with --sum."
+        )
+    taken = {*targets, *static, *known, *key, *(parts if asked is None else ())}
     inputs = [name for name in (names if asked is None else asked) if name not in taken]
     wanted = [
         *(Source(name, "target", summed=name in summed) for name in targets),
@@ -144,10 +187,7 @@ def _training_slots(placement: Placement, has_target: np.ndarray, until: float |
         last = np.minimum(edges[:-1] + (np.diff(edges) * until).astype(np.int64), len(observed) - 1)
         training = slots < np.repeat(observed[last], lengths)
         if placement.grid.dated and len(firsts) > 1:
-            at = (
-                np.repeat(placement.starts - firsts * placement.grid.step, lengths)
-                + slots * placement.grid.step
-            )
+            at = placement.coordinates()
             training &= at < np.quantile(at[observed], until, method="lower")
     # The task refuses a split with no training part, in its own words.
     return np.asarray(training if training.any() else ~training)

@@ -1,9 +1,11 @@
 """A recipe records how a table became series, so that another can be prepared alike."""
 
-from dataclasses import asdict, dataclass
+import csv
+from dataclasses import asdict, dataclass, field
 from functools import cached_property
 from typing import Any, Literal
 
+from backthrough.settings.reading import ReadOptions
 from backthrough.tables.times.grid import Grid
 
 
@@ -37,11 +39,23 @@ class Recipe:
     time_parts: tuple[str, ...]  # what each of those columns holds, such as 'date' and 'hour'
     dates: str | None
     timezone: str | None
-    id: str | None
+    id: str | tuple[str, ...] | None  # Format 1 has at most one column.
     missing: tuple[str, ...]
     fill_limit: int  # steps
     sources: tuple[Source, ...]  # targets, then inputs, attributes and known inputs
     history: bool = True  # The models read the targets' past. A simulation does not.
+    wide: bool = False
+    absent: Literal["missing", "zero", "closed"] | None = None
+    readings: Grid | None = None  # the file's own grid, if it was resampled
+    choices: ReadOptions = field(default_factory=ReadOptions)  # how its cells were read
+
+    @cached_property
+    def id_columns(self) -> tuple[str, ...]:
+        return (self.id,) if isinstance(self.id, str) else self.id or ()
+
+    def id_cells(self, series: str) -> list[str]:
+        """Part a series' name, such as north/tea, into its cell in each of `id_columns`."""
+        return next(csv.reader([series], delimiter="/")) if self.id_columns[1:] else [series]
 
     @cached_property
     def targets(self) -> tuple[str, ...]:

@@ -8,7 +8,6 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from backthrough.errors import InputError
-from backthrough.settings.reading import ReadOptions
 from backthrough.tables.columns import Integers
 from backthrough.tables.series.recipe import Recipe
 from backthrough.tables.times.grid import Grid
@@ -31,6 +30,7 @@ class Series:
     offsets: Integers | None = None  # (T,) microseconds from the coordinate to the wall clock
     zone: str | None = None  # the named zone that gives the offsets instead, future ones too
     zoned: bool = False  # whether coordinates are known to be UTC
+    skips: Integers | None = None  # (T,) how many closed steps of the grid lie before each row
 
     def __len__(self) -> int:
         return len(self.values)
@@ -80,10 +80,12 @@ class Series:
             values=np.pad(self.values, rows, constant_values=np.nan),
             filled=np.pad(self.filled, rows),
             offsets=None if self.offsets is None else np.pad(self.offsets, rows[0], mode="edge"),
+            skips=None if self.skips is None else np.pad(self.skips, rows[0], mode="edge"),
         )
 
     def _labels(self, shift: Integers | int = 0) -> pd.Index:
-        return self.grid.labels(self.start + self.grid.step * np.arange(len(self), dtype=np.int64) + shift)
+        steps = np.arange(len(self), dtype=np.int64) + (0 if self.skips is None else self.skips)
+        return self.grid.labels(self.start + self.grid.step * steps + shift)
 
     def _in_zone(self, zone: str | timezone) -> pd.DatetimeIndex:
         return pd.DatetimeIndex(self._labels(), tz="UTC").tz_convert(zone)
@@ -97,4 +99,3 @@ class SeriesData:
     series: list[Series]
     recipe: Recipe
     notes: list[str]
-    choices: ReadOptions  # These options would read the file alike without a guess.

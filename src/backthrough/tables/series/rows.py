@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from functools import reduce
 
 import numpy as np
 import pandas as pd
@@ -13,11 +14,18 @@ from backthrough.tables.times.timeline import Timeline
 from backthrough.wording import counted, listed, quoted
 
 
-def series_keys(table: Table, key: str | None) -> tuple[Integers, list[str] | None]:
+def series_keys(table: Table, key: Sequence[str]) -> tuple[Integers, list[str] | None]:
     """Number each row's series (-1 for none), and name them in natural order: H2 before H10."""
-    if key is None:
+    if not key:
         return np.zeros(len(table.frame), np.int64), None
-    column = table.frame[key].astype(TEXT).fillna("")
+    cells = [table.frame[name].astype(TEXT).fillna("") for name in key]
+    column = cells[0]
+    if cells[1:]:  # The cells are joined as in a CSV, so that `Recipe.id_cells` can part them again.
+        escaped = [
+            each.mask(each.str.contains('[/"\r\n]'), '"' + each.str.replace('"', '""') + '"')
+            for each in cells
+        ]
+        column = reduce(lambda left, right: left + "/" + right, escaped).replace("/" * (len(key) - 1), "")
 
     def natural(name: str) -> tuple[list[str], str]:
         return [part.zfill(20) if part.isdecimal() else part for part in re.split(r"(\d+)", name)], name
@@ -25,9 +33,15 @@ def series_keys(table: Table, key: str | None) -> tuple[Integers, list[str] | No
     ids = sorted(set(column.unique()) - {""}, key=natural)
     keys = pd.Index(ids, dtype=TEXT).get_indexer(pd.Index(column)).astype(np.int64)
     if not ids:
-        raise InputError(f"Column {quoted(key)} (--id) is empty.")
-    table.note_rows(np.flatnonzero(keys < 0), f"Dropped {{}} with no {quoted(key)}")
+        raise InputError(f"Column {quoted(key[0])} (--id) is empty.")
+    table.note_rows(np.flatnonzero(keys < 0), f"Dropped {{}} with no {listed(map(quoted, key))}")
     return keys, ids
+
+
+def empty_rows(table: Table, targets: Sequence[str]) -> np.ndarray:
+    """Mark the rows without a target or, if none is named, without any measurement."""
+    values = table.frame[list(targets)] if targets else table.frame.select_dtypes(["float32", "float64"])
+    return values.isna().all(axis=1).to_numpy() & bool(values.shape[1])
 
 
 def trim(

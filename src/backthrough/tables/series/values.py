@@ -28,7 +28,8 @@ def build_series(table: Table, recipe: Recipe, placement: Placement, ids: list[s
     position = 0
     for source in recipe.sources:
         for column in _encode(table, source):
-            placed = placement.put(column, summed=source.summed, known=source.role == "known")
+            amount = source.summed or source.role == "target"
+            placed = placement.put(column, summed=source.summed, known=source.role == "known", amount=amount)
             if source.fixed:  # An attribute may be given in just one row of its series.
                 placed = np.repeat(np.fmax.reduceat(placed, placement.bounds[:-1]), np.diff(placement.bounds))
             age = placement.ages(placed)
@@ -50,7 +51,7 @@ def build_series(table: Table, recipe: Recipe, placement: Placement, ids: list[s
                 if count and (recipe.history or source.role != "target"):
                     counts[kind][source.name] = count
     _note_filling(table, recipe, counts)
-    return SeriesData(table.name, placement.series(ids, values, filled), recipe, table.notes, table.choices)
+    return SeriesData(table.name, placement.series(ids, values, filled), recipe, table.notes)
 
 
 def _encode(table: Table, source: Source) -> Iterator[Floats]:

@@ -12,11 +12,12 @@ from backthrough.tables.times.coordinates import (
     added,
     calendar_days,
     each_distinct,
-    full_year,
+    full_years,
     scaled,
 )
 from backthrough.tables.times.durations import DAY, HOUR, MINUTE, SECOND
 from backthrough.tables.times.parts import TimeParts
+from backthrough.tables.times.periods import parse_number, week_starts
 from backthrough.tables.times.stamps import Stamps, read_offsets, read_stamps
 from backthrough.tables.times.written import DOTTED_CLOCK, STAMP, parse_clock, parse_month
 
@@ -46,7 +47,14 @@ def assemble(table: Table, parts: TimeParts, dates: str | None, usual_order: str
         numbers = {
             part: numbers_of(table, name) for part, name in column.items() if part not in ("clock", "zone")
         }
-        stamps = Stamps(added(_days_from_parts(numbers), within_day))
+        year = full_years(numbers["year"], table.notes)
+        if "week" in numbers:
+            days, system = week_starts(year, numbers["week"], dates or usual_order)
+        else:
+            month = numbers.get("month", 3 * numbers.get("quarter", 1) - 2)
+            later = np.clip(numbers.get("day of year", 1), 0, 367) - 1
+            days, system = calendar_days(year, month, numbers.get("day", 1), later), None
+        stamps = Stamps(added(days, within_day), order=system)
     else:
         # A clock alone: the day moves on whenever it passes midnight.
         known = pd.Series(within_day).where(within_day != NO_TIME).ffill()
@@ -61,8 +69,9 @@ def assemble(table: Table, parts: TimeParts, dates: str | None, usual_order: str
 
 def numbers_of(table: Table, name: str) -> np.ndarray:
     column = table.frame[name]
-    if mostly(column, parse_month):
-        column = column.map({cell: parse_month(cell) for cell in column.dropna().unique()})
+    for parse in (parse_month, parse_number):
+        if mostly(column, parse):
+            column = column.map({cell: parse(cell) for cell in column.dropna().unique()})
     return pd.to_numeric(column, errors="coerce").to_numpy(np.float64, na_value=np.nan)
 
 
@@ -72,9 +81,3 @@ def _within_day(part: str, values: np.ndarray) -> Integers:
     lengths = {"hour": HOUR, "hhmm": MINUTE, "minute": MINUTE, "second": SECOND}
     length = lengths.get(part) or DAY // int(part.removeprefix("period/"))
     return scaled(np.where((values >= 0) & (values * length <= DAY + HOUR), values, np.nan), length)
-
-
-def _days_from_parts(numbers: dict[str, np.ndarray]) -> Integers:
-    month = numbers.get("month", 3 * numbers.get("quarter", 1) - 2)
-    later = np.clip(numbers.get("day of year", 1), 0, 367) - 1
-    return calendar_days(full_year(numbers["year"]), month, numbers.get("day", 1), later)

@@ -1,6 +1,7 @@
 """Times are arrays of microseconds since 1970, in which one may be missing."""
 
 from collections.abc import Callable
+from datetime import date
 from typing import Any
 
 import numpy as np
@@ -22,9 +23,19 @@ def scaled(values: np.ndarray, factor: float) -> Integers:
     return np.where(usable, np.round(np.where(usable, values, 0) * factor).astype(np.int64), NO_TIME)
 
 
-def full_year(year: Any) -> Any:
-    """Put two-digit years in 1969 to 2068, as strptime does."""
-    return year + (year < 100) * (1900 + 100 * (year < 69))
+def full_years(years: np.ndarray, notes: list[str]) -> np.ndarray:
+    """Give two-digit years the centuries that keep them together, and end at most ten years from now."""
+    short = np.unique(years[years < 100])
+    if not len(short):
+        return years
+    limit = date.today().year + 10
+    ends = np.sort(limit - (limit - short) % 100)[::-1]
+    # The years end where the widest stretch of unused ones begins.
+    last = ends[(np.append(ends[-1] + 100, ends[:-1]) - ends).argmax()]
+    full = np.where(years < 100, last - (last - years) % 100, years)
+    if (full[years < 100] < 1969).any():
+        notes.append(f"Took the two-digit years as {full[years < 100].min():.0f} to {last:.0f}.")
+    return full
 
 
 def calendar_days(year: np.ndarray, month: Any, day: Any, later: Any = 0) -> Integers:

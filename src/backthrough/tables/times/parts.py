@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Collection, Iterable, Sequence
+from string import ascii_letters
 
 import numpy as np
 import pandas as pd
@@ -12,6 +13,7 @@ from backthrough.tables.lookup import find_columns, fold
 from backthrough.tables.numbers import first_word
 from backthrough.tables.table import Table
 from backthrough.tables.times.numeric import numeric_form
+from backthrough.tables.times.periods import WEEK_NAME, parse_number, read_periods
 from backthrough.tables.times.stamps import holds_dates
 from backthrough.tables.times.written import DOTTED_CLOCK, looks_like_clock, parse_month, parse_zone
 from backthrough.wording import listed, quoted
@@ -20,8 +22,9 @@ from backthrough.wording import listed, quoted
 TimeParts = dict[str, str]
 
 _CALENDAR_PARTS = {
-    "year": "year|yr|yy|yyyy|jahr|année|año",
-    "quarter": "quarter|qtr|quartal",
+    "year": "(iso|epi|mmwr|fiscal|financial|water)? ?year|yr|yy|yyyy|fy|jahr|année|año",
+    "quarter": "(fiscal )?(quarter|qtr)|quartal",
+    "week": WEEK_NAME,
     "month": "month|mon|mo|mm|mnth|monat|mois|mes",
     "day": "day|dy|dd|tag|jour|día|dia",
     "day of year": "doy|yday|jday|day ?of ?year|julian ?day",
@@ -32,7 +35,7 @@ _CALENDAR_PARTS = {
 _DATE_NAME = re.compile(r"\b(date|datum|fecha|datetime|timestamp|yyyymm(dd)?(hh)?|unix(time)?|epoch)\b")
 _TIME_NAME = re.compile(r"time|time ?(stamp|step|idx|index)|elapsed( time)?|(uhr)?zeit|ds|ts|step")
 _COUNTER_NAME = re.compile(
-    r"t|index|period|cycle|sample|frame|tick|day|week|month|year|hour|minute|second|dt"
+    rf"t|index|period|cycle|sample|frame|tick|day|month|year|fy|hour|minute|second|dt|{WEEK_NAME}"
 )
 
 
@@ -53,6 +56,9 @@ def find_time(table: Table, spare: Collection[str], keys: np.ndarray, dates: str
 
     dated = [name for name in names if name != clock and holds_dates(frame[name])]
     dated = dated or [name for name in numeric if _is_numeric_date(name, frame[name])]
+    first = frame.columns[0]
+    if not dated and not by_name and first in numeric and _is_ordered(frame[first], keys):
+        dated = [first] * (numeric_form(frame[first].to_numpy(np.float64)) == "digits")
     if not dated and dates is not None and "%" in dates:
         dated = [name for name in time_names or names if name not in numeric][:1]
     if dated:
@@ -60,13 +66,13 @@ def find_time(table: Table, spare: Collection[str], keys: np.ndarray, dates: str
         parts = {max(dated, key=lambda name: frame[name].nunique()) if dated[1:] else dated[0]: "date"}
         if not _has_time_of_day(frame[next(iter(parts))]):
             parts |= _time_of_day(frame, clock, by_name, numeric, keys, list(parts))
-    elif "year" in by_name and {"quarter", "month", "day", "day of year"} & set(by_name):
-        parts = _date_parts(by_name)
+    elif "year" in by_name and {"quarter", "month", "week", "day", "day of year"} & set(by_name):
+        parts = _date_parts(frame, by_name)
         parts |= _time_of_day(frame, clock, by_name, numeric, keys, list(parts))
     elif clock is not None:
         return {clock: "clock"}
     else:
-        return _find_counter(table, time_names, numeric, keys)
+        return _find_counter(table, names, time_names, numeric, keys)
     zone = next((name for name in names if name not in parts and _holds_zones(frame[name])), None)
     return parts if zone is None else parts | {zone: "zone"}
 
@@ -82,6 +88,8 @@ def name_time(table: Table, typed: Sequence[str], dates: str | None) -> TimePart
         column, taken = frame[name], set(parts.values())
         if mostly(column, parse_month):
             part = "month"
+        elif names[1:] and not holds_dates(column) and mostly(column, parse_number):
+            part = calendar_part(name, taken) or _next_part(taken, table, name)
         elif column.dtype.kind not in "iuf":
             part = "clock" if _holds_clocks(frame, name) else "zone" if _holds_zones(column) else "date"
             if part == "date" and not holds_dates(column) and "%" not in (dates or ""):
@@ -93,7 +101,7 @@ def name_time(table: Table, typed: Sequence[str], dates: str | None) -> TimePart
         elif len(names) == 1:
             part = "year" if _is_year(name, column) else "number"
         else:
-            part = calendar_part(name, taken) or _next_part(taken, column)
+            part = calendar_part(name, taken) or _next_part(taken, table, name)
         if part in taken:
             raise InputError(f"--time names two columns that hold the {part}: {listed(map(quoted, names))}.")
         parts[name] = _hour_form(column) if part == "hour" else part
@@ -112,11 +120,19 @@ def _bare(name: str) -> str:
 
 def _named_parts(frame: pd.DataFrame, names: Iterable[str]) -> dict[str, str]:
     """Find each part's column. 'min' and 'mm' may as well be measurements, so the values must fit."""
-    highest = {"quarter": 4, "month": 12, "day": 366, "day of year": 366, "minute": 59, "second": 61}
+    highest = {
+        "quarter": 4,
+        "month": 12,
+        "week": 53,
+        "day": 366,
+        "day of year": 366,
+        "minute": 59,
+        "second": 61,
+    }
     found: dict[str, str] = {}
     for name in names:
         part = calendar_part(name, found)
-        if part == "month" and mostly(frame[name], parse_month):
+        if part and mostly(frame[name], lambda cell: parse_number(cell) or parse_month(cell)):
             found[part] = name
         elif part and frame[name].dtype.kind in "iuf":
             values = frame[name].dropna()
@@ -128,9 +144,12 @@ def _named_parts(frame: pd.DataFrame, names: Iterable[str]) -> dict[str, str]:
     return found
 
 
-def _date_parts(by_name: dict[str, str]) -> TimeParts:
-    for parts in (("month", "day"), ("day of year",), ("month",), ("quarter",)):
-        if set(parts) <= set(by_name):
+def _date_parts(frame: pd.DataFrame, by_name: dict[str, str]) -> TimeParts:
+    for parts in (("month", "day"), ("day of year",), ("week",), ("month",), ("quarter",)):
+        # Weeks that stop at 6 are those of a month.
+        if set(parts) <= set(by_name) and (
+            parts != ("week",) or "month" not in by_name or frame[by_name["week"]].nunique() > 6
+        ):
             return {by_name[part]: part for part in ("year", *parts)}
     return {by_name["year"]: "year", by_name["day"]: "day of year"}
 
@@ -154,7 +173,8 @@ def _time_of_day(
     if clock is not None:
         return {clock: "clock"} if repeats() else {}
     hour = by_name.get("hour") or next(
-        (name for name in numeric if _bare(name) == "time" and name not in day), None
+        (name for name in numeric if name not in day and (_bare(name) == "time" or _is_hhmm(frame[name]))),
+        None,
     )
     if hour is not None and repeats():
         parts[hour] = _hour_form(frame[hour])
@@ -177,18 +197,32 @@ def _has_time_of_day(column: pd.Series) -> bool:
 def _hour_form(column: pd.Series) -> str:
     """Tell hours from clock readings such as 1330, and from the numbered periods of a day."""
     highest = column.quantile(0.995, interpolation="higher")
+    if _is_hhmm(column):
+        return "hhmm"
     if highest <= 25:
         return "hour"
     periods = next((count for count in (48, 96, 144, 288) if count - 1 <= highest <= count + 4), None)
     return "hhmm" if periods is None else f"period/{periods}"
 
 
-def _next_part(taken: set[str], column: pd.Series) -> str:
+def _is_hhmm(column: pd.Series) -> bool:
+    """Tell whether numbers such as 58, 59, 100 are evenly spaced as clock readings, and only so."""
+    values = np.unique(column.dropna().iloc[:5000])
+    if len(values) < 5 or values[0] < 0 or not 100 <= values[-1] <= 2400 or (values % 100 >= 60).any():
+        return False
+    gaps = np.diff(values // 100 * 60 + values % 100)
+    return bool(np.mean(gaps == gaps.min()) >= 0.95 and gaps.min() < 60 and np.diff(values).max() > 40)
+
+
+def _next_part(taken: set[str], table: Table, name: str) -> str:
     """Tell what follows the parts so far, in the order year, month, day, hour, minute, second."""
     if not taken:
         return "year"
     if taken == {"year"}:
-        return "month" if column.max() <= 12 else "day of year"
+        numbers = pd.to_numeric(table.frame[name].astype(str).str.strip(ascii_letters + " "), errors="coerce")
+        # Only numbers that start again show how many there are in a year.
+        by_count = {4: "quarter", 52: "week", 53: "week"} if numbers.duplicated().any() else {}
+        return by_count.get(numbers.max(), "month" if numbers.max() <= 12 else "day of year")
     if not taken & {"date", "day", "day of year"}:
         return "day"
     return next((part for part in ("hour", "minute") if part not in taken), "second")
@@ -217,6 +251,8 @@ def _is_numeric_date(name: str, column: pd.Series) -> bool:
     dated = bool(_DATE_NAME.search(fold(name)))
     if not (dated or _TIME_NAME.fullmatch(_bare(name)) or _COUNTER_NAME.fullmatch(_bare(name))):
         return False
+    if read_periods(column, None, []):
+        return True
     form = numeric_form(column.to_numpy(np.float64))
     if form == "serial" and not dated:
         fractions = column.dropna() % 1 * 1440  # a time of day is whole minutes
@@ -225,28 +261,52 @@ def _is_numeric_date(name: str, column: pd.Series) -> bool:
     return form is not None
 
 
-def _find_counter(table: Table, time_names: list[str], numeric: list[str], keys: np.ndarray) -> TimeParts:
+def _find_counter(
+    table: Table, names: list[str], time_names: list[str], numeric: list[str], keys: np.ndarray
+) -> TimeParts:
     """Find a column of steps or elapsed time. 'T' may be a temperature, so the values must behave."""
     frame = table.frame
-    for name in (*time_names, *(name for name in numeric if _COUNTER_NAME.fullmatch(_bare(name)))):
+    counters = [name for name in numeric if _COUNTER_NAME.fullmatch(_bare(name))]
+    for name in (*time_names, *counters):
         if name not in numeric:
             if mostly(frame[name], lambda cell: re.search(r"\d", cell)):
                 raise _unreadable(table, name)
             continue
         values = frame[name].astype(np.float64)
-        changes = values.groupby(keys).diff().dropna()
         gaps = np.diff(np.unique(values.dropna())).round(9)
         even = len(gaps) > 0 and np.mean(gaps == np.median(gaps)) >= 0.8
-        ordered = max((changes > 0).mean(), (changes < 0).mean()) >= 0.95
+        ordered = _is_ordered(values, keys)
         distinct = len(gaps) + 1 >= 0.9 * len(values) / (keys.max() + 1)
         if (even or ordered) if name in time_names else distinct and (even or ordered):
             return {name: "year" if _is_year(name, frame[name]) else "number"}
+    for name in names:  # Without a time the rows are taken as oldest first, so none may be overlooked.
+        column = frame[name]
+        if name in numeric and column.between(1800, 2100).all() and column.nunique() > 2:
+            changes = column.groupby(keys).diff().dropna()
+            if name == frame.columns[0] and changes.abs().eq(1).all() and _is_ordered(column, keys):
+                return {name: "year"}
+            if calendar_part(name) == "year" and (changes <= 0).all():
+                raise InputError(
+                    f"The years in {quoted(name)} run backwards, and the rest of the time was not found. "
+                    "Name its columns with --time, or sort the rows oldest first."
+                )
+        dated = calendar_part(name) or _bare(name) == "period"
+        pattern = r".*\d.*" if dated else r"\D*(\d\d?\D+)?(19|20)\d\d(\D+\d\d?)?\D*"
+        if mostly(column, re.compile(rf"(?=.{{2,20}}$){pattern}").fullmatch) and (
+            not frame[[name]].assign(**{"\0": keys}).duplicated().any()
+        ):
+            raise _unreadable(table, name)
     return {}
+
+
+def _is_ordered(column: pd.Series, keys: np.ndarray) -> bool:
+    changes = column.astype(np.float64).groupby(keys).diff().dropna()
+    return bool(max((changes > 0).mean(), (changes < 0).mean()) >= 0.95)
 
 
 def _unreadable(table: Table, name: str) -> InputError:
     return InputError(
         f"{table.cell(first_word(table.frame[name]), name)} is not a time in a known form. "
         "Give its format, such as --dates '%d/%m/%Y %H:%M'; or name the time with --time; "
-        "or take one step a row with --time none."
+        "or, if the rows are oldest first, take one step a row with --time none."
     )

@@ -1,6 +1,5 @@
 """The columns that hold the time are read into a timeline, which is then checked."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -12,6 +11,7 @@ from backthrough.tables.table import Table
 from backthrough.tables.times.assembly import assemble, numbers_of
 from backthrough.tables.times.coordinates import NO_TIME, added, scaled
 from backthrough.tables.times.grid import Grid
+from backthrough.tables.times.mending import mend
 from backthrough.tables.times.parts import TimeParts
 from backthrough.tables.times.summer_time import apply_zone
 from backthrough.tables.times.timeline import Timeline
@@ -29,28 +29,11 @@ class TimeReading:
     decimals: int | None = None  # A numeric time keeps the training file's decimals.
 
 
-def read_timeline(table: Table, readings: Sequence[TimeReading], keys: Integers) -> Timeline:
-    """Take the first reading that passes its checks, or raise the refusal of the first.
+def read_timeline(table: Table, reading: TimeReading, keys: Integers, empty: np.ndarray) -> Timeline:
+    """Give each row its time. `keys` numbers each row's series, with -1 for none.
 
-    `keys` numbers each row's series, with -1 for none. A reading that is passed over leaves no notes.
+    A row that is `empty` of values never counts against a zone or a range: if it does not fit, it goes.
     """
-    failures = []
-    for reading in readings:
-        trial = replace(table, notes=[])
-        try:
-            line = _read(trial, reading, keys)
-            _refuse_stragglers(trial, line, reading)
-        except InputError as refusal:
-            failures.append((trial.notes, refusal))
-        else:
-            table.notes += trial.notes
-            table.record(dates=line.dates)
-            return line
-    table.notes += failures[0][0]
-    raise failures[0][1]
-
-
-def _read(table: Table, reading: TimeReading, keys: Integers) -> Timeline:
     parts, decimals = reading.parts, reading.decimals
     rows: Integers = np.arange(len(keys))
     if not parts:
@@ -69,17 +52,19 @@ def _read(table: Table, reading: TimeReading, keys: Integers) -> Timeline:
         line = Timeline("number", rows, keys, scaled(values, 10**decimals), decimals=decimals)
     else:
         stamps = assemble(table, parts, reading.dates, reading.usual_order)
+        if "date" in parts.values() or "year" in parts.values():
+            stamps.wall = mend(stamps, keys, table.notes, may_swap=reading.dates is None)
         line = Timeline("time", rows, keys, stamps.wall, dates=reading.dates or stamps.order)
         if stamps.offsets is not None:
             at = added(stamps.wall, -stamps.offsets)
             line = replace(line, at=at, offsets=stamps.offsets, zone=stamps.zone, zoned=True)
-    line = _drop_untimed(table, parts, line)
+    line = _drop_untimed(table, parts, line, training=reading.decimals is None)
     if line.kind == "time":
-        line = apply_zone(table, parts, line, reading.timezone)
-    return _sort(table, line)
+        line = apply_zone(table, parts, line, reading.timezone, empty)
+    return _drop_stragglers(table, _sort(table, line), next(iter(parts)), empty)
 
 
-def _drop_untimed(table: Table, parts: TimeParts, line: Timeline) -> Timeline:
+def _drop_untimed(table: Table, parts: TimeParts, line: Timeline, *, training: bool) -> Timeline:
     untimed = (line.at == NO_TIME) & (line.keys >= 0)
     if count := int(untimed.sum()):
         blank = table.frame[list(parts)].isna().all(axis=1).to_numpy()
@@ -93,6 +78,8 @@ def _drop_untimed(table: Table, parts: TimeParts, line: Timeline) -> Timeline:
             raise InputError(
                 f"{counted(count, 'row has', 'rows have')} no readable time in {listed(map(quoted, parts))}, "
                 f"such as {example}. Write every time in one form, or give that form with --dates."
+                + " If the rows are oldest first, --time none takes one step a row."
+                * training
             )
         table.notes.append(f"Dropped {counted(count, 'row')} with no readable time: {example}.")
     return line.select(~untimed & (line.keys >= 0))
@@ -109,11 +96,9 @@ def _sort(table: Table, line: Timeline) -> Timeline:
     return by_series.sorted() if backwards else by_series
 
 
-def _refuse_stragglers(table: Table, line: Timeline, reading: TimeReading) -> None:
+def _drop_stragglers(table: Table, line: Timeline, column: str, empty: np.ndarray) -> Timeline:
     """One mistyped year would stretch the grid, and the split with it, over decades of nothing."""
-    if not reading.parts:
-        return
-    column = next(iter(reading.parts))
+    far = np.zeros(len(line.at), bool)
     step, bounds = line.usual_gap(), line.bounds()
     spans = line.at[bounds[1:] - 1] - line.at[bounds[:-1]]
     counts = np.diff(bounds)
@@ -122,10 +107,13 @@ def _refuse_stragglers(table: Table, line: Timeline, reading: TimeReading) -> No
         margin = max(1, len(at) // 100) if len(at) < 20 else max(3, len(at) // 100)
         low, high = int(at[margin]), int(at[-1 - margin])
         reach = max(high - low, 100 * step)
-        if int(at[0]) < low - reach or int(at[-1]) > high + reach:
-            row = line.rows[bounds[series] if int(at[0]) < low - reach else bounds[series + 1] - 1]
+        rows = slice(bounds[series], bounds[series + 1])
+        far[rows] = (at < low - reach) | (at > high + reach)
+        if len(wrong := line.rows[rows][far[rows] & ~empty[line.rows[rows]]]):
             first, last = Grid(line.kind, decimals=line.decimals).labels(np.array([low, high]))
             raise InputError(
-                f"The time {table.cell(int(row), column)} lies far from the rest, which run "
+                f"The time {table.cell(int(wrong[0]), column)} lies far from the rest, which run "
                 f"from about {first} to {last}. It may be mistyped: correct it or delete the row."
             )
+    table.note_rows(line.rows[far], "Dropped {} far from the other times", "empty row")
+    return line.select(~far) if far.any() else line

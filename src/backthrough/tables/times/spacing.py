@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 
 from backthrough.tables.columns import Integers
-from backthrough.tables.times.durations import DAY, HOUR, MINUTE, SECOND
+from backthrough.tables.times.durations import DAY, HOUR, MINUTE, SECOND, WEEK
 from backthrough.tables.times.grid import Grid
 from backthrough.tables.times.timeline import Timeline
 
@@ -19,31 +19,71 @@ _ROUND_STEPS = np.array(
 )
 
 
-def infer_grid(line: Timeline) -> Grid | None:
+def infer_grid(line: Timeline, absent: str | None = None) -> Grid | None:
     """Find the grid that nearly all rows lie on; None if they are irregular or too few to tell."""
     if line.kind == "rows":
         return Grid("rows")
-    if not len(line.gaps()):
+    if not len(gaps := line.gaps()):
         return None
     if line.kind == "time" and (calendar := _calendar_grid(line.on_wall_clock())):
         return calendar
-    gaps = line.gaps()
     median = np.median(gaps)
     near = gaps[np.abs(gaps - median) <= median / 4]
     rounded = _ROUND_STEPS[np.abs(np.log(_ROUND_STEPS / median)).argmin()]
     # The commonest gap if the rows keep to it exactly. A jittery clock aims at a round step or a steady rate.
     usual, mean = _mode(gaps), round(near.mean() if len(near) else median)
+    if absent == "zero" and not (gaps % gaps.min()).any():  # Most steps may then have no row.
+        usual = int(gaps.min())
+    if line.kind == "time" and mean > DAY:  # No calendar has steps of 15.2 days.
+        mean = round(mean / DAY) * DAY
     exact = np.mean(gaps % usual == 0) >= 1 - OFF_GRID
     steps = [usual] * bool(exact) + ([int(rounded), mean] if line.kind == "time" else [mean]) + [usual]
     grids = [Grid(line.kind, step, decimals=line.decimals) for step in dict.fromkeys(steps)]
-    return next(
-        (grid for grid in grids if np.mean(snap(clock_for(line, grid), grid)[1]) >= 1 - OFF_GRID), None
-    )
+    for grid in grids:
+        if np.mean(snap(clock_for(line, grid), grid)[1]) >= 1 - OFF_GRID:
+            return grid
+    # Monday, Wednesday and Friday are uneven until the other days are closed.
+    grid = close_times(line, Grid(line.kind, int(np.gcd.reduce(gaps))), absent)
+    if grid.unit != "week times":
+        return None
+    return grid if np.mean(replace(line, at=snap(line.on_wall_clock(), grid)[0]).gaps() == 1) >= 0.8 else None
+
+
+def close_times(line: Timeline, grid: Grid, absent: str | None) -> Grid:
+    """Close the times of the week that never occur, unless chance could have left them without rows."""
+    step = grid.step
+    if absent == "missing" or grid.unit != "time" or step < MINUTE or DAY % step:
+        return grid
+    if len(line.at) > 1 and line.gaps().max(initial=0) <= step:
+        return grid
+    at, near = snap(line.on_wall_clock(), grid)
+    at = np.unique(at[near])
+    if len(at) < 10 or np.ptp(at % step):
+        return grid
+    # Each array is (day, time of day). A time's chances are the weeks in which the file passes it.
+    times = np.arange(at[0] % step, WEEK, step).reshape(7, -1)
+    seen = np.bincount(at % WEEK // step, minlength=times.size).reshape(7, -1)
+    chances = (at[-1] - times) // WEEK - (at[0] - times - 1) // WEEK
+    absence = 1 - len(at) / (chances[seen > 0].sum() + 1)
+
+    def never(axis: int | tuple[()], fewest: int) -> np.ndarray:
+        found, tries = (each.sum(axis, keepdims=True) for each in (seen, chances))
+        return np.asarray((found == 0) & (tries >= fewest) & (absence**tries * found.size < 0.02))
+
+    closed = never((), 3) | never(0, 3)
+    if (
+        closed.any() and not seen[2:4].any() and chances[2:4].all()
+    ):  # Beside closed nights, one weekend tells.
+        closed[2:4] = True
+    opens = tuple(times[~closed].tolist())
+    return Grid("week times", opens=opens, tick=step) if closed.any() else grid
 
 
 def suggest_every(line: Timeline) -> str:
     """Suggest a value for --every that leaves few steps empty."""
     wide = int(np.quantile(line.gaps(), 0.9))
+    if line.kind == "time" and wide > 7 * DAY:
+        return f"{max(1, round(wide / DAY / 30.4))}mo"
     if line.kind != "time":
         return f"{wide / 10**line.decimals:.2g}"
     return Grid(
@@ -66,9 +106,11 @@ def clock_for(line: Timeline, grid: Grid) -> Timeline:
 def snap(line: Timeline, grid: Grid) -> tuple[Integers, np.ndarray]:
     """Find each row's nearest coordinate on the grid, and whether it is near enough."""
     at = line.at
-    if grid.unit == "business days":
-        days = at.view("M8[us]").astype("M8[D]")
-        return np.busday_count(np.datetime64("1970-01-01"), days).astype(np.int64), np.is_busday(days)
+    if grid.unit in ("business days", "week times", "month days"):
+        timed = grid.unit == "week times"
+        at, reach = (at, round(_TOLERANCE * grid.tick)) if timed else (at // DAY * DAY, 0)
+        nearest = grid.first_from(at - reach)
+        return nearest, grid.times(nearest) <= at + reach
     if grid.unit == "months":
         at = at.view("M8[us]").astype("M8[M]").view(np.int64)
     bounds = line.bounds()
@@ -94,6 +136,16 @@ def _calendar_grid(line: Timeline) -> Grid | None:
         if len(months.gaps()) and len(months.gaps()) >= 0.98 * len(gaps):
             day = 31 if np.mean(times.days_in_month - times.day <= 3) > 0.9 else _mode(times.day.to_numpy())
             return Grid("months", _mode(months.gaps()), day=day)
+    if 4 <= days < 28 and np.any(gaps % gaps.min()):
+        # A short month's last day stands for the latest day that other months have.
+        day_of_month = times.day.to_numpy()
+        opens, counts = np.unique(
+            np.where(times.is_month_end, day_of_month.max(), day_of_month), return_counts=True
+        )
+        opens = opens[counts > counts.max() / 2]
+        grid = Grid("month days", opens=tuple(opens.tolist()))
+        if len(opens) * days < 45 and counts.max() > 2 and np.mean(snap(line, grid)[1]) >= 1 - OFF_GRID / 2:
+            return grid
     return None
 
 

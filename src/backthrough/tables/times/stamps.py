@@ -12,12 +12,13 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from backthrough.errors import InputError
-from backthrough.tables.columns import Integers, as_arrow, as_text, is_text, mostly
+from backthrough.tables.columns import Integers, as_arrow, as_mask, as_text, from_arrow, is_text, mostly
 from backthrough.tables.notes import Repair
 from backthrough.tables.table import Table
-from backthrough.tables.times.coordinates import NO_TIME, added, each_distinct, from_digits
+from backthrough.tables.times.coordinates import NO_TIME, added, each_distinct, from_digits, full_years
 from backthrough.tables.times.day_order import settle_order
 from backthrough.tables.times.numeric import read_numeric
+from backthrough.tables.times.periods import WEEKS, read_periods
 from backthrough.tables.times.written import (
     INTERVAL_END,
     ORDERS,
@@ -39,7 +40,8 @@ class Stamps:
     wall: Integers
     offsets: Integers | None = None
     zone: str | None = None  # the name of the offsets' zone, which only a typed column has
-    order: str | None = None  # of day and month, if that had to be settled
+    order: str | None = None  # of day and month, or the kind of weeks, if that had to be settled
+    half_swapped: bool = False  # A spreadsheet took for dates just the cells that it could misread.
 
 
 def holds_dates(column: pd.Series) -> bool:
@@ -53,17 +55,19 @@ def read_stamps(
 
     `later` is the time of day, where other columns hold it.
     """
-    if dates is not None and dates not in ORDERS and "%" not in dates:
+    if dates is not None and dates not in ORDERS + WEEKS and "%" not in dates:
         raise InputError(
-            "--dates must be day-first, month-first, year-first or a format such as %d/%m/%Y, "
-            f"not {quoted(dates)}."
+            "--dates must be day-first, month-first, year-first, weeks, sunday-weeks or a format such as "
+            f"%d/%m/%Y, not {quoted(dates)}."
         )
     column = table.frame[name]
     later = np.zeros(len(column), np.int64) if later is None else later
     if column.dtype.kind == "M":
         stamps = _typed(column)
     elif dates is not None and "%" in dates:
-        stamps = _formatted(column, dates)
+        stamps = _formatted(column, dates, table.notes)
+    elif periods := read_periods(column, dates or usual_order, table.notes):
+        stamps = Stamps(periods[0], order=periods[1])
     elif column.dtype.kind in "iuf":
         stamps = Stamps(read_numeric(column.to_numpy(np.float64)))
     else:
@@ -125,10 +129,14 @@ def _typed(column: pd.Series) -> Stamps:
     return Stamps(wall, wall - utc, zone=name)
 
 
-def _formatted(column: pd.Series, form: str) -> Stamps:
+def _formatted(column: pd.Series, form: str, notes: list[str]) -> Stamps:
     try:
         text = column.map(as_text, na_action="ignore")
-        return _typed(pd.to_datetime(text, format=form, errors="coerce", utc="%z" in form))
+        times = pd.to_datetime(text, format=form, errors="coerce", utc="%z" in form)
+        if "%y" in form:  # strptime starts its century in 1969.
+            years = times.dt.year.to_numpy(np.float64)
+            times = times.mask(full_years(years % 100, notes) < years, times - pd.DateOffset(years=100))
+        return _typed(times)
     except (ValueError, re.error) as error:
         raise InputError(f"--dates {quoted(form)} is not a usable format: {error}.") from None
 
@@ -144,12 +152,19 @@ def _written(
     days = pc.binary_join_element_wise(day, year, pa.scalar("", cells.type)).fill_null(cells)
     clocks = added(each_distinct(clock.fill_null(""), parse_clock), later)
 
+    if periods := read_periods(from_arrow(days), order or usual_order, table.notes):  # with a time of day
+        wall = added(periods[0], clocks)
+        return Stamps(wall, read_offsets(table, name, zone.fill_null(""), wall), order=periods[1])
     encoded = days.dictionary_encode()
     distinct = encoded.dictionary.to_pylist()
+
+    centuries: dict[str, list[str]] = {}
 
     @cache
     def read(order: str) -> Integers:
         digits = np.array([date_digits(text, order) for text in distinct], np.float64)
+        years = digits // 10**10
+        digits += (full_years(years, centuries.setdefault(order, [])) - years) * 10**10
         return added(from_digits(digits)[encoded.indices.to_numpy()], clocks)
 
     doubtful = next(filter(_DOUBTFUL.search, distinct), None)
@@ -158,4 +173,9 @@ def _written(
         readings = {order: read(order) for order in ORDERS}
         order = settle_order(readings, usual_order, example, "." in doubtful, table.notes)
     wall = read(order or ORDERS[0])
-    return Stamps(wall, read_offsets(table, name, zone.fill_null(""), wall), order=order)
+    table.notes += centuries[order or ORDERS[0]]
+    stamps = Stamps(wall, read_offsets(table, name, zone.fill_null(""), wall), order=order)
+    if doubtful is not None and (typed := as_mask(pc.match_substring_regex(days, r"^\d{4}-"))).sum() > 2:
+        early = pd.DatetimeIndex(wall.view("M8[us]")).day <= 12
+        stamps.half_swapped = bool((early == typed)[wall != NO_TIME].all())
+    return stamps

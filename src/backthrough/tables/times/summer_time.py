@@ -7,7 +7,6 @@ import numpy as np
 import pandas as pd
 
 from backthrough.errors import InputError
-from backthrough.tables.columns import Integers
 from backthrough.tables.table import Table
 from backthrough.tables.times.coordinates import NO_TIME
 from backthrough.tables.times.durations import DAY, HOUR
@@ -26,11 +25,13 @@ _SUMMER_TIME_RULES = {
 }
 
 
-def apply_zone(table: Table, parts: TimeParts, line: Timeline, zone: str | None) -> Timeline:
+def apply_zone(
+    table: Table, parts: TimeParts, line: Timeline, zone: str | None, empty: np.ndarray
+) -> Timeline:
     """Follow the changes of the named zone, the file's own offsets, or a rule that its times show."""
     if zone is None:
         if line.offsets is None:
-            return _guess_summer_time(table, line)
+            return _guess_summer_time(table, line, empty)
         if (count := len(np.unique(line.offsets))) > 1:
             text = f"The times have {count} different UTC offsets; steps are counted in elapsed time."
             table.notes.append(text)
@@ -40,19 +41,20 @@ def apply_zone(table: Table, parts: TimeParts, line: Timeline, zone: str | None)
     except (KeyError, ValueError, OSError):
         raise InputError(f"--timezone {quoted(zone)} is unknown. Use a name such as Europe/Berlin.") from None
     if line.offsets is not None:
-        local = pd.DatetimeIndex(line.at.view("M8[us]"), tz="UTC").tz_convert(zone).tz_localize(None)
-        return replace(line, offsets=local.to_numpy("M8[us]").view(np.int64) - line.at, zone=zone)
-    at = _to_utc(line, zone)
-    if (at == NO_TIME).any():
-        row = int(line.rows[(at == NO_TIME).argmax()])
+        wall = pd.DatetimeIndex(line.at.view("M8[us]"), tz="UTC").tz_convert(zone).tz_localize(None)
+        return replace(line, offsets=wall.to_numpy("M8[us]").view(np.int64) - line.at, zone=zone)
+    local = _in_zone(line, zone, empty)
+    if (local.at == NO_TIME).any():
+        row = int(local.rows[(local.at == NO_TIME).argmax()])
         raise InputError(
             f"The clocks of {zone} skip the time at {table.cell(row, next(iter(parts)))}. "
             "The file does not follow that zone's summer time: leave out --timezone."
         )
-    return replace(line, at=at, offsets=line.at - at, zone=zone, zoned=True)
+    _note_skipped(table, line, local)
+    return replace(local, zoned=True)
 
 
-def _to_utc(line: Timeline, zone: str) -> Integers:
+def _in_zone(line: Timeline, zone: str, empty: np.ndarray) -> Timeline:
     """Of two rows with one wall-clock time, the earlier in the file's direction is summer time."""
     newest_first = np.mean(np.diff(line.at, prepend=line.at[0]) < 0) > 0.5
     again = pd.DataFrame({"key": line.keys, "at": line.at}).duplicated(
@@ -61,10 +63,18 @@ def _to_utc(line: Timeline, zone: str) -> Integers:
     local = pd.DatetimeIndex(line.at.view("M8[us]")).tz_localize(
         zone, ambiguous=~again.to_numpy(), nonexistent="NaT"
     )
-    return local.tz_convert(None).to_numpy("M8[us]").view(np.int64)
+    at = local.tz_convert(None).to_numpy("M8[us]").view(np.int64)
+    return replace(line, at=at, offsets=line.at - at, zone=zone).select((at != NO_TIME) | ~empty[line.rows])
 
 
-def _guess_summer_time(table: Table, line: Timeline) -> Timeline:
+def _note_skipped(table: Table, line: Timeline, local: Timeline) -> None:
+    if len(local.rows) < len(line.rows):
+        table.note_rows(
+            np.setdiff1d(line.rows, local.rows), "Dropped {} in the hour that the clocks skip", "empty row"
+        )
+
+
+def _guess_summer_time(table: Table, line: Timeline, empty: np.ndarray) -> Timeline:
     """Adopt a rule of summer time if it explains the gaps and repeats, and adds none of its own."""
     ordered = line.sorted()
     step = ordered.usual_gap() or DAY
@@ -83,12 +93,12 @@ def _guess_summer_time(table: Table, line: Timeline) -> Timeline:
         return line
     best, fewest = line, faults(ordered)
     for zone in _SUMMER_TIME_RULES:
-        at = _to_utc(line, zone)
-        candidate = replace(line, at=at, offsets=line.at - at, zone=zone)
-        if (at != NO_TIME).all() and (count := faults(candidate.sorted())) < fewest:
+        candidate = _in_zone(line, zone, empty)
+        if (candidate.at != NO_TIME).all() and (count := faults(candidate.sorted())) < fewest:
             best, fewest = candidate, count
     if best.zone is not None:
         region = _SUMMER_TIME_RULES[best.zone]
         text = f"The clock skips or repeats an hour just when summer time changes in {region}, so steps are"
         table.notes.append(f"{text} counted in elapsed time; --timezone names the zone.")
+        _note_skipped(table, line, best)
     return best

@@ -1,10 +1,9 @@
 """A written time has up to three pieces: its date, its time of day and its zone."""
 
 import re
-from datetime import date
 
-from backthrough.tables.times.coordinates import full_year
 from backthrough.tables.times.durations import DAY, HOUR, MINUTE, SECOND
+from backthrough.tables.times.periods import parse_period
 
 ORDERS = ("day-first", "month-first", "year-first")
 
@@ -23,7 +22,7 @@ _DATE = re.compile(
     r"|\d{4}(?:[-/]|m)\d\d?|\d\d?[-/]\d{4}"
     rf"|(?:{_DAY_NUMBER}[-/ ]?)?{_MONTH}[-/, ]*(?:\d{{4}}|\d\d)"
     rf"|{_MONTH}[-/ ]+{_DAY_NUMBER}[-/, ]+(?:\d{{4}}|\d\d)"
-    rf"|\d{{4}}[-/ ]{_MONTH}(?:[-/ ]\d\d?)?|\d{{4}}[- ]?(?:q[1-4]|w\d\d?)|q[1-4][-/ ]?\d{{4}})",
+    rf"|\d{{4}}[-/ ]{_MONTH}(?:[-/ ]\d\d?)?)",
     re.IGNORECASE,
 )
 _PACKED_CLOCK = r"(?:[01]\d|2[0-3])(?:[0-5]\d(?:[0-5]\d|60)?)?|24(?:00){0,2}"
@@ -46,12 +45,13 @@ ZONES = {
 
 def looks_like_date(text: str) -> bool:
     """Tell whether a cell is a date, with or without a time of day."""
-    if not 5 <= len(text) <= 60:
+    if not 4 <= len(text) <= 60:
         return False
     if stamp := re.match(STAMP, re.sub(INTERVAL_END, r"\1", text)):
         text = (stamp["date"] or "") + (stamp["year"] or "")
-        return bool(_DATE.fullmatch(text) or re.fullmatch(r"\d{8}", text))
-    return bool(_DATE.fullmatch(text) or re.fullmatch(r"\d{4}-\d\d-\d\d[ T]\d\d|\d{8}[T:]\d{4,6}Z?", text))
+        return bool(_DATE.fullmatch(text) or re.fullmatch(r"\d{8}", text) or parse_period(text))
+    others = r"\d{4}-\d\d-\d\d[ T]\d\d|\d{8}[T:]\d{4,6}Z?|(19|20)\d\d[-/](19|20)\d\d"
+    return bool(_DATE.fullmatch(text) or re.fullmatch(others, text) or parse_period(text))
 
 
 def looks_like_clock(text: str) -> bool:
@@ -60,7 +60,7 @@ def looks_like_clock(text: str) -> bool:
 
 
 def date_digits(text: str, order: str) -> int | None:
-    """Rewrite a day, or the start of a week, month or quarter, as the number YYYYMMDDhhmmss.
+    """Rewrite a day, or the start of a month, as the number YYYYMMDDhhmmss. A short year stays short.
 
     `order` applies only where neither a four-digit year in front nor a month's name settles it.
     """
@@ -76,17 +76,9 @@ def date_digits(text: str, order: str) -> int | None:
     month, day = int(rest[0]) if rest else 1, 1
     if name := re.search(_MONTH, text):
         month, day = parse_month(name[0]) or 0, month
-    elif "w" in text:
-        try:
-            return int(date.fromisocalendar(int(year), month, 1).isoformat().replace("-", "")) * 10**6
-        except ValueError:
-            return None
-    elif "q" in text:
-        month = 3 * month - 2
     elif len(rest) == 2:
         month, day = map(int, rest[::-1] if order == "month-first" and not year_first else rest)
-    whole_year: int = int(year) if len(year) > 2 else full_year(int(year))
-    return (whole_year * 10**4 + month * 100 + day) * 10**6 if day < 100 else None
+    return (int(year) * 10**4 + month * 100 + day) * 10**6 if day < 100 else None
 
 
 def parse_month(text: str) -> int | None:

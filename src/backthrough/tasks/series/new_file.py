@@ -61,12 +61,16 @@ def forecast_table(
     columns: dict[str, Any] = {}
 
     def add(name: str, cells: Any) -> None:
-        while name in columns or name in (*recipe.targets, recipe.id):  # The user's names come first.
+        while name in columns or name in (
+            *recipe.targets,
+            *recipe.id_columns,
+        ):  # The user's names come first.
             name += "_"
         columns[name] = cells
 
-    if recipe.id is not None:
-        columns[recipe.id] = pd.Index(panel.ids)[panel.series_of[starts]]
+    cells = (recipe.id_cells(name or "") for name in panel.ids)
+    for name, ids in zip(recipe.id_columns, zip(*cells, strict=True), strict=False):
+        columns[name] = pd.Index(ids)[panel.series_of[starts]]
     if replay:
         add("origin", panel.times[starts])
     add("time", panel.times[starts + leads])
@@ -156,7 +160,8 @@ def _why_no_forecast(panel: Panel, layout: Layout, start: int, origin: int) -> s
         row, column = gaps[gaps[:, 0].argmax()]
         return (
             f"has no {quoted(recipe.read[column])} at {panel.when(first + row)}, "
-            f"in a gap that cannot be filled, and {needs}."
+            f"in a gap that cannot be filled, and {needs}. If nothing happened then, as on a holiday, "
+            "compare again with --absent closed or --absent zero."
         )
     future = origin + np.array(layout.leads)
     if len(gaps := np.argwhere(np.isnan(panel.known[future]))):

@@ -228,7 +228,8 @@ def _too_few(panel: Panel, layout: Layout, name: str, found: int, starts: Rows, 
     worst = [f"{gaps[i]:,} in {quoted(panel.recipe.columns[i])}" for i in np.argsort(-gaps) if gaps[i]]
     return (
         f"{problem} No window may span a gap, and values are missing there: {listed(worst, 4)}. "
-        "Shorten --lookback, resample with --every, or leave such columns out with --inputs."
+        "Shorten --lookback, resample with --every, or leave such columns out with --inputs. "
+        "If nothing happened in the gaps, add --absent closed or --absent zero."
     )
 
 
