@@ -17,6 +17,12 @@ COLOURS = {
     "peephole": "#56b4e9",
     "child-sum": "#56b4e9",
     "gru-cho": "#cc79a7",
+    "mingru": "#88ccaa",
+    "lru": "#997700",
+    "slstm": "#6699cc",
+    "mlstm": "#004488",
+    "mamba": "#cc3311",
+    "deltanet": "#994455",
     "blend": "#332288",
 }
 BASELINE = "#6b7280"
