@@ -109,4 +109,4 @@ def test_a_matrix_memory_that_keeps_only_unwritten_directions_has_a_short_reach(
     flow = bt.gradient_flow(layer, x, loss=lambda result: result[0][-1, :, 0].sum())
     assert flow.summary()["reach"].item() < 30 and "oldest inputs" in flow.advice()[0]
     record = FlowWatch(layer, Probe(inputs=(x,), loss=lambda result: result[0][-1, :, 0].sum())).finish()
-    assert "dies long before" in advise({"deltanet": record})[0]
+    assert "deltanet dies beyond" in advise({"deltanet": record})[0]

@@ -41,7 +41,8 @@ def _sharing(split: TreesFold) -> Table:
         if forests:
             as_trees = np.mean([float(forest.sizes.sum()) for forest in forests])
             distinct = np.mean([forest.nodes for forest in forests])
-            rows.append((scope, round(as_trees), round(distinct), as_trees / distinct))
+            count = round(as_trees) if as_trees < 2**53 else as_trees  # A deep DAG's may be infinite.
+            rows.append((scope, count, round(distinct), as_trees / distinct))
     return Table(
         name="sharing",
         title="What merging identical subtrees saves",
