@@ -4,13 +4,17 @@ BIN := .venv/bin
 export OMP_WAIT_POLICY ?= passive
 PYTEST := -m pytest --numprocesses 2 --dist loadscope
 
-.PHONY: demo test lint test-lowest test-arm test-gpu
+.PHONY: demo test test-slow lint test-lowest test-arm test-gpu
 
 demo: .venv/installed
 	$(BIN)/backthrough demo
 
 test: .venv/installed
-	$(BIN)/python $(PYTEST)
+	$(BIN)/python $(PYTEST) -m "not slow"
+
+# These start processes or a browser, or run whole comparisons as the manual does.
+test-slow: .venv/installed
+	$(BIN)/python $(PYTEST) -m slow
 
 lint: .venv/installed
 	$(BIN)/ruff check .

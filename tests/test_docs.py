@@ -32,6 +32,7 @@ def page(request):
     return request.param
 
 
+@pytest.mark.slow
 def test_examples_run(page, tmp_path, monkeypatch, request):
     if page.name == "tutorial.md":
         shutil.copy(request.getfixturevalue("data") / "series/jena_raw_2017b.zip", tmp_path / "jena.zip")

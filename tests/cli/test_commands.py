@@ -137,6 +137,7 @@ def test_report_and_export_need_only_the_folder(run, finished_run, tmp_path):
     assert status == 0 and "ONNX Runtime" in out and (moved / "export" / "gru.onnx").exists()
 
 
+@pytest.mark.slow
 def test_the_demo_runs_twice(run):
     for again in (False, True):
         status, out, _ = run(

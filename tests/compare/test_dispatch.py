@@ -12,6 +12,8 @@ import backthrough as bt
 from backthrough.compare import dispatch
 from backthrough.compare.progress import Progress
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def options(small, own_cells):

@@ -6,6 +6,8 @@ from samples import compare_sample, sample
 
 import backthrough as bt
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.filterwarnings("error:Running on the reference loop")
 @pytest.mark.parametrize(

@@ -14,6 +14,8 @@ from backthrough.cli import main
 from backthrough.compare.fitter import Fitter
 from backthrough.runs import FitKey, RunFolder
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def folder(finished_run, tmp_path):

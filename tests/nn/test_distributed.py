@@ -12,6 +12,8 @@ from torch import nn
 
 import backthrough as bt
 
+pytestmark = pytest.mark.slow
+
 
 class Model(nn.Module):
     def __init__(self):

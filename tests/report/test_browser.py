@@ -24,7 +24,7 @@ GRU_GREEN = "#009e73"
 FILES = "links => Object.fromEntries(links.map(link => [link.download, link.href.split(',')[1]]))"
 NEXT_COPY = "addEventListener('copy', e => window.copied = e.clipboardData.getData('text/plain'))"
 
-pytestmark = pytest.mark.skipif(CHROMIUM is None, reason="Chromium is not installed")
+pytestmark = [pytest.mark.slow, pytest.mark.skipif(CHROMIUM is None, reason="Chromium is not installed")]
 
 
 @pytest.fixture(scope="module")

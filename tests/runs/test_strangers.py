@@ -115,6 +115,7 @@ VALUES = [
 SHAPES = [(), (0,), (3,), (0, 10**9), (2, 20_000, 1, 1, 1), (2, 20_000, 1, 1, 1, 1)]
 
 
+@pytest.mark.slow
 @settings(max_examples=int(os.environ.get("BACKTHROUGH_EXAMPLES", 15)))
 @given(rng=st.randoms(use_true_random=True))
 def test_each_command_works_or_refuses_whatever_is_stored(sample_run, tmp_path_factory, rng):
