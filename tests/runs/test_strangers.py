@@ -21,7 +21,7 @@ from samples import compare_sample
 
 import backthrough as bt
 from backthrough.cli import main
-from backthrough.tasks.text.growth import check_tokenizer
+from backthrough.tasks.shared.words.growth import check_tokenizer
 
 STORED = Path(__file__).with_name("format-1")
 PLANTED = "from pathlib import Path\nPath(__file__).with_name('ran').touch()\n"

@@ -160,7 +160,7 @@ def test_elsewhere_the_encoder_must_be_named_once_and_be_the_same(trained, words
 )
 def test_what_a_run_says_of_its_encoder_is_not_acted_on(trained, stored, message, tmp_path, monkeypatch):
     monkeypatch.setattr(
-        "backthrough.tasks.text.hub.Source.fetch", lambda *_: pytest.fail("a file was sought")
+        "backthrough.tasks.shared.words.hub.Source.fetch", lambda *_: pytest.fail("a file was sought")
     )
     folder = shutil.copytree(trained[1].path, tmp_path / "run")
     document = read_document(folder / "preparation.json")

@@ -4,9 +4,10 @@ import torch
 from torch import nn
 
 from backthrough.settings.text import TextSettings
+from backthrough.tasks.shared.words.splitting import split
 from backthrough.tasks.text.mistakes import explain_mistakes, shown_words
 from backthrough.tasks.text.network import TokenNetwork, network_logits
-from backthrough.tasks.text.tokens import Tokens, count_words, split, word_spans
+from backthrough.tasks.text.tokens import Tokens, count_words, word_spans
 
 
 @pytest.mark.parametrize(

@@ -9,10 +9,10 @@ from scipy.spatial.distance import pdist
 from tokenizers import Tokenizer, models, pre_tokenizers
 
 import backthrough as bt
-from backthrough.tasks.text import vector_files
-from backthrough.tasks.text.tokens import split
-from backthrough.tasks.text.vector_files import read_vector_file
-from backthrough.tasks.text.vocabulary import Pretrained
+from backthrough.tasks.shared.words import vector_files
+from backthrough.tasks.shared.words.pretrained import Pretrained
+from backthrough.tasks.shared.words.splitting import split
+from backthrough.tasks.shared.words.vector_files import read_vector_file
 
 WORDS = ["Der", "übt", "der", "7"]
 VECTORS = np.array([[1, 0.5, -2], [2.5, 0, 1e-3], [9, 9, 9], [2.15625, 1, 0]], np.float32)

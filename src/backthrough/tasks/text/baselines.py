@@ -16,7 +16,7 @@ from sklearn.linear_model import LogisticRegression
 
 from backthrough.tasks import Arrays
 from backthrough.tasks.shared.arrays import Floats, Logits
-from backthrough.tasks.text.tokens import split
+from backthrough.tasks.shared.words.splitting import split
 
 TFIDF, EMBEDDING = RIVALS = ("tfidf", "embedding")
 CHANCE, MAJORITY = TRIVIAL = ("chance", "majority")

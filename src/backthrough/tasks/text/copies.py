@@ -9,7 +9,7 @@ from scipy.cluster.hierarchy import DisjointSet
 
 from backthrough.tasks.shared.arrays import Indices
 from backthrough.tasks.shared.splits import Split
-from backthrough.tasks.text.tokens import normalise
+from backthrough.tasks.shared.words.splitting import normalise
 
 _SLIGHT = regex.compile(r"[\s\p{P}]+")
 

@@ -16,10 +16,10 @@ from backthrough.tasks import Arrays, CellClass, Preparation, SavedModel, Shapes
 from backthrough.tasks.shared.arrays import Floats, Logits
 from backthrough.tasks.shared.blending import blended
 from backthrough.tasks.shared.thresholds import Choice, Rule
+from backthrough.tasks.shared.words.growth import check_tokenizer
 from backthrough.tasks.text.baselines import CHANCE, EMBEDDING, Tfidf, chance_logits, linear_logits
 from backthrough.tasks.text.corpus import plain_cells, read_as_written, require_filled
 from backthrough.tasks.text.encoder import Encoder, States
-from backthrough.tasks.text.growth import check_tokenizer
 from backthrough.tasks.text.network import Inputs, Network, StateNetwork, TokenNetwork, network_logits
 from backthrough.tasks.text.sheet import Sheet
 from backthrough.tasks.text.tokens import UNKNOWN, Tokens, are_written

@@ -14,6 +14,8 @@ from backthrough.tasks.shared.arrays import Floats, Indices
 from backthrough.tasks.shared.classification import METRICS
 from backthrough.tasks.shared.optimisers import WITH_EMBEDDINGS
 from backthrough.tasks.shared.thresholds import Rule, choice_of
+from backthrough.tasks.shared.words.pretrained import PRETRAINED_WIDTH, Pretrained
+from backthrough.tasks.shared.words.splitting import split
 from backthrough.tasks.text.baselines import EMBEDDING, TFIDF, TRIVIAL
 from backthrough.tasks.text.coded import Coded
 from backthrough.tasks.text.corpus import read_corpus
@@ -27,9 +29,9 @@ from backthrough.tasks.text.preparation import TextPreparation, cut_notes, lengt
 from backthrough.tasks.text.scales import derived_columns, read_scales
 from backthrough.tasks.text.sections import report_sections
 from backthrough.tasks.text.sections.errors_by_category import worst_categories
-from backthrough.tasks.text.tokens import Tokens, split
+from backthrough.tasks.text.tokens import Tokens
 from backthrough.tasks.text.usability import Usability
-from backthrough.tasks.text.vocabulary import LEARNED_WIDTH, PRETRAINED_WIDTH, Pretrained, Vocabulary
+from backthrough.tasks.text.vocabulary import LEARNED_WIDTH, Vocabulary
 from backthrough.wording import counted, quoted
 
 _UPDATES_AN_EPOCH = 150
@@ -68,7 +70,8 @@ class TextTask(Task[TextSettings, Network, Indices]):
 
         self.pretrained, self.states, self.limit = None, None, settings.max_tokens
         if settings.vectors is not None:
-            self.pretrained = Pretrained.read(settings.vectors, corpus.texts, settings.embedding)
+            words = (word for text in split(corpus.texts, None) for word in text)
+            self.pretrained = Pretrained.read(settings.vectors, words, settings.embedding)
         tokenizer = self.pretrained.tokenizer if self.pretrained else None
         self.tokens, self.token_names = Tokens.number(split(corpus.texts, tokenizer))
         self._check_texts()

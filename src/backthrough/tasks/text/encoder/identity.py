@@ -19,8 +19,8 @@ import msgspec
 
 from backthrough.errors import InputError
 from backthrough.files import cache_folder, write_outputs
+from backthrough.tasks.shared.words.hub import CONFIG, TOKENIZER, Source
 from backthrough.tasks.text.encoder.transformer import Transformer, require_transformers
-from backthrough.tasks.text.hub import CONFIG, TOKENIZER, Source
 
 _FLAG = "--encoder"
 _HUB_NAME = r"\w[\w.-]{0,95}(/\w[\w.-]{0,95})?"

@@ -21,7 +21,7 @@ from tokenizers import Tokenizer
 from backthrough.errors import InputError
 from backthrough.extras import how_to_install
 from backthrough.tasks.shared.arrays import Indices
-from backthrough.tasks.text.growth import check_tokenizer
+from backthrough.tasks.shared.words.growth import check_tokenizer
 from backthrough.tasks.text.tokens import Tokens
 
 _TEXTS_AT_ONCE = 2000

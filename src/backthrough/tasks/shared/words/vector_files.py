@@ -15,7 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from backthrough.errors import InputError
-from backthrough.tasks.text.tokens import normalise
+from backthrough.tasks.shared.words.splitting import normalise
 from backthrough.wording import listed, quoted
 
 Vectors = NDArray[np.float32]

@@ -9,8 +9,8 @@ from safetensors import SafetensorError, safe_open
 
 from backthrough.errors import InputError
 from backthrough.extras import how_to_install
-from backthrough.tasks.text.tokens import Pieces
-from backthrough.tasks.text.vector_files import Vectors
+from backthrough.tasks.shared.words.splitting import Pieces
+from backthrough.tasks.shared.words.vector_files import Vectors
 
 CONFIG, TOKENIZER = "config.json", "tokenizer.json"
 

@@ -1,0 +1,1 @@
+"""Texts are split into words or pieces, and those are given pretrained vectors."""

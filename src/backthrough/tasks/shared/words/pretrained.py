@@ -1,0 +1,52 @@
+"""`--vectors` names a file of word vectors, or a model whose input embeddings serve as such."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
+
+import numpy as np
+
+from backthrough.errors import InputError
+from backthrough.tasks.shared.words.growth import check_tokenizer
+from backthrough.tasks.shared.words.hub import read_model
+from backthrough.tasks.shared.words.vector_files import Vectors, read_vector_file
+
+PRETRAINED_WIDTH = 128
+
+_SPREAD = 0.3  # of a pretrained vector's numbers
+_FILE_SUFFIXES = {".txt", ".vec", ".bin", ".gz", ".bz2", ".xz", ".zip", ".tsv", ".csv"}
+
+
+@dataclass(frozen=True)
+class Pretrained:
+    tokens: list[str]
+    vectors: Vectors
+    tokenizer: str | None  # the text of a `tokenizer.json`; None for words
+
+    @classmethod
+    def read(cls, source: str, wanted: Iterable[str], width: int | None) -> Self:
+        """Read a file, a model's folder or a model's name. Wider vectors keep their principal components.
+
+        A file gives its commonest words and those that are `wanted`.
+        """
+        path, tokenizer = Path(source).expanduser(), None
+        if path.is_file():
+            tokens, vectors = read_vector_file(path, set(wanted))
+        elif not path.is_dir() and (path.suffix.lower() in _FILE_SUFFIXES or path.is_absolute()):
+            raise InputError(f"There is no file or folder {path} (--vectors).")
+        else:
+            tokens, vectors, tokenizer = read_model(source)
+            check_tokenizer(tokenizer)  # A run that could not be opened must not be begun.
+        if width is not None and width > vectors.shape[1]:
+            raise InputError(f"--embedding is {width}, but the vectors have only {vectors.shape[1]} numbers.")
+        return cls(tokens, _reduced(vectors, width or PRETRAINED_WIDTH), tokenizer)
+
+
+def _reduced(vectors: Vectors, width: int) -> Vectors:
+    centred = vectors - vectors.mean(0)
+    if centred.shape[1] > width:
+        _, axes = np.linalg.eigh((centred.T @ centred).astype(np.float64))
+        centred = centred @ axes[:, : -width - 1 : -1].astype(np.float32)
+    # Rounded to the half precision in which a run stores them.
+    return np.asarray((centred * (_SPREAD / (centred.std() or 1))).astype(np.float16), np.float32)
