@@ -24,7 +24,7 @@ class Trial:
 
     def values(self) -> dict[str, Any]:
         """Return what the run folder keeps. Paths are left out, as files count by their content."""
-        paths = {"cells", *self.settings.files}
+        paths = {"cells", *self.settings.input_files}
         return {name: value for name, value in self.settings.to_dict().items() if name not in paths}
 
 

@@ -48,7 +48,7 @@ class Manifest:
         cells: Mapping[str, Any],
         searched: tuple[str, ...] = (),
     ) -> Self:
-        files = {name: getattr(settings, name) for name in sorted(settings.files)}
+        files = {name: getattr(settings, name) for name in sorted(settings.input_files)}
         return cls(
             task=task,
             given=settings,
@@ -116,7 +116,7 @@ class Manifest:
         return found
 
     def _choices(self) -> dict[str, Any]:
-        values = {k: v for k, v in self.given.to_dict().items() if k not in self.given.files}
+        values = {k: v for k, v in self.given.to_dict().items() if k not in self.given.input_files}
         return {**values, "cells": [cell_name(spec) for spec in self.given.cells]}
 
 

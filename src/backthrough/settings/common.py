@@ -64,7 +64,7 @@ class Settings(ReadOptions):
         return [cell_name(spec) for spec in self.cells if ":" in spec]
 
     @property
-    def files(self) -> list[str]:
+    def input_files(self) -> list[str]:
         """List the options that may name a further input file, whose content then counts as data."""
         return [name for name, declared in declarations(type(self)).items() if declared.details.get("file")]
 

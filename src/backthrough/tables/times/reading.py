@@ -27,6 +27,7 @@ class TimeReading:
     timezone: str | None = None  # as --timezone
     usual_order: str | None = None  # The training file's order settles dates that could be either.
     decimals: int | None = None  # A numeric time keeps the training file's decimals.
+    gridded: bool = True  # The rows will lie on a grid, which one time far from the rest would stretch.
 
 
 def read_timeline(table: Table, reading: TimeReading, keys: Integers, empty: np.ndarray) -> Timeline:
@@ -61,7 +62,8 @@ def read_timeline(table: Table, reading: TimeReading, keys: Integers, empty: np.
     line = _drop_untimed(table, parts, line, training=reading.decimals is None)
     if line.kind == "time":
         line = apply_zone(table, parts, line, reading.timezone, empty)
-    return _drop_stragglers(table, _sort(table, line), next(iter(parts)), empty)
+    line = _sort(table, line)
+    return _drop_stragglers(table, line, next(iter(parts)), empty) if reading.gridded else line
 
 
 def _drop_untimed(table: Table, parts: TimeParts, line: Timeline, *, training: bool) -> Timeline:

@@ -5,15 +5,11 @@ forecast as the cells, and get all that a cell's head gets, with a summary of th
 """
 
 import math
-import sys
-from contextlib import AbstractContextManager
-from importlib import import_module
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from threadpoolctl import threadpool_limits
 from torch import Tensor
 from torch.overrides import wrap_torch_function
 
@@ -23,7 +19,7 @@ from backthrough.tasks.series.splits import sample
 from backthrough.tasks.series.view import View
 from backthrough.tasks.series.windows import Windows
 from backthrough.tasks.shared.arrays import Floats
-from backthrough.tasks.shared.boosted_trees import BoostedTrees
+from backthrough.tasks.shared.boosted_trees import BoostedTrees, own_threads
 
 MOST_CASES, MOST_VALUES, MOST_WINDOWS = 80_000, 5_000_000, 40_000
 LEADS_FOR_A_CASE = 6  # At most so many are computed for each one that is kept.
@@ -85,7 +81,7 @@ def choose_boosted(windows: Windows, training: Rows, validation: Rows) -> Arrays
         losses = [np.nansum(np.abs(error) ** power) for error in errors]
         return min(losses), squared, int(np.argmin(losses)) + 1, model
 
-    with _own_threads():
+    with own_threads():
         kinds = (True,) if power == 2 else (False, True)
         best = [min(grow(k, squared) for squared in kinds) for k in range(cases.y.shape[1])]
     _, squared, counts, models = zip(*best, strict=True)
@@ -96,7 +92,7 @@ def refit_boosted(windows: Windows, training: Rows, earlier: Arrays) -> Arrays:
     """Grow as many trees for each target, and on the same loss, as were chosen `earlier`."""
     cases, clips = _cases(windows, training, MOST_CASES), windows.framing.settings.loss != "mse"
     counts = np.minimum(np.bincount(BoostedTrees.restore(earlier).outputs), MOST_TREES).tolist()
-    with _own_threads():
+    with own_threads():
         models = [
             _regressor(squared, count, len(cases.x)).fit(*cases.of(k, clipped=clips and squared))
             for k, (squared, count) in enumerate(zip(earlier["squared"], counts, strict=True))
@@ -146,12 +142,3 @@ def _regressor(squared: bool, trees: int, cases: int) -> Any:
         n_iter_no_change=PATIENCE,
         random_state=0,
     )
-
-
-def _own_threads() -> AbstractContextManager[object]:
-    """scikit-learn has an OpenMP runtime of its own, whose threads can crash beside PyTorch's on macOS."""
-    import_module("sklearn.ensemble")  # A limit reaches only the libraries that are loaded.
-    limit: AbstractContextManager[object] = threadpool_limits(
-        1 if sys.platform == "darwin" else torch.get_num_threads(), "openmp"
-    )
-    return limit

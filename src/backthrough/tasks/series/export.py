@@ -12,11 +12,11 @@ from backthrough.errors import InputError
 from backthrough.tasks.series import quantiles
 from backthrough.tasks.series.forecasts import Model, window_model
 from backthrough.tasks.series.framing import UNSEEN, Framing
-from backthrough.tasks.series.graph import DOUBLE, INT64, Graph
 from backthrough.tasks.series.onnx_check import WINDOWS, Example, checked, metadata, random_walks
 from backthrough.tasks.series.recorder import Recorder
 from backthrough.tasks.series.view import Batch, View
 from backthrough.tasks.series.windows import Windows
+from backthrough.tasks.shared.graph import DOUBLE, INT64, Graph
 from backthrough.wording import listed, quoted
 
 MOST_VALUES = 2_000_000  # A window to export holds at most so many.

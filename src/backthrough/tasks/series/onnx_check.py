@@ -8,10 +8,10 @@ import numpy as np
 
 from backthrough.errors import InputError
 from backthrough.tables import Recipe, Series
-from backthrough.tasks.series.graph import Model, describe, session_for
 from backthrough.tasks.series.layout import Layout
 from backthrough.tasks.series.panel import Panel
 from backthrough.tasks.shared.arrays import Floats
+from backthrough.tasks.shared.graph import Model, describe, session_for
 
 TOLERANCE = 1e-4  # This is a share of the target's spread.
 WINDOWS = 7

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from backthrough.tasks.series.graph import DOUBLE, FLOAT, INT64, Graph, recurrent, tree_ensemble
+from backthrough.tasks.shared.graph import DOUBLE, FLOAT, INT64, Graph, recurrent, tree_ensemble
 
 _TYPES = {torch.float32: FLOAT, torch.float64: DOUBLE, torch.int64: INT64}
 _UNARY = {

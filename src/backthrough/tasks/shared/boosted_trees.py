@@ -1,12 +1,17 @@
 """Boosted regression trees as plain arrays, so that a run stores no pickle and needs no library to use them."""
 
+import sys
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, fields
+from importlib import import_module
 from itertools import pairwise
 from typing import Any, Self
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
+from threadpoolctl import threadpool_limits
 
 from backthrough.tasks.records import Arrays, Shapes
 
@@ -28,17 +33,19 @@ class BoostedTrees:
 
     @classmethod
     def of(cls, models: Sequence[Any], counts: Sequence[int]) -> Self:
-        """Copy the first `counts` trees of a fitted `HistGradientBoostingRegressor` for each output.
+        """Copy the first `counts` trees for each output of scikit-learn's fitted histogram boosting.
 
-        scikit-learn has no public way to its trees, so a test holds these two names to its `predict`.
+        A regressor has one output, and a classifier has those of its `decision_function`. scikit-learn has
+        no public way to its trees, so a test holds these two names to its `predict`.
         """
         kept = zip(models, counts, strict=True)
-        trees = [step[0].nodes for model, count in kept for step in model._predictors[:count]]
+        chains = [chain for model, count in kept for chain in zip(*model._predictors[:count], strict=True)]
+        trees = [tree.nodes for chain in chains for tree in chain]
         nodes = np.concatenate(trees)
         return cls(
             roots=np.cumsum([0, *map(len, trees[:-1])], dtype=np.int64),
-            outputs=np.repeat(np.arange(len(models), dtype=np.int64), counts),
-            base=np.array([model._baseline_prediction.item() for model in models]),
+            outputs=np.repeat(np.arange(len(chains), dtype=np.int64), list(map(len, chains))),
+            base=np.concatenate([model._baseline_prediction.ravel() for model in models]),
             feature=np.where(nodes["is_leaf"], LEAF, nodes["feature_idx"].astype(np.int64)),
             threshold=nodes["num_threshold"].astype(np.float64),
             children=np.stack([nodes["left"], nodes["right"]], axis=1).astype(np.int64),
@@ -87,3 +94,12 @@ class BoostedTrees:
                     waiting.append((root + right, cases.compress(~goes_left)))
             total[output] += added
         return total.T
+
+
+def own_threads() -> AbstractContextManager[object]:
+    """scikit-learn has an OpenMP runtime of its own, whose threads can crash beside PyTorch's on macOS."""
+    import_module("sklearn.ensemble")  # A limit reaches only the libraries that are loaded.
+    limit: AbstractContextManager[object] = threadpool_limits(
+        1 if sys.platform == "darwin" else torch.get_num_threads(), "openmp"
+    )
+    return limit

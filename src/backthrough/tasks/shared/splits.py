@@ -34,6 +34,7 @@ class Cases:
     """Dividing cases takes no more knowledge of them than this."""
 
     noun: ClassVar[str] = "case"
+    balanced: ClassVar[str] = "the categories"
 
     categories: list[str]
     codes: Codes
@@ -49,6 +50,49 @@ class Cases:
     def absent(self) -> Codes:
         """Mark the cases that are known to lack each category."""
         return ~self.codes
+
+    @property
+    def unit(self) -> str:
+        """Name what is dealt into the folds."""
+        return "group" if self.grouped else self.noun
+
+    def check_folds(self, count: int) -> None:
+        """Refuse a category that cannot be in, and absent from, so many folds."""
+        for codes, problem in ((self.codes, "rare"), (self.absent, "common")):
+            spread = (sum_by(codes, self.groups) > 0).sum(0)
+            if len(short := np.flatnonzero(spread < count)):
+                verb = "in" if problem == "rare" else "absent from"
+                named = listed(
+                    f"{quoted(self.categories[c])} ({verb} {counted(spread[c], self.unit)})" for c in short
+                )
+                fewer = f", or give --folds {spread.min()}" if spread.min() >= 2 else ""
+                raise InputError(
+                    f"Too {problem} for {count} folds, each of which needs {self.noun}s with and without a "
+                    f"category: {named}. Leave {'it' if len(short) == 1 else 'them'} out with --ignore{fewer}."
+                )
+
+    def check_split(self, split: Split, notes: list[str]) -> None:
+        """Refuse a given split that cannot teach or judge the categories."""
+        noun = self.noun
+
+        def one_sided(rows: Indices) -> str:
+            both = self.codes[rows].any(0) & self.absent[rows].any(0)
+            return listed(quoted(self.categories[c]) for c in np.flatnonzero(~both))
+
+        if names := one_sided(split.train):
+            raise InputError(
+                f"Too rare or too common to learn, being in none or all of the training {noun}s: {names}. "
+                "Leave that out with --ignore."
+            )
+        for rows, part in ((split.validation, "validation"), (split.test, "test")):
+            if not self.codes[rows].any():
+                raise InputError(f"No {part} {noun} has any category. Check that those rows have been coded.")
+        if names := one_sided(split.validation):
+            notes.append(
+                f"In none or all of the validation {noun}s, so that no threshold can be tuned: {names}."
+            )
+        if names := one_sided(split.test):
+            notes.append(f"In none or all of the test {noun}s, so that some scores are undefined: {names}.")
 
 
 class Division:
@@ -78,7 +122,7 @@ class Division:
         span = (f"{sizes[0]:,} to " if len(sizes) > 1 else "") + counted(sizes[-1], cases.noun)
         groups = f" They split none of the {cases.groups.max() + 1:,} groups." if cases.grouped else ""
         return (
-            f"The {len(self.tests)} folds hold {span} each, and are balanced over the categories.{groups} "
+            f"The {len(self.tests)} folds hold {span} each, and are balanced over {cases.balanced}.{groups} "
             f"Each time, {HELD_OUT:.0%} of the other folds is held out for validation"
         )
 
@@ -144,30 +188,19 @@ def read_split_column(table: Table, column: str, groups: "pd.Series[str] | None"
 
 def _check_folds(cases: Cases, count: int) -> None:
     """Refuse data that cannot fill so many folds."""
-    unit, groups = "group" if cases.grouped else cases.noun, int(cases.groups.max()) + 1
+    unit, groups = cases.unit, int(cases.groups.max()) + 1
     if groups < max(count, FEWEST_GROUPS):
         source = f"Column {quoted(cases.columns['group'])} (--group) has" if cases.grouped else "The data has"
         remedy = (
             f"Give --folds {groups}." if groups >= FEWEST_GROUPS else f"It takes {FEWEST_GROUPS} or more."
         )
         raise InputError(f"{source} only {counted(groups, unit)}, too few for {count} folds. {remedy}")
-    for codes, problem in ((cases.codes, "rare"), (cases.absent, "common")):
-        spread = (sum_by(codes, cases.groups) > 0).sum(0)
-        if len(short := np.flatnonzero(spread < count)):
-            verb = "in" if problem == "rare" else "absent from"
-            named = listed(
-                f"{quoted(cases.categories[c])} ({verb} {counted(spread[c], unit)})" for c in short
-            )
-            fewer = f", or give --folds {spread.min()}" if spread.min() >= 2 else ""
-            raise InputError(
-                f"Too {problem} for {count} folds, each of which needs {cases.noun}s with and without a "
-                f"category: {named}. Leave {'it' if len(short) == 1 else 'them'} out with --ignore{fewer}."
-            )
+    cases.check_folds(count)
 
 
 def _given_split(cases: Cases, notes: list[str]) -> Split:
     """Return the parts that `--split-column` names, with validation drawn from training if it has none."""
-    split, noun = Split(*(np.flatnonzero(cases.parts == part) for part in range(len(PARTS)))), cases.noun
+    split = Split(*(np.flatnonzero(cases.parts == part) for part in range(len(PARTS))))
     if not len(split.validation):
         if len(np.unique(cases.groups[split.train])) < 2:
             raise InputError("The training part is too small to spare any of it for validation.")
@@ -175,21 +208,5 @@ def _given_split(cases: Cases, notes: list[str]) -> Split:
         notes.append(
             f"No row is marked for validation, so {HELD_OUT:.0%} of the training part serves as that."
         )
-
-    def one_sided(rows: Indices) -> str:
-        both = cases.codes[rows].any(0) & cases.absent[rows].any(0)
-        return listed(quoted(cases.categories[c]) for c in np.flatnonzero(~both))
-
-    if names := one_sided(split.train):
-        raise InputError(
-            f"Too rare or too common to learn, being in none or all of the training {noun}s: {names}. "
-            "Leave that out with --ignore."
-        )
-    for rows, part in ((split.validation, "validation"), (split.test, "test")):
-        if not cases.codes[rows].any():
-            raise InputError(f"No {part} {noun} has any category. Check that those rows have been coded.")
-    if names := one_sided(split.validation):
-        notes.append(f"In none or all of the validation {noun}s, so that no threshold can be tuned: {names}.")
-    if names := one_sided(split.test):
-        notes.append(f"In none or all of the test {noun}s, so that some scores are undefined: {names}.")
+    cases.check_split(split, notes)
     return split

@@ -9,9 +9,9 @@ from backthrough.tasks import SavedModel
 from backthrough.tasks.series.calendar import PERIODS
 from backthrough.tasks.series.format1.forecasts import KNEE, NARROWEST, Forecasts, Framing
 from backthrough.tasks.series.format1.network import Forecaster
-from backthrough.tasks.series.graph import DOUBLE, FLOAT, INT64, Graph, Model, recurrent
 from backthrough.tasks.series.naive import Anchor, seasonal_lags
 from backthrough.tasks.series.onnx_check import Example, checked, metadata, random_walks
+from backthrough.tasks.shared.graph import DOUBLE, FLOAT, INT64, Graph, Model, recurrent
 from backthrough.wording import listed, quoted
 
 CHECKED_VALUES = 50_000  # The graph takes any length, so a window of more values than this is cut.

@@ -8,7 +8,7 @@ from layer_checks import assert_close
 from torch import nn
 
 import backthrough as bt
-from backthrough.tasks.series.graph import Graph, recurrent
+from backthrough.tasks.shared.graph import Graph, recurrent
 
 
 class Mine(bt.Cell):

@@ -16,7 +16,7 @@ try:
     import onnxruntime
     from onnx import helper, numpy_helper
 
-    from backthrough.tasks.series.scan_operator import scanned
+    from backthrough.tasks.shared.scan_operator import scanned
 except ImportError as error:
     raise InputError(f"Exporting needs ONNX. Run: {how_to_install('export')}") from error
 
