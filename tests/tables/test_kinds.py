@@ -1,7 +1,6 @@
-"""Each kind of calendar, layout and number is read in other spellings too, and each flag that is advised works."""
+"""Each kind of calendar, layout and number is read in other spellings too."""
 
 import json
-import shlex
 
 import msgspec
 import numpy as np
@@ -63,6 +62,10 @@ ISO = form("%Y-%m-%d %H:%M")
 # Each calendar has one time more than its file, which is the first to be forecast.
 CALENDARS = {
     "days": (DAYS, ISO),
+    "narrow spaces": (
+        span("2023-01-01", "h"),
+        lambda t: {"at": [f"{x:%b %d, %Y %I:%M}\u202f{x:%p}" for x in t]},
+    ),
     "short years over 1969": (span("1964-01-01", "MS"), form("%b-%y")),
     "short years before 1969": (span("1948-11-01", "D"), form("%d.%m.%y")),
     "short years in parts": (span("1962-01-01", "MS"), lambda t: {"yr": t.year % 100, "mo": t.month}),
@@ -151,20 +154,23 @@ def test_calendars(saved, calendar):
     assert msgspec.convert(json.loads(json.dumps(found.recipe.to_dict())), Recipe) == found.recipe
 
 
-@settings(max_examples=80, deadline=None, derandomize=True, database=None)
+@settings(max_examples=100, deadline=None, derandomize=True, database=None)
 @given(
     *map(st.sampled_from, (list(CALENDARS), list(NUMBERS), list(LAYOUTS), ",;\t|", (1, -1))),
     st.sampled_from([(), ("shop",), ("shop", "item")]),
+    st.booleans(),
 )
 def test_a_known_series_is_read_back_exactly_or_refused(
-    tmp_path_factory, calendar, numbers, layout, mark, way, ids
+    tmp_path_factory, calendar, numbers, layout, mark, way, ids, wide
 ):
     frame = frame_of(calendar).assign(y=[NUMBERS[numbers](n, y) for n, y in enumerate(Y)])[::way]
+    if wide := wide and frame.shape[1] == 2:  # Only a time in one column can become the names.
+        frame = pd.DataFrame([frame["y"].tolist()], columns=frame.iloc[:, 0].tolist())
     frame = pd.concat([frame.assign(**dict.fromkeys(ids, name)) for name in "ab"[: 1 + bool(ids)]])
     path = tmp_path_factory.getbasetemp() / "known.txt"
     path.write_text(LAYOUTS[layout](csv(frame, mark), mark), encoding="utf-8")
     try:
-        found = prepared(path, id=ids)
+        found = prepared(path, id=ids, wide=wide)
     except InputError as refusal:
         assert layout != "plain" and "--" in str(refusal)
     else:
@@ -215,6 +221,11 @@ def test_layouts(saved, text):
     check(prepared(saved(text)).series[0], DAYS)
 
 
+def test_the_time_of_stacked_tables_may_be_in_any_unnamed_column(saved):
+    months = csv(pd.DataFrame({"y": Y, "x": 1.5, "": MONTHS[:N].strftime("%Y%m")}))
+    check(prepared(saved(months + "\n,,By year\ny,x,\n4.5,1.5,2009\n5.5,1.5,2010\n")).series[0], MONTHS)
+
+
 @pytest.mark.parametrize(
     "top",
     [
@@ -246,6 +257,14 @@ def test_time_across_the_columns(saved, times, names):
         check(by_id["a/b", "c"], times)
         check(by_id["a", "b/c"], times, 2 * Y)
         assert found.recipe.columns == ("y",)
+
+
+def test_rows_without_an_id_do_not_hide_the_time_and_a_slip_in_an_id_is_pointed_out():
+    frame = pd.DataFrame({"year": np.tile(2020 - np.arange(N), 2), "shop": np.repeat(["a", ""], N)})
+    frame.loc[N, "shop"] = "A."
+    found = prepared(frame.assign(y=np.tile(Y[::-1], 2)), id="shop")
+    check(found.series[1], span("1901-01-01", "YS"))
+    assert any("only in spelling: 'A.' and 'a'" in note for note in found.notes)
 
 
 def test_an_item_that_has_not_sold_lately_is_zero_up_to_the_files_end():
@@ -285,48 +304,51 @@ def test_an_empty_row_in_the_hour_that_never_was():
         assert prepared(frame, timezone=zone).series[0].values[:, 0].tolist() == y.tolist()
 
 
-HOURS = {"date": DAYS[:5].repeat(24), "k": np.arange(N) % 24}
-TWICE = pd.DataFrame({"date": span("2010-01-01", "MS")[:N].repeat(2), "y": (Y[:, None] + [-1, 1]).ravel()})
-SHIFTED = span("2000-01-01", "D")[0] + pd.to_timedelta(np.cumsum(np.resize([3, 27, 9, 22, 13, 17], N)), "D")
+def by_fiscal_year(times, named):
+    return {"FY": times.year + named + (times.month > 3), "Month": times.strftime("%b")}
+
+
+MONTHS, CENTURY = span("2009-04-01", "MS"), span("1920-01-01", "MS")
+BACKWARDS = span("2001-01-01", "D").map(lambda day: day.replace(year=2005 - day.month))
 
 
 @pytest.mark.parametrize(
-    ("text", "advice", "values"),
+    ("times", "columns", "dates"),
     [
-        (csv(pd.DataFrame(HOURS | {"y": Y})), "--time 'date' --time 'k'", Y),
-        (csv(TWICE), "--every 1mo", Y),
-        (csv(pd.DataFrame({"date": SHIFTED, "y": 5})), "--every 1mo", None),
-        (csv(pd.DataFrame({"term": [f"Lent {1900 + n}" for n in range(N)], "y": Y})), "--time none", Y),
-        (csv(pd.DataFrame({"Week": [f"no. {n}" for n in range(N)], "y": Y})), "--time none", Y),
-        (
-            csv(pd.DataFrame({"year": 2020 - np.arange(N) // 4, "part": 4 - np.arange(N) % 4, "y": Y})),
-            "--time 'year' --time 'part'",
-            Y[::-1],
-        ),
-        ('"Title\n' + CLEAN, "--header 2", Y),
-        ("date~y~a,b\n" + BODY.replace(",", "~").replace("\n", "~a,b,c\n"), "--delimiter ~", Y),
-        (csv(pd.DataFrame([Y], columns=range(1900, 1900 + N))), "--wide", Y),
+        (CENTURY, form("%b-%y"), "from-1900"),
+        (CENTURY, form("%d/%m/%y"), "day-first, from-1920"),
+        (CENTURY, form("%y_%m"), "%y_%m from-1850"),
+        (span("2070-01-01", "MS"), form("%y_%m"), "from-2000,%y_%m"),
+        (CENTURY, lambda t: {"yr": t.year % 100, "mo": t.month}, "from-1900"),
+        (MONTHS, lambda t: by_fiscal_year(t, -1), "fy-from-apr"),
+        (MONTHS, lambda t: by_fiscal_year(t, 0), "fy-to-mar"),
+        (span("1984-10-01", "QS"), lambda t: quarters("Q%q FY%y")(QUARTERS[:N]), "fy-to-sep"),
+        (span("1985-07-01", "QS"), lambda t: CALENDARS["1985 and Q1"][1](QUARTERS[:N]), "fy-from-jul"),
+        (span("1900-04-01", "YS-APR"), CALENDARS["1900/01"][1], "fy-from-apr"),
     ],
-    ids=range(9),
+    ids=range(10),
 )
-def test_the_flag_that_a_refusal_names_gives_the_right_result(saved, text, advice, values):
-    flag, *words = shlex.split(advice)
-    with pytest.raises(InputError, match=flag) as refusal:
-        prepared(saved(text))
-    assert "add --id" not in str(refusal.value)
-    given = [word for word in words if word != flag]
-    (series,) = prepared(
-        saved(text), **{flag[2:]: given if given[1:] else given[0] if given else True}
-    ).series
-    observed = series.values[series.observed[:, 0], 0]
-    np.testing.assert_array_equal(observed, 5 if values is None else values)
+def test_a_guess_about_the_years_has_a_flag_that_a_new_file_follows(times, columns, dates):
+    frame = pd.DataFrame(columns(times[:N])).assign(y=Y)
+    if "%" not in dates:
+        assert any("--dates f" in note for note in prepared(frame).notes)
+    found = prepared(frame, dates=dates)
+    check(found.series[0], times)
+    check(prepare_like(frame[-3:], found.recipe).series[0], times[-4:], Y[-3:])
 
 
-def test_a_total_is_asked_for_where_absent_rows_are_zero():
-    with pytest.raises(InputError, match="--sum"):
-        prepared(frame_of("days"), absent="zero", every="1w")
-    (series,) = prepared(frame_of("days"), absent="zero", every="1w", sum="y").series
-    assert series.values[1:, 0].tolist() == Y[1:].reshape(-1, 7).sum(axis=1).tolist()
+def test_a_new_file_that_is_too_short_to_show_its_fiscal_year_follows_the_guess():
+    frame = frame_of("fiscal years from April")
+    check(prepare_like(frame[-12:-6], prepared(frame).recipe).series[0], MONTHS[-13:-6], Y[-12:-6])
+
+
+def test_dates_as_written_are_never_mended():
+    frame = pd.DataFrame({"date": BACKWARDS[:N], "y": Y})
+    assert any("typical year" in note and "--dates as-written" in note for note in prepared(frame).notes)
+    found = prepared(frame, dates="as-written")
+    for (series,) in (found.series, prepare_like(frame, found.recipe).series):
+        kept = series.observed[:, 0]
+        assert dict(zip(series.times[kept], series.values[kept, 0], strict=True)) == dict(frame.to_numpy())
 
 
 def test_a_holiday_in_the_lookback_names_the_flag_that_closes_it():

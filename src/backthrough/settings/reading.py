@@ -18,7 +18,8 @@ class ReadOptions(Options):
     dates: str | None = option(
         None,
         "How dates are written, where it is open: day-first, month-first, year-first, weeks, sunday-weeks "
-        "or a format such as %d%m%Y.",
+        "or a format such as %d%m%Y; from-1900 for two-digit years; fy-from-apr or fy-to-mar for fiscal years; "
+        "as-written to try no other reading.",
     )
     encoding: str | None = option(
         None, "The file's text encoding, if it is not UTF-8, UTF-16 or Windows-1252.", placeholder="NAME"

@@ -15,7 +15,7 @@ import pyarrow as pa
 from backthrough.errors import InputError
 from backthrough.settings.reading import ReadOptions
 from backthrough.tables.codes import mask_codes, split_missing
-from backthrough.tables.columns import TEXT, as_text, is_text, map_non_ascii
+from backthrough.tables.columns import TEXT, as_text, is_text, map_non_ascii, mostly
 from backthrough.tables.files.decoding import decode, plain_lines
 from backthrough.tables.files.opening import open_table
 from backthrough.tables.files.unpacking import read_bytes
@@ -23,7 +23,9 @@ from backthrough.tables.lookup import match_column
 from backthrough.tables.notes import Repair
 from backthrough.tables.numbers import convert_numbers
 from backthrough.tables.table import Data, Table
+from backthrough.tables.times.hints import DateHints
 from backthrough.tables.times.stamps import convert_dates
+from backthrough.tables.times.written import looks_like_clock, looks_like_date
 from backthrough.wording import counted
 
 Chosen = TypeVar("Chosen", bound=ReadOptions)
@@ -50,7 +52,9 @@ def read_table(path: Data, *, text: Iterable[str] | str = (), **options: Any) ->
     reading = ReadOptions.from_dict(options)
     table = load_table(path, reading, text=verbatim)
     kept = {table.column(name, "text") for name in verbatim}
-    convert_dates(table, [name for name in table.frame.columns if name not in kept], reading.dates)
+    convert_dates(
+        table, [name for name in table.frame.columns if name not in kept], DateHints.parse(reading.dates)
+    )
     if repairs := [note for note in table.notes if isinstance(note, Repair)]:
         warnings.warn(f"{table.name}: {' '.join(repairs)}", stacklevel=2)
     for name in [name for name, column in table.frame.items() if is_text(column)]:
@@ -99,8 +103,15 @@ def convert_cells(table: Table, options: ReadOptions, text: Sequence[str]) -> Ta
             column = column.map(as_text, na_action="ignore").astype(TEXT).fillna("")
         if is_text(column):
             column = map_non_ascii(column, lambda cell: unicodedata.normalize("NFC", cell))
-            frame[name] = column if name in verbatim else column.mask(column.isin(["", *words]))
+            frame[name] = column if name in verbatim else _plain_times(column.mask(column.isin(["", *words])))
     pa.default_memory_pool().release_unused()
     size = f"{counted(len(frame), 'row')} and {counted(frame.shape[1], 'column')}"
     table.notes.insert(0, f"Found {size} in {table.name}.")
     return table
+
+
+def _plain_times(column: pd.Series) -> pd.Series:
+    """Give dates and times plain spaces and digits. Many programs write a narrow space before PM."""
+    plain = map_non_ascii(column, lambda cell: unicodedata.normalize("NFKC", cell))
+    timed = plain is not column and (mostly(plain, looks_like_date) or mostly(plain, looks_like_clock))
+    return plain if timed else column

@@ -19,6 +19,7 @@ from backthrough.tables.table import Table
 from backthrough.wording import counted, quoted
 
 _TOTAL = re.compile(r"((grand )?totals?|sum|summe|gesamt|average|mean):?", re.IGNORECASE)
+_PACKED_TIME = re.compile(r"(19|20)\d\d(-?\d\d){0,2}(?![-/.\d])")
 _RARE = 0.05
 
 
@@ -92,9 +93,10 @@ class _Body:
                 found[list(map(fold, names)) in own].append(position)
 
         def digits(position: int) -> int:
-            """A year has 4 digits, a month 6 and a day 8. Anything else counts as 0."""
-            time = re.match(r"(19|20)\d\d(-?\d\d){0,2}(?![-/.\d])", cells.row(rows[position])[0])
-            return len(time[0].replace("-", "")) if time else 0
+            """In the first column or an unnamed one, a year has 4 digits, a month 6 and a day 8. Else it is 0."""
+            row = zip(["", *self.names[1:]], cells.row(rows[position]), strict=False)
+            times = (_PACKED_TIME.match(cell) for name, cell in row if not name)
+            return next((len(time[0].replace("-", "")) for time in times if time), 0)
 
         changed = [
             at for at in found[True] if 0 != digits(at + 1) != digits(0) != 0 and self.kinds[0] != "word"

@@ -19,6 +19,7 @@ from backthrough.tables.series.values import build_series
 from backthrough.tables.series.wide import lengthen
 from backthrough.tables.table import Data, Table
 from backthrough.tables.times.grid import Grid
+from backthrough.tables.times.hints import DateHints
 from backthrough.tables.times.parts import find_time
 from backthrough.tables.times.reading import TimeReading, read_timeline
 from backthrough.tables.times.spacing import infer_grid
@@ -57,14 +58,14 @@ def prepare_like(
 
     table = follow_choices(options, recipe.choices, load)
     keys, ids = series_keys(table, recipe.id_columns)
-    parts = dict(zip(recipe.time, recipe.time_parts, strict=True))
+    parts, trained = dict(zip(recipe.time, recipe.time_parts, strict=True)), DateHints.parse(recipe.dates)
     if not set(parts) <= set(table.frame.columns):
         spare = [*(source.name for source in recipe.sources), *text]
-        parts = find_time(table, spare, keys, recipe.dates)
+        parts, trained = find_time(table, spare, keys, recipe.dates), replace(trained, fiscal=None)
         if not parts or ("number" in parts.values()) != ("number" in recipe.time_parts):
             find_columns(table.frame.columns, recipe.time, "the time in training")
-    dates = options.dates or (recipe.dates if "%" in (recipe.dates or "") else None)
-    reading = TimeReading(parts, dates, recipe.timezone, recipe.dates, recipe.grid.decimals)
+    hints = DateHints.parse(options.dates).after(trained)
+    reading = TimeReading(parts, hints, recipe.timezone, recipe.grid.decimals)
     known_codes = {source.name: source.codes for source in recipe.sources}
     mask_codes(table, [name for name in known_codes if name not in parts], known_codes)
     line = read_timeline(table, reading, keys, empty_rows(table, targets))

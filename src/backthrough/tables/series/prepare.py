@@ -27,6 +27,7 @@ from backthrough.tables.series.rows import empty_rows, series_keys, trim
 from backthrough.tables.series.values import build_series
 from backthrough.tables.series.wide import lengthen, refuse_wide
 from backthrough.tables.table import Data, Table
+from backthrough.tables.times.hints import DateHints
 from backthrough.tables.times.parts import TimeParts, find_time, name_time
 from backthrough.tables.times.reading import TimeReading, read_timeline
 from backthrough.tables.times.spacing import close_times, infer_grid, suggest_every
@@ -74,9 +75,8 @@ def prepare_table(table: Table, options: SeriesOptions, *, train_until: float | 
     wanted = [replace(source, codes=codes.get(source.name, ())) for source in wanted]
 
     notes_so_far = len(table.notes)
-    line = read_timeline(
-        table, TimeReading(parts, options.dates, options.timezone), keys, empty_rows(table, targets)
-    )
+    reading = TimeReading(parts, DateHints.parse(options.dates), options.timezone)
+    line = read_timeline(table, reading, keys, empty_rows(table, targets))
     totalled = any(source.summed for source in wanted)
     line = drop_copies(table, line, totalled=totalled)
     if many_repeats(line):

@@ -9,6 +9,7 @@ import pandas as pd
 
 from backthrough.errors import InputError
 from backthrough.tables.columns import TEXT, Integers
+from backthrough.tables.lookup import fold
 from backthrough.tables.table import Table
 from backthrough.tables.times.timeline import Timeline
 from backthrough.wording import counted, listed, quoted
@@ -35,6 +36,11 @@ def series_keys(table: Table, key: Sequence[str]) -> tuple[Integers, list[str] |
     if not ids:
         raise InputError(f"Column {quoted(key[0])} (--id) is empty.")
     table.note_rows(np.flatnonzero(keys < 0), f"Dropped {{}} with no {listed(map(quoted, key))}")
+    spellings: dict[str, list[str]] = {}
+    for name in ids:
+        spellings.setdefault(re.sub(r"\.(?!\d)", "", fold(name)), []).append(quoted(name))
+    if alike := [" and ".join(names) for names in spellings.values() if names[1:]]:
+        table.notes.append(f"Kept apart series whose names differ only in spelling: {listed(alike, 3)}.")
     return keys, ids
 
 

@@ -50,7 +50,10 @@ def lengthen(table: Table, target: str) -> None:
     frame = table.frame
     part, times = times_in_names(frame.columns)
     if len(times) < 2:
-        raise InputError(f"--wide needs columns that are named after times, and {table.name} has none.")
+        raise InputError(
+            f"--wide needs columns that are named after times, and {table.name} has none: its first is "
+            f"{quoted(frame.columns[0])}. If the names are on another line, give that line with --header."
+        )
     others = [name for name in frame.columns if name not in times]
     if match_column([*others, part], target):
         raise InputError(

@@ -1,5 +1,7 @@
 """Each row's time is put together from the columns that hold its parts."""
 
+import re
+
 import numpy as np
 import pandas as pd
 import pyarrow as pa
@@ -16,13 +18,14 @@ from backthrough.tables.times.coordinates import (
     scaled,
 )
 from backthrough.tables.times.durations import DAY, HOUR, MINUTE, SECOND
+from backthrough.tables.times.hints import DateHints
 from backthrough.tables.times.parts import TimeParts
-from backthrough.tables.times.periods import parse_number, week_starts
+from backthrough.tables.times.periods import FISCAL_NOTE, parse_number, week_starts
 from backthrough.tables.times.stamps import Stamps, read_offsets, read_stamps
 from backthrough.tables.times.written import DOTTED_CLOCK, STAMP, parse_clock, parse_month
 
 
-def assemble(table: Table, parts: TimeParts, dates: str | None, usual_order: str | None) -> Stamps:
+def assemble(table: Table, parts: TimeParts, hints: DateHints) -> Stamps:
     column = {part: name for name, part in parts.items()}
 
     def text(part: str) -> pa.Array:
@@ -42,19 +45,21 @@ def assemble(table: Table, parts: TimeParts, dates: str | None, usual_order: str
             within_day = added(within_day, _within_day(part, numbers_of(table, name)))
 
     if "date" in column:
-        stamps = read_stamps(table, column["date"], dates, usual_order, within_day)
+        stamps = read_stamps(table, column["date"], hints, within_day)
     elif "year" in column:
         numbers = {
             part: numbers_of(table, name) for part, name in column.items() if part not in ("clock", "zone")
         }
-        year = full_years(numbers["year"], table.notes)
+        year = full_years(numbers["year"], hints.first_year, table.notes)
         if "week" in numbers:
-            days, system = week_starts(year, numbers["week"], dates or usual_order)
+            days, system = week_starts(year, numbers["week"], hints)
         else:
             month = numbers.get("month", 3 * numbers.get("quarter", 1) - 2)
             later = np.clip(numbers.get("day of year", 1), 0, 367) - 1
             days, system = calendar_days(year, month, numbers.get("day", 1), later), None
-        stamps = Stamps(added(days, within_day), order=system)
+        stamps = Stamps(added(days, within_day), order=system, counted="month" not in numbers)
+        if stamps.counted and hints.fiscal is None and re.match("(?i)fy|fiscal|financial", column["year"]):
+            table.notes.append(FISCAL_NOTE)
     else:
         # A clock alone: the day moves on whenever it passes midnight.
         known = pd.Series(within_day).where(within_day != NO_TIME).ffill()

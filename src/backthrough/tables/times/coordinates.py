@@ -23,8 +23,10 @@ def scaled(values: np.ndarray, factor: float) -> Integers:
     return np.where(usable, np.round(np.where(usable, values, 0) * factor).astype(np.int64), NO_TIME)
 
 
-def full_years(years: np.ndarray, notes: list[str]) -> np.ndarray:
-    """Give two-digit years the centuries that keep them together, and end at most ten years from now."""
+def full_years(years: np.ndarray, first: int | None, notes: list[str]) -> np.ndarray:
+    """Put two-digit years in the hundred from `first`, or else together and at most ten years from now."""
+    if first is not None:
+        return np.where(years < 100, first + (years - first) % 100, years)
     short = np.unique(years[years < 100])
     if not len(short):
         return years
@@ -33,8 +35,9 @@ def full_years(years: np.ndarray, notes: list[str]) -> np.ndarray:
     # The years end where the widest stretch of unused ones begins.
     last = ends[(np.append(ends[-1] + 100, ends[:-1]) - ends).argmax()]
     full = np.where(years < 100, last - (last - years) % 100, years)
-    if (full[years < 100] < 1969).any():
-        notes.append(f"Took the two-digit years as {full[years < 100].min():.0f} to {last:.0f}.")
+    if (earliest := full[years < 100].min()) < 1969 or last > date.today().year:
+        text = f"Took the two-digit years as {earliest:.0f} to {last:.0f}"
+        notes.append(f"{text}; --dates from-YEAR names the earliest.")
     return full
 
 

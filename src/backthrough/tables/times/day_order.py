@@ -5,7 +5,7 @@ import numpy as np
 from backthrough.errors import InputError
 from backthrough.tables.columns import Integers
 from backthrough.tables.times.coordinates import NO_TIME
-from backthrough.tables.times.written import ORDERS
+from backthrough.tables.times.hints import ORDERS
 
 
 def settle_order(

@@ -8,7 +8,8 @@ import pandas as pd
 from backthrough.tables.columns import Integers
 from backthrough.tables.times.coordinates import NO_TIME, added, calendar_days
 from backthrough.tables.times.durations import DAY
-from backthrough.tables.times.stamps import Stamps
+from backthrough.tables.times.hints import DateHints
+from backthrough.tables.times.stamps import Stamps, in_calendar_years
 
 
 @dataclass(frozen=True)
@@ -30,34 +31,35 @@ class _Fit:
         return cls(int(min(back, forward)), filled)
 
 
-def mend(stamps: Stamps, keys: Integers, notes: list[str], *, may_swap: bool) -> Integers:
-    """Return the wall-clock times, or another reading of them that puts the rows in order."""
+def mend(stamps: Stamps, keys: Integers, hints: DateHints, notes: list[str]) -> tuple[Integers, int | None]:
+    """Return the wall-clock times, or another reading that puts the rows in order; and any fiscal year's start."""
+    if hints.as_written or hints.fiscal is not None:
+        return in_calendar_years(stamps, hints.fiscal), hints.fiscal
     rows = np.flatnonzero(stamps.wall != NO_TIME)
     rows = rows[np.argsort(keys[rows], kind="stable")]
     wall, same = stamps.wall[rows], np.diff(keys[rows]) == 0
     fit = _Fit.of(wall, same)
     if len(rows) < 5 or not (fit.turns or fit.filled < 0.2 or stamps.half_swapped):
-        return stamps.wall
+        return stamps.wall, None
     times = pd.DatetimeIndex(wall.view("M8[us]"))
     year, month, day = (np.asarray(part, np.int64) for part in (times.year, times.month, times.day))
 
-    def adopt(times: Integers, note: str) -> Integers:
-        notes.append(note)
+    def adopt(times: Integers, note: str, fiscal: int | None = None) -> tuple[Integers, int | None]:
+        notes.append(f"{note}; --dates as-written keeps the dates as they are.")
         mended = stamps.wall.copy()
         mended[rows] = times
-        return mended
+        repeatable = not stamps.counted and (in_calendar_years(stamps, fiscal) == mended).all()
+        return mended, fiscal if repeatable else None
 
     swapped = np.where(day <= 12, added(calendar_days(year, day, month), wall % DAY), wall)
     other = _Fit.of(swapped, same)
     better = 4 * other.turns < fit.turns or (not other.turns and other.filled > max(0.6, 2 * fit.filled))
-    if may_swap and ((better and other.filled >= 0.9 * fit.filled) or (stamps.half_swapped and fit.turns)):
-        return adopt(
-            swapped,
-            "Swapped day and month wherever both are 12 or less, as a spreadsheet seems to have misread "
-            "those dates; --dates year-first keeps them.",
-        )
+    misread = (better and other.filled >= 0.9 * fit.filled) or (stamps.half_swapped and fit.turns)
+    if misread and hints.form is None:
+        text = "Swapped day and month wherever both are 12 or less"
+        return adopt(swapped, f"{text}, as a spreadsheet seems to have misread those dates")
     if not fit.turns:
-        return stamps.wall
+        return stamps.wall, None
 
     # The years are counted from the rows' order instead: one passes each time that the date falls back.
     direction = -1 if np.median(np.diff(wall)[np.diff(wall) != 0]) < 0 else 1
@@ -73,11 +75,15 @@ def mend(stamps: Stamps, keys: Integers, notes: list[str], *, may_swap: bool) ->
             distinct = len(np.unique(run)) == len(np.unique(wall))
             if distinct and not other.turns and other.filled >= 0.9 and np.ptp(run) <= 366 * DAY:
                 text = "The months come from different years, as in a typical year, so they keep the file's order"
-                return adopt(run, f"{text} and are dated from {typical}.")
+                return adopt(run, f"{text} and are dated from {typical}")
     elif fit.turns >= 2 and (lag.max() - lag.min()).max() == 1:
         named = lag.transform("min").to_numpy() + passed
         run = added(calendar_days(named, month, 1), within_month)
         if not (other := _Fit.of(run, same)).turns and other.filled >= 0.9 * fit.filled:
-            text = "The year's number does not change in January, so each is taken as a fiscal year"
-            return adopt(run, f"{text} that ends in the year that names it.")
-    return stamps.wall
+            fiscal = int(month[named < year].min()) - 13
+            text = (
+                "The year's number does not change in January, so each is taken as a fiscal year that ends in"
+            )
+            other_way = f"--dates {DateHints(fiscal=fiscal + 12)} starts it then"
+            return adopt(run, f"{text} the year that names it ({other_way})", fiscal)
+    return stamps.wall, None

@@ -12,6 +12,7 @@ from backthrough.tables.columns import mostly
 from backthrough.tables.lookup import find_columns, fold
 from backthrough.tables.numbers import first_word
 from backthrough.tables.table import Table
+from backthrough.tables.times.hints import DateHints
 from backthrough.tables.times.numeric import numeric_form
 from backthrough.tables.times.periods import WEEK_NAME, parse_number, read_periods
 from backthrough.tables.times.stamps import holds_dates
@@ -56,9 +57,10 @@ def find_time(table: Table, spare: Collection[str], keys: np.ndarray, dates: str
 
     dated = [name for name in names if name != clock and holds_dates(frame[name])]
     dated = dated or [name for name in numeric if _is_numeric_date(name, frame[name])]
-    first = frame.columns[0]
-    if not dated and not by_name and first in numeric and _is_ordered(frame[first], keys):
-        dated = [first] * (numeric_form(frame[first].to_numpy(np.float64)) == "digits")
+    if not dated and not by_name:  # Numbers such as 199001 count in the first column or an unnamed one.
+        free = (n for n in numeric if n == frame.columns[0] or re.fullmatch(r"column \d+", n))
+        packed = (n for n in free if numeric_form(frame[n].to_numpy(np.float64)) == "digits")
+        dated = [name for name in packed if _is_ordered(frame[name], keys)][:1]
     if not dated and dates is not None and "%" in dates:
         dated = [name for name in time_names or names if name not in numeric][:1]
     if dated:
@@ -168,7 +170,7 @@ def _time_of_day(
     parts: TimeParts = {}
 
     def repeats() -> bool:
-        return bool(frame[[*day, *parts]].assign(**{"\0": keys}).duplicated().mean() > 0.2)
+        return _repeated(frame[[*day, *parts]], keys) > 0.2
 
     if clock is not None:
         return {clock: "clock"} if repeats() else {}
@@ -251,7 +253,7 @@ def _is_numeric_date(name: str, column: pd.Series) -> bool:
     dated = bool(_DATE_NAME.search(fold(name)))
     if not (dated or _TIME_NAME.fullmatch(_bare(name)) or _COUNTER_NAME.fullmatch(_bare(name))):
         return False
-    if read_periods(column, None, []):
+    if read_periods(column, DateHints(), []):
         return True
     form = numeric_form(column.to_numpy(np.float64))
     if form == "serial" and not dated:
@@ -276,7 +278,7 @@ def _find_counter(
         gaps = np.diff(np.unique(values.dropna())).round(9)
         even = len(gaps) > 0 and np.mean(gaps == np.median(gaps)) >= 0.8
         ordered = _is_ordered(values, keys)
-        distinct = len(gaps) + 1 >= 0.9 * len(values) / (keys.max() + 1)
+        distinct = len(gaps) + 1 >= 0.9 * np.count_nonzero(keys >= 0) / (keys.max() + 1)
         if (even or ordered) if name in time_names else distinct and (even or ordered):
             return {name: "year" if _is_year(name, frame[name]) else "number"}
     for name in names:  # Without a time the rows are taken as oldest first, so none may be overlooked.
@@ -292,11 +294,15 @@ def _find_counter(
                 )
         dated = calendar_part(name) or _bare(name) == "period"
         pattern = r".*\d.*" if dated else r"\D*(\d\d?\D+)?(19|20)\d\d(\D+\d\d?)?\D*"
-        if mostly(column, re.compile(rf"(?=.{{2,20}}$){pattern}").fullmatch) and (
-            not frame[[name]].assign(**{"\0": keys}).duplicated().any()
-        ):
+        timelike = mostly(column, re.compile(rf"(?=.{{2,20}}$){pattern}").fullmatch)
+        if timelike and not _repeated(frame[[name]], keys):
             raise _unreadable(table, name)
     return {}
+
+
+def _repeated(columns: pd.DataFrame, keys: np.ndarray) -> float:
+    """Give the share of rows that repeat an earlier one of their series."""
+    return float(columns.assign(**{"\0": keys}).duplicated().mean())
 
 
 def _is_ordered(column: pd.Series, keys: np.ndarray) -> bool:

@@ -10,8 +10,12 @@ from backthrough.tables.columns import Integers, as_text
 from backthrough.tables.lookup import fold
 from backthrough.tables.times.coordinates import NO_TIME, calendar_days, full_years
 from backthrough.tables.times.durations import DAY, WEEK
+from backthrough.tables.times.hints import WEEKS, DateHints
 
-WEEKS = ("weeks", "sunday-weeks")  # ISO 8601's, and those of epidemiologists
+FISCAL_NOTE = (
+    "Dated each fiscal year as the calendar year in its name, from January; "
+    "--dates fy-from-apr or fy-to-mar, say, gives its true months."
+)
 WEEK_NAME = (
     r"(?:iso|epi|mmwr|year|[ck]alend[ae]r)? ?(?:week|wk|kw|cw|woche|semaine|semana) ?(?:no|number|of year)?"
 )
@@ -53,28 +57,26 @@ def parse_number(text: str) -> int | None:
     return int(match[1]) if match else None
 
 
-def read_periods(
-    column: pd.Series, dates: str | None, notes: list[str]
-) -> tuple[Integers, str | None] | None:
+def read_periods(column: pd.Series, hints: DateHints, notes: list[str]) -> tuple[Integers, str | None] | None:
     """Find the start of each row's period, and the kind of any weeks. None if the cells are not periods."""
     first = column.iloc[:1000].dropna().iloc[:3].map(as_text)
     if not any(parse_period(cell) or re.fullmatch(rf"{_BARE}|{_YEAR}{_SPLIT}", cell) for cell in first):
         return None
     codes, distinct = pd.factorize(column)
     cells = [as_text(cell) for cell in distinct]
-    weekly = dates in WEEKS or bool(re.fullmatch(WEEK_NAME, fold(str(column.name))))
+    weekly = (hints.form or hints.usual) in WEEKS or bool(re.fullmatch(WEEK_NAME, fold(str(column.name))))
     periods = [parse_period(cell) for cell in _spell_out(cells, weekly)]
     if 2 * sum(map(bool, periods)) <= len(distinct):
         return None
     year, unit, number = map(np.array, zip(*(period or (np.nan, "", 1) for period in periods), strict=True))
-    year = full_years(year, notes)
+    year = full_years(year, hints.first_year, notes)
     starts = calendar_days(year, np.where(unit == "half", 6, 3) * (number - 1) + 1, 1)
-    if any(re.search(r"(?i)fy|\d{4}[-/]\d\d", cell) for cell in cells) and "week" not in unit:
-        notes.append("Dated each fiscal year as the calendar year in its name, from January.")
-    weeks, system = week_starts(np.where(unit == "week", year, np.nan), number, dates)
-    return np.append(np.where(unit == "week", weeks, starts), NO_TIME)[
-        codes
-    ], system if "week" in unit else None
+    fiscal = any(re.search(r"(?i)fy|\d{4}[-/]\d\d", cell) for cell in cells)
+    if fiscal and hints.fiscal is None and "week" not in unit:
+        notes.append(FISCAL_NOTE)
+    weeks, system = week_starts(np.where(unit == "week", year, np.nan), number, hints)
+    starts = np.append(np.where(unit == "week", weeks, starts), NO_TIME)
+    return starts[codes], system if "week" in unit else None
 
 
 def _spell_out(cells: Sequence[str], weekly: bool) -> Sequence[str]:
@@ -90,7 +92,7 @@ def _spell_out(cells: Sequence[str], weekly: bool) -> Sequence[str]:
     return cells
 
 
-def week_starts(year: np.ndarray, week: np.ndarray, dates: str | None) -> tuple[Integers, str]:
+def week_starts(year: np.ndarray, week: np.ndarray, hints: DateHints) -> tuple[Integers, str]:
     """Week 1 holds 4 January. Weeks start on Monday, unless only Sunday gives the file's years a week 53."""
     readings = {}
     for system, first_day in zip(WEEKS, (4 * DAY, 3 * DAY), strict=True):  # 1970 began on a Thursday.
@@ -100,5 +102,6 @@ def week_starts(year: np.ndarray, week: np.ndarray, dates: str | None) -> tuple[
         readings[system] = np.where(
             (fourths[0] != NO_TIME) & (start >= first) & (start < end), start, NO_TIME
         )
-    system = dates if dates in WEEKS else min(WEEKS, key=lambda name: (readings[name] == NO_TIME).sum())
+    given = hints.form or hints.usual
+    system = given if given in WEEKS else min(WEEKS, key=lambda name: (readings[name] == NO_TIME).sum())
     return readings[system], system

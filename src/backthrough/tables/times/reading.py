@@ -11,6 +11,7 @@ from backthrough.tables.table import Table
 from backthrough.tables.times.assembly import assemble, numbers_of
 from backthrough.tables.times.coordinates import NO_TIME, added, scaled
 from backthrough.tables.times.grid import Grid
+from backthrough.tables.times.hints import DateHints
 from backthrough.tables.times.mending import mend
 from backthrough.tables.times.parts import TimeParts
 from backthrough.tables.times.summer_time import apply_zone
@@ -23,9 +24,8 @@ class TimeReading:
     """A reading is one way to take a table's time."""
 
     parts: TimeParts
-    dates: str | None = None  # as --dates
+    hints: DateHints
     timezone: str | None = None  # as --timezone
-    usual_order: str | None = None  # The training file's order settles dates that could be either.
     decimals: int | None = None  # A numeric time keeps the training file's decimals.
     gridded: bool = True  # The rows will lie on a grid, which one time far from the rest would stretch.
 
@@ -52,10 +52,12 @@ def read_timeline(table: Table, reading: TimeReading, keys: Integers, empty: np.
             decimals = int(np.clip(15 - np.ceil(np.log10(largest)), 0, 9)) if np.nansum(values % 1) else 0
         line = Timeline("number", rows, keys, scaled(values, 10**decimals), decimals=decimals)
     else:
-        stamps = assemble(table, parts, reading.dates, reading.usual_order)
+        hints = reading.hints
+        stamps = assemble(table, parts, hints)
         if "date" in parts.values() or "year" in parts.values():
-            stamps.wall = mend(stamps, keys, table.notes, may_swap=reading.dates is None)
-        line = Timeline("time", rows, keys, stamps.wall, dates=reading.dates or stamps.order)
+            stamps.wall, fiscal = mend(stamps, keys, hints, table.notes)
+            hints = replace(hints, form=hints.form or stamps.order, fiscal=fiscal)
+        line = Timeline("time", rows, keys, stamps.wall, dates=str(hints) or None)
         if stamps.offsets is not None:
             at = added(stamps.wall, -stamps.offsets)
             line = replace(line, at=at, offsets=stamps.offsets, zone=stamps.zone, zoned=True)

@@ -20,7 +20,7 @@ class Timeline:
     zone: str | None = None
     zoned: bool = False
     decimals: int = 0
-    dates: str | None = None  # the order of day and month, or the format
+    dates: str | None = None  # as --dates, with the guesses that another file should follow
 
     def select(self, which: np.ndarray) -> "Timeline":
         offsets = None if self.offsets is None else self.offsets[which]

@@ -5,8 +5,6 @@ import re
 from backthrough.tables.times.durations import DAY, HOUR, MINUTE, SECOND
 from backthrough.tables.times.periods import parse_period
 
-ORDERS = ("day-first", "month-first", "year-first")
-
 # The first letters of each month in English, German, French, Spanish, Italian, Dutch and Portuguese.
 _MONTH_STARTS = (
     "jan|jän|ene|gen", "feb|f[eé]v", "m[aä]r|mrz|mrt|maa", "a[pvb]r", "ma[yig]|mei", "jun|juin|giu",
