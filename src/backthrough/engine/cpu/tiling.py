@@ -13,7 +13,7 @@ from backthrough.engine.ir.hoisting import with_input_products
 from backthrough.engine.ir.operations import Product
 from backthrough.engine.layout import Layout
 
-SHARED_WORK = 1 << 18  # A stage of so many multiplications is worth sharing among threads.
+THREADS_WORK = 1 << 17  # A stage is shared among as many threads as get so many multiplications each.
 
 _FIRST_CACHE, _SECOND_CACHE = 1 << 13, 1 << 17  # These many floats fit on any recent processor.
 _LONG_RECORD = 512  # A shorter record streams to memory at little cost.
@@ -32,6 +32,11 @@ class Tiling(NamedTuple):
     recurrent: int = 0  # A step makes this many multiplications that cannot be hoisted.
     shared: bool = False  # The code lets one worker share its stages with a team.
 
+    @property
+    def alternates(self) -> bool:
+        """Say whether the weights overflow the first cache, so that every other step should read them backwards."""
+        return self.recurrent > _FIRST_CACHE
+
     def shares_columns(self, layout: Layout, threads: int) -> bool:
         """Say whether threads should split the weights among them, and not the batch.
 
@@ -39,16 +44,16 @@ class Tiling(NamedTuple):
         That pays only where each has many sequences and many steps.
         """
         few = layout.batch < 16 * threads or layout.rows < 256 * threads
-        return self.shared and few and 2 * self.recurrent >= SHARED_WORK
+        return self.shared and few and self.recurrent >= THREADS_WORK
 
 
-def _multiplications(nodes: Iterable[Node]) -> int:
+def multiplications(nodes: Iterable[Node]) -> int:
     return sum(node.width * arg.width for node in nodes if isinstance(node.op, Product) for arg in node.args)
 
 
 def choose_tiling(program: Program, lanes: int) -> tuple[Tiling, Program, Derivative]:
     """Return the tiling, the program as it is to be run, and its derivative."""
-    derivative, total = along_time(program, derive(program)), _multiplications(program.nodes)
+    derivative, total = along_time(program, derive(program)), multiplications(program.nodes)
     saved, state = Record(lanes, derivative.saved).stride, Record(lanes, program.states).stride
     streamed = sum(program.signature.inputs + program.output_widths)
     rows = min(24, max(1, _FIRST_CACHE // (2 * state + saved)))
@@ -59,12 +64,13 @@ def choose_tiling(program: Program, lanes: int) -> tuple[Tiling, Program, Deriva
         )
         segment = _SECOND_CACHE // (rows * Record(lanes, derivative.saved).stride)
         return Tiling(rows, state, min(32, max(8, segment))), program, derivative
-    if total <= 4 * _FIRST_CACHE:
+    if total <= 2 * _FIRST_CACHE:
         # Small weights leave room in the first cache for a small tile. Large ones are fetched once for many rows.
-        return Tiling(rows if not total else 24 if total <= _FIRST_CACHE else 48, saved), program, derivative
+        rows = rows if not total else 24 if total <= _FIRST_CACHE else 48
+        return Tiling(rows, saved, recurrent=total), program, derivative
     apart, hoisted = with_input_products(program)
-    if _multiplications(hoisted) <= max(4 * _FIRST_CACHE, total // 8):
+    if multiplications(hoisted) <= max(_FIRST_CACHE, total // 8):
         return Tiling(48, saved, recurrent=total, shared=True), program, derivative
     derivative = along_time(apart, derive(apart))
-    saved, recurrent = Record(lanes, derivative.saved).stride, total - _multiplications(hoisted)
+    saved, recurrent = Record(lanes, derivative.saved).stride, total - multiplications(hoisted)
     return Tiling(48, saved, hoisted=hoisted, recurrent=recurrent, shared=True), apart, derivative

@@ -41,9 +41,12 @@ def transpose(code: Code, into: Rows, source: Rows, rows: int, columns: int, *, 
         square.raw.align = 4 * n
         with code.loop(0, rows, n) as row, code.loop(0, columns, n) as column:
             height, width = (rows - row).at_most(n), (columns - column).at_most(n)
+            corner = into + (column * step + row)
             # Past the last row, read that row again.
             starts = [source + ((row + i).at_most(rows - 1) * source_step + column) for i in range(n)]
             vectors = [code.load(start, width) for start in starts]
+            for start in starts:
+                code.prefetch(start + n * source_step)  # The hardware does not follow so many rows.
             for _ in range(n.bit_length() - 1):  # log₂ n perfect shuffles transpose a square
                 vectors = [
                     code.shuffle(
@@ -52,9 +55,13 @@ def transpose(code: Code, into: Rows, source: Rows, rows: int, columns: int, *, 
                     for i in range(n // 2)
                     for half in (0, n // 2)
                 ]
+            # A whole square goes straight to its place.
+            direct = (height + width).equals(0 if add else 2 * n)
+            target, stride = direct.select(corner, square), direct.select(step, n)
             for i, vector in enumerate(vectors):
-                code.store(square + i * n, vector)
-            _copy(code, add, into + (column * step + row), step, square, n, width, height)
+                code.store(target + stride * i, vector)
+            with code.when(direct ^ 1):
+                _copy(code, add, corner, step, square, n, width, height)
 
     code.call(("transpose", add), transpose_matrix, *into, *source, rows, columns)
 

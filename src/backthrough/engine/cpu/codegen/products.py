@@ -10,6 +10,7 @@ from itertools import chain
 from typing import NamedTuple
 
 from backthrough.engine.cpu.codegen.builder import Code, Number, Val, Variable
+from backthrough.engine.cpu.codegen.streams import Stream
 from backthrough.engine.cpu.codegen.team import Share, taken_by
 from backthrough.engine.cpu.schedule import round_up
 
@@ -23,10 +24,15 @@ class Rows(NamedTuple):
     stride: int
 
 
-def panels(code: Code, width: int, share: Share | None, first: int = 0) -> Iterator[tuple[Number, int]]:
+def panels(
+    code: Code, width: int, share: Share | None, first: int = 0, backwards: Val | None = None
+) -> Iterator[tuple[Number, int]]:
     """Yield the (column, width) of each panel that falls to this thread. They are numbered from `first`."""
-    for column, panel in code.runs(width, code.target.panel):
-        with taken_by(share, column // code.target.panel + first):
+    size = code.target.panel
+    for column, panel in code.runs(width, size):
+        if backwards is not None and isinstance(column, Val):
+            column = backwards.select((width // size - 1) * size - column, column)
+        with taken_by(share, column // size + first):
             yield column, panel
 
 
@@ -38,6 +44,7 @@ def multiply(
     biased: bool,
     into: Rows,
     columns: Iterator[tuple[Number, int]],
+    stream: Stream,
 ) -> None:
     """into = bias + Σ operand · matrix, on `count` rows. Each operand comes with its width.
 
@@ -54,6 +61,7 @@ def multiply(
             biased,
             panel,
             into.stride,
+            stream.after(count * column * (packed_rows - biased)),
             count,
             packed + column * packed_rows,
             into.start + column,
@@ -62,7 +70,13 @@ def multiply(
 
 
 def _multiply_panel(
-    code: Code, shapes: tuple[tuple[int, int], ...], biased: bool, panel: int, stride: int, *arguments: Val
+    code: Code,
+    shapes: tuple[tuple[int, int], ...],
+    biased: bool,
+    panel: int,
+    stride: int,
+    stream: Stream,
+    *arguments: Val,
 ) -> None:
     lanes = range(0, panel, code.lanes)
     most = code.target.rows_in_registers(len(lanes))
@@ -72,7 +86,7 @@ def _multiply_panel(
         left = count - done.get() - height
         return left >= 0 if height <= 3 else left.equals(0) | (left >= 3)
 
-    def multiply_panel(code: Code, count: Val, packed: Val, into: Val, *operands: Val) -> None:
+    def multiply_panel(code: Code, ahead: Val, count: Val, packed: Val, into: Val, *operands: Val) -> None:
         done = Variable(code.integer(0))
         for height in [most, *(height for height in (8, 4, 3, 2, 1) if height < most)]:
             with code.repeat(partial(fits, done, count, height)):
@@ -80,15 +94,25 @@ def _multiply_panel(
                 first = [code.load(packed + lane) if biased else code.vector(0) for lane in lanes]
                 sums = [[Variable(value) for value in first] for _ in range(height)]
                 weights = packed + panel * biased
+                own = stream._replace(start=ahead).after(row * panel * sum(depth for _, depth in shapes))
                 for operand, (row_stride, depth) in zip(operands, shapes, strict=True):
                     _accumulate(
-                        code, sums, operand + row * row_stride, row_stride, 1, Rows(weights, panel), depth
+                        code,
+                        sums,
+                        operand + row * row_stride,
+                        row_stride,
+                        1,
+                        Rows(weights, panel),
+                        depth,
+                        own,
                     )
-                    weights += depth * panel
+                    weights, own = weights + depth * panel, own.after(height * depth * panel)
                 _store(code, sums, Rows(into + row * stride, stride))
                 done.set(row + height)
 
-    code.call(("multiply", shapes, biased, panel, stride), multiply_panel, *arguments)
+    code.call(
+        ("multiply", shapes, biased, panel, stride, stream[1:]), multiply_panel, stream.start, *arguments
+    )
 
 
 def add_outer(
@@ -99,13 +123,25 @@ def add_outer(
     delta: Rows,
     columns: Iterator[tuple[Number, int]],
     sums: Val,
+    stream: Stream,
 ) -> None:
     """sums += operandᵀ · delta, over `count` rows."""
 
-    def add_outer_block(code: Code, count: Val, operand_at: Val, delta_at: Val, into: Val) -> None:
+    def add_outer_block(
+        code: Code, ahead: Val, count: Val, operand_at: Val, delta_at: Val, into: Val
+    ) -> None:
         lanes = range(0, panel, code.lanes)
         block = [[Variable(code.vector(0)) for _ in lanes] for _ in range(height)]
-        _accumulate(code, block, operand_at, 1, operand.stride, Rows(delta_at, delta.stride), count)
+        _accumulate(
+            code,
+            block,
+            operand_at,
+            1,
+            operand.stride,
+            Rows(delta_at, delta.stride),
+            count,
+            stream._replace(start=ahead),
+        )
         for row, variables in enumerate(block):
             for lane, variable in zip(lanes, variables, strict=True):
                 variable.set(variable.get() + code.load(into + (row * panel + lane)))
@@ -115,13 +151,21 @@ def add_outer(
         panel = round_up(width, code.lanes)
         blocks = -(-depth // code.target.rows_in_registers(panel // code.lanes))
         for row, height in code.runs(depth, -(-depth // blocks)):
-            key = ("outer", height, panel, operand.stride, delta.stride)
+            key = ("outer", height, panel, operand.stride, delta.stride, stream[1:])
             into = sums + (column * depth + row * panel)
-            code.call(key, add_outer_block, count, operand.start + row, delta.start + column, into)
+            ahead = stream.after(count * (column * depth + row * width)).start
+            code.call(key, add_outer_block, ahead, count, operand.start + row, delta.start + column, into)
 
 
 def _accumulate(
-    code: Code, sums: Accumulators, left: Val, row_stride: int, depth_stride: int, right: Rows, depth: Number
+    code: Code,
+    sums: Accumulators,
+    left: Val,
+    row_stride: int,
+    depth_stride: int,
+    right: Rows,
+    depth: Number,
+    stream: Stream,
 ) -> None:
     """sums[i][j] += Σₖ left[i, k] · right[k, j], where j counts vectors."""
 
@@ -134,13 +178,16 @@ def _accumulate(
                 total.set(scalar * vector + total.get())
 
     # With few sums, each would wait for its own last addition. So several copies take the values of k in turn.
-    copies = min(4, _IN_FLIGHT // (len(sums) * len(sums[0])))
+    vectors = len(sums) * len(sums[0])
+    copies = min(4, _IN_FLIGHT // vectors)
     if copies < 2 or isinstance(depth, Val):
         with code.loop(0, depth) as k:
+            stream.fetch(k, 1, vectors * code.lanes)
             add(sums, k)
         return
     others = [[[Variable(code.vector(0)) for _ in row] for row in sums] for _ in range(copies - 1)]
     for start, count in code.runs(int(depth), copies):
+        stream.fetch(start, count, vectors * code.lanes)
         for turn, own in enumerate([sums, *others][:count]):
             add(own, start + turn)
     for own in others:

@@ -11,13 +11,15 @@ their gradients behind them, so that their weights are fetched once for many row
 """
 
 from collections.abc import Sequence
+from contextlib import nullcontext
 from enum import IntEnum
 from functools import partial
 
 from backthrough.engine.cpu.codegen.builder import INT, POINTER, Code, Val, Variable
 from backthrough.engine.cpu.codegen.copying import copy
+from backthrough.engine.cpu.codegen.crew import Crew, assembled
 from backthrough.engine.cpu.codegen.products import Rows
-from backthrough.engine.cpu.codegen.step import Tile
+from backthrough.engine.cpu.codegen.step import Tile, Wanted
 from backthrough.engine.cpu.codegen.target import Target
 from backthrough.engine.cpu.codegen.threads import Backward, Driver, Header, Variant, team_of
 from backthrough.engine.cpu.schedule import (
@@ -91,7 +93,10 @@ class SequenceDriver(Driver):
         self.starts = list(map(self.reserve, self.schedules, [first, second]))
 
     def work(self, code: Code, call: Val, worker: Val, packed: Val, sums: Val, memory: Val) -> None:
-        _Worker(self, code, call, worker, packed, sums, memory).run()
+        team = team_of(call)
+        team = team._replace(size=(call.read(Header.WORKERS) > 1).select(1, team.size))
+        with assembled(team) if self.tiling.shared else nullcontext() as crew:
+            _Worker(self, call, worker, packed, sums, memory, crew).run()
 
 
 class _Pass:
@@ -106,9 +111,17 @@ class _Pass:
 
 class _Worker:
     def __init__(
-        self, driver: SequenceDriver, code: Code, call: Val, worker: Val, packed: Val, sums: Val, memory: Val
+        self,
+        driver: SequenceDriver,
+        call: Val,
+        worker: Val,
+        packed: Val,
+        sums: Val,
+        memory: Val,
+        crew: Crew | None,
     ) -> None:
-        self.driver, self.code = driver, code
+        self.driver, self.crew = driver, crew
+        self.code = code = call.code
         self.packed, self.sums = packed, sums
         self.fields = fields = driver.fields(call)
         self.passes = [_Pass(*each, memory) for each in zip(driver.schedules, driver.starts, strict=True)]
@@ -116,10 +129,8 @@ class _Worker:
         self.sequences, self.lengths, self.times = (code.stack(INT, driver.tiling.rows) for _ in range(3))
         self.hoisted = self.passes[1] if len(self.passes) > 1 and not driver.segment else None
         self.waiting_sequences, self.waiting_times = (code.stack(INT, _WAITING_ROWS) for _ in range(2))
-        self.team = None
-        if driver.tiling.shared:
-            team = team_of(call)
-            self.team = team._replace(size=(call.read(Header.WORKERS) > 1).select(1, team.size))
+        # The matrices' gradients are most of the backward pass's products, so the tape is fetched during those.
+        self.fetches_in_flush = any(each.operand for each in self.schedule.d_weights)
         self.state_fields = Field.TENSORS + 3 * len(driver.tensors)
         first_row = fields.read(worker + (self.state_fields + 6 * len(self.schedule.states)))
         self.checkpoints = Variable(fields.read(Field.TAPE, POINTER) + first_row * driver.tiling.tape_width)
@@ -243,7 +254,11 @@ class _Worker:
         with self.code.loop(0, count) as row:
             self.times.write(row, self._time(row, step))
         ahead = -1 if self.driver.backward and own is self.main else 1
-        self._tile(own, count).step(partial(self._prefetch, step, ahead, count))
+        tile = self._tile(
+            own, count, backwards=(step & 1).equals(1) if self.driver.tiling.alternates else None
+        )
+        wanted = None if self.fetches_in_flush else self._next_records(count)
+        tile.step(partial(self._prefetch, step, ahead, count), wanted)
         before = own.before.get()
         own.before.set(own.after.get())
         own.after.set(before)
@@ -255,26 +270,32 @@ class _Worker:
 
     def _prefetch(self, step: Val, ahead: int, count: Val, part: int, parts: int) -> None:
         """Ask for some rows of the next step. It jumps in the tensors, which the hardware does not foresee."""
-        code, stride = self.code, self.tape_stride
-        tape = self.tape.get() + count * ahead * stride
+        code = self.code
         with code.loop(count * part // parts, count * (part + 1) // parts) as row:
-            if not self.driver.segment:
-                with code.loop(0, stride, LINE) as column:
-                    code.prefetch(tape + (row * stride + column), write=ahead > 0)
             time = self._time(row, (step + ahead).at_least(0).at_most(self.lengths.read(row) - 1))
             for name, width in self.driver.series.items():
                 start = self._tensor_row(name, self.sequences.read(row), time)
                 with code.loop(0, width, LINE) as column:
                     code.prefetch(start + column, write=name in self.driver.written)
 
+    def _next_records(self, count: Val) -> Wanted | None:
+        if self.driver.segment or not self.tape_stride:
+            return None
+        stride = -self.tape_stride if self.driver.backward else self.tape_stride
+        return Wanted(
+            Rows(self.tape.get() + count * stride, self.tape_stride), written=not self.driver.backward
+        )
+
     def _flush(self) -> None:
-        if self.schedule.d_weights:
-            self._tile(self.main, self.waiting.get()).add_weight_gradients()
+        if self.fetches_in_flush:
+            self._tile(self.main, self.waiting.get()).add_weight_gradients(
+                self._next_records(self.waiting.get())
+            )
         if self.hoisted:
             self._tile(self.hoisted, self.waiting.get()).step()
         self.waiting.set(self.code.integer(0))
 
-    def _tile(self, own: _Pass, count: Val) -> Tile:
+    def _tile(self, own: _Pass, count: Val, backwards: Val | None = None) -> Tile:
         records = own.records | {BEFORE: own.before.get(), AFTER: own.after.get(), TAPE: self.tape.get()}
         # Deltas are filled in from the end, in step with the tape. Hoisted products are used up from the start.
         backward = self.driver.backward
@@ -292,7 +313,16 @@ class _Worker:
 
         layout = self.driver.layout
         return Tile(
-            self.code, own.schedule, layout, self.packed, self.sums, count, records, tensor_row, self.team
+            self.code,
+            own.schedule,
+            layout,
+            self.packed,
+            self.sums,
+            count,
+            records,
+            tensor_row,
+            self.crew,
+            backwards,
         )
 
     def _tensor_row(self, name: str, sequence: Val, time: Val) -> Val:

@@ -1,22 +1,32 @@
 """Emit one step on a tile of rows. A driver decides which rows those are, and where they lie."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
+from fractions import Fraction
 from itertools import groupby
-from typing import Any
+from typing import Any, NamedTuple
 
 from backthrough.engine.cpu.codegen.builder import Code, Number, Val
+from backthrough.engine.cpu.codegen.crew import Crew
 from backthrough.engine.cpu.codegen.products import Rows, add_outer, multiply, panels
+from backthrough.engine.cpu.codegen.streams import Stream
 from backthrough.engine.cpu.codegen.sweeps import Memory, Write, combination, emit_sweep
-from backthrough.engine.cpu.codegen.team import Share, Team, taken_by
+from backthrough.engine.cpu.codegen.team import Share, taken_by
 from backthrough.engine.cpu.codegen.weights import WeightLayout
-from backthrough.engine.cpu.schedule import Place, Schedule, Sweep, round_up
-from backthrough.engine.cpu.tiling import SHARED_WORK
+from backthrough.engine.cpu.schedule import LINE, Place, Schedule, Sweep, round_up
+from backthrough.engine.cpu.tiling import THREADS_WORK, multiplications
 from backthrough.engine.ir.graph import Node
-from backthrough.engine.ir.operations import Unit
+from backthrough.engine.ir.operations import Product, Unit
 
 _PER_COLUMN = 64  # A sweep takes about as long for a column as so many multiplications.
+
+
+class Wanted(NamedTuple):
+    """Later work will read or write as many of these rows as the tile has."""
+
+    rows: Rows
+    written: bool
 
 
 @dataclass
@@ -29,15 +39,18 @@ class Tile:
     count: Val
     records: Mapping[str, Val]  # the first row of each record
     tensors: Callable[[str, Val], Val]  # (name, row of the tile) -> that row in the caller's tensor
-    team: Team | None = (
-        None  # It shares each stage that is large enough: a product by columns, and a sweep by rows.
-    )
+    crew: Crew | None = None  # It shares each large stage: a product by columns, and a sweep by rows.
+    # Weights that overflow a cache are read backwards at every other step, so that those read last are still there.
+    backwards: Val | None = None
 
-    def step(self, fetch: Callable[[int, int], None] = lambda part, parts: None) -> None:
-        """`fetch(k, n)` asks for the k-th of n parts of the next step's memory, which arrives during a product."""
+    def step(
+        self, fetch: Callable[[int, int], None] = lambda part, parts: None, wanted: Wanted | None = None
+    ) -> None:
+        """`fetch(k, n)` asks for the k-th of n parts of the next step's tensors, which arrives during a product."""
         products = [stage for stage in self.schedule.stages if isinstance(stage, Node)]
         if not products:
             fetch(0, 1)
+        stream = self._stream(wanted, multiplications(products))
         if self.schedule.targets:
             self._clear_targets()
         for is_sweep, group in groupby(self.schedule.stages, lambda stage: isinstance(stage, Sweep)):
@@ -48,37 +61,54 @@ class Tile:
                         self._sweep(sweep, *(share.span(self.count) if share else (0, self.count)))
                 continue
             # A single row waits for its weights as long as two take to be multiplied.
-            size = sum(node.width * arg.width for node in stages for arg in node.args)
-            with self._sharing(size, self.count.at_least(2)) as share:
-                for node in stages:
+            with self._sharing(multiplications(stages), self.count.at_least(2)) as share:
+                for node in self._in_turn(stages):
+                    place = products.index(node)
                     with taken_by(share, 0):
-                        fetch(products.index(node), len(products))
-                    operands = [(self._rows(arg), arg.width) for arg in node.args]
-                    columns = panels(self.code, node.width, share, self.layout.first_panel[node])
-                    packed = self.packed + self.layout.packed[node]
-                    multiply(
-                        self.code,
-                        self.count,
-                        operands,
-                        packed,
-                        bool(node.op.biases),
-                        self._rows(node),
-                        columns,
-                    )
+                        fetch(place, len(products))
+                    self._multiply(node, share, stream.after(self.count * multiplications(products[:place])))
 
-    def add_weight_gradients(self) -> None:
+    def add_weight_gradients(self, wanted: Wanted | None = None) -> None:
         """Add the matrices' gradients for these rows of the tape and the deltas."""
         places, first = self.schedule.origins | self.schedule.waiting, 0
+        matrices = [(delta, operand, at) for (delta, operand), at in self.layout.sums.items() if operand]
+        stream = self._stream(wanted, sum(delta.width * operand.width for delta, operand, _ in matrices))
         with self._sharing(self.layout.sums_size, self.count) as share:
-            for (delta, operand), at in self.layout.sums.items():
-                if operand:
-                    left, right = self._rows_at(places[operand]), self._rows_at(places[delta])
-                    columns = panels(self.code, delta.width, share, first)
-                    add_outer(self.code, self.count, left, operand.width, right, columns, self.sums + at)
-                    first += -(-delta.width // self.code.target.panel)
+            for delta, operand, at in matrices:
+                left, right = self._rows_at(places[operand]), self._rows_at(places[delta])
+                columns = panels(self.code, delta.width, share, first)
+                add_outer(self.code, self.count, left, operand.width, right, columns, self.sums + at, stream)
+                first += -(-delta.width // self.code.target.panel)
+                stream = stream.after(self.count * (delta.width * operand.width))
+
+    def _in_turn(self, products: list[Node]) -> Iterator[Node]:
+        if self.backwards is None or len(products) == 1:
+            yield from products
+            return
+        with self.code.loop(0, len(products)) as turn:
+            due = self.backwards.select(len(products) - 1 - turn, turn)
+            for place, node in enumerate(products):
+                with self.code.when(due.equals(place)):
+                    yield node
+
+    def _multiply(self, node: Node, share: Share | None, stream: Stream) -> None:
+        assert isinstance(node.op, Product)
+        operands = [(self._rows(arg), arg.width) for arg in node.args]
+        columns = panels(self.code, node.width, share, self.layout.first_panel[node], self.backwards)
+        packed, biased = self.packed + self.layout.packed[node], bool(node.op.biases)
+        multiply(self.code, self.count, operands, packed, biased, self._rows(node), columns, stream)
+
+    def _stream(self, wanted: Wanted | None, work_per_row: int) -> Stream:
+        """Spread the wanted rows over the products. Without any, ask for them now."""
+        if wanted and work_per_row:
+            return Stream(wanted.rows.start, Fraction(wanted.rows.stride, work_per_row), wanted.written)
+        if wanted:
+            with self.code.loop(0, self.count * wanted.rows.stride, LINE) as at:
+                self.code.prefetch(wanted.rows.start + at, wanted.written)
+        return Stream(self.packed, Fraction(0), written=False)
 
     def _sharing(self, work_per_row: int, rows: Val) -> AbstractContextManager[Share | None]:
-        return self.team.sharing(rows * work_per_row >= SHARED_WORK) if self.team else nullcontext()
+        return self.crew.sharing(rows * work_per_row // THREADS_WORK) if self.crew else nullcontext()
 
     def _rows(self, node: Node) -> Rows:
         return self._rows_at(self.schedule.place(node))
