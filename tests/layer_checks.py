@@ -15,7 +15,7 @@ from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
 import backthrough as bt
 from backthrough.engine.cpu import pool
-from backthrough.engine.cpu.launch import Launcher
+from backthrough.engine.cpu.launch import Call
 from backthrough.engine.cpu.sequences import SequenceKernels
 from backthrough.nn import brief
 
@@ -122,14 +122,18 @@ def launches():
     """Counts the calls of generated code."""
     with (
         however_brief(),
-        patch.object(Launcher, "launch", autospec=True, side_effect=Launcher.launch) as calls,
+        patch.object(Call, "run", autospec=True, side_effect=Call.run) as calls,
     ):
         yield calls
 
 
 def threads(count):
     """A context in which that many workers share a batch, however small the job."""
-    return patch.object(SequenceKernels, "workers", lambda self, layout: max(1, min(count, layout.batch)))
+    return patch.multiple(
+        SequenceKernels,
+        workers=lambda self, layout: max(1, min(count, layout.batch)),
+        _key=lambda *_: None,  # A call that was kept has its own number of workers.
+    )
 
 
 @contextmanager
@@ -140,7 +144,7 @@ def guarded():
     """
     zones = []
 
-    def take(size):
+    def take(size, slack=1):
         block = np.full(size + 2 * GUARD + 16, _GUARD_BITS, np.int32)
         block = block[-block.ctypes.data % 64 // 4 :]
         zones.extend([block[:GUARD], block[GUARD + size :]])
@@ -148,7 +152,7 @@ def guarded():
         floats[:] = np.nan
         return pool.Buffer(floats, floats.ctypes.data, size)
 
-    def empty(*shape):
+    def empty(*shape, training=False):
         return torch.from_numpy(take(math.prod(shape)).floats.reshape(shape))
 
     own = {

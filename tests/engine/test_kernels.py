@@ -2,6 +2,8 @@
 
 import dataclasses
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from itertools import product
 from unittest.mock import patch
 
 import pytest
@@ -40,6 +42,14 @@ from backthrough.nn.stepping import find_plan
 
 AWKWARD = st.sampled_from([1, 7, 33])
 SEEDS = st.integers(0, 1000)
+
+
+@contextmanager
+def real_threads(count, before=torch.get_num_threads):
+    count_before = before()
+    torch.set_num_threads(count)
+    yield
+    torch.set_num_threads(count_before)
 
 
 def plan_of(cell):
@@ -158,7 +168,7 @@ def test_a_step_takes_several_inputs_and_a_constant_for_each_sequence(learned_co
     program, _ = trace(Step(step, step, Signature((2, 3), (3,), (3,))), [weight])
     lengths, sources = torch.tensor([2, 5, 0, 3]), [tensor for tensor in tensors if tensor.requires_grad]
     with guarded():
-        fused = run_fused(backend.Cpu().along_time(program), Layout.padded(5, 4, lengths), tensors)
+        fused = run_fused(backend.Cpu().along_time(program, a.device), Layout.padded(5, 4, lengths), tensors)
         found = fused, torch.autograd.grad(uneven_sum(fused), sources)
     own = unroll(lambda x, h: [[y] for y in step(*x, constant, *h)], [a, b], [h], lengths)
     assert_close(found, (own, torch.autograd.grad(uneven_sum(own), sources)))
@@ -193,7 +203,7 @@ def test_a_tape_lives_as_long_as_its_graph():
 def test_inference_saves_nothing():
     with launches() as calls, torch.no_grad():
         bt.nn.LSTM(7, 33)(torch.randn(4, 2, 7))
-    assert [call.args[1] for call in calls.call_args_list] == [Forward(saving=False)]
+    assert [call.args[0].variant for call in calls.call_args_list] == [Forward(saving=False)]
 
 
 def test_denormals_work_again_after_a_call():
@@ -224,21 +234,52 @@ def test_tensors_are_checked_before_a_pointer_is_passed(change, message):
 
 def test_the_pool_recycles_and_stays_bounded(monkeypatch):
     monkeypatch.setattr(pool, "_idle", [])
-    monkeypatch.setattr(pool, "IDLE_BYTES", 1 << 20)
-    tensor = pool.lend(10, 100)
+    monkeypatch.setattr(pool, "IDLE_BYTES", 8 << 20)
+    tensor = pool.zeros((300, 1000))
     view, address = tensor[3], tensor.data_ptr()
     del tensor
-    other = pool.lend(1000)
+    other = pool.zeros([300_000])
     assert other.data_ptr() != address
     del view
-    assert pool.lend(1000).data_ptr() == address
-    held = [pool.lend(50_000) for _ in range(20)]
+    assert pool.zeros([300_000]).data_ptr() == address
+    held = [pool.zeros([300_000]) for _ in range(20)]
     held.clear()
-    assert 0 < sum(buffer.floats.nbytes for buffer in pool._idle) <= 1 << 20
+    assert 0 < sum(4 * buffer.size for buffer in pool._idle) <= 8 << 20
+
+
+def test_a_result_does_not_hold_on_to_a_much_larger_buffer(monkeypatch):
+    monkeypatch.setattr(pool, "_idle", [])
+    address = pool.tape(1_000_000).data_ptr()
+    result = pool.zeros([300_000])
+    assert result.data_ptr() != address and pool.tape(300_000).data_ptr() == address
+
+
+def test_an_output_of_inference_can_grow():
+    with torch.no_grad():
+        assert len(bt.nn.LSTM(7, 33)(torch.randn(40, 400, 7))[0].resize_(41, 400, 33)) == 41
+
+
+def test_a_kept_call_serves_only_tensors_that_lie_alike():
+    ours, theirs = twins("LSTM", 7, 33)
+    base, state = torch.randn(12, 12, 14), random_state(ours, 6)
+    views = [
+        base[:6, :6, :7],
+        base[::2, ::2, ::2],
+        base[6:, :6, 7:].transpose(0, 1),
+        base[:6, :6, :7].clone(),
+    ]
+    views += [base[:1, :6, :7].expand(6, 6, 7), torch.randn(6, 6, 7, dtype=torch.cfloat).conj().imag]
+    for x, first in [*product(views, [None, (state[0], state[0]), state])] * 2:
+        results = [layer(x, first)[0] for layer in (ours, theirs)]
+        slopes = [
+            torch.autograd.grad(y.sum(), layer.parameters())
+            for y, layer in zip(results, (ours, theirs), strict=True)
+        ]
+        assert_close((results[0], slopes[0]), (results[1], slopes[1]), 1e-5)
 
 
 @pytest.mark.parametrize(("cell", "ragged"), [("lstm", True), ("gru", False)])
-def test_a_team_shares_a_wide_layers_columns_and_gives_the_same_bits_at_any_size(cell, ragged):
+def test_a_crew_shares_a_wide_layers_columns_and_gives_the_same_bits_at_any_size(cell, ragged):
     torch.manual_seed(0)
     layer, x = bt.nn.Recurrent(cell, 131, 230, bidirectional=True), torch.randn(40, 5, 131)
     arguments = x, random_state(layer, 5), torch.tensor([33, 0, 40, 1, 29]) if ragged else None
@@ -252,6 +293,14 @@ def test_a_team_shares_a_wide_layers_columns_and_gives_the_same_bits_at_any_size
     with guarded(), threads(2):
         assert_matches_float64(layer, *arguments)
         assert_close(found[0], results_and_gradients(layer, *arguments), 1e-5)
+
+
+def test_a_crew_gives_the_same_bits_whether_or_not_its_threads_turn_up():
+    layer, x, found = bt.nn.LSTM(131, 230), torch.randn(200, 5, 131), []
+    for present in 1, 2, 5:
+        with patch.object(torch, "get_num_threads", lambda: 5), real_threads(present):
+            found.append(results_and_gradients(layer, x))
+    torch.testing.assert_close(found[1:], [found[0]] * 2, rtol=0, atol=0)
 
 
 def test_a_wide_layers_memory_does_not_grow_with_the_threads():

@@ -7,12 +7,12 @@ import torch
 from layer_checks import assert_close, random_state, results_and_gradients, twins
 
 import backthrough as bt
-from backthrough.engine.cpu.launch import Launcher
+from backthrough.engine.cpu.launch import Call
 
 
 @pytest.fixture(autouse=True)
 def no_kernels():
-    with patch.object(Launcher, "launch", side_effect=AssertionError("a kernel ran")):
+    with patch.object(Call, "run", side_effect=AssertionError("a kernel ran")):
         yield
 
 

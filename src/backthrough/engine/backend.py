@@ -12,17 +12,20 @@ from torch import Tensor
 
 from backthrough.cells.base import is_observed
 from backthrough.engine import torch_private
-from backthrough.engine.ir.graph import Program
+from backthrough.engine.ir.graph import Program, Unsupported
 from backthrough.engine.layout import Layout, Levels
 from backthrough.engine.reference import reference_requested
 from backthrough.extras import how_to_install
 
 # Each of these modules has a `load()` that returns its backend, or raises if that cannot work here.
 _MODULES = {"cpu": "backthrough.engine.cpu.backend", "cuda": "backthrough.engine.gpu.backend"}
-FAILED_TRIAL = "has GPU kernels that failed their trial"
 PLAIN_TENSORS = (Tensor, torch.nn.Parameter)
 
 L = TypeVar("L", Layout, Levels, contravariant=True)
+
+
+class FailedTrial(Unsupported):
+    """Kernels were made for the step, but proved wrong or slow. That is always worth a warning."""
 
 
 class Saved(NamedTuple):
@@ -61,7 +64,7 @@ class Kernels(Protocol[L]):
 
 
 class Backend(Protocol):
-    def along_time(self, program: Program) -> Kernels[Layout]: ...
+    def along_time(self, program: Program, device: torch.device) -> Kernels[Layout]: ...
 
     def up_levels(self, program: Program) -> Kernels[Levels]: ...
 
@@ -91,11 +94,6 @@ def are_plain(tensors: Sequence[object]) -> bool:
         ):
             return False
     return True
-
-
-def kernels_along_time(device: torch.device, backend: Backend, program: Program) -> Kernels[Layout]:
-    with torch.cuda.device(device if device.type == "cuda" else -1):
-        return backend.along_time(program)
 
 
 def why_not_fused(tensors: Sequence[Tensor], *, gpu: bool = False) -> str | None:

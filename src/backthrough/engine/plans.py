@@ -17,7 +17,7 @@ from torch import Tensor, nn
 
 from backthrough.cells import Cell
 from backthrough.engine import torch_private
-from backthrough.engine.backend import Backend, Kernels, backend_for
+from backthrough.engine.backend import Backend, FailedTrial, Kernels, backend_for
 from backthrough.engine.ir.graph import Program, Unsupported
 from backthrough.engine.tracing.prologue import Prologue
 from backthrough.engine.tracing.side_effects import HOOKED
@@ -50,7 +50,7 @@ class History:
     """A history holds the plans of one module or function, and what its user has been told."""
 
     def __init__(self) -> None:
-        self._plans: dict[Hashable, Plan | str] = {}  # A string says why there is none.
+        self._plans: dict[Hashable, Plan | Unsupported] = {}
         self._programs: defaultdict[Hashable, set[str]] = defaultdict(set)
         self._warned: set[str] = set()
 
@@ -70,13 +70,14 @@ class History:
                 alike.add(text)
                 plan = Plan(make_kernels(program), prologue)
             except Unsupported as cause:
-                plan = str(cause)
+                # A copy has no traceback, and so keeps no tensor alive.
+                plan = (FailedTrial if isinstance(cause, FailedTrial) else Unsupported)(str(cause))
             with _lock:
                 self._plans[key] = plan
                 if len(self._plans) > MAX_PLANS:
                     del self._plans[next(iter(self._plans))]
-        if isinstance(plan, str):
-            raise Unsupported(plan)
+        if isinstance(plan, Unsupported):
+            raise type(plan)(*plan.args)
         return plan
 
     def refusal(self, cause: str, warn: bool = True) -> str:
@@ -168,4 +169,6 @@ def plan_for(
         key = use, device, (recording.key, batch is None) if recording else found.built_in
         return history.plan(key, lower, partial(make_kernels, backend))
     except Unsupported as cause:
-        return history.refusal(f"the step of {type(module).__name__} {cause}", warn)
+        return history.refusal(
+            f"the step of {type(module).__name__} {cause}", warn or isinstance(cause, FailedTrial)
+        )

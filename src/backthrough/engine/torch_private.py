@@ -1,6 +1,7 @@
 """The engine uses PyTorch's private names only here. Any release may drop one, so each is tried on import."""
 
 from importlib import import_module
+from operator import is_
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -35,6 +36,24 @@ def stores(module: nn.Module) -> list[dict[str, Any]]:
     """Return the module's own parameters, buffers and children, in a tenth of the public methods' time."""
     own = vars(module)
     return [own[store] for store in _STORES if store in own]
+
+
+def recurrent_weights(layer: nn.RNNBase) -> list[Any]:
+    """List the weights that PyTorch's own `forward` would use now, however they were put there."""
+    names = layer._flat_weights_names
+    if "parametrizations" in layer._modules:  # Kept in the list, computed weights would stop it being copied.
+        return [getattr(layer, name) for name in names]
+    # This is PyTorch's own check for the usual case, without its slow look-ups.
+    if not (
+        all(map(is_, layer._flat_weights, map(layer._parameters.get, names)))
+        and vars(layer).keys().isdisjoint(names)
+    ):
+        layer._update_flat_weights()
+    return layer._flat_weights
+
+
+def recurrent_weight_names(layer: nn.RNNBase) -> list[str]:
+    return layer._flat_weights_names
 
 
 def mutates(op: Any) -> bool:

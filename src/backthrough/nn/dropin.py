@@ -4,7 +4,6 @@ import copy
 import warnings
 from collections.abc import Sequence
 from functools import cache, partial
-from operator import is_
 from typing import Any, TypeVar
 
 import torch
@@ -19,10 +18,11 @@ from backthrough.engine.backend import Kernels, are_plain, why_not_fused
 from backthrough.engine.layout import Layout
 from backthrough.engine.plans import Plan, survey
 from backthrough.engine.reference import unroll
+from backthrough.engine.torch_private import recurrent_weight_names, recurrent_weights
 from backthrough.errors import InputError
 from backthrough.nn.brief import is_brief, run_briefly
 from backthrough.nn.stack import Sequences, run_stack
-from backthrough.nn.stepping import Results, filled_states, find_plan, run_kernels, take_step
+from backthrough.nn.stepping import Results, Use, filled_states, find_plan, run_kernels, take_step
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -51,27 +51,13 @@ def torch_name(name: str, layer: nn.RNNBase, index: int) -> str:
     return f"{TORCH_NAMES[name]}_l{depth}{'_reverse' if reverse else ''}"
 
 
-def current_weights(layer: nn.RNNBase) -> list[Any]:
-    """List the weights that PyTorch's own `forward` would use now, however they were put there."""
-    if "parametrizations" in layer._modules:  # Kept in the list, computed weights would stop it being copied.
-        return [getattr(layer, name) for name in layer._flat_weights_names]
-    names = layer._flat_weights_names
-    # This is PyTorch's own check for the usual case, without its slow look-ups.
-    if not (
-        all(map(is_, layer._flat_weights, map(layer._parameters.get, names)))
-        and vars(layer).keys().isdisjoint(names)
-    ):
-        layer._update_flat_weights()
-    return layer._flat_weights
-
-
 @cache
 def _plan(resets: bool, *shape: Any) -> tuple[Kernels[Layout], list[int]]:
     """The kernels of a standard cell, and where the weights that they take stand in PyTorch's order."""
     with torch.inference_mode(False):
         cell = blank_cell(*shape).float().to_empty(device="cpu")
     found = survey(cell)
-    plan = find_plan(cell, found, False, False, resets)
+    plan = find_plan(cell, found, Use(resets=resets))
     assert isinstance(plan, Plan), plan
     names = {id(weight): name for name, weight in cell.named_parameters()}
     order = [name for name in TORCH_NAMES if name in names.values()]
@@ -90,7 +76,7 @@ def _try_fused(layer: nn.RNNBase, given: Any, state: Any, resets: Tensor | None)
     if (
         data.shape[-1] != layer.input_size
         or not data.numel()
-        or not are_plain(weights := current_weights(layer))
+        or not are_plain(weights := recurrent_weights(layer))
     ):
         return None
     sequences, directions = Sequences(given, layer.batch_first), 2 if layer.bidirectional else 1
@@ -114,7 +100,7 @@ def _loop_with_resets(layer: nn.RNNBase, given: Any, state: Any, resets: Tensor)
     sequences = Sequences(given, layer.batch_first)
     starts, weights = (
         sequences.resets(resets),
-        dict(zip(layer._flat_weights_names, current_weights(layer), strict=True)),
+        dict(zip(recurrent_weight_names(layer), recurrent_weights(layer), strict=True)),
     )
     states: Sequence[Tensor | None] = [None] * (2 if layer.mode == "LSTM" else 1)
     layer.check_input(sequences.data, None)
@@ -144,7 +130,7 @@ class _Fused(nn.RNNBase):
         if not torch.compiler.is_exporting():
             brief = resets is None and not torch.compiler.is_compiling() and is_brief(self, input, hx)
             if (
-                done := run_briefly(self, input, hx, current_weights(self))
+                done := run_briefly(self, input, hx, recurrent_weights(self))
                 if brief
                 else _try_fused(self, input, hx, resets)
             ):
@@ -227,7 +213,7 @@ def explain_layer(layer: nn.RNNBase) -> str:
         return (
             "Its own code: a subclass may compute something else, so backthrough.accelerate leaves it alone."
         )
-    if cause := why_not_fused([weight for weight in current_weights(layer) if weight is not None]):
+    if cause := why_not_fused([weight for weight in recurrent_weights(layer) if weight is not None]):
         return f"PyTorch's own code: {cause}."
     return _plan(False, layer.mode, layer.input_size, layer.hidden_size, layer.bias, layer.proj_size)[
         0

@@ -6,8 +6,9 @@ from torch import Tensor, nn
 
 from backthrough import cells
 from backthrough.cells.trees import TreeCell
+from backthrough.engine.torch_private import recurrent_weight_names, recurrent_weights
 from backthrough.errors import InputError
-from backthrough.nn.dropin import TORCH_NAMES, blank_cell, current_weights, torch_name
+from backthrough.nn.dropin import TORCH_NAMES, blank_cell, torch_name
 from backthrough.nn.recurrent import Recurrent
 
 STEPPERS = (nn.RNNCell, nn.GRUCell, nn.LSTMCell, cells.Cell)  # a model calls these once for each step
@@ -54,7 +55,7 @@ def cells_of(layer: Layer) -> list[cells.Cell]:
     if isinstance(layer, nn.RNNCellBase):
         cell = blank_cell(_mode(layer), layer.input_size, layer.hidden_size, layer.bias, 0)
         return [_sharing(cell, {name: getattr(layer, TORCH_NAMES[name]) for name in cell.state_dict()})]
-    weights = dict(zip(layer._flat_weights_names, current_weights(layer), strict=True))
+    weights = dict(zip(recurrent_weight_names(layer), recurrent_weights(layer), strict=True))
     found = []
     for index in range(layer.num_layers * (1 + layer.bidirectional)):
         inputs = weights[torch_name("from_x.weight", layer, index)].shape[1]

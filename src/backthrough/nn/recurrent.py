@@ -14,7 +14,7 @@ from backthrough.engine.plans import survey
 from backthrough.errors import InputError
 from backthrough.nn.native import on_cudnn
 from backthrough.nn.stack import Lengths, Sequences, as_lengths, run_stack
-from backthrough.nn.stepping import Results, advance_marked, find_plan, run_cell
+from backthrough.nn.stepping import Results, Use, advance_marked, find_plan, run_cell
 
 State = Tensor | Sequence[Tensor]
 
@@ -117,7 +117,9 @@ class Recurrent(nn.Module):
                 why_not_fused(weights, gpu=True),
                 weights[0].device if weights else torch.device("cpu"),
             )
-            plan = cause or find_plan(cell, found, self._drops, device=device, batch=0, warn=False)
+            plan = cause or find_plan(
+                cell, found, Use(masked=self._drops), device=device, batch=0, warn=False
+            )
             if isinstance(plan, str):
                 return f"Reference loop: {plan}."
             description = plan.kernels.describe()

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from backthrough.engine.autograd import outside_dynamo, run_fused
-from backthrough.engine.backend import backend_for, floating_point, kernels_along_time, why_not_fused
+from backthrough.engine.backend import backend_for, floating_point, why_not_fused
 from backthrough.engine.ir.graph import Unsupported
 from backthrough.engine.layout import Layout
 from backthrough.engine.plans import history_of
@@ -124,7 +124,7 @@ class _Loop:
         else:
             lower = partial(lower_batch, recording, (count, 0, len(states)), len(self.lengths))
         kernels, prologue = history_of(owner).plan(
-            (recording.key, self.lengths is None), lower, partial(kernels_along_time, device, backend)
+            (recording.key, self.lengths is None), lower, partial(backend.along_time, device=device)
         )
 
         if self.lengths is not None and prologue.works_on_inputs:

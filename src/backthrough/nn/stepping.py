@@ -9,16 +9,10 @@ from torch import Tensor
 
 from backthrough.cells import CANDIDATE, Cell, observe
 from backthrough.engine.autograd import outside_dynamo, run_fused
-from backthrough.engine.backend import (
-    FAILED_TRIAL,
-    Kernels,
-    floating_point,
-    kernels_along_time,
-    why_not_fused,
-)
-from backthrough.engine.ir.graph import Signature
+from backthrough.engine.backend import Backend, Kernels, floating_point, why_not_fused
+from backthrough.engine.ir.graph import Program, Signature
 from backthrough.engine.layout import Layout
-from backthrough.engine.plans import Plan, Survey, history_of, plan_for, survey
+from backthrough.engine.plans import Plan, Survey, plan_for, survey
 from backthrough.engine.reference import unroll, without_padding
 from backthrough.engine.tracing.trace import Step
 from backthrough.errors import InputError
@@ -74,6 +68,9 @@ class Use(NamedTuple):
     resets: bool = False  # A second input says where the state is cleared.
 
 
+_PLAIN = Use()
+
+
 def take_step(
     cell: Cell, mask: Tensor | None, traced: bool, inputs: Sequence[Tensor], states: Sequence[Tensor]
 ) -> Results:
@@ -85,8 +82,12 @@ def take_step(
         new = advance(cell, x, states)
         return new, new[:1]
     new, marks = advance_marked(cell, x, states, mask)
-    rows = [mark.reshape(x.shape[0], -1) if mark.dim() != 2 else mark for mark in marks.values()]
-    return new, [*new, *rows] if traced else new[:1]
+    if not traced:
+        return new, new[:1]
+    return new, [
+        *new,
+        *(mark if mark.dim() == 2 else mark.reshape(x.shape[0], -1) for mark in marks.values()),
+    ]
 
 
 def describe_step(cell: Cell, use: Use) -> Step:
@@ -101,11 +102,20 @@ def describe_step(cell: Cell, use: Use) -> Step:
     return Step(flat_step, cell, signature)
 
 
-def find_plan(cell: Cell, found: Survey, *flags: bool, **call: Any) -> Plan | str:
-    """Return the cell's plan, or why it has none. The flags make a `Use`, and keywords go to `plan_for`."""
-    use = Use(*flags)
-    make = partial(kernels_along_time, call.get("device", _CPU))
-    return plan_for(cell, found, use, partial(describe_step, cell, use), make, **call)
+def find_plan(
+    cell: Cell, found: Survey, use: Use = _PLAIN, device: torch.device = _CPU, **call: Any
+) -> Plan | str:
+    """Return the cell's plan, or why it has none. Keywords go to `plan_for`."""
+
+    def make(backend: Backend, program: Program) -> Kernels[Layout]:
+        return backend.along_time(program, device)
+
+    return plan_for(cell, found, use, partial(describe_step, cell, use), make, device=device, **call)
+
+
+def _find_plan_by_flags(cell: Cell, found: Survey, *flags: bool) -> Plan | str:
+    """PyTorch's compiler takes plain flags for constants, but not a `Use`."""
+    return find_plan(cell, found, Use(*flags))
 
 
 def run_kernels(
@@ -140,7 +150,7 @@ def run_cell(
     if torch.compiler.is_dynamo_compiling() and why_not_fused([*rows, *floating_point(tensors)]) is None:
         from backthrough.engine.compiled import EAGER, register, run_compiled
 
-        name = register(find_plan, cell, mask is not None, traced, len(inputs) > 1)
+        name = register(_find_plan_by_flags, cell, mask is not None, traced, len(inputs) > 1)
         if name == EAGER:
             return _run_eagerly(cell, inputs, mask, states, layout, reverse, traced)
         if name:
@@ -165,14 +175,12 @@ def _run_eagerly(
     if not isinstance(layout, Layout):
         layout = Layout.padded(x.shape[0], x.shape[1], layout)
     found = None if brief.is_single_step(layout) else survey(cell)
-    flags, on_cpu = (mask is not None, traced, len(inputs) > 1), x.is_cpu
-    gpu = not on_cpu and (any(flags) or not on_cudnn(cell))
+    use, on_cpu = Use(mask is not None, traced, len(inputs) > 1), x.is_cpu
+    gpu = not on_cpu and (any(use) or not on_cudnn(cell))
     rows = [x, *(state for state in states if state is not None)]
     if found and why_not_fused([*rows, *floating_point(found.tensors)], gpu=gpu) is None:
         # Many steps are outside the scope of a GPU's kernels, so only a failed trial is worth a warning there.
-        plan = find_plan(cell, found, *flags, device=x.device, batch=layout.batch, warn=on_cpu)
-        if isinstance(plan, str) and FAILED_TRIAL in plan:
-            history_of(cell).refusal(plan)
+        plan = find_plan(cell, found, use, device=x.device, batch=layout.batch, warn=on_cpu)
         if isinstance(plan, Plan) and (x.numel() or plan.prologue.makes_only_weights):
             kernels, prologue = plan
             if prologue.makes_only_weights:
@@ -184,7 +192,7 @@ def _run_eagerly(
                 arguments = [*map(layout.unpad, made), *masks, *constants, *states, *weights]
             return run_kernels(kernels, layout, reverse, arguments)
     rest = filled_states(cell, x, states, layout.batch), layout.lengths_in_order(), reverse
-    if on_cudnn(cell) and x.numel() and not any(flags):
+    if on_cudnn(cell) and x.numel() and not any(use):
         outputs, last = run_native(cell, layout.pad(x), *rest)
     else:
         outputs, last = unroll(partial(take_step, cell, mask, traced), list(map(layout.pad, inputs)), *rest)

@@ -2,6 +2,8 @@
 
 from typing import Any
 
+import torch
+
 from backthrough.engine.backend import Backend, Kernels
 from backthrough.engine.cpu import jit
 from backthrough.engine.cpu.codegen.target import Target, host
@@ -15,7 +17,7 @@ _kernels: dict[tuple[type, str, Target], Kernels[Any]] = {}
 
 
 class Cpu:
-    def along_time(self, program: Program) -> Kernels[Layout]:
+    def along_time(self, program: Program, device: torch.device) -> Kernels[Layout]:
         return _shared(GroupedKernels if is_narrow(program, host().lanes) else SequenceKernels, program)
 
     def up_levels(self, program: Program) -> Kernels[Levels]:

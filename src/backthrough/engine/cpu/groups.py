@@ -8,7 +8,8 @@ from torch import Tensor
 
 from backthrough.engine.backend import Saved
 from backthrough.engine.cpu.codegen.target import Target
-from backthrough.engine.cpu.sequences import SequenceKernels, Tensors
+from backthrough.engine.cpu.launch import Tensors
+from backthrough.engine.cpu.sequences import SequenceKernels
 from backthrough.engine.ir.graph import Program
 from backthrough.engine.ir.grouping import grouped
 from backthrough.engine.ir.operations import Product

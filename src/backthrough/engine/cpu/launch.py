@@ -1,7 +1,8 @@
 """The launcher compiles a program's passes and calls them. No address reaches one before its tensor is checked."""
 
+import math
 from array import array
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -9,15 +10,16 @@ from torch import Tensor
 
 from backthrough.engine.cpu import pool
 from backthrough.engine.cpu.codegen.target import Target
-from backthrough.engine.cpu.codegen.threads import Driver, Variant
+from backthrough.engine.cpu.codegen.threads import Driver, Header, Variant
 from backthrough.engine.cpu.jit import Kernel, parallel_for
 from backthrough.engine.cpu.schedule import Record
 from backthrough.engine.ir.derive import Derivative
 from backthrough.engine.ir.graph import Program
 
 _WORK_PER_THREAD = 1 << 19  # With fewer multiplications, waking a thread costs more than it saves.
+_WORKSPACE = int(Header.WORKSPACE)
 
-
+Tensors = Sequence[Tensor | None]
 DriverKind = Callable[[Program, Derivative, Target, Variant], Driver]
 
 
@@ -82,6 +84,8 @@ class Launcher:
         self.kind, self.program, self.derivative, self.target = kind, program, derivative, target
         self.tape_width = Record(target.lanes, derivative.saved).stride
         self.weight_sizes = [rows * columns for rows, columns in program.weight_shapes]
+        widest = max(width for widths in (*program.signature, program.output_widths) for width in widths)
+        self.zeros = torch.zeros(widest, dtype=torch.float32, device="cpu")
         self._variants: dict[Variant, tuple[Driver, Kernel]] = {}
 
     def driver(self, variant: Variant) -> Driver:
@@ -106,15 +110,102 @@ class Launcher:
         addresses: Addresses,
     ) -> None:
         """Run a variant, which adds to `d_weights`. `fields` are the driver's own, and came from `addresses`."""
-        driver, kernel = self.compiled(variant)
-        header = addresses.dense(weights, self.weight_sizes)
-        header += [0 if d is None else d.data_ptr() for d in d_weights] or [0] * len(weights)
-        workspace = pool.take(driver.workspace_size(workers))
-        call = array(
-            "q", [parallel_for(), torch.get_num_threads(), workers, workspace.address, *header, *fields]
-        )
-        kernel.run(call.buffer_info()[0])
+        tensors = [*weights, *(d_weights or [None] * len(weights))]
+        call = Call(self, variant, torch.get_num_threads(), workers, tensors)
+        call.numbers(*fields)
+        call.finished().run(tensors)
+
+
+class Call:
+    """A call is a kernel with all of its fields but the addresses, and serves any tensors of the same `forms`.
+
+    It is built on a list of tensors, which are checked and given their fields in turn: the weights and their
+    gradients first, and then the driver's own.
+    """
+
+    def __init__(
+        self, launcher: Launcher, variant: Variant, threads: int, workers: int, tensors: Tensors
+    ) -> None:
+        driver, self._kernel = launcher.compiled(variant)
+        self.variant, self.workers, self._workspace_size = variant, workers, driver.workspace_size(workers)
+        self._fields = array("q", [parallel_for(), threads, workers, 0])
+        self._slots: list[tuple[int, int]] = []  # a field, and the tensor whose address it takes
+        self._copied: list[int] = []  # These tensors do not lie as a kernel reads them.
+        self._samples: Iterator[tuple[int, Tensor | None]] = enumerate(tensors)
+        self._zeros = launcher.zeros
+        self.dense(launcher.weight_sizes * 2)
+
+    def numbers(self, *numbers: int) -> None:
+        self._fields.extend(numbers)
+
+    def dense(self, sizes: Sequence[int]) -> None:
+        """Add the address of each next tensor, at which it has exactly that many floats in a row. None gets null."""
+        for size, (index, tensor) in zip(sizes, self._samples, strict=False):
+            if tensor is None:
+                self.numbers(0)
+            elif tensor.numel() != size:
+                raise RuntimeError(
+                    f"Expected a tensor of {size} elements, but got shape {tuple(tensor.shape)}"
+                )
+            else:
+                self._address(index, tensor, Tensor.is_contiguous)
+
+    def rows(self, lead: tuple[int, ...], widths: Sequence[int]) -> None:
+        """Add the address and the strides of each next tensor, of shape (*lead, width). None is read as zeros."""
+        for width, (index, tensor) in zip(widths, self._samples, strict=False):
+            if tensor is None:
+                self.numbers(self._zeros.data_ptr(), 0, 0)
+            elif tensor.shape != (*lead, width):
+                raise RuntimeError(
+                    f"Expected a tensor of shape {(*lead, width)}, but got {tuple(tensor.shape)}"
+                )
+            elif self._address(index, tensor, _has_dense_rows):
+                self.numbers(tensor.stride(0), tensor.stride(-2))
+            else:
+                self.numbers(math.prod(lead[1:]) * width, width)
+
+    def finished(self) -> "Call":
+        """Let go of the tensors that the call was built on."""
+        assert next(self._samples, None) is None, "A tensor has no field."
+        self._samples = iter(())
+        return self
+
+    def run(self, tensors: list[Any]) -> None:
+        for index in self._copied:
+            _memory_of(tensors[index])
+            tensors[index] = tensors[index].resolve_neg().clone(memory_format=torch.contiguous_format)
+        fields = self._fields[:]
+        for slot, index in self._slots:
+            fields[slot] = tensors[index].data_ptr() or _memory_of(tensors[index])
+        workspace = pool.take(self._workspace_size)
+        fields[_WORKSPACE] = workspace.address
+        self._kernel.run(fields.buffer_info()[0])
         pool.give(workspace)
+
+    def _address(self, index: int, tensor: Tensor, lies_well: Callable[[Tensor], bool]) -> bool:
+        """Add a field for the tensor's address, and say whether it is read as it lies."""
+        if tensor.dtype is not torch.float32 or not tensor.is_cpu or tensor.layout is not torch.strided:
+            raise RuntimeError(f"Expected a dense float32 tensor on the CPU, but got {tensor.type()}")
+        self._slots.append((len(self._fields), index))
+        self.numbers(0)
+        if not (as_it_lies := lies_well(tensor) and not tensor.is_neg()):
+            self._copied.append(index)
+        return as_it_lies
+
+
+def forms(tensors: Tensors) -> list[Hashable]:
+    """Describe all that a `Call` has checked of these tensors."""
+    return [t is None or (t.shape, t.stride(), t.dtype, t.is_cpu, t.layout, t.is_neg()) for t in tensors]
+
+
+def _has_dense_rows(tensor: Tensor) -> bool:
+    return tensor.shape[-1] == 1 or tensor.stride(-1) == 1
+
+
+def _memory_of(tensor: Tensor) -> int:
+    if not (address := tensor.data_ptr()) and tensor.numel():
+        raise RuntimeError("Expected a tensor that holds data, but its memory has been freed")
+    return address
 
 
 def new_gradients(weights: Sequence[Any], wanted: bool) -> list[Tensor | None]:

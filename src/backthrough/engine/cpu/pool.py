@@ -1,8 +1,12 @@
-"""The pool recycles memory. Touching a tape's fresh pages costs about as much as the kernel that fills it."""
+"""The pool recycles memory. Touching a tensor's fresh pages costs about as much as the kernel that fills it.
+
+malloc often hands a large block back to the system, so each step of a training loop would meet fresh pages.
+"""
 
 import math
 import threading
 import weakref
+from collections import deque
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -12,9 +16,9 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 IDLE_BYTES = 512 << 20
-IDLE_BUFFERS = 16
-_ALWAYS_FRESH_BYTES = 30 << 20  # malloc recycles smaller blocks itself
-_SMALL_BYTES = 1 << 17
+IDLE_BUFFERS = 32
+_SMALL = 1 << 18  # Any smaller buffer gets this many floats, as pages cost nothing until they are touched.
+_ALWAYS_FRESH = (30 << 20) // 4  # malloc never recycles a block of more floats.
 _FLOAT = torch.empty(0, dtype=torch.float32, device="cpu")
 
 
@@ -24,30 +28,38 @@ class Buffer(NamedTuple):
     size: int
 
 
+_idle_small: deque[Buffer] = deque(maxlen=IDLE_BUFFERS)
 _idle: list[Buffer] = []  # oldest first
 _returned: list[Buffer] = []
 _lock = threading.Lock()
 
 
-def take(size: int) -> Buffer:
-    """Take a buffer of at least `size` floats, which may hold anything."""
+def take(size: int, slack: int = 8) -> Buffer:
+    """Take a buffer of `size` floats, or up to `slack` times as many. It may hold anything."""
+    if size <= _SMALL:
+        try:
+            return _idle_small.pop()
+        except IndexError:
+            return _new(_SMALL)
     with _lock:
         _settle()
-        most = max(8 * size, 1 << 18)
-        if _idle and size <= _idle[-1].size <= most and _idle[-1].size <= 1 << 18:
-            return _idle.pop()
-        fits = [(buffer.size, -index) for index, buffer in enumerate(_idle) if size <= buffer.size <= most]
+        fits = [(each.size, -index) for index, each in enumerate(_idle) if size <= each.size <= slack * size]
         if fits:
             return _idle.pop(-min(fits)[1])
         # A growing job would leave a trail of buffers that are just too small.
         _idle[:] = [buffer for buffer in _idle if not size // 4 < buffer.size < size]
-    # Pages of the spare quarter cost nothing until a slightly larger job touches them.
-    floats = np.empty(size + size // 4 + 32, np.float32)
+    return _new(size + size // 4)  # The spare quarter serves a slightly larger job.
+
+
+def _new(size: int) -> Buffer:
+    floats = np.empty(size + 16, np.float32)
     floats = floats[-floats.ctypes.data % 64 // 4 :]
-    return Buffer(floats, floats.ctypes.data, floats.size)
+    return Buffer(floats, floats.ctypes.data, size)
 
 
 def give(buffer: Buffer) -> None:
+    if buffer.size == _SMALL:
+        return _idle_small.append(buffer)
     # The collector may call this while the same thread holds the lock.
     _returned.append(buffer)
     if _lock.acquire(blocking=False):
@@ -64,28 +76,28 @@ def _settle() -> None:
             del _idle[0]
 
 
-def empty(*shape: int) -> Tensor:
-    """Make an empty float32 tensor, from recycled memory where that pays."""
-    if 4 * math.prod(shape) < _ALWAYS_FRESH_BYTES:
+def empty(*shape: int, training: bool = False) -> Tensor:
+    """Make a float32 tensor for a result. The caller may keep it, so it gets no buffer that is much larger.
+
+    A lent tensor cannot grow by `resize_`. Training forbids that anyway, and otherwise only the largest are lent.
+    """
+    if math.prod(shape) <= (_SMALL if training else _ALWAYS_FRESH):
         return _FLOAT.new_empty(shape)
-    return lend(*shape)
+    return lend(shape, slack=2)
 
 
 def zeros(shape: Sequence[int]) -> Tensor:
-    if 4 * math.prod(shape) < _ALWAYS_FRESH_BYTES:
-        return _FLOAT.new_zeros(shape)
-    return lend(*shape).zero_()
+    """Make a tensor for a gradient."""
+    return _FLOAT.new_zeros(shape) if math.prod(shape) <= _SMALL else lend(shape, slack=2).zero_()
 
 
 def tape(size: int) -> Tensor:
-    """Return a tensor for a tape. Those come and go in a way that makes malloc hand their pages back."""
-    return empty(size) if 4 * size < _SMALL_BYTES else lend(size)
+    return _FLOAT.new_empty(size) if size <= _SMALL else lend((size,), slack=8)
 
 
-def lend(*shape: int) -> Tensor:
+def lend(shape: Sequence[int], slack: int) -> Tensor:
     """Make a tensor whose memory comes back when the last reference to its storage goes."""
-    size = math.prod(shape)
-    buffer = take(size)
-    view = buffer.floats[:size].reshape(shape)
+    buffer = take(math.prod(shape), slack)
+    view = np.ndarray(shape, np.float32, buffer.floats)
     weakref.finalize(view, give, buffer).atexit = False
     return torch.from_numpy(view)

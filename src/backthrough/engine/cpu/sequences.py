@@ -1,6 +1,6 @@
 """These kernels run a program along time. They fill in the fields of `codegen/sequence.py`."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from functools import partial
 from itertools import accumulate
 
@@ -11,16 +11,15 @@ from backthrough.engine.backend import Saved
 from backthrough.engine.cpu import pool
 from backthrough.engine.cpu.codegen.sequence import SequenceDriver
 from backthrough.engine.cpu.codegen.target import Target
-from backthrough.engine.cpu.codegen.threads import Backward, Forward
-from backthrough.engine.cpu.launch import Addresses, Launcher, new_gradients, workers_for
+from backthrough.engine.cpu.codegen.threads import Backward, Forward, Variant
+from backthrough.engine.cpu.launch import Call, Launcher, Tensors, forms, new_gradients, workers_for
 from backthrough.engine.cpu.tiling import choose_tiling
 from backthrough.engine.ir.graph import Program
 from backthrough.engine.ir.operations import Product
 from backthrough.engine.layout import Layout
 
-Tensors = Sequence[Tensor | None]
-
-_INFERRING, _SAVING = Forward(saving=False), Forward(saving=True)
+_MOST_CALLS = 256  # Each shape of batch has its own.
+_PACKING = 16  # Packing a weight takes as long as so many multiplications.
 
 
 class SequenceKernels:
@@ -31,8 +30,9 @@ class SequenceKernels:
         self.work_per_row = sum(self.launcher.weight_sizes) + 64 * max(
             sum(self.signature.states), *(node.width for node in program.nodes)
         )
-        widest = max(self.signature.states + program.output_widths)
-        self.zeros = torch.zeros(widest, dtype=torch.float32, device="cpu")
+        states = self.signature.states
+        self._backward_states = (*states, *[states[k] for k in derivative.carried])
+        self._calls: dict[Hashable, Call] = {}
 
     def describe(self) -> str:
         products = sum(isinstance(node.op, Product) for node in self.program.nodes)
@@ -59,19 +59,18 @@ class SequenceKernels:
     ) -> tuple[list[Tensor], int]:
         signature, widths, batch = self.signature, self.program.output_widths, layout.batch
         inputs, constants, states, weights = signature.split(arguments)
-        outputs = [_new_series(layout, width) for width in widths]
+        outputs = [_new_series(layout, width, tape is not None) for width in widths]
         last = [pool.empty(batch, width) for width in signature.states]
-        workers, addresses = self.workers(layout), Addresses(self.zeros.data_ptr())
-        fields = self._head(layout, tape, addresses)
-        fields += addresses.rows([*inputs, *outputs], layout.shape, signature.inputs + widths)
-        fields += addresses.rows(
-            [*constants, *states, *last], (batch,), signature.constants + signature.states * 2
-        )
-        fields += (
-            [0] * workers if tape is None else accumulate(self._tape_rows(layout, workers)[:-1], initial=0)
-        )
-        self.launcher.launch(_INFERRING if tape is None else _SAVING, workers, weights, (), fields, addresses)
-        return outputs + last, workers
+        tensors = [*weights, *[None] * len(weights), tape, *inputs, *outputs, *constants, *states, *last]
+        key = self._key(layout, None, [tape, *arguments])
+        if not (call := self._calls.get(key)):
+            call = self._begin(Forward(saving=tape is not None), layout, self.workers(layout), tensors)
+            call.rows(layout.shape, signature.inputs + widths)
+            call.rows((batch,), signature.constants + signature.states * 2)
+            call.numbers(*accumulate(self._tape_rows(layout, call.workers)[:-1], initial=0))
+            self._keep(key, call.finished())
+        call.run(tensors)
+        return outputs + last, call.workers
 
     def backward(
         self, layout: Layout, saved: Saved, gradients: Tensors, wanted: Sequence[bool]
@@ -79,32 +78,51 @@ class SequenceKernels:
         signature, outputs, batch = self.signature, self.program.output_widths, layout.batch
         inputs, constants, _, weights = signature.split(saved.arguments)
         for_inputs, for_constants, _, for_weights = signature.split(wanted)
-        variant, carried = (
-            Backward((*for_inputs, *for_constants), any(for_weights)),
-            self.launcher.derivative.carried,
-        )
         d_inputs = [
-            _new_series(layout, w) if want else None
+            _new_series(layout, w, training=True) if want else None
             for w, want in zip(signature.inputs, for_inputs, strict=True)
         ]
         d_constants = [
             pool.zeros((batch, w)) if want else None
             for w, want in zip(signature.constants, for_constants, strict=True)
         ]
-        d_weights = new_gradients(weights, variant.for_weights)
+        d_weights = new_gradients(weights, any(for_weights))
         # A carried state travels backwards beside the gradients, from its last value.
-        widths = (*signature.states, *[signature.states[k] for k in carried])
-        d_last = [*gradients[len(outputs) :], *[saved.last_states[k] for k in carried]]
-        d_first = [pool.empty(batch, width) for width in widths]
-        addresses = Addresses(self.zeros.data_ptr())
-        fields = self._head(layout, saved.tape, addresses)
-        series = [*d_inputs, *gradients[: len(outputs)], *inputs]
-        fields += addresses.rows(series, layout.shape, signature.inputs + outputs + signature.inputs)
-        ends = [*constants, *d_constants, *d_last, *d_first]
-        fields += addresses.rows(ends, (batch,), signature.constants * 2 + widths * 2)
-        fields += accumulate(self._tape_rows(layout, saved.split))
-        self.launcher.launch(variant, saved.split, weights, d_weights, fields, addresses)
+        carried = [saved.last_states[k] for k in self.launcher.derivative.carried]
+        d_first = [pool.empty(batch, width) for width in self._backward_states]
+        tensors = [*weights, *d_weights, saved.tape, *d_inputs, *gradients[: len(outputs)], *inputs]
+        tensors += *constants, *d_constants, *gradients[len(outputs) :], *carried, *d_first
+        key = self._key(layout, (saved.split, *wanted), [saved.tape, *saved.arguments, *gradients, *carried])
+        if not (call := self._calls.get(key)):
+            variant = Backward((*for_inputs, *for_constants), any(for_weights))
+            call = self._begin(variant, layout, saved.split, tensors)
+            call.rows(layout.shape, signature.inputs + outputs + signature.inputs)
+            call.rows((batch,), signature.constants * 2 + self._backward_states * 2)
+            call.numbers(*accumulate(self._tape_rows(layout, saved.split)))
+            self._keep(key, call.finished())
+        call.run(tensors)
         return [*d_inputs, *d_constants, *d_first[: len(signature.states)], *d_weights]
+
+    def _key(self, layout: Layout, task: Hashable, given: Tensors) -> Hashable:
+        """Name all that a call depends on. One on sequences of unequal length has no name, and is not kept."""
+        if layout.lengths is not None:
+            return None
+        return layout.steps, layout.batch, layout.reverse, task, torch.get_num_threads(), *forms(given)
+
+    def _keep(self, key: Hashable, call: Call) -> None:
+        if len(self._calls) >= _MOST_CALLS:
+            self._calls.clear()
+        if key:
+            self._calls[key] = call
+
+    def _begin(self, variant: Variant, layout: Layout, workers: int, tensors: Tensors) -> Call:
+        """Build a call up to the driver's series."""
+        threads = workers_for(layout.rows * self.work_per_row + _PACKING * sum(self.launcher.weight_sizes))
+        call = Call(self.launcher, variant, threads, workers, tensors)
+        tables = [0 if t is None else t.ctypes.data for t in (layout.lengths, layout.order, layout.offsets)]
+        call.numbers(layout.batch, layout.steps, layout.reverse, *tables)
+        call.dense([self.tape_size(layout)])
+        return call
 
     def _tape_rows(self, layout: Layout, workers: int) -> list[int]:
         """Count each worker's rows of the tape: one for each step of a sequence, or for each segment."""
@@ -116,18 +134,8 @@ class SequenceKernels:
             ]
         return [-int((-layout.lengths[worker::workers] // every).sum()) for worker in range(workers)]
 
-    def _head(self, layout: Layout, tape: Tensor | None, addresses: Addresses) -> list[int]:
-        """List the driver's fields up to its tensors."""
-        tables = [0, 0, 0]
-        if layout.lengths is not None:
-            tables = [
-                0 if t is None else t.ctypes.data for t in (layout.lengths, layout.order, layout.offsets)
-            ]
-        start = [0] if tape is None else addresses.dense([tape], [self.tape_size(layout)])
-        return [layout.batch, layout.steps, layout.reverse, *tables, *start]
 
-
-def _new_series(layout: Layout, width: int) -> Tensor:
+def _new_series(layout: Layout, width: int, training: bool) -> Tensor:
     """Make a tensor for a kernel to fill. The kernel leaves the padding alone, so that starts as zero."""
-    tensor = pool.empty(*layout.shape, width)
+    tensor = pool.empty(*layout.shape, width, training=training)
     return tensor.zero_() if layout.offsets is None and layout.rows < layout.steps * layout.batch else tensor

@@ -5,7 +5,7 @@ from typing import NoReturn
 import torch
 
 from backthrough.engine import disk_cache
-from backthrough.engine.backend import FAILED_TRIAL, Backend, Kernels
+from backthrough.engine.backend import Backend, FailedTrial, Kernels
 from backthrough.engine.gpu import check, launch
 from backthrough.engine.gpu.sequences import TritonKernels
 from backthrough.engine.ir.graph import Program, Unsupported
@@ -16,13 +16,13 @@ class Gpu:
     def __init__(self) -> None:
         self._tried: dict[tuple[str, torch.device], TritonKernels | str] = {}
 
-    def along_time(self, program: Program) -> Kernels[Layout]:
-        """Return kernels for the current GPU."""
-        device, name = current()
-        key = program.text(), device
-        found = self._tried.get(key) or self._tried.setdefault(key, _tried(program, device, name))
+    def along_time(self, program: Program, device: torch.device) -> Kernels[Layout]:
+        with torch.cuda.device(device if device.type == "cuda" else -1):
+            device, name = current()
+            key = program.text(), device
+            found = self._tried.get(key) or self._tried.setdefault(key, _tried(program, device, name))
         if isinstance(found, str):
-            raise Unsupported(f"{FAILED_TRIAL}: {found}")
+            raise FailedTrial(f"has GPU kernels that failed their trial: {found}")
         return found
 
     def up_levels(self, program: Program) -> NoReturn:
