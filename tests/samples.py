@@ -11,6 +11,7 @@ OPTIONS = {
     "text": {"text": "story", "group": "person", "stratum": "picture", "folds": 2, "embedding": 8},
     "trees": {"term": "term", "label": "label", "embedding": 8},
     "events": {},
+    "sequences": {"id": "trial", "label": "kind", "group": "person", "split_column": "part"},
 }
 
 
@@ -47,10 +48,21 @@ def events(rng, size):
     return rng.integers(60, 64, (max(1, size // 5), 8, 2)).tolist()
 
 
-def sample(task, size=160, seed=0):
-    return {"series": series, "text": text, "trees": trees, "events": events}[task](
-        np.random.default_rng(seed), size
+def sequences(rng, size):
+    """Sequences of 4 to 9 steps rise, fall or stay level in `x`. Each person made three, one of each kind."""
+    lengths = rng.integers(4, 10, max(1, size // 3))
+    trial, step = np.repeat(np.arange(len(lengths)), lengths), np.concatenate([*map(np.arange, lengths)])
+    frame = pd.DataFrame(
+        {"trial": trial, "person": trial // 3, "kind": np.array(["fall", "level", "rise"])[trial % 3]}
     )
+    frame["part"] = np.where(trial // 3 % 3 == 2, "test", "train")
+    frame["x"] = ((trial % 3 - 1) * step / 3 + rng.normal(0, 0.5, len(step))).round(3)
+    frame["y"] = np.where(rng.random(len(step)) < 0.1, np.nan, rng.normal(size=len(step)).round(3))
+    return frame
+
+
+def sample(task, size=160, seed=0):
+    return globals()[task](np.random.default_rng(seed), size)
 
 
 def compare_sample(task, out, **options):

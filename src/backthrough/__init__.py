@@ -12,7 +12,13 @@ from backthrough.version import __version__ as __version__
 if TYPE_CHECKING:
     from backthrough import nn, structure
     from backthrough.cells import Cell
-    from backthrough.compare import compare_events, compare_series, compare_text, compare_trees
+    from backthrough.compare import (
+        compare_events,
+        compare_sequences,
+        compare_series,
+        compare_text,
+        compare_trees,
+    )
     from backthrough.engine.reference import reference
     from backthrough.errors import InputError
     from backthrough.explanation import explain
@@ -31,6 +37,7 @@ __all__ = [
     "accelerate",
     "check_cell",
     "compare_events",
+    "compare_sequences",
     "compare_series",
     "compare_text",
     "compare_trees",
@@ -52,6 +59,7 @@ _HOMES = {
     "accelerate": "nn.dropin",
     "check_cell": "nn.conformance",
     "compare_events": "compare",
+    "compare_sequences": "compare",
     "compare_series": "compare",
     "compare_text": "compare",
     "compare_trees": "compare",

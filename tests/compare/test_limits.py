@@ -12,7 +12,7 @@ from backthrough.compare import dispatch
 from backthrough.tasks.series.preparation import SeriesPreparation
 
 
-@pytest.mark.parametrize("task", ["series", "text", "events"])
+@pytest.mark.parametrize("task", ["series", "text", "events", "sequences"])
 def test_a_model_too_large_for_memory_is_refused_unbuilt(task, tmp_path, monkeypatch):
     monkeypatch.setattr("backthrough.compare.sizes.memory_limit", lambda: 4 * 10**9)
     with pytest.raises(bt.InputError, match=r"gru would have [\d,]{13} weights.* 4.0 GB"):

@@ -20,6 +20,7 @@ OTHER_MODELS = {
     "tfidf",
     "ridge",
     "boosted",
+    "rocket",
 }
 # These words describe each sample's data and inputs, and these others would not.
 INPUTS = {
@@ -30,6 +31,10 @@ INPUTS = {
     ),
     "trees": (["structures, validation", "2 classes", "6 symbols"], ["LRAAM"]),
     "events": (["Training has 22 pieces", "4 distinct events"], []),
+    "sequences": (
+        ["53 sequences of 4 to 9 steps", "missing values of y", "were groups"],
+        ["time step", "log-mel"],
+    ),
 }
 
 

@@ -1,4 +1,4 @@
-"""Run folders that version 0.1 wrote. Every later version must open them, so never make them again.
+"""Run folders that each task's first version wrote. Every later version must open them, so never make them again.
 
 Running this file stores the folder of any task that has none, with new data and the predictions for it.
 """
@@ -20,6 +20,10 @@ from backthrough.settings import TASKS
 STORED = Path(__file__).with_name("format-1")
 
 
+def stored(task):
+    return STORED / task if (STORED / task).exists() else STORED.with_name("format-2") / task
+
+
 def predictions(folder):
     """What every model of a stored run says of the data beside it."""
     run, (data,) = bt.load(folder / "run"), folder.glob("new.*")
@@ -28,14 +32,14 @@ def predictions(folder):
 
 @pytest.mark.parametrize("task", TASKS)
 def test_every_model_predicts_as_it_did(task, tmp_path):
-    predictions(STORED / task).to_csv(tmp_path / "now.csv", index=False)
-    now, then = pd.read_csv(tmp_path / "now.csv"), pd.read_csv(STORED / task / "predictions.csv")
+    predictions(stored(task)).to_csv(tmp_path / "now.csv", index=False)
+    now, then = pd.read_csv(tmp_path / "now.csv"), pd.read_csv(stored(task) / "predictions.csv")
     pd.testing.assert_frame_equal(now[then.columns], then, check_dtype=False, rtol=1e-4, atol=1e-5)
 
 
 @pytest.mark.parametrize("task", TASKS)
 def test_the_report_is_drawn_again(task, tmp_path, capsys):
-    folder = shutil.copytree(STORED / task / "run", tmp_path / "run")
+    folder = shutil.copytree(stored(task) / "run", tmp_path / "run")
     assert main(["report", str(folder)]) == 0
     headline = json.loads((folder / "figures" / "index.json").read_text("utf-8"))["verdict"][0]
     assert headline in capsys.readouterr().out and headline in (folder / "report.html").read_text("utf-8")
@@ -59,7 +63,7 @@ def store(task):
     sys.path.insert(0, str(Path(__file__).parents[1]))
     from samples import compare_sample, sample
 
-    folder, new = STORED / task, sample(task, size=8, seed=1)
+    folder, new = stored(task), sample(task, size=8, seed=1)
     run = compare_sample(task, folder / "run")
     run.report.unlink()
     (run.path / ".lock").unlink(missing_ok=True)
@@ -72,5 +76,5 @@ def store(task):
 
 if __name__ == "__main__":
     for task in TASKS:
-        if not (STORED / task).exists():
+        if not stored(task).exists():
             store(task)

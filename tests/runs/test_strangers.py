@@ -23,7 +23,6 @@ import backthrough as bt
 from backthrough.cli import main
 from backthrough.tasks.shared.words.growth import check_tokenizer
 
-STORED = Path(__file__).with_name("format-1")
 PLANTED = "from pathlib import Path\nPath(__file__).with_name('ran').touch()\n"
 ZONE = "dateutil/{outside}/mine.csv"
 
@@ -36,8 +35,9 @@ class Visit:
 
     def __init__(self, task, root, source=None):
         self.task, self.root = task, root
-        self.run = shutil.copytree(source or STORED / task / "run", root / "run")
-        (self.data,) = (STORED / task).glob("new.*")
+        stored = min(Path(__file__).parent.glob(f"format-*/{task}"))
+        self.run = shutil.copytree(source or stored / "run", root / "run")
+        (self.data,) = stored.glob("new.*")
         self.outside = root / "outside"
         self.outside.mkdir()
         (self.outside / "cell.py").write_text(PLANTED)
@@ -179,6 +179,9 @@ def test_a_fit_that_is_named_as_a_file_of_code_is_not_run(tmp_path, monkeypatch)
         ("text", "settings.json", ["settings", "embedding"], 10**9, "do not fit"),
         ("text", "preparation.json", ["values", "learned"], 10**10, "do not fit"),
         ("trees", "settings.json", ["settings", "embedding"], 10**9, "do not fit"),
+        ("sequences", "preparation.json", ["values", "inputs"], ["x"], "shape"),
+        ("sequences", "preparation.json", ["values", "classes"], [*"abcd"], "do not fit"),
+        ("sequences", "settings.json", ["settings", "rate"], 10**9, "at most 192,000"),
         ("trees", "preparation.json", ["values", "arity"], 10**9, "damaged"),
         ("series", "preparation.json", ["values", "layout", "leads"], [1, 10**9], "too far ahead"),
         ("series", "preparation.json", ["values", "layout", "leads"], [*range(1, 9999)], "shape"),
@@ -203,6 +206,18 @@ def test_the_source_of_word_vectors_is_not_opened_again(tmp_path):
         document["settings"]["vectors"] = str(visit.outside)
     with visit.confined():
         pd.testing.assert_frame_equal(bt.load(visit.run).predict(visit.data, model="gru"), expected)
+
+
+def test_the_file_that_a_run_was_tested_on_is_not_opened_again(tmp_path):
+    visit = Visit("sequences", tmp_path)
+    with visit.editing("settings.json") as document:
+        document["settings"] |= {"test": str(visit.outside / "mine.csv"), "split_column": None}
+    with visit.confined():
+        assert len(bt.load(visit.run).predict(visit.data)) == 2
+    with visit.editing("settings.json") as document:
+        document["settings"] |= {"files": str(visit.outside / "mine.csv"), "id": []}
+    with visit.confined():
+        assert len(bt.load(visit.run).predict(visit.data)) == 1
 
 
 def test_a_tokenizer_that_doubles_a_text_again_and_again_is_refused():

@@ -166,7 +166,7 @@ def export(
     ] = True,
     cells: OwnCells = (),
 ) -> None:
-    """Write a series run's model as ONNX, and check it in ONNX Runtime."""
+    """Write a run's model as ONNX, and check it in ONNX Runtime."""
     from backthrough.runs import load
 
     path, lines = load(run, cells=_split(cells))._export(out, model, seed, refit)

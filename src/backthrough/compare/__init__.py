@@ -4,8 +4,16 @@ from typing import Any
 
 from backthrough.compare.comparison import compare
 from backthrough.runs import Run
+from backthrough.settings.sequences import Arrays
 
-__all__ = ["compare", "compare_events", "compare_series", "compare_text", "compare_trees"]
+__all__ = [
+    "compare",
+    "compare_events",
+    "compare_sequences",
+    "compare_series",
+    "compare_text",
+    "compare_trees",
+]
 
 
 def compare_series(data: Any, **options: Any) -> Run:
@@ -42,3 +50,14 @@ def compare_events(data: Any, **options: Any) -> Run:
     `compare_events("chorales.json", seeds=5)`.
     """
     return compare("events", data, options)
+
+
+def compare_sequences(data: Any, **options: Any) -> Run:
+    """Compare cells at giving a class or a number to each sequence, or to each of its steps.
+
+    The options are the flags of `backthrough compare sequences`, with underscores:
+    `compare_sequences("engines.csv", id="engine", target="life")`. The data may also be an array of
+    (sequences, steps, channels), or a list of arrays. Then `label`, `target`, `group` and `split_column`
+    hold an entry for each sequence, and `test` is a pair: `compare_sequences(x, label=y, test=(x2, y2))`.
+    """
+    return compare("sequences", *Arrays.gather(data, options))

@@ -17,6 +17,7 @@ TERMS: dict[str, tuple[str, str]] = {
     "KGE": ("Kling–Gupta efficiency", f"1 is perfect, and {_HIGHER}"),
     "bias (%)": ("the forecasts' total less the true total", "nearer 0 is better"),
     "pinball loss": ("the error of the quantiles", _LOWER),
+    "R²": ("the share of the variance that is explained", f"0 is as good as the mean, and {_HIGHER}"),
     "NLL": ("negative log-likelihood", _LOWER),
     "cross-entropy": ("the mean negative log-probability of the right answers", _LOWER),
     "accuracy": ("the share of right decisions", _HIGHER),
@@ -44,6 +45,8 @@ TERMS: dict[str, tuple[str, str]] = {
     "mlstm": ("LSTM with exponential gates and a matrix memory", ""),
     "lraam": ("labelling recursive auto-associative memory", ""),
     "ets": ("exponential smoothing", ""),
+    "rocket": ("a linear model on random convolutions", ""),
+    "log-mel": ("the logarithm of a sound's power in bands that widen with pitch", ""),
     "tfidf": ("logistic regression on weighted counts of words and letters", ""),
 }
 _BY_LOWER_CASE = {term.lower(): term for term in TERMS}

@@ -15,9 +15,11 @@ import torch
 from backthrough.errors import InputError
 from backthrough.runs.checksums import UNREPEATABLE, code_checksum, data_checksum
 from backthrough.settings import TASKS, Settings, cell_name, flag, settings_class
+from backthrough.tasks import task_class
 from backthrough.version import __version__
 
 UPDATE = "update"  # An updated run has the checksum of its newer data under this name.
+NAMED = "named"  # The files that the data names have one checksum under this name.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -49,13 +51,16 @@ class Manifest:
         searched: tuple[str, ...] = (),
     ) -> Self:
         files = {name: getattr(settings, name) for name in sorted(settings.input_files)}
+        checksums = {k: data_checksum(v) for k, v in {"data": data, **files}.items() if v is not None}
+        if named := task_class(task).named_files(data, settings):
+            checksums[NAMED] = data_checksum("".join(map(data_checksum, named)).encode())
         return cls(
             task=task,
             given=settings,
             settings=settings,
             searched=searched,
             data=Path(data).name if isinstance(data, str | os.PathLike) else type(data).__name__,
-            checksums={k: data_checksum(v) for k, v in {"data": data, **files}.items() if v is not None},
+            checksums=checksums,
             own_cells={name: code_checksum(cells[name]) for name in settings.own_cells},
             versions={
                 "backthrough": __version__,
@@ -104,7 +109,7 @@ class Manifest:
             old, now = (", ".join(map(flag, each.searched)) for each in (self, new))
             found.append(f"--tune varied {old}, and would now vary {now}")
         for name in sorted({*self.checksums, *new.checksums}):
-            what = "the data" if name == "data" else flag(name)
+            what = {"data": "the data", NAMED: "a file that the data names"}.get(name, flag(name))
             old, now = self.checksums.get(name, ""), new.checksums.get(name, "")
             if old.startswith(UNREPEATABLE) or now.startswith(UNREPEATABLE):
                 found.append(f"{what} came through a pipe, so it cannot be shown to be the same")

@@ -30,7 +30,7 @@ __all__ = [
     "settings_class",
 ]
 
-TASKS = ("series", "text", "trees", "events")
+TASKS = ("series", "text", "trees", "events", "sequences")
 
 
 def settings_class(task: str) -> type[Settings]:

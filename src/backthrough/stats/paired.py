@@ -129,7 +129,8 @@ def _combine(values: Floats, noise: list[_Component], *, between_folds: bool) ->
     count = len(values)
     if not count:
         return Estimate(math.nan, math.nan, math.nan)
-    if between_folds and count > 1:
+    # A fold that holds one block, such as one person, has no variance of its own.
+    if (between_folds or any(math.isnan(part) for part, _ in noise)) and count > 1:
         # With one fit a fold, their spread stands in for the seeds'. It holds the test cases' noise
         # a second time, which about matches Nadeau and Bengio's allowance for shared training data.
         noise = [part for part in noise if not math.isnan(part[0])]

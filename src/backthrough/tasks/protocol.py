@@ -17,6 +17,7 @@ import copy
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Generic, Self
 
 from torch import nn
@@ -193,6 +194,11 @@ class Task(ABC, Generic[S, N, B]):
     @abstractmethod
     def __init__(self, data: object, settings: S) -> None:
         """Read a path or an object in memory. Every refusal happens here or in `fold(0)`."""
+
+    @staticmethod
+    def named_files(data: object, settings: S) -> list[Path]:
+        """List the files that the data names. Their content counts as data when a command is repeated."""
+        return []
 
     def groundwork(self, device: str) -> Iterator[tuple[str, float]]:
         """Do slow work that every fit shares. Now and then, yield its name and the share that is done."""

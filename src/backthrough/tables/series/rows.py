@@ -15,8 +15,13 @@ from backthrough.tables.times.timeline import Timeline
 from backthrough.wording import counted, listed, quoted
 
 
+def natural(name: str) -> tuple[list[str], str]:
+    """Give a key by which names sort as people expect: H2 before H10."""
+    return [part.zfill(20) if part.isdecimal() else part for part in re.split(r"(\d+)", name)], name
+
+
 def series_keys(table: Table, key: Sequence[str]) -> tuple[Integers, list[str] | None]:
-    """Number each row's series (-1 for none), and name them in natural order: H2 before H10."""
+    """Number each row's series (-1 for none), and name them in natural order."""
     if not key:
         return np.zeros(len(table.frame), np.int64), None
     cells = [table.frame[name].astype(TEXT).fillna("") for name in key]
@@ -27,9 +32,6 @@ def series_keys(table: Table, key: Sequence[str]) -> tuple[Integers, list[str] |
             for each in cells
         ]
         column = reduce(lambda left, right: left + "/" + right, escaped).replace("/" * (len(key) - 1), "")
-
-    def natural(name: str) -> tuple[list[str], str]:
-        return [part.zfill(20) if part.isdecimal() else part for part in re.split(r"(\d+)", name)], name
 
     ids = sorted(set(column.unique()) - {""}, key=natural)
     keys = pd.Index(ids, dtype=TEXT).get_indexer(pd.Index(column)).astype(np.int64)

@@ -1,0 +1,171 @@
+"""Training and scoring on one division of the sequences."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from backthrough.flow import Probe
+from backthrough.settings.sequences import SequencesSettings
+from backthrough.tasks import Arrays, Outcome, SavedModel
+from backthrough.tasks.sequences import baselines, scores
+from backthrough.tasks.sequences.baselines import Part
+from backthrough.tasks.sequences.dataset import MOST_WHOLE_STEPS, Dataset
+from backthrough.tasks.sequences.network import Network, errors
+from backthrough.tasks.sequences.preparation import SequencesPreparation
+from backthrough.tasks.sequences.sound import HOP
+from backthrough.tasks.sequences.steps import Layout, Scaling, stretches
+from backthrough.tasks.shared.arrays import Floats, Indices
+from backthrough.tasks.shared.batches import bucketed, by_length
+from backthrough.tasks.shared.layers import SequenceFold
+from backthrough.tasks.shared.splits import Split
+from backthrough.training.problem import device_of
+from backthrough.training.truncation import truncated
+
+_PROBE_STEPS, _PROBE_CASES, _ABLATION_CASES = 256, 16, 256
+
+
+class SequencesFold(SequenceFold[SequencesSettings, Network, Indices]):
+    preparation: SequencesPreparation
+
+    def __init__(self, settings: SequencesSettings, dataset: Dataset, split: Split, groups: Indices) -> None:
+        self.settings, self.dataset, self.split, self.groups = settings, dataset, split, groups
+        raw, truth = dataset.steps.take(split.train), dataset.truth[dataset.cases(split.train)]
+        truth = truth[np.isfinite(truth)]
+        self.taught = np.unique(truth).astype(np.intp) if dataset.classes else np.empty(0, np.intp)
+        units = (
+            {} if dataset.classes else {"centre": float(truth.mean()), "spread": float(truth.std()) or 1.0}
+        )
+        layout = Layout(
+            inputs=dataset.inputs,
+            channels=dataset.channels,
+            codes=dataset.codes,
+            target=dataset.target,
+            classes=[dataset.classes[at] for at in self.taught],
+            **units,
+        )
+        self.preparation = SequencesPreparation(settings, layout, Scaling.of(raw))
+        self.train, self.validation = self._part(split.train), self._part(split.validation)
+        self.steps = int(np.median(raw.lengths))
+
+    def _part(self, sequences: Indices) -> Part:
+        """A class that training lacks has no loss."""
+        dataset, layout = self.dataset, self.preparation.layout
+        truth = dataset.truth[dataset.cases(sequences)]
+        if dataset.classes:
+            truth = np.where(np.isin(truth, self.taught), np.searchsorted(self.taught, truth), np.nan)
+        standard = ((truth - layout.centre) / layout.spread).astype(np.float32)
+        return Part(self.preparation.scaling(dataset.steps.take(sequences)), standard)
+
+    def start(self, model: Network) -> None:
+        with torch.no_grad():
+            model.head.bias.copy_(
+                torch.from_numpy(baselines.base_outputs(self.train.truth, self.preparation.outputs))
+            )
+
+    def batches(self, rng: np.random.Generator) -> Sequence[Indices]:
+        """Long sequences go in smaller batches, which bounds the memory."""
+        assert self.settings.batch_size is not None
+        lengths = self.train.steps.lengths
+        room = MOST_WHOLE_STEPS * (10 if self.settings.each_step else 1)
+        batches = bucketed(lengths, self.settings.batch_size, rng)
+        return [batch[part] for batch in batches for part in by_length(lengths[batch], room)]
+
+    def losses(self, model: Network, batch: Indices) -> Iterator[Tensor]:
+        device, (steps, truth) = device_of(model), self.train
+        x, lengths = steps.padded(batch)
+        if not self.settings.each_step:
+            yield errors(model(x.to(device), lengths), torch.from_numpy(truth[batch]).to(device)).mean()
+            return
+        y = stretches(truth, steps.starts[batch], steps.lengths[batch], math.nan)
+        updates = math.ceil(len(x) / (self.settings.truncate or len(x)))
+        # All of a batch's stretches have one divisor, so that every target weighs the same.
+        targets = y.isfinite().sum().item() / updates
+
+        def step(state: Any, x: Tensor, y: Tensor, real: Tensor) -> tuple[Tensor, Any]:
+            output, state = model.recurrent(x.to(device), state, real.sum(0))
+            return errors(model.read_state(output), y.to(device)).sum() / targets, state
+
+        real = torch.arange(len(x))[:, None] < lengths
+        yield from truncated(step, x, y, real, every=math.ceil(len(x) / updates), dim=0)
+
+    def validation_loss(self, model: Network) -> float:
+        steps, truth = self.validation
+        total = errors(torch.from_numpy(model.outputs(steps)), torch.from_numpy(truth)).double().sum().item()
+        return total / max(int(np.isfinite(truth).sum()), 1)
+
+    def fit_baseline(self, name: str) -> Arrays:
+        return baselines.fit(
+            name, self.train, self.validation, self.preparation.outputs, self.settings.each_step
+        )
+
+    def validate(self, model: SavedModel[Network]) -> Outcome:
+        truth, answers, _ = self._answers(model, self.split.validation, self.validation)
+        fitted = model.fitted
+        if not self.dataset.classes:
+            fitted = fitted | {"misses": scores.interval(truth - answers[:, 0], self.settings.interval)}
+        return Outcome(validation=scores.of(truth, answers, fitted), fitted=fitted)
+
+    def score_test(self, model: SavedModel[Network], validated: Outcome) -> Outcome:
+        if not len(self.split.test):
+            return validated
+        truth, answers, owners = self._answers(model, self.split.test, self._part(self.split.test))
+        return replace(
+            validated,
+            test=scores.of(truth, answers, validated.fitted),
+            score=scores.with_blocks(truth, answers, self.groups[owners]),
+            arrays=scores.for_charts(truth, answers),
+        )
+
+    def _answers(
+        self, model: SavedModel[Network], sequences: Indices, part: Part
+    ) -> tuple[Floats, Floats, Indices]:
+        """Give the truth, the answers and the sequence of each case that has a target. Every class has a column."""
+        dataset = self.dataset
+        truth = dataset.truth[dataset.cases(sequences)]
+        scored = np.isfinite(truth)
+        answers = found = self.preparation.answers(model, part.steps)[scored]
+        if dataset.classes:
+            answers = np.zeros((len(found), len(dataset.classes)))
+            answers[:, self.taught] = found
+        return truth[scored], answers, dataset.owners(sequences)[scored]
+
+    def probe(self) -> Probe | None:
+        """Take validation cases, each with the steps that lead up to it."""
+        (steps, truth), each_step = self.validation, self.settings.each_step
+        cases = np.flatnonzero(np.isfinite(truth))
+        ends = cases + 1 if each_step else (steps.starts + steps.lengths)[cases]
+        spans = np.minimum(steps.position[ends - 1] + 1, _PROBE_STEPS)
+        if not len(cases) or (usual := np.median(spans)) < 2:
+            return None
+        chosen = np.flatnonzero(spans >= (usual if each_step else 2))
+        chosen = chosen[:: -(-len(chosen) // _ABLATION_CASES)]
+        few = chosen[:: -(-len(chosen) // _PROBE_CASES)]
+
+        def windows(at: Indices, last: int) -> tuple[Tensor, Tensor]:
+            lengths = np.minimum(spans[at], min(last, int(usual)) if each_step else last)
+            return stretches(steps.values, ends[at] - lengths, lengths), torch.from_numpy(lengths)
+
+        def losses(outputs: Tensor, at: Indices) -> Tensor:
+            return errors(
+                outputs[-1] if each_step else outputs, torch.from_numpy(truth[cases[at]]).to(outputs)
+            )
+
+        def ablate(model: Network, last: int) -> Tensor:
+            x, lengths = windows(chosen, last)
+            return losses(model(x.to(device_of(model)), lengths), chosen).cpu()
+
+        sound, names = self.settings.rate is not None, self.preparation.scaling.names(self.dataset.inputs)
+        return Probe(
+            inputs=windows(few, _PROBE_STEPS),
+            loss=lambda outputs: losses(outputs, few).mean(),
+            input_names=names,
+            ablate=ablate,
+            error_name=scores.loss_name(self.dataset.classes),
+            step=1000 * HOP if sound else 1,
+            unit="ms" if sound else "steps",
+        )

@@ -1,0 +1,144 @@
+"""What training taught besides weights, and prediction with it."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+import msgspec
+import numpy as np
+import pandas as pd
+from scipy import special
+
+from backthrough.errors import InputError
+from backthrough.settings import PredictOptions
+from backthrough.settings.options import declarations
+from backthrough.settings.reading import ReadOptions
+from backthrough.settings.sequences import SequencesSettings
+from backthrough.tables.notes import by_column
+from backthrough.tasks import Arrays, CellClass, Preparation, SavedModel, Shapes, check_shapes
+from backthrough.tasks.sequences import baselines
+from backthrough.tasks.sequences.dataset import MOST_CLASSES
+from backthrough.tasks.sequences.network import Network
+from backthrough.tasks.sequences.reading import Known, read
+from backthrough.tasks.sequences.recordings import MOST_INPUTS, Recordings
+from backthrough.tasks.sequences.steps import Layout, Scaling, Steps
+from backthrough.tasks.shared.arrays import Floats
+from backthrough.wording import counted
+
+_FAR = 10  # An input that lies so many spreads from the training mean is pointed out.
+
+
+@dataclass(frozen=True)
+class SequencesPreparation(Preparation[SequencesSettings, Network]):
+    layout: Layout
+    scaling: Scaling
+
+    def save(self) -> tuple[Mapping[str, object], Arrays]:
+        return msgspec.to_builtins(self.layout), {
+            name: np.atleast_1d(value) for name, value in vars(self.scaling).items()
+        }
+
+    @classmethod
+    def restore(cls, settings: SequencesSettings, values: Mapping[str, object], arrays: Arrays) -> Self:
+        layout = msgspec.convert(values, Layout)
+        if not 0 < len(layout.inputs) <= MOST_INPUTS or len(layout.classes) not in (
+            0,
+            *range(2, MOST_CLASSES + 1),
+        ):
+            raise ValueError("no run has so many inputs or classes")
+        check_shapes(
+            arrays,
+            dict.fromkeys(("centre", "factor", "masked"), (len(layout.inputs),))
+            | {"usual_gap": (1,), "timed": (1,)},
+        )
+        masked, usual = arrays["masked"].astype(bool), float(arrays["usual_gap"][0])
+        return cls(
+            settings,
+            layout,
+            Scaling(arrays["centre"], arrays["factor"], masked, usual, bool(arrays["timed"][0])),
+        )
+
+    @property
+    def outputs(self) -> int:
+        return len(self.layout.classes) or 1
+
+    def fitted_shapes(self) -> Shapes:
+        return baselines.shapes(self.scaling.width, self.outputs) | {"misses": (2,)}
+
+    def build(self, cell: CellClass, hidden: int) -> Network:
+        return Network(cell, self.scaling.width, hidden, self.outputs, self.settings)
+
+    def answers(self, model: SavedModel[Network], scaled: Steps) -> Floats:
+        """Give each case's probabilities (cases, classes), or its number (cases, 1) in the data's units."""
+        if model.network is not None:
+            outputs = model.network.outputs(scaled).astype(np.float64)
+        else:
+            outputs = baselines.outputs_of(model.name, model.fitted, scaled, self.settings.each_step).astype(
+                np.float64
+            )
+        layout = self.layout
+        return np.asarray(
+            special.softmax(outputs, 1) if layout.classes else layout.centre + layout.spread * outputs
+        )
+
+    def predict(self, data: object, model: SavedModel[Network], options: PredictOptions) -> pd.DataFrame:
+        """Give each case its likeliest class and every class's probability, or its number and an interval."""
+        layout, settings = self.layout, self.settings
+        reading: dict[str, Any] = {name: getattr(options, name) for name in declarations(ReadOptions)}
+        reading["missing"], known = settings.missing, Known(layout.codes, settings.dates)
+        recordings = read(data, replace(settings, **reading), known, labelled=False)
+        recordings.check_channels(layout.channels)
+        raw = Steps(recordings.values(layout.inputs), recordings.lengths, recordings.gaps)
+        if (empty := ~np.logical_or.reduceat(~np.isnan(raw.values).all(1), raw.starts)).any():
+            raise InputError(
+                f"The sequence {recordings.name_of(int(empty.argmax()))} has no value of any input."
+            )
+        scaled = self.scaling(raw)
+        answers = self.answers(model, scaled)
+        if layout.classes:
+            found = {"prediction": np.array(layout.classes)[answers.argmax(1)]}
+            found |= {f"p({name})": column for name, column in zip(layout.classes, answers.T, strict=True)}
+        else:
+            low, high = (answers + model.fitted["misses"]).T
+            found = {"prediction": answers[:, 0], "low": low, "high": high}
+        cases = self._cases(recordings, raw)
+        cases = cases.rename(columns={name: f"{name} (given)" for name in found})
+        predictions = pd.concat([cases, pd.DataFrame(found)], axis=1)
+        predictions.attrs["notes"] = [*map(str, recordings.about.notes), *self._oddities(raw, scaled)]
+        return predictions
+
+    def _cases(self, recordings: Recordings, raw: Steps) -> pd.DataFrame:
+        """Name each case by its sequence, and a step by its time or else its number."""
+        cases = recordings.about.frame[recordings.ids]
+        if not self.settings.each_step:
+            return cases
+        cases = cases.take(raw.owner).reset_index(drop=True)
+        if times := [name for name in recordings.settings.time if name in recordings.steps]:
+            return cases.join(recordings.steps[times])
+        return cases.join(pd.Series(raw.position + 1, name="step"), rsuffix=" number")
+
+    def _oddities(self, raw: Steps, scaled: Steps) -> list[str]:
+        """Point out what training did not prepare the models for."""
+        inputs, scaling, notes = self.layout.inputs, self.scaling, []
+        holes = np.isnan(raw.values).sum(0) * (~scaling.masked & (scaling.factor > 0))
+        if counts := {name: int(count) for name, count in zip(inputs, holes, strict=True) if count}:
+            notes.append(
+                f"Training had no missing values where these are, so the last value stands in: {by_column(counts)}."
+            )
+        far = (np.abs(scaled.values[:, : len(inputs)]) > _FAR).sum(0)
+        if counts := {name: int(n) for name, n in zip(inputs, far, strict=True) if n > len(raw.values) / 20}:
+            notes.append(
+                f"Many values lie far from those of training, so check their units: {by_column(counts)}."
+            )
+        even = scaling.usual_gap and not scaling.timed
+        if even and raw.gaps is not None and (odd := int(scaling.off_the_usual(raw.gaps).sum())):
+            notes.append(
+                f"Training had a time step of {scaling.usual_gap:g}, and the models take every step as that long. "
+                f"Here {counted(odd, 'step is', 'steps are')} not."
+            )
+        return notes
+
+    def export(self, model: SavedModel[Network]) -> tuple[bytes, list[str]]:
+        from backthrough.tasks.sequences.export import export  # ONNX is an extra.
+
+        return export(self.settings, self.layout, self.scaling, model, self.answers)
