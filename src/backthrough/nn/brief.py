@@ -11,9 +11,10 @@ from torch import Tensor, nn
 
 from backthrough.engine.layout import Layout
 
-# For each mode: up to so many steps are brief, unless they have this many rows and multiplications in all.
-_STEPS = {"RNN_TANH": 4, "RNN_RELU": 4, "GRU": 2, "LSTM": 2}
-_MANY_ROWS, _MUCH_WORK = 32, 1 << 22
+# For each mode: up to so many steps are brief, unless they have so many rows and this many multiplications in all.
+_STEPS = {"RNN_TANH": 3, "RNN_RELU": 3, "GRU": 2, "LSTM": 2}
+_MANY_ROWS = {"RNN_TANH": 32, "RNN_RELU": 32, "GRU": 8, "LSTM": 8}
+_MUCH_WORK = 1 << 18
 
 
 def is_single_step(layout: Layout) -> bool:
@@ -31,7 +32,11 @@ def is_brief(layer: nn.RNNBase, x: Any, state: Any) -> bool:
     if not 0 < steps <= _STEPS[layer.mode] or width != layer.input_size or torch.jit.is_tracing():
         return False
     hidden, cells = layer.hidden_size, layer.num_layers * (1 + layer.bidirectional)
-    if steps * batch >= _MANY_ROWS and steps * batch * hidden * (width + hidden) >= _MUCH_WORK:
+    large = (
+        steps * batch >= _MANY_ROWS[layer.mode] and steps * batch * hidden * (width + hidden) >= _MUCH_WORK
+    )
+    # Training packs the weights twice and unpacks their gradients, for which no single step pays.
+    if large and (steps > 1 or not torch.is_grad_enabled()):
         return False
     if layer.mode != "LSTM":
         return state is None or (type(state) is Tensor and state.shape == (cells, batch, hidden))
