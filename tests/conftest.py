@@ -5,6 +5,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
+import torch
 from hypothesis import HealthCheck, settings
 from samples import compare_sample
 
@@ -20,6 +21,8 @@ settings.load_profile("seeded")
 def pytest_configure(config):
     """Keep compiled kernels out of the user's own cache."""
     os.environ["BACKTHROUGH_CACHE"] = str(config.rootpath / ".pytest_cache")
+    # With more threads, a comparison would send its fits to other processes, where tests cannot watch them.
+    torch.set_num_threads(min(torch.get_num_threads(), 3))
 
 
 @pytest.fixture(scope="session")

@@ -10,7 +10,8 @@ from typing import Any
 
 from rich.console import Console
 
-from backthrough.compare.dispatch import check_cluster, run_fits, threads_for_a_fit
+from backthrough.compare.cores import side_by_side, threads_for_a_fit
+from backthrough.compare.dispatch import check_cluster, run_fits
 from backthrough.compare.fitter import BLEND, Fitter
 from backthrough.compare.progress import Progress, announce_refit, follow, introduce, waiting
 from backthrough.compare.request import Request, read_request
@@ -49,6 +50,8 @@ def compare(task: str, data: Any, options: Mapping[str, Any], *, stderr: bool = 
 
     with waiting(console, "Reading the data and compiling the cells"):
         fitter, space = _prepare(task, data, request)
+    execution = side_by_side(fitter, execution)
+    request = replace(request, execution=execution)
     introduce(console, fitter.task.title(), fitter.task.notes)
     manifest = manifest or Manifest.describe(task, data, request.settings, request.cells, request.searched)
     manifest = replace(manifest, settings=fitter.fold(fitter.last_fold).settings)
@@ -58,7 +61,7 @@ def compare(task: str, data: Any, options: Mapping[str, Any], *, stderr: bool = 
             _check_resumable(folder, manifest)
         else:
             folder.start(manifest)
-        with isolated(threads_for_a_fit(execution) * execution.jobs):
+        with isolated(threads_for_a_fit(execution) * (execution.jobs or 1)):
             follow(console, fitter.task.groundwork(execution.device if execution.cluster is None else "cpu"))
         using_fits = partial(distrusting, folder.path) if resumed else nullcontext
         search = None

@@ -20,8 +20,8 @@ from typing import Any, TypeVar
 import cloudpickle
 import joblib
 import psutil
-import torch
 
+from backthrough.compare.cores import threads_for_a_fit
 from backthrough.compare.fitter import Fitter
 from backthrough.compare.progress import Progress
 from backthrough.compare.trial import Attempt
@@ -39,14 +39,6 @@ R = TypeVar("R")
 Finished = Generator[R, None, None]
 
 CONNECT_SECONDS = 10
-
-
-def threads_for_a_fit(execution: Execution) -> int:
-    if execution.threads is not None:
-        return execution.threads
-    if execution.jobs == 1:
-        return torch.get_num_threads()
-    return max(1, int(joblib.cpu_count(only_physical_cores=True)) // execution.jobs)
 
 
 def run_fits(
@@ -79,7 +71,7 @@ def _run(
         return
     if execution.cluster is not None:
         yield from _on_cluster(fitter, work, execution.cluster, execution.threads, say)
-    elif execution.jobs > 1:
+    elif execution.jobs is not None and execution.jobs > 1:
         yield from _in_processes(fitter, work, min(execution.jobs, len(work)), threads)
     else:
         for job in work:

@@ -107,7 +107,12 @@ class Execution(Options):
         None, "The run folder; by default one under runs/, named after the data.", placeholder="DIR"
     )
     overwrite: bool = option(False, "Replace the run that the folder holds.")
-    jobs: int = option(1, "Fits to run at once, each in its own process.", at_least=1, at_most=1024)
+    jobs: int | None = option(
+        None,
+        "Fits to run at once, each in its own process; by default several, if they are small and the cores many.",
+        at_least=1,
+        at_most=1024,
+    )
     cluster: str | None = option(
         None, "Send the fits to the Dask scheduler at this address.", placeholder="ADDRESS"
     )
@@ -121,7 +126,7 @@ class Execution(Options):
         for name in ("out", "cluster"):
             if getattr(self, name) == "":
                 raise InputError(f"{flag(name)} cannot be empty.")
-        if self.cluster is not None and self.jobs > 1:
+        if self.cluster is not None and (self.jobs or 1) > 1:
             raise InputError("Give --jobs or --cluster, not both.")
 
 
