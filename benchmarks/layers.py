@@ -3,7 +3,7 @@
     pip install ".[studies]"
     python benchmarks/layers.py [--avx2] [PART ...]
 
-The parts are training, inference, sample, one, compiled, packed, cells, guard, scaling, recompute,
+The parts are training, release, inference, sample, one, compiled, packed, cells, guard, cores, scaling, recompute,
 first-call and memory.
 
 Run it with nothing else on the machine. `memory` needs Linux. `--avx2` holds us, PyTorch and JAX to AVX2.
@@ -23,6 +23,7 @@ from unittest.mock import patch
 
 import torch
 from layers_process import train
+from layers_release import released_layers
 from layers_rivals import jax_training, onnx_inference
 from peak import peak_rate
 from timing import against, duel, header, race, row, run_parts
@@ -32,8 +33,11 @@ import backthrough as bt
 from backthrough.cells import CELLS
 from backthrough.engine.cpu import backend
 from backthrough.engine.cpu.codegen.target import Target
+from backthrough.engine.cpu.codegen.threads import Backward
+from backthrough.engine.cpu.codegen.weights import WORTH_A_THREAD
 from backthrough.engine.ir import derive
 from backthrough.engine.ir.operations import Row
+from backthrough.engine.layout import Layout
 from backthrough.engine.plans import survey
 from backthrough.nn.stepping import find_plan
 
@@ -70,6 +74,20 @@ def training():
             gains.append(plain / own)
         means.append(f"{cell} {geometric_mean(gains):.1f}×")
     print("\nGeometric mean over torch.nn:", ", ".join(means))
+
+
+def release():
+    old, means = released_layers(backend.host()), []
+    header("Training: 0.1.0's time over ours", *SHAPES)
+    for cell in GATES:
+        gains = []
+        for shape in SHAPES.values():
+            ours, _, x = contenders(cell, shape)
+            own, before = race(partial(train, ours, x), partial(train, getattr(old, cell)(*shape[2:]), x))
+            gains.append(before / own)
+        row(cell, *(f"{gain:.2f}" for gain in gains))
+        means += gains
+    print(f"\nGeometric mean: {geometric_mean(means):.2f}×")
 
 
 def inference():
@@ -198,6 +216,29 @@ def guard():
         row(name, *times)
 
 
+def cores():
+    """Count, without timing, how an LSTM's backward pass is dealt out. Only the sums grow with the threads."""
+    counts = 2, 8, 64
+    header(
+        "Workers; their sums, in MB and against one worker's products",
+        *(f"{count} threads" for count in counts),
+    )
+    for name, (batch, steps, inputs, hidden) in (SHAPES | {"8, 50, 1024, 1024": (8, 50, 1024, 1024)}).items():
+        cell = CELLS["lstm"](inputs, hidden)
+        kernels, counted = find_plan(cell, survey(cell)).kernels, []
+        sums = kernels.launcher.driver(Backward((False,), True)).layout.sums_size
+        for count in counts:
+            with patch.object(torch, "get_num_threads", lambda count=count: count):
+                workers = kernels.workers(Layout.padded(steps, batch))
+            # The sums are added by the whole team if they are large, and by one thread if not.
+            added = (workers - 1) * sums / (count if (workers - 1) * sums > WORTH_A_THREAD else 1)
+            products = (
+                batch * steps * 4 * hidden * (inputs + 2 * hidden) / (workers if workers > 1 else count)
+            )
+            counted.append(f"{workers}; {4e-6 * workers * sums:.1f} MB, {added / products:.1%}")
+        row(name, *counted)
+
+
 def scaling():
     def train_on_state(layer, x):
         """The same loss. Through `output[-1]`, PyTorch also fills a gradient as large as the output with zeros."""
@@ -285,6 +326,7 @@ def hold_to_avx2():
 if __name__ == "__main__":
     parts = [
         training,
+        release,
         inference,
         sample,
         one,
@@ -292,6 +334,7 @@ if __name__ == "__main__":
         packed,
         cells,
         guard,
+        cores,
         scaling,
         recompute,
         first_call,

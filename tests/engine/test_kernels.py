@@ -296,7 +296,7 @@ def test_a_crew_shares_a_wide_layers_columns_and_gives_the_same_bits_at_any_size
 
 
 def test_a_crew_gives_the_same_bits_whether_or_not_its_threads_turn_up():
-    layer, x, found = bt.nn.LSTM(131, 230), torch.randn(200, 5, 131), []
+    layer, x, found = bt.nn.LSTM(131, 230), torch.randn(20, 2, 131), []
     for present in 1, 2, 5:
         with patch.object(torch, "get_num_threads", lambda: 5), real_threads(present):
             found.append(results_and_gradients(layer, x))

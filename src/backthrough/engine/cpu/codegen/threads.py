@@ -94,7 +94,8 @@ def _run(driver: Driver, code: Code, call: Val) -> None:
             own = sums + share.part * stride
             driver.work(code, call, share.part, packed, own, own + layout.sums_size)
 
-    with team.sharing(layout.packed_size > WORTH_A_THREAD) as share:
+    others_sums = (workers - 1) * layout.sums_size
+    with team.sharing(others_sums + layout.packed_size > WORTH_A_THREAD) as share:
         for node in layout.packed:
             layout.pack(code, node, weights, packed, share)
         first, last = share.span(lines)
@@ -103,7 +104,7 @@ def _run(driver: Driver, code: Code, call: Val) -> None:
     driver.rounds(code, call, run_round)
     if layout.d_weights:
         # The sums are added in the workers' order, so that the result does not depend on timing.
-        with code.when(workers > 1), team.sharing(layout.sums_size > WORTH_A_THREAD) as share:
+        with code.when(workers > 1), team.sharing(others_sums > WORTH_A_THREAD) as share:
             first, last = share.span(lines)
             into, others = Rows(sums + first * LINE, 0), Rows(sums + (first * LINE + stride), stride)
             copy(code, into, others, workers - 1, (last - first) * LINE, add=True)
