@@ -98,6 +98,24 @@ def test_a_wrong_graph_is_caught_and_not_written(fold, saved, finished_run, tmp_
     assert not list(tmp_path.iterdir())
 
 
-def test_a_model_that_reads_beyond_its_window_is_refused(fold, saved):
-    with pytest.raises(bt.InputError, match="ets reads more of a series than the lookback"):
-        fold.preparation.export(saved(fold, "ets"))
+@pytest.mark.parametrize("season", [1, 12])
+def test_a_model_that_reads_beyond_its_window_gets_the_whole_series(task_of, saved, season):
+    t, noise = np.arange(150), np.random.default_rng(0).normal(0, 0.01, (2, 150))
+    y, z = 3 + t / 40 + 0.3 * np.sin(t * np.pi / 6) + noise
+    frame = pd.DataFrame({"y": np.exp(y), "z": z - 4})
+    fold = task_of(frame, target=["y", "z"], lookback=6, lead="1,5,14", season=season).fold(0)
+    members = saved(fold, "ets"), saved(fold, "seasonal")
+    members[0].fitted["logged"][:] = True, False
+    blend = SavedModel(
+        name="blend", kind="blend", fitted=members[0].fitted | {"shares": np.array([0.7, 0.3])}, members=members
+    )
+    session = onnxruntime.InferenceSession(fold.preparation.export(blend)[0])
+    assert session.get_modelmeta().custom_metadata_map["whole_series"] == "true"
+    gaps, zeros = frame.copy(), frame.copy()
+    gaps.loc[[3, 15, 70], "y"], gaps.loc[[1, 90], "z"], zeros.loc[:30, "y"] = np.nan, np.nan, 0
+    for data in (frame, gaps, zeros, zeros[:28], frame[:24], frame[:23], frame[:7]):
+        ours = fold.preparation.predict(data, blend, PredictOptions())
+        (theirs,) = session.run(["forecast"], {"history": data.to_numpy()[None]})
+        np.testing.assert_allclose(theirs[0], ours[["y", "z"]], rtol=1e-9)
+        warned = any("Give earlier rows" in note for note in ours.attrs["notes"])
+        assert warned == (len(data) < max(4 * season, 20))

@@ -82,7 +82,7 @@ class SeriesFold(WindowProblem, SequenceFold[SeriesSettings, Forecaster, Rows]):
 
     def blend(self, members: Sequence[Fit]) -> Outcome:
         """Weigh the mean of each cell's seeds, and the baselines, by their errors on validation data."""
-        if not self.layout.season_in_sight:  # It would keep the blend from being exported.
+        if not self.layout.season_in_sight:  # A blend should need no more rows than its cells do.
             members = [fit for fit in members if fit.name != "seasonal"]
         names = list(dict.fromkeys(fit.name for fit in members))
         groups = [[fit for fit in members if fit.name == name] for name in names]

@@ -1,13 +1,12 @@
 """A model of any kind forecasts (B, L, K) values in the data's units."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from backthrough.errors import InputError
 from backthrough.tasks import SavedModel
 from backthrough.tasks.series.boosted import forecast_boosted
 from backthrough.tasks.series.model import Forecaster, inputs_of, whole_layer
@@ -36,17 +35,22 @@ def forecast(model: Model, windows: Windows, origins: Rows, steps: int | None = 
         values = forecast_smoothing(model.fitted, windows.panel, windows.layout, origins, naive)
         return np.asarray(np.maximum(values, windows.scale(origins).floor.numpy()))
     with torch.no_grad():
-        from_view = window_model(model)
+        from_view = window_model(model, {})
         return torch.cat([from_view(windows.view(piece, steps)) for piece in windows.pieces(origins)]).numpy()
 
 
-def window_model(model: Model) -> Callable[[View], Tensor]:
-    """Give a model as a function of its window alone, which is what can be exported."""
+def far_reading(model: Model) -> list[Model]:
+    """List the baselines, in a blend or alone, that can look back beyond the window."""
+    return [m for m in (model, *model.members) if m.kind == "baseline" and m.name in ("seasonal", "ets")]
+
+
+def window_model(model: Model, given: Mapping[str, Tensor]) -> Callable[[View], Tensor]:
+    """Give a model as a function of its window. The forecasts of its `far_reading` parts are `given`."""
     if model.network is not None:
         return partial(_from_network, model.network)
     if model.kind == "blend":
-        members = list(zip(model.fitted["shares"].tolist(), map(window_model, model.members), strict=True))
-        return lambda view: sum((member(view) * share for share, member in members), view.zero)
+        shares, members = model.fitted["shares"].tolist(), [window_model(m, given) for m in model.members]
+        return lambda view: sum((m(view) * s for s, m in zip(shares, members, strict=True)), view.zero)
     match model.name:
         case "boosted":
             trees = BoostedTrees.restore(model.fitted)
@@ -55,24 +59,11 @@ def window_model(model: Model) -> Callable[[View], Tensor]:
             return lambda view: forecast_ridge(model.fitted, view)
         case "persistence":
             return lambda view: view.naive(Anchor.LAST).transpose(1, 2)
-        case "seasonal":
-            return _seasonal
-    raise _beyond_the_window(model.name)
+        case "ets":
+            return lambda view: given["ets"].maximum(view.scale.floor)
+    return lambda view: given[model.name]
 
 
 def _from_network(network: Forecaster, view: View) -> Tensor:
     x, ahead = inputs_of(view, device_of(network))
     return view.forecast(network.read(whole_layer(x, network.layer), ahead).cpu())
-
-
-def _seasonal(view: View) -> Tensor:
-    if not view.layout.season_in_sight:
-        raise _beyond_the_window("seasonal")
-    return view.naive(Anchor.SEASONAL).transpose(1, 2)
-
-
-def _beyond_the_window(name: str) -> InputError:
-    return InputError(
-        f"{name} reads more of a series than the lookback, so neither it nor a blend with it can be exported. "
-        "Use `predict`, or name another model with --model."
-    )

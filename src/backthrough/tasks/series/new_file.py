@@ -15,6 +15,7 @@ from backthrough.tasks.shared.arrays import Floats
 from backthrough.wording import counted, listed, quoted
 
 MOST_FORECASTS = 50_000_000
+MOST_NAMED = 3  # The notes go into so many series' troubles, and count the rest.
 
 
 def read_panel(
@@ -145,9 +146,11 @@ def _last_origins(panel: Panel, layout: Layout, notes: list[str]) -> Rows:
         raise InputError(problems[0])
     if problems:
         notes.append(
-            f"{counted(len(problems), 'series', 'series')} got no forecast. {' '.join(problems[:3])}"
+            f"{counted(len(problems), 'series', 'series')} got no forecast. {' '.join(problems[:MOST_NAMED])}"
         )
-    notes += early[:3]
+    notes += early[:MOST_NAMED]
+    if more := len(early[MOST_NAMED:]):
+        notes.append(f"The same holds for {counted(more, 'more series', 'more series')}.")
     return np.array(origins)
 
 

@@ -23,10 +23,10 @@ class Example(NamedTuple):
     spread: Floats  # (B, K)
 
 
-def checked(model: Model, lookback: int, example: Callable[[int, int], Example]) -> tuple[bytes, list[str]]:
+def checked(model: Model, lookback: int, example: Callable[[int, int], Example], longer: int = 0) -> tuple[bytes, list[str]]:
     """Return the file and lines about it. `example` makes so many windows of so many steps."""
-    session, differences = session_for(model), []
-    for inputs, outputs, spread in (example(1, lookback), example(WINDOWS, lookback + 3)):
+    session, differences, most = session_for(model), [], lookback + longer + 3
+    for inputs, outputs, spread in (example(1, lookback), example(WINDOWS, most)):
         results = session.run(None, {value.name: inputs[value.name] for value in model.graph.input})
         for ours, theirs in zip(outputs, results, strict=True):
             shape = *ours.shape[:3], -1
@@ -42,7 +42,7 @@ def checked(model: Model, lookback: int, example: Callable[[int, int], Example])
         *(f"Input {describe(value)}" for value in model.graph.input),
         *(f"Output {describe(value)}" for value in model.graph.output),
         f"ONNX Runtime agrees with PyTorch to {worst:.0e} of the target's spread, on 1 window of "
-        f"{lookback} steps and on {WINDOWS} of {lookback + 3}.",
+        f"{lookback} steps and on {WINDOWS} of {most}.",
     ]
 
 

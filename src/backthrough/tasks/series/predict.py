@@ -5,12 +5,15 @@ import pandas as pd
 
 from backthrough.settings import PredictOptions
 from backthrough.tasks.series import quantiles
-from backthrough.tasks.series.forecasts import Model, forecast
+from backthrough.tasks.series.forecasts import Model, far_reading, forecast
 from backthrough.tasks.series.framing import UNSEEN, Framing
 from backthrough.tasks.series.new_file import choose_origins, forecast_table, possible_origins, read_panel
 from backthrough.tasks.series.panel import Flags, Rows
+from backthrough.tasks.series.smoothing import period_of
 from backthrough.tasks.series.windows import Windows
 from backthrough.wording import listed, quoted
+
+SETTLING_SEASONS, SETTLING_ROWS = 4, 20  # `ets` needs the longer of these to leave its first state behind.
 
 
 def predict(framing: Framing, data: object, model: Model, options: PredictOptions) -> pd.DataFrame:
@@ -32,7 +35,8 @@ def predict(framing: Framing, data: object, model: Model, options: PredictOption
 
     rows = wanted[:, None] + layout.leads
     seen = rows < new_from[panel.series_of[wanted], None]
-    notes += [*_unseen_series(windows, wanted), *quantiles.too_few_errors(model.fitted, settings)]
+    notes += _unseen_series(windows, wanted) + _too_short_for_ets(model, windows, wanted)
+    notes += quantiles.too_few_errors(model.fitted, settings)
     if options.replay:
         notes.append(_seen_rows(windows, rows, seen))
     replay = options.replay
@@ -57,6 +61,23 @@ def _unseen_series(windows: Windows, origins: Rows) -> list[str]:
     names = [quoted(panel.ids[s]) for s in np.unique(panel.series_of[origins]) if windows.places[s] == UNSEEN]
     how = "by their own last rows" if panel.recipe.history else "like all the training series together"
     return [f"The model never saw series {listed(names)}, so they are scaled {how}."] if names else []
+
+
+def _too_short_for_ets(model: Model, windows: Windows, origins: Rows) -> list[str]:
+    """Say if `ets` gets only a few rows, as when a file is cut to the lookback that suits every other model."""
+    panel, ets = windows.panel, next((m for m in far_reading(model) if m.name == "ets"), None)
+    if ets is None:
+        return []
+    rows = np.zeros(len(panel.ids), np.intp)
+    np.maximum.at(rows, panel.series_of[origins], origins + 1 - panel.starts[panel.series_of[origins]])
+    enough = max(SETTLING_SEASONS * period_of(ets.fitted, windows.layout), SETTLING_ROWS)
+    if not len(short := np.flatnonzero((rows > 0) & (rows < enough))):
+        return []
+    where = f" of series {listed(quoted(panel.ids[s]) for s in short)}" if panel.recipe.id_columns else ""
+    return [
+        f"{'ets' if ets is model else 'The blend holds ets, which'} reads a series from its first row, and the "
+        f"file has under {enough:,} rows{where}. Give earlier rows too if you have them."
+    ]
 
 
 def _seen_rows(windows: Windows, rows: Rows, seen: Flags) -> str:

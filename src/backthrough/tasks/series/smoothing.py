@@ -21,6 +21,7 @@ from backthrough.tasks.shared.arrays import Floats
 
 LONGEST = 500  # The median series has at most this many rows, or `ets` is not run.
 MOST_STATES = 2_000_000  # The numbers that all candidates hold at once, which limits the series fitted on.
+LARGEST_EXPONENT = 300.0  # An unstable candidate must lose, not overflow.
 ALPHAS = 0.02, 0.05, 0.1, 0.2, 0.3, 0.45, 0.6, 0.8, 1.0
 GAMMAS = 0.02, 0.1, 0.25, 0.5, 0.8  # As shares of 1 − α.
 TRENDS = (0.0, 0.0), *product((0.0, 0.03, 0.15), (0.85, 0.97, 1.0))  # β as a share of α, and φ.
@@ -32,6 +33,15 @@ def suits(panel: Panel) -> bool:
 
 def shapes(targets: int) -> Shapes:
     return {"smoothing": (targets, 4), "logged": (targets,), "seasonal": ()}
+
+
+def period_of(fitted: Arrays, layout: Layout) -> int:
+    return layout.season or 1 if fitted["seasonal"] else 1
+
+
+def trend_reach(phi: Floats, leads: Rows) -> Floats:
+    """Give φ + φ² + … + φ^lead."""
+    return np.where(phi == 1, leads, phi * (1 - phi**leads) / np.where(phi == 1, 1, 1 - phi))
 
 
 def fit_smoothing(panel: Panel, layout: Layout, series: Rows, ends: Rows, scale: Floats) -> Arrays:
@@ -69,8 +79,7 @@ def fit_smoothing(panel: Panel, layout: Layout, series: Rows, ends: Rows, scale:
 
 def forecast_smoothing(fitted: Arrays, panel: Panel, layout: Layout, origins: Rows, naive: Floats) -> Floats:
     """Forecast (B, L, K) from all rows up to each origin. `naive` stands in for two seasons after a start."""
-    period = layout.season or 1 if fitted["seasonal"] else 1
-    result, leads = naive.copy(), np.array(layout.leads)
+    result, leads, period = naive.copy(), np.array(layout.leads), period_of(fitted, layout)
     place = np.full(len(panel), -1)
     place[origins] = np.arange(len(origins))
     ends = panel.starts.copy()
@@ -99,8 +108,7 @@ class _State:
 
     def forecast(self, leads: Rows) -> Floats:
         """Give (P, series, leads): level + (φ + φ² + … + φ^lead)·trend + season."""
-        phi = self.damping
-        reach = np.where(phi == 1, leads, phi * (1 - phi**leads) / np.where(phi == 1, 1, 1 - phi))
+        reach = trend_reach(self.damping, leads)
         season = self.season[..., (self.step + leads) % self.season.shape[2]]
         return np.asarray(self.level[..., None] + self.trend[..., None] * reach[:, None] + season)
 
@@ -117,7 +125,9 @@ def _states(y: Floats, starts: Rows, ends: Rows, period: int, weights: Floats) -
     for step in range(lengths[0]):
         running = np.count_nonzero(lengths > step)
         level, trend, season = level[:, :running], phi * trend[:, :running], season[:, :running]
-        error = np.nan_to_num(y[starts[:running] + step] - level - trend - season[..., step % period])
+        value = y[starts[:running] + step]
+        level = np.where(np.isnan(level), value, level)  # The first two seasons had no value.
+        error = np.nan_to_num(value - level - trend - season[..., step % period])
         level, trend = level + trend + alpha * error, trend + beta * error
         season[..., step % period] += gamma * error
         yield _State(step, order[:running], level, trend, season, phi)
@@ -127,7 +137,7 @@ def first_state(y: Floats, period: int) -> tuple[float, float, Floats]:
     """Estimate the level, trend and season before the first row from the first two seasons."""
     rows = np.flatnonzero(~np.isnan(y[: 2 * period]))
     if not len(rows):
-        return float(next(iter(y[~np.isnan(y)]), np.nan)), 0.0, np.zeros(period)
+        return np.nan, 0.0, np.zeros(period)
     early, late = rows[rows < period], rows[rows >= period]
     both = len(early) > 0 and len(late) > 0
     trend = float((y[late].mean() - y[early].mean()) / (late.mean() - early.mean())) if both else 0.0
@@ -142,4 +152,4 @@ def _logarithm(y: Floats) -> Floats:
 
 
 def _exponential(x: Floats) -> Floats:
-    return np.exp(np.minimum(x, 300))  # An unstable candidate must lose, not overflow.
+    return np.exp(np.minimum(x, LARGEST_EXPONENT))

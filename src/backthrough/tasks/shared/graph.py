@@ -1,5 +1,6 @@
 """Building blocks of an ONNX graph, and a cell as a native recurrent operator where it has one."""
 
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,7 +15,7 @@ from backthrough.tasks.shared.boosted_trees import LEAF, BoostedTrees
 try:
     import onnx
     import onnxruntime
-    from onnx import helper, numpy_helper
+    from onnx import compose, helper, numpy_helper
 
     from backthrough.tasks.shared.scan_operator import scanned
 except ImportError as error:
@@ -57,6 +58,23 @@ class Graph:
     def linear(self, x: str, layer: nn.Linear) -> str:
         product: str = self.MatMul(x, layer.weight.T)
         return product if layer.bias is None else str(self.Add(product, layer.bias))
+
+    def scan(self, step: Callable[..., list[str]], states: Sequence[str], x: str) -> list[str]:
+        """Apply `step(graph, *states, x_t)` along the second axis of `x`, and give the last states, in float64."""
+        body, name = Graph(self.opset), f"scan_{len(self.nodes)}"
+        given = [f"input_{place}" for place in range(len(states) + 1)]
+        inputs, outputs = (
+            [helper.make_tensor_value_info(value, DOUBLE, None) for value in values]
+            for values in (given, step(body, *given))
+        )
+        loop = compose.add_prefix_graph(
+            helper.make_graph(body.nodes, name, inputs, outputs, body.constants), f"{name}/"
+        )
+        last = [f"{name}_last_{place}" for place in range(len(states))]
+        self.nodes.append(
+            helper.make_node("Scan", [*states, x], last, body=loop, num_scan_inputs=1, scan_input_axes=[1])
+        )
+        return last
 
     def model(self, metadata: dict[str, str]) -> onnx.ModelProto:
         graph = helper.make_graph(self.nodes, "forecast", self.inputs, self.outputs, self.constants)
