@@ -107,7 +107,10 @@ def test_a_model_that_reads_beyond_its_window_gets_the_whole_series(task_of, sav
     members = saved(fold, "ets"), saved(fold, "seasonal")
     members[0].fitted["logged"][:] = True, False
     blend = SavedModel(
-        name="blend", kind="blend", fitted=members[0].fitted | {"shares": np.array([0.7, 0.3])}, members=members
+        name="blend",
+        kind="blend",
+        fitted=members[0].fitted | {"shares": np.array([0.7, 0.3])},
+        members=members,
     )
     session = onnxruntime.InferenceSession(fold.preparation.export(blend)[0])
     assert session.get_modelmeta().custom_metadata_map["whole_series"] == "true"

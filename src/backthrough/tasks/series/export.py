@@ -77,7 +77,9 @@ def export(framing: Framing, model: Model) -> tuple[bytes, list[str]]:
     }
     for name, value in outputs.items():
         graph.output(name, recorder.name(value), ["batch", *value.shape[1:]], meanings[name])
-    about = metadata(model.name, recipe, layout, framing.ids, quantiles=settings.quantiles, whole_series=whole_series)
+    about = metadata(
+        model.name, recipe, layout, framing.ids, quantiles=settings.quantiles, whole_series=whole_series
+    )
     return checked(graph.model(about), layout.lookback, example, longer)
 
 

@@ -23,7 +23,9 @@ class Example(NamedTuple):
     spread: Floats  # (B, K)
 
 
-def checked(model: Model, lookback: int, example: Callable[[int, int], Example], longer: int = 0) -> tuple[bytes, list[str]]:
+def checked(
+    model: Model, lookback: int, example: Callable[[int, int], Example], longer: int = 0
+) -> tuple[bytes, list[str]]:
     """Return the file and lines about it. `example` makes so many windows of so many steps."""
     session, differences, most = session_for(model), [], lookback + longer + 3
     for inputs, outputs, spread in (example(1, lookback), example(WINDOWS, most)):

@@ -50,7 +50,7 @@ def batch_size(windows: int, leads: int) -> int:
 
 def weight_decay(windows: int, last_lead: int) -> float:
     """Hold the weights back harder where few training windows have targets of their own."""
-    return round(float(np.clip((FEW_APART * max(last_lead, 1) / windows) ** 2, 0.1, 1.0)), 1)
+    return round(float(np.clip(FEW_APART * max(last_lead, 1) / windows, 0.1, 1.0)), 1)
 
 
 class WindowProblem(Problem[SeriesSettings, Forecaster, Rows]):
