@@ -33,9 +33,8 @@ class Recorder(TorchFunctionMode):
     def __init__(self, graph: Graph) -> None:
         super().__init__()
         self.graph = graph
-        self._names: dict[
-            int, tuple[Tensor, str]
-        ] = {}  # Holding a tensor keeps its id from being used again.
+        # Holding a tensor keeps its id from being used again.
+        self._names: dict[int, tuple[Tensor, str]] = {}
 
     def adopt(self, example: Tensor, name: str) -> Tensor:
         """Let `example` stand for the graph's value `name`."""
@@ -52,12 +51,12 @@ class Recorder(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **kwargs or {})
         given = [item for arg in args for item in (arg if isinstance(arg, list) else [arg])]
-        if (
-            isinstance(result, Tensor)
-            and id(result) not in self._names
-            and any(id(x) in self._names for x in given)
-        ):
-            self.adopt(result, self._record(func.__name__, result, *args, **kwargs or {}))
+        # A call such as `add_` changes its first argument, which then stands for the new value.
+        in_place = func.__name__.endswith("_") and not func.__name__.endswith("__")
+        new = isinstance(result, Tensor) and (in_place or id(result) not in self._names)
+        if new and any(id(x) in self._names for x in given):
+            call = func.__name__[:-1] if in_place else func.__name__
+            self.adopt(result, self._record(call, result, *args, **kwargs or {}))
         return result
 
     def _record(self, call: str, result: Tensor, x: Any, *args: Any, **options: Any) -> str:

@@ -16,6 +16,7 @@ from backthrough.tasks.shared.arrays import Floats
 
 MOST_WINDOWS = 50_000
 MOST_INPUTS = 1_500
+SUMMED_AT_ONCE = 1_500  # Adding to the Gram matrix has a cost of its own, which so many windows share.
 PENALTIES = np.logspace(-9, 2, 23)  # These suit inputs of unit variance, and a mean over windows.
 
 
@@ -66,10 +67,9 @@ def _path(windows: Windows, origins: Rows, y: Floats, penalties: Floats, width: 
     """Give weights (penalties, inputs, outputs) and intercepts, from sums that are gathered in pieces."""
     gram, cross, mean = np.zeros((width, width)), np.zeros((width, y.shape[1])), np.zeros(width)
     count = max(len(origins), 1)
-    start = 0
-    for piece in windows.pieces(origins):
-        x = design(windows.view(piece)).numpy()
-        part, start = slice(start, start + len(x)), start + len(x)
+    for start in range(0, len(origins), SUMMED_AT_ONCE):
+        part = slice(start, start + SUMMED_AT_ONCE)
+        x = np.concatenate([design(windows.view(piece)).numpy() for piece in windows.pieces(origins[part])])
         gram += x.T @ x / count
         cross += x.T @ y[part] / count
         mean += x.sum(axis=0) / count

@@ -14,6 +14,7 @@ from torch.nn import functional
 from backthrough.settings.series import SeriesSettings
 from backthrough.tasks.series.model import Forecaster, inputs_of
 from backthrough.tasks.series.panel import Rows
+from backthrough.tasks.series.splits import sample
 from backthrough.tasks.series.view import View, soften
 from backthrough.tasks.series.windows import Windows
 from backthrough.tasks.shared.arrays import Floats
@@ -30,7 +31,7 @@ FEWEST_IN_EPOCH, MOST_IN_EPOCH, MOST_WITH_MANY_LEADS = 2_000, 50_000, 20_000
 MANY_LEADS = 12
 FEWEST_GROUPS = 16  # The learning rate moves from group to group, so an epoch has at least so many.
 FEW_APART = 1_200  # Up to so many windows that share no target, weight decay is at its strongest.
-STRETCHES = 8
+STRETCHES, DRIFT_VALUES = 8, 2_000_000  # Drift is measured between so many stretches, on so many values.
 TRUNCATED_FORECASTS = 64  # Under --truncate, a window is forecast from at most so many of its steps.
 
 
@@ -103,7 +104,7 @@ class WindowProblem(Problem[SeriesSettings, Forecaster, Rows]):
         panel, scaling = self.windows.panel, self.windows.framing.scaling
         if not panel.recipe.history:
             return torch.zeros(len(panel.recipe.read))
-        origins = np.unique(self.training)
+        origins = sample(np.unique(self.training), DRIFT_VALUES // panel.values.shape[1])
         series, firsts, counts = np.unique(panel.series_of[origins], return_index=True, return_counts=True)
         stretch = (
             (np.arange(len(origins)) - np.repeat(firsts, counts)) * STRETCHES // np.repeat(counts, counts)

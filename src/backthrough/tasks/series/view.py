@@ -1,7 +1,8 @@
 """A view turns windows in the data's units into what the models read.
 
 It is written once, in PyTorch, and sees nothing but the window and the framing. Training, `predict` and the
-ONNX file all run this code. Inside, time is the last axis, so that every operation runs along memory.
+ONNX file all run this code. Inside, time is the last axis, so that every operation runs along memory, and
+what is as large as the window is changed in place where it can be, as fresh memory costs more than the sums.
 """
 
 import math
@@ -49,7 +50,7 @@ class TargetScale(NamedTuple):
 
 def soften(z: Tensor) -> Tensor:
     """Stay near z within `KNEE` deviations and grow like its logarithm beyond, so that no gate saturates."""
-    return z.sign() * (z.abs() / KNEE + 1).log() * KNEE
+    return z.abs().div_(KNEE).add_(1).log_().mul_(KNEE).mul_(z.sign())
 
 
 class View:
@@ -140,21 +141,19 @@ class View:
             if columns:
                 now = _rows(values, columns)
                 earlier = torch.cat([now[:, :, :lag], now[:, :, :-lag]], 2)
-                parts.append((now - earlier) / _rows(scale, columns))
+                parts.append((now - earlier).div_(_rows(scale, columns)))
         x = soften(torch.cat([part.float() for part in parts], 1))
         if self.batch.clock is not None:
-            x = torch.cat([x, self.waves(self.batch.clock).float()], 1)
+            x = torch.cat([x, self._phases(self.batch.clock).float().sin_()], 1)
         return x.transpose(1, 2)
 
     def levels(self, values: Tensor) -> Tensor:
         """Standardise (B, C, n) values of all the columns, held within their training range."""
-        return (values.maximum(self.low).minimum(self.high) - self.centre) / self.spread
+        return values.maximum(self.low).minimum(self.high).sub_(self.centre).div_(self.spread)
 
     def waves(self, clock: Tensor) -> Tensor:
         """Turn (B, n) times into the sines, and then the cosines, of each period's phase: (B, 2·periods, n)."""
-        lengths = torch.tensor([PERIODS[name] for name in self.framing.periods])[:, None]
-        phase = clock[:, None].remainder(lengths).double() * (2 * math.pi / lengths.double())
-        return torch.cat([phase, phase + math.pi / 2], 1).sin()
+        return self._phases(clock).sin()
 
     def ahead(self) -> Tensor:
         """Give what bears on each lead directly (B, L, G), so that no state has to remember it.
@@ -202,6 +201,11 @@ class View:
         return values.index_select(
             2, torch.from_numpy(self.length - 1 - np.where(lags < self.length, lags, 0))
         )
+
+    def _phases(self, clock: Tensor) -> Tensor:
+        lengths = torch.tensor([PERIODS[name] for name in self.framing.periods])[:, None]
+        phase = clock[:, None].remainder(lengths).double() * (2 * math.pi / lengths.double())
+        return torch.cat([phase, phase + math.pi / 2], 1)
 
     def _known(self) -> list[Tensor]:
         """Set each known input against its values now, over the window, and in earlier seasons."""
