@@ -28,7 +28,8 @@ OwnCells = Annotated[
     ),
 ]
 
-DEMO = {"target": "ac_power", "lookback": "72h", "lead": "1h", "epochs": 5}
+DEMO = {"target": "ac_power", "lookback": "72h", "lead": "1h"}
+DEMO_JOBS = 3  # Its fits are too small to gain from threads, so up to so many run side by side.
 DEMO_FLAGS = {"lookback", "lead", *declarations(StreamSettings)} - {*declarations(ReadOptions)}
 DEMO_CREDIT = "Data: NREL, PVDAQ system 50 and NSRDB, by way of pvanalytics."
 
@@ -59,6 +60,10 @@ def comparison(task: str) -> Callable[..., None]:
 def demo(**options: Any) -> None:
     """Compare three cells at forecasting the power of a solar array, on data that comes with the package."""
     say(plain_console(quiet=options.get("quiet", False)), DEMO_CREDIT)
+    if not options.keys() & {"jobs", "threads", "cluster", "device"}:
+        from joblib import cpu_count
+
+        options["jobs"] = min(cpu_count(only_physical_cores=True), DEMO_JOBS)
     with resources.as_file(resources.files("backthrough.demo") / "solar.csv.gz") as file:
         _compare("series", file, {**DEMO, "out": Path("runs", "demo"), **options})
 
