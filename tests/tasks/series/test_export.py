@@ -9,8 +9,8 @@ import pytest
 import backthrough as bt
 from backthrough.settings import PredictOptions
 from backthrough.tasks import SavedModel
-from backthrough.tasks.series import graph
 from backthrough.tasks.series.naive import Anchor
+from backthrough.tasks.shared import graph
 
 
 @pytest.fixture(autouse=True)

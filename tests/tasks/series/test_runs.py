@@ -8,6 +8,8 @@ import torch
 
 import backthrough as bt
 from backthrough.cli import main
+from backthrough.runs import refit
+from backthrough.settings import PredictOptions
 
 QUICK = {"target": "y", "lookback": "24h", "cells": "gru", "hidden": 8, "seeds": 1}
 QUICK |= {"epochs": 3, "windows": 1000, "learning_rate": 0.03}
@@ -130,8 +132,8 @@ def test_the_blend_is_the_weighted_mean_of_its_members(weather, tmp_path):
 
 
 def test_a_replay_says_which_rows_the_model_has_seen(run, weather):
-    for refit, rows in ((False, 510), (True, 600)):
-        replay = run.predict(weather(700), replay=True, refit=refit)
+    for refitted, rows in ((False, 510), (True, 600)):
+        replay = run.predict(weather(700), replay=True, refit=refitted)
         last = weather()["time"][rows - 1]
         assert list(replay["seen"]) == list(replay["time"] <= last)
         assert any(f"seen the rows up to {last:%Y-%m-%d %H:%M}" in note for note in replay.attrs["notes"])
@@ -184,6 +186,46 @@ def test_an_update_refits_and_recalibrates_in_a_new_folder(run, weather, tmp_pat
     assert not (tmp_path / "older").exists()
 
 
+def test_an_update_trains_on_with_the_settings_that_a_search_chose(weather, tmp_path, monkeypatch):
+    options = QUICK | {"tune": 4, "epochs": 2, "windows": 200}
+    del options["learning_rate"]
+    run = bt.compare_series(weather(), lead=3, out=tmp_path / "run", **options)
+    (winner,) = run.results["search"]["winners"]["gru"]
+    assert winner["learning_rate"] != run.settings.learning_rate
+    used, train = [], refit.train
+
+    def spy(problem, model, rng):
+        used.append((problem.settings.learning_rate, problem.settings.weight_decay, model.dropout.p))
+        return train(problem, model, rng)
+
+    monkeypatch.setattr(refit, "train", spy)
+    updated = bt.load(run.update(weather(900), out=tmp_path / "new").path)
+    assert used == [(winner["learning_rate"] / 2, winner["weight_decay"], winner["dropout"])]
+    assert updated.results["search"] == run.results["search"]
+    for refitted in (False, True):
+        old, new = (each.predict(weather(900), model="gru", refit=refitted) for each in (run, updated))
+        assert old.equals(new) != refitted
+
+
+def test_the_bias_of_a_small_target_is_not_hidden_by_a_large_one(weather, tmp_path):
+    sparse = np.random.default_rng(0).poisson(0.2, 600)
+    frame = weather().assign(y=lambda f: 1000 * f["y"], sold=sparse)
+    options = QUICK | {"target": ["y", "sold"], "epochs": 1, "windows": 200, "refit": False}
+    run = bt.compare_series(frame, lead=1, out=tmp_path, **options)
+    assert abs(run.scores["bias"][run.best]) < 5
+    assert any("less than the true values of 'sold'" in each for each in run.results["findings"])
+
+
+def test_every_stale_series_is_named_or_counted(weather, task_of, saved):
+    frame = pd.concat([weather(200, seed).assign(site=seed) for seed in range(5)])
+    fold = task_of(frame, id="site", known="x").fold(0)
+    stale = frame.assign(y=frame["y"].where(frame.index < 190))
+    notes = " ".join(
+        fold.preparation.predict(stale, saved(fold, "persistence"), PredictOptions()).attrs["notes"]
+    )
+    assert notes.count("so the forecast starts there") == 3 and "holds for 2 more series" in notes
+
+
 def test_a_short_series_gets_an_answer_and_is_told_what_it_is_too_short_for(tmp_path):
     t = np.arange(84)
     y = np.exp(t / 60) * (100 + 20 * np.sin(t * np.pi / 6)) * np.random.default_rng(0).normal(1, 0.01, 84)
@@ -193,3 +235,12 @@ def test_a_short_series_gets_an_answer_and_is_told_what_it_is_too_short_for(tmp_
     findings = " ".join(run.results["findings"])
     assert "too little data for a cell" in findings
     assert "too few for a 90% interval" in findings
+
+    assert "ets" in [run.best, *(member.name for member in run._store.load(run.best).members)]
+    session = onnxruntime.InferenceSession(run.export(model=run.best))
+    inputs = {
+        "history": y[None, :72, None],
+        "clock": frame["month"].to_numpy("M8[s]").astype(np.int64)[None, :72],
+    }
+    (exported,) = session.run(["forecast"], inputs)
+    np.testing.assert_allclose(exported.ravel(), run.predict(frame[:72])["y"], rtol=1e-5)

@@ -27,9 +27,8 @@ MOST_TREES, PATIENCE = 300, 20
 MOST_LEAVES, CASES_FOR_A_LEAF = 31, 250
 RATE, BINS, FEATURE_SHARE, CLIP = 0.1, 63, 0.5, 3.0
 LAGS = 1, 2, 3, 6, 12, 24, 48
-GRAIN = (
-    4096  # Features are multiples of 1 / GRAIN, so that no rounding error sends a case down another branch.
-)
+# Features are multiples of 1 / GRAIN, so that no rounding error sends a case down another branch.
+GRAIN = 4096
 
 
 @wrap_torch_function(lambda x, trees: (x,))

@@ -10,9 +10,8 @@ DAY = 86_400
 PERIODS = {"time of day": DAY, "day of week": 7 * DAY, "time of year": 31_556_952}
 # A period that training did not go round would act as a trend, and leave its range in the test.
 FEWEST_TURNS = {"time of day": 3, "day of week": 3, "time of year": 1}
-LONGEST_PAUSE = (
-    4 * DAY
-)  # A long weekend counts as time that training went through, and a longer gap does not.
+# A long weekend counts as time that training went through, and a longer gap does not.
+LONGEST_PAUSE = 4 * DAY
 
 
 def usable_periods(panel: Panel, training: Rows) -> tuple[str, ...]:

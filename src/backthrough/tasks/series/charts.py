@@ -87,7 +87,7 @@ def _against_truth(panel: Panel, share: float, main: Main, results: Results[Fore
         else "Simulation against truth",
         note=(
             "The stretch of the test period around its highest value. Each point of a model's line is a "
-            f"separate forecast, and the band is the {share:.0%} prediction interval of {leader[0].name}."
+            f"separate forecast, and the band is the {100 * share:g}% prediction interval of {leader[0].name}."
         ),
         data=data,
         x="time",
@@ -157,11 +157,10 @@ def _interval_table(panel: Panel, share: float, results: Results[Forecaster]) ->
     data = pd.DataFrame(rows, columns=["Model", "Target", "Test values", "Inside (%)", "Mean width"])
     return Table(
         name="intervals",
-        title=f"{share:.0%} prediction intervals",
+        title=f"{100 * share:g}% prediction intervals",
         note=(
             "Each was set on validation data, and then followed the errors that had come due. Among models that "
-            "hold about "
-            f"{share:.0%} of the test values, the narrowest interval is the most useful. {_POOLED}"
+            f"hold about {100 * share:g}% of the test values, the narrowest interval is the most useful. {_POOLED}"
         ),
         data=data if len(panel.recipe.targets) > 1 else data.drop(columns="Target"),
     )

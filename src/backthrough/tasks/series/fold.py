@@ -133,11 +133,8 @@ class SeriesFold(WindowProblem, SequenceFold[SeriesSettings, Forecaster, Rows]):
         made, levels = replace(test.with_truth(values), truth=test.truth), quantiles.levels_of(settings)
         every = quantiles.following(made, self.windows.panel, self.preparation, fitted, levels)
         low, high = (every[..., levels.index(end)] for end in quantiles.interval_ends(settings))
-        by_lead, (shown, lead), summary = (
-            test.by_lead(values, low, high),
-            test.excerpt(),
-            test.summary(values),
-        )
+        by_lead, summary = test.by_lead(values, low, high), test.summary(values)
+        shown, lead = test.excerpt()
         targets = range(values.shape[2])
         each = [test.summary(values, k) for k in targets] if len(targets) > 1 else [summary]
         arrays: Arrays = {

@@ -42,11 +42,3 @@ class Naive:
         """Forecast by `persistence` or `seasonal`, which may look back as far as its series goes."""
         seen = origins + 1 - self.panel.starts[self.panel.series_of[origins]]
         return self.forecast(Anchor.SEASONAL if name == "seasonal" else Anchor.LAST, origins, seen)
-
-    def mixed(self, anchors: Rows, origins: Rows, seen: Rows | int) -> Floats:
-        """The forecast that `anchors` (L, K) names for each lead and target."""
-        first, *others = map(Anchor, np.unique(anchors))
-        result = self.forecast(first, origins, seen)
-        for anchor in others:
-            result = np.where(anchors == anchor, self.forecast(anchor, origins, seen), result)
-        return result

@@ -62,11 +62,8 @@ def forecast_table(
     columns: dict[str, Any] = {}
 
     def add(name: str, cells: Any) -> None:
-        while name in columns or name in (
-            *recipe.targets,
-            *recipe.id_columns,
-        ):  # The user's names come first.
-            name += "_"
+        while name in (*columns, *recipe.targets, *recipe.id_columns):
+            name += "_"  # The user's names come first.
         columns[name] = cells
 
     cells = (recipe.id_cells(name or "") for name in panel.ids)

@@ -45,10 +45,8 @@ class SeriesRefit(WindowProblem, Refit[SeriesSettings, Forecaster, Rows]):
         self.windows, self.judged = Windows(panel, framing), Windows(panel, judged)
         layout, places = judged.layout, self.judged.places
         fresh = panel.rows_after(judged.scaling.trained_until[places])
-        if (
-            panel.recipe.grid.unit == "rows" and (fresh == panel.ends).all()
-        ):  # Row numbers start anew in a file.
-            fresh = panel.starts
+        if panel.recipe.grid.unit == "rows" and (fresh == panel.ends).all():
+            fresh = panel.starts  # Row numbers start anew in a file.
         rows = panel.ends - panel.starts
         last_part = panel.ends - np.maximum(
             np.ceil((1 - TRAINING) * rows).astype(np.intp), 2 * FEWEST_WINDOWS

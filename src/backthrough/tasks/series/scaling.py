@@ -46,14 +46,12 @@ def fit_framing(
 def rescaled(framing: Framing, panel: Panel) -> Framing:
     """Keep a framing's choices, and take its scales from all the rows of every series that fills a window."""
     long_enough = panel.ends - panel.starts >= framing.layout.lookback + framing.layout.leads[0]
-    series, old = (
-        np.flatnonzero(long_enough & (np.add.reduceat(panel.observed, panel.starts) > 1)),
-        framing.scaling,
-    )
+    series = np.flatnonzero(long_enough & (np.add.reduceat(panel.observed, panel.starts) > 1))
     if not len(series):
         raise InputError(
             f"No series of the file is long enough for a window of {framing.layout.lookback:,} rows and a lead."
         )
+    old = framing.scaling
     scaling = _scaling(panel, framing.layout, series, panel.ends, panel.ends, old.anchors, old.gain)
     return replace(framing, ids=tuple(panel.ids[s] for s in series), scaling=scaling)
 
@@ -74,17 +72,12 @@ def _scaling(
     for name, together in _together(own).items():
         table = np.where(shared | np.isnan(own[name]), together, own[name])
         other = np.where(pooled, together, {"low": -np.inf, "high": np.inf}.get(name, together))
-        if name in (
-            "spread",
-            "step",
-            "change",
-        ):  # A column that never moved gets the least scale that any has.
+        if name in ("spread", "step", "change"):
+            # A column that never moved gets the least scale that any has.
             table = np.where(table > 1e-13 * np.abs(own["centre"]), table, np.inf)
             least = np.nan_to_num(table.min(axis=0), posinf=1.0)
-            table, other = (
-                np.where(np.isinf(table), least, table),
-                np.where(pooled & (together > 0), other, least),
-            )
+            table = np.where(np.isinf(table), least, table)
+            other = np.where(pooled & (together > 0), other, least)
         tables[name] = np.vstack([table, other])
 
     last_value = np.maximum.accumulate(np.where(np.isnan(panel.truth).all(axis=1), 0, np.arange(len(panel))))

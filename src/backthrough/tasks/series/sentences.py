@@ -10,6 +10,7 @@ from backthrough.stats.wording import listed as joined
 from backthrough.tasks import Outcome, Results
 from backthrough.tasks.series.calendar import usable_periods
 from backthrough.tasks.series.layout import Layout
+from backthrough.tasks.series.metrics import METRICS
 from backthrough.tasks.series.model import Forecaster
 from backthrough.tasks.series.oddities import ODD
 from backthrough.tasks.series.panel import Flags, Panel, Rows
@@ -58,9 +59,8 @@ class Job:
                 f"Left out {counted(last.unobserved, 'window')} with no real value of the target {where}."
             )
         notes += self._series_notes()
-        if (drawn := epoch_windows(len(last.training), len(self.layout.leads), self.settings)) != len(
-            last.training
-        ):
+        drawn = epoch_windows(len(last.training), len(self.layout.leads), self.settings)
+        if drawn != len(last.training):
             notes.append(f"An epoch draws {counted(drawn, 'window')} from the training period (--windows).")
         used = len(scored(last.test, len(self.layout.leads) * len(panel.recipe.targets)))
         if used < len(last.test):
@@ -78,7 +78,7 @@ class Job:
         if groups := [name for name in several if name != "leads"]:
             sentence += f" NSE and KGE are instead medians over {joined(groups)}."
         if len(recipe.targets) > 1:
-            sentence += " MAE and RMSE mix the targets' units here, so read them by target."
+            sentence += " MAE, RMSE and bias mix the targets' units here, so read them by target."
         return sentence
 
     def _test_windows(self) -> str:
@@ -122,6 +122,7 @@ class Job:
             "the deviation of their means over eighths of the training period."
         )
         baselines = "; ".join(f"{BASELINES[name]} ({name})" for name in self.baselines)
+        periods = " ".join(filter(None, [self._split(), self._rolling()]))
         rows = memory(self.panel, layout)
         following = (
             f", with a width that followed the errors of each series' last {span(rows)}" if rows else ""
@@ -129,20 +130,18 @@ class Job:
         return (
             f"We {'forecast' if recipe.history else 'simulated'} {listed(recipe.targets, MOST_NAMED)}{many} "
             f"{self._ahead()} from the last {span(layout.lookback)} of {listed(recipe.read, MOST_NAMED)}{known}. "
-            f"{self._split()} {self._rolling()} No "
+            f"{periods} No "
             "window spanned a gap or was scored in two periods. Each column entered as its level, held within the "
             f"training range, and as its change from step to step, both scaled on the training period {scaled}."
             f"{self._calendar()}{jitter if settings.jitter and recipe.history else ''} {head}, and was trained on the "
             f"{LOSS_NAMES[settings.loss]}. The baselines were {baselines}. "
-            f"{self._blend(results)}The {settings.interval:.0%} prediction intervals came from quantiles of "
+            f"{self._blend(results)}The {100 * settings.interval:g}% prediction intervals came from quantiles of "
             f"the validation errors{following}."
-        ).replace("  ", " ")
+        )
 
     def findings(self, results: Results[Forecaster]) -> list[str]:
         outcomes = [fit.outcome for fit in results.of(results.best) if fit.outcome is not None]
-        coverage, bias = (
-            float(np.mean([each.test[key] for each in outcomes])) for key in ("coverage", "bias")
-        )
+        coverage = float(np.mean([each.test["coverage"] for each in outcomes]))
         wanted, sentences = self.settings.interval, []
         if (count := len(self.splits[-1].parts.training)) < FEW_FOR_A_CELL:
             sentences.append(
@@ -151,23 +150,30 @@ class Job:
             )
         if outcomes[-1].members:
             sentences.append(_recipe_of(outcomes[-1]))
-        if abs(bias) >= NOTABLE_BIAS:
-            remedy = (
-                "" if self.settings.loss == "mse" else " If totals matter, `--loss mse` aims at the mean."
-            )
-            sentences.append(
-                f"Over the test period, the forecasts of {results.best} total {abs(bias):.0f}% "
-                f"{'more' if bias > 0 else 'less'} than the true values.{remedy}"
-            )
+        sentences += self._bias(results.best, outcomes)
         held = (
-            f"The {wanted:.0%} prediction intervals of {results.best} held {coverage:.0%} of the test values, "
+            f"The {100 * wanted:g}% prediction intervals of {results.best} held {coverage:.0%} of the test values, "
             f"in {self._test_windows()}."
         )
-        if not (few := too_few_errors(outcomes[-1].fitted, self.settings)) and 1 - coverage > 1.5 * (
-            1 - wanted
-        ):
+        few = too_few_errors(outcomes[-1].fitted, self.settings)
+        if not few and 1 - coverage > 1.5 * (1 - wanted):
             held += " The test period was harder than the errors that set them: they are too narrow."
         return [*sentences, held, *few]
+
+    def _bias(self, model: str, outcomes: Sequence[Outcome]) -> list[str]:
+        """Go by target, as a total over all would hide a small target's bias behind a large one's values."""
+        targets = self.panel.recipe.targets
+        biases = np.mean([each.arrays["by_target"][:, [*METRICS].index("bias")] for each in outcomes], axis=0)
+        parts = [
+            f"{abs(bias):.0f}% {'more' if bias > 0 else 'less'} than the true values"
+            + (f" of {quoted(name)}" if targets[1:] else "")
+            for name, bias in zip(targets, biases, strict=True)
+            if abs(bias) >= NOTABLE_BIAS
+        ]
+        if not parts:
+            return []
+        remedy = "" if self.settings.loss == "mse" else " If totals matter, `--loss mse` aims at the mean."
+        return [f"Over the test period, the forecasts of {model} total {listed(parts, 3)}.{remedy}"]
 
     def _ahead(self) -> str:
         span, leads = self.panel.recipe.grid.span, self.layout.leads

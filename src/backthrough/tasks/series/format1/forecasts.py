@@ -88,7 +88,8 @@ class Forecasts:
         return forecast, low, high
 
     def _from_cell(self, network: Forecaster, origins: Rows, steps: int) -> Floats:
-        result, table = self.naive.mixed(self.scaling.anchors, origins, steps), self._features()
+        naive = [self.naive.forecast(anchor, origins, steps) for anchor in Anchor]
+        result, table = np.choose(self.scaling.anchors, naive), self._features()
         size = max(STEPS_AT_ONCE // max(steps, len(self.layout.leads)), 16)
         for start in range(0, len(origins), size):
             part = origins[start : start + size]
