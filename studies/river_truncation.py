@@ -75,7 +75,7 @@ def main() -> None:
     parser.add_argument("data", type=Path)
     parser.add_argument("--seeds", type=int, default=2)
     options = parser.parse_args()
-    job = {"target": "07_00065", "lookback": LOOKBACK, "lead": "30min,60min", "loss": "mse"}
+    job = {"target": "07_00065", "lookback": LOOKBACK, "lead": "30min,60min", "loss": "mse", "refit": False}
     # A window gives 32 forecasts to learn from, so an epoch needs few.
     budget = {"cells": CELLS, "seeds": options.seeds, "windows": 512, "batch_size": 16, "threads": 1}
     frames = []

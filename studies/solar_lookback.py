@@ -26,6 +26,7 @@ def errors(table: pd.DataFrame, lookback: int, seeds: int) -> dict[tuple[str, in
     """Each fit's absolute error at every test hour."""
     job = {"target": "ac_power", "lookback": lookback, "lead": "1h", "calendar": False}
     job |= {"seeds": seeds, "batch_size": 256, "learning_rate": 0.015}
+    job |= {"refit": False}  # A refitted model would have seen the test hours.
     found = {}
     with tempfile.TemporaryDirectory() as folder:
         run = bt.compare_series(table, out=folder, quiet=True, **job, **PERIODS)
