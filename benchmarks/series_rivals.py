@@ -62,7 +62,7 @@ def lightgbm(task: SeriesTask, ends: np.ndarray, origins: np.ndarray) -> np.ndar
 
 
 def nhits(task: SeriesTask, ends: np.ndarray, origins: np.ndarray) -> np.ndarray:
-    """Fit NHITS with layers of 256 units, for 1,000 steps of 256 windows: less than its default 512 and 1,024."""
+    """Fit a reduced NHITS: 256 units and 500 steps of 256 windows, for its defaults of 512, 1,000 and 1,024."""
     from neuralforecast import NeuralForecast
     from neuralforecast.models import NHITS
 
@@ -86,7 +86,7 @@ def nhits(task: SeriesTask, ends: np.ndarray, origins: np.ndarray) -> np.ndarray
         futr_exog_list=known or None,
         mlp_units=[[256, 256]] * 3,
         windows_batch_size=256,
-        max_steps=1000,
+        max_steps=500,
         scaler_type="robust",
         enable_progress_bar=False,
         enable_model_summary=False,
