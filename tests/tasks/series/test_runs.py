@@ -186,12 +186,13 @@ def test_an_update_refits_and_recalibrates_in_a_new_folder(run, weather, tmp_pat
     assert not (tmp_path / "older").exists()
 
 
+@pytest.mark.slow
 def test_an_update_trains_on_with_the_settings_that_a_search_chose(weather, tmp_path, monkeypatch):
     options = QUICK | {"tune": 4, "epochs": 2, "windows": 200}
     del options["learning_rate"]
     run = bt.compare_series(weather(), lead=3, out=tmp_path / "run", **options)
     (winner,) = run.results["search"]["winners"]["gru"]
-    assert winner["learning_rate"] != run.settings.learning_rate
+    assert winner["learning_rate"] != run.settings["learning_rate"]
     used, train = [], refit.train
 
     def spy(problem, model, rng):
