@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 
 from backthrough.tasks import Arrays
-from backthrough.tasks.shared.graph import DOUBLE, Graph
 from backthrough.tasks.series.layout import Layout
 from backthrough.tasks.series.naive import seasonal_lags
 from backthrough.tasks.series.smoothing import LARGEST_EXPONENT, period_of, trend_reach
+from backthrough.tasks.shared.graph import DOUBLE, Graph
 
 
 def seasonal(g: Graph, y: str, layout: Layout) -> Any:
