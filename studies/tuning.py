@@ -11,6 +11,7 @@ import time
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pandas as pd
 from plotting import COLOURS, panels, study_parser
 
@@ -18,6 +19,7 @@ import backthrough as bt
 
 SETS = {"jena": "MAE (°C)", "chorales": "NLL (nats a frame)", "goemotions": "macro-F1"}
 BUDGET = 20
+KEPT = {"train": 0.15, "validation": 0.3, "test": 1}  # A cut-down run has these shares of GoEmotions.
 
 
 def compare(name: str, folder: Path, full: bool, **options: object) -> Any:
@@ -31,7 +33,7 @@ def compare(name: str, folder: Path, full: bool, **options: object) -> Any:
         return bt.compare_series(hours if full else hours.tail(3 * 8_760), **job, **options)
     texts = pd.read_csv(folder / "text/goemotions.csv.gz", keep_default_na=False)
     if not full:
-        texts = texts.groupby("split").sample(frac=0.07, random_state=0)
+        texts = texts[np.random.default_rng(0).random(len(texts)) < texts["split"].map(KEPT)]
     return bt.compare_text(texts, text="text", split_column="split", **options)
 
 
@@ -51,7 +53,8 @@ def main() -> None:
     options = parser.parse_args()
 
     for name in options.sets:
-        for label, tune in (("plain", None), ("tuned", BUDGET)):
+        # The search comes first, and so pays for whatever is loaded or compiled only once.
+        for label, tune in (("tuned", BUDGET), ("plain", None)):
             started = time.process_time()
             run = compare(name, options.folder, options.full, tune=tune, out=options.out / f"{name}-{label}")
             print(f"{name}, {label}: {time.process_time() - started:.0f} s of CPU, {updates(run):,} updates")

@@ -11,10 +11,13 @@ from tokenizers import Tokenizer, models, pre_tokenizers, processors
 
 import backthrough as bt
 from backthrough.runs.files import read_document, write_document
+from backthrough.settings.text import TextSettings
+from backthrough.tasks.shared.optimisers import at_paces
 from backthrough.tasks.text.encoder import Encoder, States
 from backthrough.tasks.text.encoder import states as serving
 from backthrough.tasks.text.encoder.cache import Cache
 from backthrough.tasks.text.encoder.transformer import Transformer
+from backthrough.tasks.text.network import PACES
 
 transformers = pytest.importorskip("transformers")
 
@@ -69,7 +72,8 @@ def encoded(monkeypatch):
 def trained(stories, quick, words, tmp_path_factory):
     folder = tmp_path_factory.mktemp("encoder")
     save_model(folder / "model", words)
-    return folder / "model", bt.compare_text(stories, **quick, encoder=folder / "model", out=folder / "run")
+    options = quick | {"embedding": 24}  # In so few updates, a narrowing could not learn what to keep.
+    return folder / "model", bt.compare_text(stories, **options, encoder=folder / "model", out=folder / "run")
 
 
 def open_states(folder, texts):
@@ -107,6 +111,19 @@ def test_encoding_goes_on_where_it_stopped(words, stories, tmp_path, cache, enco
         states.means()
 
 
+def test_the_parts_of_a_network_over_an_encoder_move_at_their_paces(trained):
+    network = bt.load(trained[1].path).network()
+    before = {name: weight.detach().clone() for name, weight in network.named_parameters()}
+    optimiser = at_paces(network, PACES, TextSettings(text="story", learning_rate=0.01, weight_decay=0))
+    sum(weight.sum() for weight in network.parameters()).backward()
+    optimiser.step()  # Adam's first step is as long as its rate.
+    steps = {
+        (name.split(".")[0], round((before[name] - w).mean().item(), 4))
+        for name, w in network.named_parameters()
+    }
+    assert steps == {("recurrent", 0.01), ("head", 0.04), ("mix", 0.05), ("narrow", 0.002)}
+
+
 def test_a_comparison_learns_and_predicts_without_keeping_new_texts(trained):
     _, run = trained
     assert (
@@ -114,7 +131,7 @@ def test_a_comparison_learns_and_predicts_without_keeping_new_texts(trained):
         and run.scores.loc["embedding", "auroc"] > 0.8
     )
     assert "--encoder" not in run.verdict
-    assert run.network().layer_weights().std() > 0
+    assert run.network().mix.std() > 0
 
     path = Cache(run._store.preparation.reader).path
 

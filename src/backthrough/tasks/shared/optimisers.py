@@ -1,6 +1,8 @@
-"""A network with a table of embeddings needs a second optimiser for it."""
+"""Some parts of a network learn at a pace of their own, and a table of embeddings has its own optimiser."""
 
-from torch import nn, optim
+from collections.abc import Mapping
+
+from torch import Tensor, nn, optim
 
 from backthrough.settings import Settings
 from backthrough.training.problem import adamw
@@ -8,6 +10,17 @@ from backthrough.training.sparse import RowAdagrad
 
 WITH_EMBEDDINGS = "AdamW, and Adagrad for the embeddings, on a one-cycle schedule"
 FROM_SCRATCH, PRETRAINED = 40, 5  # These multiply the learning rate. Pretrained vectors need only a nudge.
+
+
+def at_paces(model: nn.Module, paces: Mapping[str, float], settings: Settings) -> optim.Optimizer:
+    """Make AdamW, with the learning rate of each named part of `model` multiplied by its pace."""
+    parts: dict[float, list[Tensor]] = {}
+    for name, weight in model.named_parameters():
+        parts.setdefault(paces.get(name.partition(".")[0], 1), []).append(weight)
+    optimiser = adamw(parts.pop(1), settings)
+    for pace, weights in parts.items():
+        optimiser.add_param_group({"params": weights, "lr": pace * settings.learning_rate})
+    return optimiser
 
 
 def with_embeddings(

@@ -18,7 +18,7 @@ from backthrough.tasks.shared.arrays import Indices, Logits
 from backthrough.tasks.shared.blending import blended, fit_blend
 from backthrough.tasks.shared.classification import macro, macro_f1, outcomes
 from backthrough.tasks.shared.layers import SequenceFold
-from backthrough.tasks.shared.optimisers import FROM_SCRATCH, PRETRAINED, with_embeddings
+from backthrough.tasks.shared.optimisers import FROM_SCRATCH, PRETRAINED, at_paces, with_embeddings
 from backthrough.tasks.shared.splits import Split
 from backthrough.tasks.text.agreement import icc_of_totals
 from backthrough.tasks.text.baselines import (
@@ -35,7 +35,7 @@ from backthrough.tasks.text.baselines import (
 from backthrough.tasks.text.corpus import Corpus
 from backthrough.tasks.text.encoder import States
 from backthrough.tasks.text.mistakes import explain_mistakes, omissions, state_omissions
-from backthrough.tasks.text.network import Inputs, Network, TokenNetwork, as_inputs, network_logits
+from backthrough.tasks.text.network import PACES, Inputs, Network, TokenNetwork, as_inputs, network_logits
 from backthrough.tasks.text.preparation import TextPreparation
 from backthrough.tasks.text.vocabulary import Vocabulary
 
@@ -61,7 +61,9 @@ class TextFold(SequenceFold[TextSettings, Network, Indices]):
         model.head.bias.detach().copy_(torch.from_numpy(base_rates(self.corpus.targets[self.split.train])))
 
     def optimizers(self, model: Network) -> list[torch.optim.Optimizer]:
-        if not isinstance(model, TokenNetwork) or self.settings.freeze_vectors:
+        if not isinstance(model, TokenNetwork):
+            return [at_paces(model, PACES, self.settings)]
+        if self.settings.freeze_vectors:
             return super().optimizers(model)
         boost = FROM_SCRATCH if model.vectors is None else PRETRAINED
         return with_embeddings(model, model.embedding, self.settings, boost)

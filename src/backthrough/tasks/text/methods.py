@@ -8,6 +8,7 @@ from backthrough.tasks.shared.thresholds import Rule
 from backthrough.tasks.text.corpus import Corpus
 from backthrough.tasks.text.encoder import Encoder
 from backthrough.tasks.text.hypotheses import UNTESTED, Duel
+from backthrough.tasks.text.network import PACES
 from backthrough.tasks.text.raters import describe_truth
 from backthrough.wording import counted
 
@@ -69,7 +70,9 @@ def _inputs(settings: TextSettings, encoder: Encoder | None) -> str:
     if encoder:
         layers = listed([*map(str, encoder.layers)])
         return (
-            f"Tokens were read through the frozen encoder {encoder}, as a learned mix of its layers {layers}."
+            f"Tokens were read through the frozen encoder {encoder}, as a learned mix of its layers {layers}, which "
+            f"a linear map narrowed. The mix, the map and the output layer had {PACES['mix']:g}, "
+            f"{PACES['narrow']:g} and {PACES['head']:g} times the learning rate."
         )
     if settings.vectors is None:
         return "Embeddings were learned from the training texts."

@@ -20,8 +20,14 @@ Inputs = Tokens | States
 
 _FIRST_SPREAD = 0.1
 _STATE_SPREAD = 0.3
-_MIX_PACE = 5  # Adam moves every weight at one rate, and these few have further to go.
 _TOKENS_AT_ONCE = 8192
+
+PACES = {"head": 4, "mix": 5, "narrow": 0.2}
+"""These multiply the learning rate of a `StateNetwork`'s parts, as Adam moves every weight at one pace.
+
+The head and the mix have far to go, and a slow head leaves the rare categories half learned. Each step of the
+narrowing adds to that of the layer's own input weights.
+"""
 
 
 class Network(nn.Module):
@@ -107,11 +113,8 @@ class StateNetwork(Network):
         self.mix = nn.Parameter(torch.zeros(len(encoder.layers)))
         self.narrow = nn.Linear(encoder.width, width, bias=False)
 
-    def layer_weights(self) -> Tensor:
-        return (_MIX_PACE * self.mix).softmax(0)
-
     def embed(self, texts: Tensor) -> Tensor:
-        weights = self.layer_weights() * _STATE_SPREAD
+        weights = self.mix.softmax(0) * _STATE_SPREAD
         layers = texts.permute(2, 1, 0, 3).to(weights.dtype, memory_format=torch.contiguous_format)
         mixed = (weights[None] @ layers.flatten(1)).view(layers.shape[1:])
         x: Tensor = self.narrow(self._dropped(mixed, self.dropout))

@@ -27,9 +27,10 @@ def more_codes_section(coded: Coded, probabilities: Callable[[Sequence[str]], Fl
     }
     name = max(curves, key=lambda name: curves[name][-1, 1])
     (fewer, before), (more, after) = curves[name][-2:]
+    outlook = "no more than that" if after > before else "little"
     paragraphs = [
         f"From {fewer:,.0f} training texts to {more:,.0f}, the test macro-F1 of {name} went from {before:.3f} to "
-        f"{after:.3f}. The next doubling will probably bring no more than that."
+        f"{after:.3f}. The next doubling will probably bring {outlook}."
     ]
     chance = np.mean([fit.outcome.test["macro_f1"] for fit in coded.results.of(CHANCE) if fit.outcome])
     rows = [(name, round(texts), score) for name, curve in curves.items() for texts, score in curve]
