@@ -21,6 +21,9 @@ BATCH, STEPS, INPUTS = 32, 256, 64
 # A cell with recurrent weights is as wide as fits on the chip.
 HIDDEN = {"peephole": 64, "gru-cho": 64, "slstm": 64}
 HIDDEN |= dict.fromkeys(("mingru", "lru", "mlstm", "mamba", "deltanet"), 256)
+STANDARD = dict.fromkeys(
+    ("rnn", "lstm", "gru"), 64
+)  # These leave cuDNN only for what it lacks, such as resets.
 
 
 def waiting(call):
@@ -97,13 +100,14 @@ def sources(name):
     if name in LOOPS:
         loop = LOOPS[name](steps=1)
         return sources_of(partial(bt.scan, partial(loop.step, torch, loop.parameters), loop.state, loop.xs))
-    return sources_of(partial(bt.nn.Recurrent(name, INPUTS, HIDDEN[name]), torch.zeros(1, BATCH, INPUTS)))
+    layer, x = bt.nn.Recurrent(name, INPUTS, (STANDARD | HIDDEN)[name]), torch.zeros(1, BATCH, INPUTS)
+    return sources_of(partial(layer, x, resets=torch.zeros(1, BATCH) if name in STANDARD else None))
 
 
 def builds():
     print("The most that any of a step's kernels uses, on compute capabilities 8.0 / 9.0\n")
     header("Step", "Kernels", "Registers a thread", "Spilled bytes a thread", "Shared bytes")
-    for name in [*HIDDEN, *LOOPS]:
+    for name in [*STANDARD, *HIDDEN, *LOOPS]:
         kernels = sources(name)
         uses = [
             zip(*(built(source, capability) for source in kernels), strict=True)

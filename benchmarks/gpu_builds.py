@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import NamedTuple
 from unittest.mock import patch
 
-import torch
 import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
@@ -33,8 +32,8 @@ class _Caught(Exception):
 def sources_of(call):
     """List the kernels that a GPU would run for this call on CPU tensors: inference, training and backward."""
 
-    def catch(backend, program):
-        raise _Caught(TritonKernels(program, torch.device("cpu")))
+    def catch(backend, program, device):
+        raise _Caught(TritonKernels(program, device))
 
     with patch.object(Cpu, "along_time", catch), patch.object(plans, "_histories", {}):
         try:
