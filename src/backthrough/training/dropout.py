@@ -1,5 +1,6 @@
 """Dropout that costs little beside fused kernels."""
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -14,5 +15,6 @@ class Dropout(nn.Dropout):
         if not (self.training and input.is_cpu and 0 < dropped < _STEPS):
             return super().forward(input)
         draws = torch.empty((input.numel() + 3) // 4, dtype=torch.int64).random_(-(2**63), None)
-        uniform = draws.view(torch.int16)[: input.numel()].view(input.shape).float()
-        return input * uniform.ge_(dropped - _STEPS // 2).mul_(_STEPS / (_STEPS - dropped)).to(input.dtype)
+        uniform = draws.numpy().view(np.int16)[: input.numel()].reshape(input.shape)
+        mask = np.multiply(uniform >= dropped - _STEPS // 2, _STEPS / (_STEPS - dropped), dtype=np.float32)
+        return input * torch.from_numpy(mask).to(input.dtype)

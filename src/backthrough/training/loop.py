@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from backthrough.training.history import Epoch, History
 from backthrough.training.problem import B, N, Problem, S
+from backthrough.training.sparse import rows_of
 
 # Adam and saturating gates can keep a wrecked model finite, so ending this many times worse than
 # the untrained model counts as divergence too.
@@ -122,10 +123,7 @@ class _Descent:
 def _dense_gradient(weight: Tensor) -> Tensor:
     """The gradient, or a view of the rows that a sparse one touches."""
     assert weight.grad is not None
-    if not weight.grad.is_sparse:
-        return weight.grad
-    weight.grad = weight.grad.coalesce()
-    return weight.grad.values()
+    return rows_of(weight)[1] if weight.grad.is_sparse else weight.grad
 
 
 def _validate(problem: Problem[S, N, B], model: N) -> float:

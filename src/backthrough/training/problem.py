@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from backthrough.settings import Settings
+from backthrough.training.adamw import AdamW
 
 WARM_UP = 0.15
 
@@ -57,7 +58,7 @@ class Problem(ABC, Generic[S, N, B]):
 def adamw(weights: Iterable[Tensor], settings: Settings) -> torch.optim.Optimizer:
     """Make the usual optimiser for those of `weights` that are trained."""
     trained = [weight for weight in weights if weight.requires_grad]
-    return torch.optim.AdamW(trained, settings.learning_rate, weight_decay=settings.weight_decay, fused=True)
+    return AdamW(trained, settings.learning_rate, settings.weight_decay)
 
 
 def device_of(model: nn.Module) -> torch.device:

@@ -7,6 +7,18 @@ import torch
 from torch import Tensor
 
 
+def rows_of(weight: Tensor) -> tuple[Tensor, Tensor]:
+    """Return the distinct rows of a weight's sparse gradient, and a view of their values."""
+    gradient = weight.grad
+    assert gradient is not None
+    rows = gradient._indices()[0]
+    # Autograd never knows that the rows are distinct, and to look is quicker than to sort them.
+    if not (rows.is_cpu and ((ids := rows.numpy())[1:] > ids[:-1]).all()):
+        gradient = weight.grad = gradient.coalesce()
+        rows = gradient.indices()[0]
+    return rows, gradient._values()
+
+
 class RowAdagrad(torch.optim.Optimizer):
     """Adagrad with one sum of squares a row, for `nn.Embedding(sparse=True)`.
 
@@ -23,10 +35,13 @@ class RowAdagrad(torch.optim.Optimizer):
             for weight in group["params"]:
                 if weight.grad is None:
                     continue
-                state, gradient = self.state[weight], weight.grad.coalesce()
+                state, (rows, values) = self.state[weight], rows_of(weight)
                 if not state:
                     state["squares"] = weight.new_full((len(weight),), group["floor"])
-                rows, values = gradient.indices()[0], gradient.values()
-                squares = state["squares"].index_add_(0, rows, values.square().mean(1))
-                rates = squares.index_select(0, rows).rsqrt_().mul_(-group["lr"])
-                weight.index_add_(0, rows, values * rates[:, None])
+                squares = state["squares"].index_select(0, rows)
+                squares.add_((values * values).sum(1), alpha=1 / values.shape[1])
+                state["squares"].index_copy_(0, rows, squares)
+                moved = weight.index_select(0, rows).addcmul_(
+                    values, squares.rsqrt_()[:, None], value=-group["lr"]
+                )
+                weight.index_copy_(0, rows, moved)
