@@ -1,13 +1,13 @@
 """Time a Tree-LSTM's training beside plain PyTorch, and on very deep structures. Prints Markdown tables.
 
-    python benchmarks/trees.py data/trees/sst/train.txt.gz
+    python benchmarks/trees.py [--avx2] data/trees/sst/train.txt.gz
 
-Run it with nothing else on the machine.
+Run it with nothing else on the machine. `--avx2` holds us and PyTorch to AVX2.
 """
 
 import argparse
-import copy
 import gzip
+import sys
 import time
 from functools import partial
 from itertools import pairwise
@@ -18,39 +18,30 @@ import torch
 from torch import nn
 
 import backthrough as bt
-from backthrough.training.dropout import Dropout
+from backthrough.tasks.trees.batches import Batches
+from backthrough.tasks.trees.models import Network
+from backthrough.training.adamw import AdamW
 from backthrough.training.sparse import RowAdagrad
 
-UNITS, BATCH, BATCHES, ROUNDS = 64, 64, 12, 5
+UNITS, BATCH, BATCHES, ROUNDS = 64, 64, 12, 15
 
 
-class Model(nn.Module):
-    """One set of weights, and several ways to the state of each node."""
+class Model(Network):
+    """This is the network of `compare trees`, with further ways to the state of each node."""
 
     def __init__(self, forest):
-        super().__init__()
-        self.embedding = nn.Embedding(len(forest.vocabulary), UNITS, sparse=True)
-        self.layer = bt.structure.Recursive("lstm", UNITS, UNITS, forest.arity)
-        self.head = nn.Linear(UNITS, len(forest.classes))
-        self.dropout = Dropout(0.3)
-        dense = [*self.layer.parameters(), *self.head.parameters()]
-        self.optimizers = [torch.optim.AdamW(dense, fused=True), RowAdagrad(self.embedding.parameters(), 0.1)]
-
-    def loss(self, states, forest):
-        logits = self.head(self.dropout(states)).index_select(0, forest.target_nodes)
-        return nn.functional.cross_entropy(logits, forest.targets, reduction="sum")
-
-    def fused(self, forest):
-        x = self.dropout(self.embedding(forest.symbols))
-        return self.loss(self.layer(forest, x, all_nodes=True), forest)
+        super().__init__("lstm", len(forest.vocabulary), UNITS, UNITS, forest.arity, len(forest.classes), 0.3)
+        self.weights = list(self.parameters())
+        dense = [*self.recursive.parameters(), *self.head.parameters()]
+        self.optimizers = [AdamW(dense), RowAdagrad(self.embedding.parameters(), 0.1)]
 
     def reference(self, forest):
         with bt.reference():
-            return self.fused(forest)
+            return self.loss(forest)
 
     def binary_steps(self):
         """The cell as one would write it for SST: a leaf has no children's product, and a phrase no word's."""
-        cell = self.layer.cell
+        cell = self.recursive.cell
         word_weight, word_bias = (torch.cat([w[:UNITS], w[2 * UNITS :]]) for w in cell.from_x.parameters())
         i, f, g, o = cell.from_x.bias.chunk(4)
         phrase_bias = torch.cat([i, f, f, g, o])
@@ -74,10 +65,10 @@ class Model(nn.Module):
         h, c = torch.empty(trees.nodes, UNITS), torch.empty(trees.nodes, UNITS)
         h[: bounds[1]], c[: bounds[1]] = word(torch.from_numpy(trees.dag.symbols[: bounds[1]]))
         for start, stop in pairwise(bounds[1:]):
-            below = children[start:stop].flatten()
+            below = children[2 * (start - bounds[1]) : 2 * (stop - bounds[1])]
             both_h, both_c = (table.index_select(0, below).view(-1, 2 * UNITS) for table in (h, c))
             h[start:stop], c[start:stop] = phrase(both_h, *both_c.chunk(2, 1))
-        return self.loss(h, trees)
+        return self.loss_of(h, trees)
 
     def by_tree(self, trees):
         """A tree's words, and its targets, are still taken together."""
@@ -86,19 +77,20 @@ class Model(nn.Module):
         for tree in trees:
             leaves = tree.dag.heights == 0
             h, c = (list(each.split(1)) for each in word(torch.from_numpy(tree.dag.symbols[leaves])))
-            for left, right in tree.dag.children[~leaves].tolist():
+            for left, right in tree.dag.children.reshape(-1, 2).tolist():
                 new_h, new_c = phrase(torch.cat([h[left], h[right]], 1), c[left], c[right])
                 h.append(new_h)
                 c.append(new_c)
-            total = total + self.loss(torch.cat(h), tree)
-        return total
+            total = total + len(tree.targets) * self.loss_of(torch.cat(h), tree)
+        return total / sum(len(tree.targets) for tree in trees)
 
     def by_node(self, trees):
         word, phrase = self.binary_steps()
 
         def visit(tree, node, states):
             if tree.dag.heights[node]:
-                left, right = (visit(tree, child, states) for child in tree.dag.children[node])
+                first = tree.dag.starts[node]
+                left, right = (visit(tree, child, states) for child in tree.dag.children[first : first + 2])
                 states[node] = phrase(torch.cat([left[0], right[0]], 1), left[1], right[1])
             else:
                 states[node] = word(torch.tensor([tree.dag.symbols[node]]))
@@ -107,14 +99,27 @@ class Model(nn.Module):
         total = 0
         for tree in trees:
             visit(tree, tree.dag.roots[0], states := [None] * tree.nodes)
-            total = total + self.loss(torch.cat([h for h, _ in states]), tree)
-        return total
+            total = total + len(tree.targets) * self.loss_of(torch.cat([h for h, _ in states]), tree)
+        return total / sum(len(tree.targets) for tree in trees)
 
     def update(self, loss):
-        self.zero_grad()
+        for weight in self.weights:
+            weight.grad = None
         loss.backward()
         for optimizer in self.optimizers:
             optimizer.step()
+
+
+class PlainModel(Model):
+    """This network has PyTorch's own classifier, loss and AdamW."""
+
+    def __init__(self, forest):
+        super().__init__(forest)
+        self.optimizers[0] = torch.optim.AdamW(self.optimizers[0].param_groups[0]["params"], fused=True)
+
+    def loss_of(self, states, forest):
+        logits = self.head(self.dropout(states)).index_select(0, forest.target_nodes)
+        return nn.functional.cross_entropy(logits, forest.targets)
 
 
 def seconds(model, loss, batches):
@@ -132,24 +137,34 @@ def sentences(path):
     trees = [batch.expanded() for batch in merged]
     # Only in the first way are batches put together on the clock.
     ways = {
-        "Backthrough": (lambda model, batch: model.fused(forest[batch]), batches),
-        "Backthrough, on batches made beforehand": (Model.fused, merged),
-        "The same, without merging": (Model.fused, trees),
-        "Its reference loop": (Model.reference, merged),
-        "Plain PyTorch, batched by level": (Model.by_level, trees),
-        "Plain PyTorch, one tree at a time, its words at once": (Model.by_tree, [list(trees[0])]),
-        "Plain PyTorch, one tree at a time, by recursion": (Model.by_node, [list(trees[0])]),
+        "Backthrough": (Model, Model.loss, Batches(forest, batches)),
+        "Backthrough, on batches made beforehand": (Model, Model.loss, merged),
+        "The same, without merging": (Model, Model.loss, trees),
+        "Plain PyTorch, batched by level": (PlainModel, Model.by_level, trees),
+        "The same, with our loss and AdamW": (Model, Model.by_level, trees),
     }
-    model = Model(forest).eval()
-    losses = [loss(model, given[0]).item() for loss, given in ways.values()]
+    slow = {
+        "Backthrough's reference loop": (Model, Model.reference, merged[:4]),
+        "Plain PyTorch, one tree at a time, its words at once": (PlainModel, Model.by_tree, [list(trees[0])]),
+        "Plain PyTorch, one tree at a time, by recursion": (PlainModel, Model.by_node, [list(trees[0])]),
+    }
+    weights, losses, timers = Model(forest).state_dict(), [], {}
+    for name, (kind, loss, given) in (ways | slow).items():
+        (model := kind(forest)).load_state_dict(weights)
+        losses.append(loss(model.eval(), given[0]).item())
+        timers[name] = partial(seconds, model.train(), loss, given)
     np.testing.assert_allclose(losses, losses[0], rtol=1e-5)
 
-    models = {name: copy.deepcopy(model).train() for name in ways}
-    rounds = [{name: seconds(models[name], *way) for name, way in ways.items()} for _ in range(1 + ROUNDS)]
-    times = {name: median(each[name] for each in rounds[1:]) for name in ways}
+    # The ways take turns, and a multiple is taken within a round, so that a slow spell falls on all alike.
+    rounds = [
+        {name: timer() for name, timer in timers.items() if name in ways or turn % 5 == 0}
+        for turn in range(1 + ROUNDS)
+    ][1:]
     print("| | Trees a second | Time, as a multiple |\n|---|---|---|")
-    for name, taken in times.items():
-        print(f"| {name} | {BATCH / taken:,.0f} | {taken / times['Backthrough']:.1f} |")
+    for name in timers:
+        own = [each for each in rounds if name in each]
+        multiple = median(each[name] / each["Backthrough"] for each in own)
+        print(f"| {name} | {BATCH / median(each[name] for each in own):,.0f} | {multiple:.2f} |")
     distinct, every = (sum(np.count_nonzero(each.dag.heights) for each in way) for way in (merged, trees))
     print(f"\nMerging saves {1 - distinct / every:.1%} of a batch's inner nodes.\n")
 
@@ -166,11 +181,15 @@ def deep_structures():
     print("| | Nodes as a tree | Milliseconds an update |\n|---|---|---|")
     for name, shape in shapes.items():
         forest = nested(*shape)
-        step = partial(seconds, Model(forest), Model.fused, [forest])
-        print(f"| {name} | {forest.sizes.item():.3g} | {1e3 * median(step() for _ in range(ROUNDS)):.1f} |")
+        step = partial(seconds, Model(forest), Model.loss, [forest])
+        print(f"| {name} | {forest.sizes.item():.3g} | {1e3 * median(step() for _ in range(5)):.1f} |")
 
 
 if __name__ == "__main__":
+    if "--avx2" in sys.argv:
+        from layers import hold_to_avx2
+
+        hold_to_avx2()
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("sst", help="SST's training trees, in gzip")
     torch.manual_seed(0)

@@ -3,15 +3,18 @@ import pytest
 from backthrough.engine.layout import Levels
 from backthrough.errors import InputError
 
-SOUND = {"bounds": [0, 1, 2], "children": [[-1], [0]], "inputs": [0, -1], "input_rows": 1}
+SOUND = {"bounds": [0, 1, 2], "counts": [0, 1], "children": [0], "inputs": [0, -1], "input_rows": 1}
 
 
 @pytest.mark.parametrize(
     "change",
     [
-        {"children": [[-1], [1]]},
-        {"children": [[-2], [0]]},
-        {"children": [[-1]]},
+        {"children": [1]},
+        {"children": [-1]},
+        {"children": []},
+        {"counts": [1]},
+        {"counts": [1, 0]},
+        {"counts": [-1, 2]},
         {"inputs": [1, 0]},
         {"inputs": [-2, 0]},
         {"bounds": [0, 2]},

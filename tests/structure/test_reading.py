@@ -16,10 +16,10 @@ PAPER = ("f", ("X",), ("g", ("a",), ("Y",)))  # f(X,g(a,Y)), Goller and Küchler
 
 
 def unfolded(forest):
-    trees = []
-    for symbol, children in zip(forest.dag.symbols, forest.dag.children, strict=True):
+    trees, dag = [], forest.dag
+    for symbol, children in zip(dag.symbols, np.split(dag.children, dag.starts[1:-1]), strict=False):
         name = forest.vocabulary[symbol] if symbol >= 0 else None
-        trees.append((name, *(trees[child] for child in children if child >= 0)))
+        trees.append((name, *(trees[child] for child in children)))
     return [trees[root] for root in forest.roots]
 
 
@@ -121,7 +121,6 @@ def cyclic_list():
             lambda: from_terms("f(g(a,b,c))", arity=2),
             "position 3: this node has 3 children, and the model takes 2",
         ),
-        (lambda: from_terms(f"f({'a,' * 32}a)"), "has 33 children, and the limit is 32"),
         (lambda: from_brackets("(1 a)\n(1 (2 a)\n(1 b))"), "Line 2, position 1: this '(' is not closed"),
         (lambda: from_brackets("(1 a)\n (1 (2 a)"), "Line 2, position 2: this '(' is never closed"),
         (lambda: from_brackets("(1 a)\n(1 a))"), "Line 2, position 6: this ')' closes nothing"),
@@ -174,7 +173,7 @@ def test_any_text_gives_a_structure_or_a_refusal(text):
         except bt.InputError as error:
             assert re.match(r"(Term|Line) \d+, position \d+: ", str(error))
         else:
-            assert forest.levels(forest.arity).nodes == forest.nodes
+            assert forest.levels.nodes == forest.nodes
             if read is from_terms:
                 assert unfolded(from_terms(map(written, unfolded(forest)))) == unfolded(forest)
 

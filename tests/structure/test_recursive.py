@@ -1,5 +1,6 @@
 import copy
 from contextlib import nullcontext
+from functools import partial
 from unittest.mock import patch
 
 import pytest
@@ -11,7 +12,15 @@ from torch import nn
 
 import backthrough as bt
 from backthrough.engine.cpu.levels import LevelKernels
-from backthrough.structure import Recursive, TreeCell, from_brackets, from_edges, from_nested, from_terms
+from backthrough.structure import (
+    ChildSumCell,
+    Recursive,
+    TreeCell,
+    from_brackets,
+    from_edges,
+    from_nested,
+    from_terms,
+)
 
 CELLS = ["rnn", "lstm", "gru", "child-sum"]
 INPUT, HIDDEN, ARITY = 5, 19, 3  # one size for most tests, so that they share their kernels
@@ -32,8 +41,13 @@ def bracketed(tree):
 
 def plain_step(cell, x, children):
     """One node, from its children's tuples of states."""
-    zeros = (x.new_zeros(1, cell.hidden_size),) * len(cell.states)
-    states = cell(x[None], *zip(*children, *[zeros] * (cell.arity - len(children)), strict=True))
+    if isinstance(cell, ChildSumCell):
+        zeros = [x.new_zeros(1, width) for width in cell.message_sizes]
+        messages = [cell.message(x[None], *child) for child in children]
+        states = cell(x[None], *map(sum, zip(zeros, *messages, strict=True)))
+    else:
+        zeros = (x.new_zeros(1, cell.hidden_size),) * len(cell.states)
+        states = cell(x[None], *zip(*children, *[zeros] * (cell.arity - len(children)), strict=True))
     return states if isinstance(states, tuple) else (states,)
 
 
@@ -80,7 +94,7 @@ def test_the_dag_equals_plain_recursion_over_the_trees(cell, trees):
         return states
 
     roots = torch.cat([visit(*tree)[0] for tree in trees])
-    expected = roots, torch.autograd.grad(sum(losses), [table, *layer.parameters()])
+    expected = roots, torch.autograd.grad(sum(losses), [table, *layer.parameters()], materialize_grads=True)
 
     merged = from_brackets(map(bracketed, trees)).recoded("ab", "012")
     for forest, dtype, tolerance in (
@@ -117,7 +131,8 @@ def test_symbols_on_inner_nodes_of_a_dag(cell, nodes):
 
     forest = from_nested(terms).recoded("fg")
     both = layer(forest, table[forest.symbols]), torch.cat([visit(*term)[0] for term in terms])
-    assert_close(*((y, torch.autograd.grad(uneven_sum(y), list(layer.parameters()))) for y in both), 1e-12)
+    gradients = partial(torch.autograd.grad, inputs=list(layer.parameters()), materialize_grads=True)
+    assert_close(*((y, gradients(uneven_sum(y))) for y in both), 1e-12)
 
 
 @pytest.mark.parametrize("cell", CELLS)
@@ -149,8 +164,9 @@ def test_frozen_weights_no_gradients_and_no_structures():
             assert layer(forest[[]], x[:0]).shape == (0, HIDDEN)
 
 
-def test_second_derivatives():
-    layer, forest = Recursive("lstm", INPUT, HIDDEN, ARITY), random_dag(30)
+@pytest.mark.parametrize("cell", ["lstm", "child-sum"])
+def test_second_derivatives(cell):
+    layer, forest = Recursive(cell, INPUT, HIDDEN, ARITY), random_dag(30)
     x = torch.randn(len(forest.symbols), INPUT)
 
     def curvature(layer, x):
@@ -241,6 +257,56 @@ def test_a_cell_of_ones_own_is_compiled_or_says_why_not():
     assert layer.explain().startswith("Reference loop")
 
 
+def test_child_sum_takes_any_number_of_children_and_is_tais_equations():
+    torch.manual_seed(0)
+    layer, leaves = Recursive("child-sum", INPUT, HIDDEN), [f"s{k % 150:03}" for k in range(500)]
+    forest = from_nested([("~", *leaves), ("~", "s000", ("~", *leaves[:40]))])
+    assert_fused_matches_float64(layer, forest)
+
+    cell, x = layer.double().cell, torch.randn(151, INPUT).double()
+    (i, f, g, o), rows = cell.from_x(x).chunk(4, 1), torch.arange(500) % 150
+    c = (i.sigmoid() * g.tanh())[rows]
+    h = o.sigmoid()[rows] * c.tanh()
+    i_h, g_h, o_h = cell.from_sum(h.sum(0)).chunk(3)
+    memory = (i[-1] + i_h).sigmoid() * (g[-1] + g_h).tanh() + (
+        (f[-1] + cell.from_child(h)).sigmoid() * c
+    ).sum(0)
+    assert_close(layer(forest, x)[0], (o[-1] + o_h).sigmoid() * memory.tanh(), 1e-12)
+
+
+class WeightedMean(ChildSumCell):
+    """Its messages are neither as many nor as wide as its states, and zeros would not send zeros."""
+
+    def __init__(self, input_size, hidden_size):
+        super().__init__(input_size, hidden_size)
+        self.query = nn.Linear(input_size, hidden_size)
+
+    @property
+    def message_sizes(self):
+        return self.hidden_size, 1
+
+    def message(self, x, h):
+        weight = (self.query(x) * h).mean(-1, keepdim=True).exp()
+        return weight * h, weight
+
+    def forward(self, x, weighted, weights):
+        return torch.tanh(self.query(x) + weighted / (1 + weights))
+
+
+def test_a_child_sum_cell_of_ones_own():
+    torch.manual_seed(0)
+    layer = Recursive(WeightedMean, INPUT, HIDDEN)
+    assert_fused_matches_float64(layer, random_dag(300))
+    x = torch.randn(2, INPUT)
+    leaf = plain_step(layer.cell, x[0], [])
+    assert_close(layer(from_terms("f(a,a,a)"), x), plain_step(layer.cell, x[1], [leaf] * 3)[0])
+
+
+class Mute(WeightedMean):
+    def message(self, x, h):
+        return h
+
+
 @pytest.mark.parametrize(
     ("call", "message"),
     [
@@ -248,6 +314,7 @@ def test_a_cell_of_ones_own_is_compiled_or_says_why_not():
         (lambda: Recursive("rnn", 2, 2)(from_terms("f(a,a)"), torch.ones(3, 2)), "a row for each"),
         (lambda: Recursive("rnn", 2, 2)("f(a)", torch.ones(2, 2)), "takes a Forest"),
         (lambda: Recursive(Sum, 3, 1)(from_terms("a"), torch.ones(1, 3)), "shaped as a child's"),
+        (lambda: Recursive(Mute, 2, 2)(from_terms("f(a)"), torch.ones(2, 2)), "its message_sizes"),
         (lambda: Recursive("peephole", 2, 2), "no tree cell 'peephole'"),
         (lambda: Recursive(bt.Cell, 2, 2), "cell over time"),
         (lambda: Recursive("rnn", 2, 2, arity=33), "from 1 to 32"),

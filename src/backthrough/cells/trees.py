@@ -23,6 +23,27 @@ class TreeCell(Cell):
         self.arity = arity
 
 
+class ChildSumCell(Cell):
+    """The step at a node that may have any number of children, in plain PyTorch.
+
+    `message(x, *states)` takes the input of the node's symbol and one child's states, and returns what that child
+    sends up. `forward(x, *sums)` takes the input and each message's sum over the children, which at a leaf is
+    zeros. It returns the node's state, or a tuple if there are several.
+    """
+
+    @property
+    def message_sizes(self) -> tuple[int, ...]:
+        """These are the messages' widths. By default there is one message for each state, as wide as that."""
+        return self.state_sizes
+
+    def message(self, x: Tensor, *states: Tensor) -> Tensor | tuple[Tensor, ...]:
+        """By default a child sends its states."""
+        return states
+
+
+AnyTreeCell = TreeCell | ChildSumCell
+
+
 class Folding(TreeCell):
     """Goller and Küchler's encoder: code = tanh(W [symbol; c1 … ck] + b)."""
 
@@ -56,28 +77,29 @@ class NaryLSTM(TreeCell):
         return o * torch.tanh(memory), memory
 
 
-class ChildSumLSTM(TreeCell):
-    """Tai et al. 2015: the children share their weights, so their order does not matter."""
+class ChildSumLSTM(ChildSumCell):
+    """Tai et al. 2015: the children share their weights, so neither their order nor their number matters."""
 
     states = ("h", "c")
 
-    def __init__(self, input_size: int, hidden_size: int, arity: int) -> None:
-        super().__init__(input_size, hidden_size, arity)
+    def __init__(self, input_size: int, hidden_size: int) -> None:
+        super().__init__(input_size, hidden_size)
         self.from_x = nn.Linear(input_size, 4 * hidden_size)
         self.from_sum = nn.Linear(hidden_size, 3 * hidden_size, bias=False)
         self.from_child = nn.Linear(hidden_size, hidden_size, bias=False)
         initialise_uniform(self)
 
-    def forward(self, x: Tensor, h: Sequence[Tensor], c: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
-        i, f, g, o = self.from_x(x).chunk(4, dim=-1)
-        i_h, g_h, o_h = self.from_sum(reduce(add, h)).chunk(3, dim=-1)
+    def message(self, x: Tensor, *states: Tensor) -> tuple[Tensor, Tensor]:
+        h, c = states
+        _, f, _, _ = self.from_x(x).chunk(4, dim=-1)
+        return h, self.gate("f", torch.sigmoid(f + self.from_child(h))) * c
+
+    def forward(self, x: Tensor, h: Tensor, kept: Tensor) -> tuple[Tensor, Tensor]:
+        i, _, g, o = self.from_x(x).chunk(4, dim=-1)
+        i_h, g_h, o_h = self.from_sum(h).chunk(3, dim=-1)
         i = self.gate("i", torch.sigmoid(i + i_h))
         o = self.gate("o", torch.sigmoid(o + o_h))
-        kept = [
-            self.gate("f", torch.sigmoid(f + self.from_child(h_k))) * c_k
-            for h_k, c_k in zip(h, c, strict=True)
-        ]
-        memory = reduce(add, kept, i * self.candidate(torch.tanh(g + g_h)))
+        memory = i * self.candidate(torch.tanh(g + g_h)) + kept
         return o * torch.tanh(memory), memory
 
 
@@ -101,7 +123,7 @@ class TreeGRU(TreeCell):
         return reduce(add, map(torch.mul, odds, [n, *h])) / reduce(add, odds)
 
 
-TREE_CELLS: dict[str, type[TreeCell]] = {
+TREE_CELLS: dict[str, type[AnyTreeCell]] = {
     "rnn": Folding,
     "lstm": NaryLSTM,
     "gru": TreeGRU,

@@ -76,7 +76,8 @@ def _reached(program: Program, layout: Layout | Levels, given: tuple[bool, ...])
     if isinstance(layout, Layout):
         ragged = layout.lengths is not None or not layout.steps
         return reached_along_time(program, given, max(layout.steps, 1), ragged)
-    children = len(program.inputs) - 1  # The program takes their states as inputs, and the kernels do not.
+    # The program takes the children's states and messages as arguments, and the kernels do not.
+    children = len(program.inputs) + len(program.constants) - 1
     return {max(k - children, 0) for path in program.gradient_paths for k in path if not 0 < k <= children}
 
 

@@ -87,30 +87,62 @@ class Levels:
     """
 
     bounds: Integers  # the node at which each level begins, and then the number of nodes
-    children: Integers  # (nodes, arity)
+    starts: Integers  # the first of each node's edges, and then their number
+    children: Integers  # each edge's
+    parents: Integers
     inputs: Integers  # each node's row of x
     input_rows: int
+    arity: int  # the most children that a node has
+    inner_inputs: bool  # Some node above the first level has a row of x.
 
     @staticmethod
-    def checked(bounds: ArrayLike, children: ArrayLike, inputs: ArrayLike, input_rows: int) -> "Levels":
-        edges, below, rows = (np.array(each, np.int64, order="C") for each in (bounds, children, inputs))
-        if rows.ndim != 1 or below.ndim != 2 or len(below) != len(rows):
-            raise InputError("Every node needs one row of children and one input.")
-        if edges.ndim != 1 or len(edges) < 2 or edges[0] or edges[-1] != len(rows):
+    def checked(
+        bounds: ArrayLike, counts: ArrayLike, children: ArrayLike, inputs: ArrayLike, input_rows: int
+    ) -> "Levels":
+        """`children` lists those of the first node, the second and so on, and `counts` says how many each has."""
+        bounds, counts, children, rows = (
+            np.array(each, np.int64, order="C") for each in (bounds, counts, children, inputs)
+        )
+        if rows.ndim != 1 or children.ndim != 1 or counts.shape != rows.shape:
+            raise InputError("Every node needs one count of children and one input.")
+        if bounds.ndim != 1 or len(bounds) < 2 or bounds[0] or bounds[-1] != len(rows):
             raise InputError(f"The levels must run from 0 to the number of nodes, {len(rows)}.")
-        if ((edges < 0) | (edges > len(rows))).any() or (np.diff(edges) < 0).any():
+        if (bounds[1:] < bounds[:-1]).any():
             raise InputError("The levels must be in order.")
-        level_starts = np.repeat(edges[:-1], np.diff(edges) * below.shape[1])
-        if below.min(initial=NONE) < NONE or (below.ravel() >= level_starts).any():
+        # Read without its sign, a negative number is too large.
+        arity, starts = int(counts.view(np.uint64).max(initial=0)), np.zeros(len(rows) + 1, np.int64)
+        counts.cumsum(out=starts[1:])
+        if arity > len(children) or starts[-1] != len(children):
+            raise InputError(f"The counts must add up to the {len(children)} children.")
+        parents = np.arange(len(rows)).repeat(counts)
+        level_starts = bounds[:-1].repeat(bounds[1:] - bounds[:-1])
+        if (children.view(np.uint64) >= level_starts[parents].view(np.uint64)).any():
             raise InputError("Every child must be a node of an earlier level.")
-        if rows.min(initial=NONE) < NONE or rows.max(initial=NONE) >= input_rows:
+        if (rows - NONE).view(np.uint64).max(initial=0) > input_rows:
             raise InputError(f"Every node's input must be one of the {input_rows} rows of x.")
-        return Levels(edges, below, rows, input_rows)
+        inner_inputs = bool(rows[bounds[1] :].max(initial=NONE) > NONE)
+        return Levels(bounds, starts, children, parents, rows, input_rows, arity, inner_inputs)
 
     @property
     def nodes(self) -> int:
         return len(self.inputs)
 
     @property
-    def arity(self) -> int:
-        return int(self.children.shape[1])
+    def leaves(self) -> int:
+        return int(self.bounds[1])
+
+    @property
+    def edges(self) -> int:
+        return len(self.children)
+
+    @property
+    def addresses(self) -> list[int]:
+        """These are where the five arrays lie, in their order."""
+        arrays = self.bounds, self.starts, self.children, self.parents, self.inputs
+        return [array.ctypes.data for array in arrays]
+
+    def in_places(self, values: Integers, arity: int, absent: int = NONE) -> Integers:
+        """Arrange a value for each edge as (nodes, arity)."""
+        table = np.full((self.nodes, arity), absent)
+        table[self.parents, np.arange(self.edges) - self.starts[self.parents]] = values
+        return table

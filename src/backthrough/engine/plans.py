@@ -110,7 +110,8 @@ def survey(module: nn.Module) -> Survey:
         else:
             seen[id(value)] = len(seen)
             if isinstance(value, nn.Module):
-                marks = (kind.gate, kind.candidate) if isinstance(value, Cell) else ()
+                marks: tuple[Any, ...] = (kind.gate, kind.candidate) if isinstance(value, Cell) else ()
+                marks += (kind.message,) if hasattr(kind, "message") else ()
                 methods = kind.__module__, kind.__call__, kind.forward, *marks
                 values.append(methods)
                 built_in = built_in and _is_built_in(*methods)

@@ -10,13 +10,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from backthrough.engine.ir.branching import Branching
 from backthrough.engine.ir.graph import Program
 from backthrough.engine.ir.interpret import interpret
-from backthrough.engine.layout import NONE, Integers, Layout, Levels
+from backthrough.engine.layout import Integers, Layout, Levels
 
 # (inputs, states) -> (new states, outputs)
 Step = Callable[[Sequence[Tensor], Sequence[Tensor]], tuple[Sequence[Tensor], Sequence[Tensor]]]
-# (x, the first child's states, the second's, ...) -> the node's states, each tensor (nodes, width)
+# It takes x and some states or sums, and returns states or messages. Each tensor is (rows, width).
 NodeStep = Callable[..., Sequence[Tensor]]
 
 
@@ -89,25 +90,44 @@ def _where(live: Tensor, chosen: Tensor, other: Tensor) -> Tensor:
     return torch.where(live.to(chosen.device)[(..., *[None] * (chosen.dim() - live.dim()))], chosen, other)
 
 
-def fold(step: NodeStep, x: Tensor, widths: Sequence[int], levels: Levels) -> list[Tensor]:
-    """Run `step` once on each level. Returns a (nodes, width) table for each state.
+def fold(
+    step: NodeStep, message: NodeStep | None, branching: Branching, x: Tensor, levels: Levels
+) -> list[Tensor]:
+    """Run `step` once on each level, after `message` on its edges. Returns a (nodes, width) table for each state.
 
     Reading children from one growing table would cost autograd a copy of it at every level. So each level
     deals its states out, once, to the levels that want them.
     """
-    sizes, arity = np.diff(levels.bounds), levels.arity
+    sizes, widths = np.diff(levels.bounds), list(branching.states)
     level_of = np.repeat(np.arange(len(sizes)), sizes)
-    parents, slots = np.nonzero(levels.children != NONE)
-    children = levels.children[parents, slots]
+    parents, children = levels.parents, levels.children
     source, reader = level_of[children], level_of[parents]
 
     # Edges are sent in the order of (source, reader), and so arrive in the order of (reader, source).
     sent, arrived = np.lexsort((reader, source)), np.lexsort((source, reader))
     picks = _split(children[sent] - levels.bounds[source[sent]], np.bincount(source, minlength=len(sizes)), x)
-    places = np.zeros(levels.children.shape, np.int64)  # in the reader's inbox, whose first row is zeros
-    places[parents[arrived], slots[arrived]] = (
-        1 + np.arange(len(arrived)) - np.searchsorted(reader[arrived], reader[arrived])
-    )
+    places = np.empty(levels.edges, np.int64)  # in the reader's inbox, whose first row is zeros
+    places[arrived] = 1 + np.arange(len(arrived)) - np.searchsorted(reader[arrived], reader[arrived])
+    edge_counts = np.diff(levels.starts[levels.bounds])
+    if branching.arity is None:
+        wanted = _split(np.stack([places, parents - levels.bounds[reader]], 1), edge_counts, x)
+    else:
+        wanted = _split(levels.in_places(places, branching.arity, 0), sizes, x)
+
+    def from_children(inbox: Tensor, given: Tensor, place: Tensor) -> Sequence[Tensor]:
+        parts: Sequence[Tensor]
+        if message is None:
+            below = inbox.index_select(0, place.flatten()).view(len(place), place.shape[1] * sum(widths))
+            parts = below.split(widths * place.shape[1], 1)
+            return parts
+        sums = x.new_zeros(len(given), sum(branching.messages))
+        if len(place):
+            child, parent = place.T
+            messages = message(given.index_select(0, parent), *inbox.index_select(0, child).split(widths, 1))
+            sums = sums.index_add(0, parent, torch.cat(list(messages), 1).to(sums.dtype))
+        parts = sums.split(list(branching.messages), 1)
+        return parts
+
     routes, counts = np.unique(source * len(sizes) + reader, return_counts=True)
     first_routes = np.searchsorted(routes, np.arange(len(sizes) + 1) * len(sizes))
 
@@ -116,15 +136,14 @@ def fold(step: NodeStep, x: Tensor, widths: Sequence[int], levels: Levels) -> li
     inputs = torch.cat([x.new_zeros(1, x.shape[1]), x]).index_select(0, rows).split(sizes.tolist())
     tables = []
     for inbox, given, place, pick, (first, last) in zip(
-        inboxes, inputs, _split(places, sizes, x), picks, pairwise(first_routes), strict=True
+        inboxes, inputs, wanted, picks, pairwise(first_routes), strict=True
     ):
-        below = torch.cat(inbox).index_select(0, place.flatten()).view(len(place), arity * sum(widths))
-        tables.append(torch.cat(list(step(given, *below.split(list(widths) * arity, 1))), 1))
+        tables.append(torch.cat(list(step(given, *from_children(torch.cat(inbox), given, place))), 1))
         if first < last:
             parcels = tables[-1].index_select(0, pick).split(counts[first:last].tolist())
             for route, parcel in zip(routes[first:last], parcels, strict=True):
                 inboxes[route % len(sizes)].append(parcel)
-    return list(torch.cat(tables).split(list(widths), 1))
+    return list(torch.cat(tables).split(widths, 1))
 
 
 def _split(indices: Integers, sizes: Integers, like: Tensor) -> Sequence[Tensor]:
@@ -135,8 +154,7 @@ def _split(indices: Integers, sizes: Integers, like: Tensor) -> Sequence[Tensor]
 def replay(program: Program, layout: Layout | Levels, arguments: Sequence[Any]) -> list[Tensor]:
     """Compute in PyTorch what the program's kernels compute from these arguments."""
     if isinstance(layout, Levels):
-        x, *rest = arguments
-        return fold(lambda *rows: interpret(program, rest, rows)[1], x, program.output_widths, layout)
+        return _replay_levels(program, layout, *arguments)
     signature = program.signature
     inputs, constants, given, weights = signature.split(arguments)
     states = [
@@ -150,3 +168,21 @@ def replay(program: Program, layout: Layout | Levels, arguments: Sequence[Any]) 
     padded = [layout.pad(x) for x in inputs]
     outputs, last = unroll(step, padded, states, layout.lengths_in_order(), layout.reverse, layout.steps)
     return [*map(layout.unpad, outputs), *last]
+
+
+def _replay_levels(program: Program, levels: Levels, x: Tensor, *weights: Tensor) -> list[Tensor]:
+    branching = Branching.of(program)
+    if not branching.messages:
+        return fold(lambda *rows: interpret(program, weights, rows)[1], None, branching, x, levels)
+    count = len(branching.states)
+
+    # Neither half of the program reads the other's arguments.
+    def step(x: Tensor, *sums: Tensor) -> list[Tensor]:
+        child = [x.new_zeros(len(x), width) for width in branching.states]
+        return interpret(program, weights, [x, *child, *sums])[1][:count]
+
+    def message(x: Tensor, *child: Tensor) -> list[Tensor]:
+        sums = [x.new_zeros(len(x), width) for width in branching.messages]
+        return interpret(program, weights, [x, *child, *sums])[1][count:]
+
+    return fold(step, message, branching, x, levels)

@@ -81,7 +81,7 @@ def _sample_results(layer: Recurrent | Recursive) -> dict[str, Tensor]:
     if isinstance(layer, Recurrent):
         output = layer(torch.randn(3, 3, layer.input_size))[0]
     else:
-        forest = from_nested([("f", ("g", "a"), *["b"] * (layer.cell.arity - 1))])
+        forest = from_nested([("f", ("g", "a"), *["b"] * ((layer.arity or 3) - 1))])
         output = layer(forest, torch.randn(len(forest.symbols), layer.cell.input_size), all_nodes=True)
     return _with_gradients({"output": output}, {n: p for n, p in layer.named_parameters() if p.requires_grad})
 

@@ -5,7 +5,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from backthrough import cells
-from backthrough.cells.trees import TreeCell
+from backthrough.cells.trees import AnyTreeCell
 from backthrough.engine.torch_private import recurrent_weight_names, recurrent_weights
 from backthrough.errors import InputError
 from backthrough.nn.dropin import TORCH_NAMES, blank_cell, torch_name
@@ -32,7 +32,7 @@ def outermost(model: nn.Module, kinds: tuple[type[nn.Module], ...]) -> dict[str,
 def layers_over_time(model: nn.Module) -> dict[str, Layer]:
     """Find a model's layers over time, and the cells that it steps itself."""
     found = outermost(model, (Recurrent, nn.RNNBase, *STEPPERS))
-    return {name: layer for name, layer in found.items() if not isinstance(layer, TreeCell)}
+    return {name: layer for name, layer in found.items() if not isinstance(layer, AnyTreeCell)}
 
 
 def recurrent_layers(model: nn.Module) -> dict[str, Layer]:

@@ -1,6 +1,6 @@
 """Layers over trees and DAGs: backpropagation through structure (Goller and Küchler 1996)."""
 
-from backthrough.cells.trees import TreeCell
+from backthrough.cells.trees import ChildSumCell, TreeCell
 from backthrough.structure.brackets import from_brackets
 from backthrough.structure.forest import Forest
 from backthrough.structure.graphs import from_edges, from_nested
@@ -10,6 +10,7 @@ from backthrough.structure.terms import from_terms
 
 __all__ = [
     "LRAAM",
+    "ChildSumCell",
     "Forest",
     "Recursive",
     "TreeCell",

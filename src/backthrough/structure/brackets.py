@@ -19,9 +19,7 @@ _TOKEN = re.compile(
 )
 
 
-def from_brackets(
-    text: Iterable[str] | str, *, arity: int = limits.MOST_CHILDREN, lowercase: bool = False
-) -> Forest:
+def from_brackets(text: Iterable[str] | str, *, arity: int | None = None, lowercase: bool = False) -> Forest:
     """Read trees such as `(3 (2 a) (4 (3 lovely) (2 film)))`, from one text or from its lines.
 
     A bracket begins with its target, or with `_` if it has none. The words are the symbols. A node with more
@@ -31,8 +29,7 @@ def from_brackets(
     return read_brackets(whole, arity, lowercase, "Line")
 
 
-def read_brackets(text: str, arity: int, lowercase: bool, line_word: str) -> Forest:
-    limits.check_arity(arity)
+def read_brackets(text: str, arity: int | None, lowercase: bool, line_word: str) -> Forest:
     limits.check_nodes(text.count("("))
     merger, cased = Merger(), str.lower if lowercase else str
     unclosed: list[tuple[int, str | None, list[int]]] = []  # each one's offset, target and children so far
@@ -64,7 +61,7 @@ def read_brackets(text: str, arity: int, lowercase: bool, line_word: str) -> For
             start, target, children = unclosed.pop()
             if not children or (target is None and len(children) > 1):
                 raise fault(start, f"a bracket holds its target, or {NO_TARGET}, and then a word or brackets")
-            if len(children) > arity:
+            if arity is not None and len(children) > arity:
                 raise fault(start, limits.too_many_children(len(children), arity))
             # The Penn Treebank wraps each tree in one more pair of brackets.
             node = children[0] if target is None else merger.node(None, children)

@@ -12,10 +12,11 @@ from torch import Tensor
 
 from backthrough.engine.layout import NONE, Integers, Levels
 from backthrough.errors import InputError
-from backthrough.structure.dag import UNSEEN, Dag, Targets
+from backthrough.structure.dag import UNSEEN, Dag, Targets, distinct, gather_lists, starts_of
 from backthrough.structure.limits import check_nodes
 
 OTHER_CLASS = -100  # which PyTorch's losses ignore
+_MOST_SHARING = 32  # With more, a list of each structure's nodes would dwarf the DAG.
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -40,7 +41,7 @@ class Forest:
     @property
     def arity(self) -> int:
         """The most children that a node has, and at least 1."""
-        return max(1, int((self.dag.children != NONE).any(0).sum()))
+        return int(self.dag.counts().max(initial=1))
 
     @property
     def sharing(self) -> float:
@@ -84,8 +85,14 @@ class Forest:
         chosen = which.cpu().numpy() if isinstance(which, Tensor) else which
         if not isinstance(chosen, slice):
             chosen = np.atleast_1d(chosen) if np.size(chosen) else slice(0)
+        chosen = self._numbers[chosen]
         roots = self.dag.roots[chosen]
-        dag, number = self.dag.select(self.dag.below(roots), roots)
+        if self._members is None:
+            nodes = self.dag.below(roots)
+        else:
+            starts, members = self._members
+            nodes = distinct(members[gather_lists(starts, chosen)[1]])
+        dag, number = self.dag.select(nodes, roots)
         return Forest(self.vocabulary, self.classes, dag, self.marks.select(chosen, number))
 
     def __repr__(self) -> str:
@@ -120,38 +127,41 @@ class Forest:
             return self
         check_nodes(float(self.sizes.sum()))
         origins, owners = (np.concatenate(each) for each in zip(*self.dag.occurrences(), strict=True))
-        children = self.dag.children[origins]
-        children[children != NONE] = np.arange(len(self), len(origins))
-        copies = Dag(self.dag.symbols[origins], children, self.dag.heights[origins], np.arange(len(self)))
+        starts, children = starts_of(self.dag.counts()[origins]), np.arange(len(self), len(origins))
+        copies = Dag(self.dag.symbols[origins], starts, children, self.dag.heights[origins], self._numbers)
         dag, number = copies.in_order()
         # Within one structure all copies of a node are alike, so its targets go to the first.
         keys, first = np.unique(owners * self.nodes + origins, return_index=True)
         marked = first[np.searchsorted(keys, self.marks.owners() * self.nodes + self.marks.nodes)]
         return replace(self, dag=dag, marks=self.marks._replace(nodes=number[marked]))
 
-    def levels(self, arity: int) -> Levels:
-        """The engine's view, with `arity` places for children."""
-        if arity not in self._levels:
-            places = self.dag.children
-            if (spare := arity - places.shape[1]) > 0:
-                places = np.pad(places, ((0, 0), (0, spare)), constant_values=NONE)
-            elif spare and self.arity > arity:
-                raise InputError(f"A node has {self.arity} children, and the layer's arity is {arity}.")
-            used, rows = self._inputs
-            self._levels[arity] = Levels.checked(self.dag.bounds(), places[:, :arity], rows, len(used))
-        return self._levels[arity]
-
     @cached_property
-    def _levels(self) -> dict[int, Levels]:
-        return {}
+    def levels(self) -> Levels:
+        """This is the engine's view."""
+        dag, (used, rows) = self.dag, self._inputs
+        return Levels.checked(dag.bounds(), dag.counts(), dag.children, rows, len(used))
 
     @cached_property
     def _inputs(self) -> tuple[Integers, Integers]:
-        """The symbols that occur, and each node's place among them."""
-        named = self.dag.symbols >= 0
-        rows = np.full(self.nodes, NONE)
-        used, rows[named] = np.unique(self.dag.symbols[named], return_inverse=True)
-        return used, rows
+        """These are the symbols that occur, and each node's place among them."""
+        symbols = self.dag.symbols
+        used = distinct(symbols.compress(symbols >= 0))
+        places = np.empty(len(self.vocabulary) + 2, np.int64)
+        places[used], places[NONE], places[UNSEEN] = np.arange(len(used)), NONE, NONE
+        return used, places[symbols]
+
+    @cached_property
+    def _numbers(self) -> Integers:
+        return np.arange(len(self))
+
+    @cached_property
+    def _members(self) -> tuple[Integers, Integers] | None:
+        """Each structure's nodes lie end to end here, with their starts, so that a batch needs no walk."""
+        if not len(self) or self.sharing > _MOST_SHARING:
+            return None
+        keys = [owners * self.nodes + nodes for nodes, owners in self.dag.occurrences()]
+        owners, members = np.divmod(distinct(np.concatenate(keys)), self.nodes)
+        return starts_of(np.bincount(owners)), members
 
 
 def encode_classes(names: Sequence[str]) -> tuple[tuple[str, ...], list[int]]:

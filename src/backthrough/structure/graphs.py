@@ -13,7 +13,7 @@ from backthrough.structure.merging import Merger
 _OPEN = -1  # a node whose descendants are being visited
 
 
-def from_nested(structures: Iterable[Any], *, arity: int = limits.MOST_CHILDREN) -> Forest:
+def from_nested(structures: Iterable[Any], *, arity: int | None = None) -> Forest:
     """Read a list of structures such as `("f", "X", ("g", "a", "Y"))`: a symbol and then its children.
 
     A symbol is text, a number, or None for no symbol.
@@ -36,7 +36,7 @@ def from_edges(
     edges: Iterable[Sequence[Any]],
     *,
     roots: Iterable[Any] | None = None,
-    arity: int = limits.MOST_CHILDREN,
+    arity: int | None = None,
 ) -> Forest:
     """Read a graph from each node's symbol and (parent, child) pairs, which give the children's order.
 
@@ -87,10 +87,9 @@ def _walk(
     key: Callable[[Any], Hashable],
     expand: Callable[[Any], tuple[Any, Sequence[Any]]],
     where: Callable[[int, list[tuple[Any, int]]], str],
-    arity: int,
+    arity: int | None,
 ) -> Forest:
     """Depth first. `where` names the end of a path: items, each with the place of the child taken."""
-    limits.check_arity(arity)
     merger, nodes = Merger(), dict[Hashable, int]()
     path: list[
         tuple[Any, Any, Sequence[Any], list[int]]
@@ -106,7 +105,7 @@ def _walk(
             raise fault("this closes a cycle, as the node is its own descendant")
         if not (symbol is None or isinstance(symbol, str | numbers.Real)):
             raise fault(f"a symbol must be text, a number or None, not {reprlib.repr(symbol)}")
-        if len(children) > arity:
+        if arity is not None and len(children) > arity:
             raise fault(limits.too_many_children(len(children), arity))
         if len(path) > limits.MOST_DEPTH + 1:
             raise fault(limits.TOO_DEEP)

@@ -2,7 +2,7 @@
 
 from backthrough.errors import InputError
 
-MOST_CHILDREN = 32
+MOST_PLACES = 32  # for children, in a cell that has weights for each
 MOST_DEPTH = 100_000
 MOST_NODES = 5_000_000  # as written, before merging
 
@@ -15,10 +15,11 @@ def check_nodes(count: float) -> None:
 
 
 def check_arity(arity: int) -> None:
-    if not 1 <= arity <= MOST_CHILDREN:
-        raise InputError(f"arity must be from 1 to {MOST_CHILDREN}, not {arity}.")
+    if not 1 <= arity <= MOST_PLACES:
+        raise InputError(
+            f"arity must be from 1 to {MOST_PLACES}, not {arity}. A child-sum cell takes any number of children."
+        )
 
 
 def too_many_children(count: int, arity: int) -> str:
-    limit = f"the limit is {arity}" if arity == MOST_CHILDREN else f"the model takes {arity}"
-    return f"this node has {count:,} children, and {limit}"
+    return f"this node has {count:,} children, and the model takes {arity}"

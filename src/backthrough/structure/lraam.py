@@ -58,7 +58,7 @@ class LRAAM(Recursive):
             budget -= 1
             symbol, below, present = self.decoder(item).split(self.parts)
             written.append(names[int((known - symbol).square().sum(1).argmin())])
-            if len(children := below.view(self.cell.arity, -1)[present > 0]):
+            if len(children := below.view(self.parts[-1], -1)[present > 0]):
                 inside = [part for child in children for part in (",", child)][1:]
                 pending += reversed(["(", *inside, ")"])
         return "".join(written)
@@ -70,8 +70,9 @@ class LRAAM(Recursive):
         """Every node's code, one step from its input; and what the decoder should make of it."""
         with torch.no_grad():
             codes = super()._states(forest, x)
-        levels = forest.levels(self.cell.arity)
-        rows, children = (torch.from_numpy(each).to(x.device) for each in (levels.inputs, levels.children))
+        levels = forest.levels
+        places = levels.in_places(levels.children, self.parts[-1])
+        rows, children = (torch.from_numpy(each).to(x.device) for each in (levels.inputs, places))
         # NONE reads the row of zeros at the end.
         symbols, below = (nn.functional.pad(t, (0, 0, 0, 1))[at] for t, at in ((x, rows), (codes, children)))
         present = torch.where(children == NONE, -1, 1)

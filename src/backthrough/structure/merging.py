@@ -6,7 +6,7 @@ from itertools import chain
 import numpy as np
 
 from backthrough.engine.layout import NONE
-from backthrough.structure.dag import Dag, Targets
+from backthrough.structure.dag import Dag, Targets, starts_of
 from backthrough.structure.forest import Forest, encode_classes
 
 
@@ -42,11 +42,9 @@ class Merger:
         places: dict[str | None, int] = {symbol: place for place, symbol in enumerate(vocabulary)}
         symbols = np.array([places.get(symbol, NONE) for symbol, _ in self._nodes], np.int64)
         counts = np.array([len(below) for _, below in self._nodes], np.int64)
-        children = np.full((len(counts), counts.max(initial=1)), NONE)
-        filled = np.arange(children.shape[1]) < counts[:, None]
-        children[filled] = list(chain.from_iterable(below for _, below in self._nodes))
+        children = np.fromiter(chain.from_iterable(below for _, below in self._nodes), np.int64)
         heights, roots = np.array(self.heights, np.int64), np.array(self._roots, np.int64)
-        dag, number = Dag(symbols, children, heights, roots).in_order()
+        dag, number = Dag(symbols, starts_of(counts), children, heights, roots).in_order()
         classes, codes = encode_classes(self._targets)
         marks = Targets.of(np.diff([0, *self._target_ends]), number[self._target_nodes], codes)
         return Forest(tuple(vocabulary), classes, dag, marks)

@@ -8,13 +8,14 @@ import torch
 from torch import Tensor, nn
 
 from backthrough.cells.loading import load_cell
-from backthrough.cells.trees import TREE_CELLS, TreeCell
+from backthrough.cells.trees import TREE_CELLS, AnyTreeCell, ChildSumCell, TreeCell
 from backthrough.engine.autograd import outside_dynamo, run_fused
 from backthrough.engine.backend import Backend, Kernels, floating_point, why_not_fused
-from backthrough.engine.ir.graph import Program, Signature
+from backthrough.engine.ir.branching import Branching
+from backthrough.engine.ir.graph import Program
 from backthrough.engine.layout import Levels
 from backthrough.engine.plans import Plan, plan_for, survey
-from backthrough.engine.reference import fold
+from backthrough.engine.reference import NodeStep, fold
 from backthrough.engine.tracing.trace import Step
 from backthrough.errors import InputError
 from backthrough.structure.forest import Forest
@@ -25,26 +26,37 @@ class Recursive(nn.Module):
     """A cell, applied from the leaves to the roots of a forest.
 
     Args:
-        cell: "rnn" (the folding encoder), "lstm" (N-ary), "child-sum", "gru", or a subclass of `TreeCell`.
+        cell: "rnn" (the folding encoder), "lstm" (N-ary), "child-sum", "gru", or a subclass of `TreeCell`
+            or `ChildSumCell`.
         input_size: the width of a symbol's input.
         hidden_size: the width of a node's state.
-        arity: the most children that a node may have.
+        arity: the most children that a node may have. A child-sum cell takes any number, and ignores this.
         cell_options: further arguments for the cell.
     """
 
     def __init__(
         self,
-        cell: str | type[TreeCell],
+        cell: str | type[AnyTreeCell],
         input_size: int,
         hidden_size: int,
         arity: int = 2,
         **cell_options: Any,
     ) -> None:
         super().__init__()
-        check_arity(arity)
         if min(input_size, hidden_size) < 1:
             raise InputError(f"The sizes must be at least 1, not {input_size} and {hidden_size}.")
-        self.cell = load_tree_cell(cell)(input_size, hidden_size, arity, **cell_options)
+        kind = load_tree_cell(cell)
+        self.cell: AnyTreeCell
+        if issubclass(kind, ChildSumCell):
+            self.cell = kind(input_size, hidden_size, **cell_options)
+        else:
+            check_arity(arity)
+            self.cell = kind(input_size, hidden_size, arity, **cell_options)
+
+    @property
+    def arity(self) -> int | None:
+        """This is the most children that a node may have, or None if there is no limit."""
+        return self.cell.arity if isinstance(self.cell, TreeCell) else None
 
     def forward(self, forest: Forest, x: Tensor, *, all_nodes: bool = False) -> Tensor:
         """Return the (structures, H) states of the roots, or with `all_nodes` the (nodes, H) states of all.
@@ -63,7 +75,9 @@ class Recursive(nn.Module):
     def _states(self, forest: Forest, x: Tensor) -> Tensor:
         if not isinstance(forest, Forest):
             raise InputError(f"The layer takes a Forest, as from_terms makes, not {type(forest).__name__}.")
-        cell, levels = self.cell, forest.levels(self.cell.arity)
+        cell, levels = self.cell, forest.levels
+        if self.arity is not None and levels.arity > self.arity:
+            raise InputError(f"A node has {levels.arity:,} children, and the layer's arity is {self.arity}.")
         if x.shape != (levels.input_rows, cell.input_size):
             raise InputError(
                 f"x must have a row for each of forest.symbols, so the shape "
@@ -71,7 +85,7 @@ class Recursive(nn.Module):
             )
         plan, tensors = self._plan([x], warn=True)
         if isinstance(plan, str):
-            return fold(partial(_step, cell), x, cell.state_sizes, levels)[0]
+            return _fold(cell, partial(_step, cell), x, levels)
         return run_fused(plan.kernels, levels, [x, *plan.prologue(tensors)])[0]
 
     def _plan(self, inputs: Sequence[Tensor], warn: bool) -> tuple[Plan | str, list[Tensor]]:
@@ -80,7 +94,9 @@ class Recursive(nn.Module):
 
         def describe() -> Step:
             return Step(
-                partial(_step, cell), cell, Signature((cell.input_size, *cell.state_sizes * cell.arity))
+                partial(_step if isinstance(cell, TreeCell) else _both_steps, cell),
+                cell,
+                _branching(cell).signature(cell.input_size),
             )
 
         device = inputs[0].device if inputs else torch.device("cpu")
@@ -93,7 +109,7 @@ def _up_levels(backend: Backend, program: Program) -> Kernels[Levels]:
     return backend.up_levels(program)
 
 
-def states_by_level(cell: TreeCell, forest: Forest, x: Tensor) -> tuple[Tensor, list[Tensor]]:
+def states_by_level(cell: AnyTreeCell, forest: Forest, x: Tensor) -> tuple[Tensor, list[Tensor]]:
     """Run the reference loop. Return every node's output, and each level's states in turn, to differentiate by."""
     states: list[Tensor] = []
 
@@ -102,15 +118,25 @@ def states_by_level(cell: TreeCell, forest: Forest, x: Tensor) -> tuple[Tensor, 
         states.extend(new := [state.view_as(state) for state in _step(cell, x, *below)])
         return new
 
-    return fold(watched, x, cell.state_sizes, forest.levels(cell.arity))[0], states
+    return _fold(cell, watched, x, forest.levels), states
 
 
-def _step(cell: TreeCell, x: Tensor, *below: Tensor) -> list[Tensor]:
-    """Call a cell on the first child's states, the second's and so on, and check what it returns."""
+def _branching(cell: AnyTreeCell) -> Branching:
+    if isinstance(cell, TreeCell):
+        return Branching(tuple(cell.state_sizes), cell.arity)
+    return Branching(tuple(cell.state_sizes), None, tuple(cell.message_sizes))
+
+
+def _fold(cell: AnyTreeCell, step: NodeStep, x: Tensor, levels: Levels) -> Tensor:
+    message = partial(_message, cell) if isinstance(cell, ChildSumCell) else None
+    return fold(step, message, _branching(cell), x, levels)[0]
+
+
+def _step(cell: AnyTreeCell, x: Tensor, *below: Tensor) -> list[Tensor]:
+    """Call a cell on the sums of the messages, or on the first child's states, the second's and so on."""
     count = len(cell.states)
-    returned = cell(x, *(below[k::count] for k in range(count)))
-    states = list(returned) if isinstance(returned, tuple | list) else [returned]
-    if [getattr(state, "shape", None) for state in states] != [state.shape for state in below[:count]]:
+    given = below if isinstance(cell, ChildSumCell) else [below[k::count] for k in range(count)]
+    if (states := _shaped(cell(x, *given), x, cell.state_sizes)) is None:
         raise InputError(
             f"{type(cell).__name__}.forward must return one tensor for each of its states {cell.states}, "
             "shaped as a child's is."
@@ -118,7 +144,29 @@ def _step(cell: TreeCell, x: Tensor, *below: Tensor) -> list[Tensor]:
     return states
 
 
-def load_tree_cell(cell: str | type[TreeCell], others: Sequence[str] = ()) -> type[TreeCell]:
+def _message(cell: ChildSumCell, x: Tensor, *child: Tensor) -> list[Tensor]:
+    if not (messages := _shaped(cell.message(x, *child), x, cell.message_sizes)):
+        raise InputError(
+            f"{type(cell).__name__}.message must return a tensor of each width in its message_sizes, "
+            f"{tuple(cell.message_sizes)}, with a row for each row of x."
+        )
+    return messages
+
+
+def _both_steps(cell: Any, x: Tensor, *rows: Tensor) -> list[Tensor]:
+    """Take a child-sum cell's two steps side by side, so that they are one program with one list of weights."""
+    count = len(cell.states)
+    return [*_step(cell, x, *rows[count:]), *_message(cell, x, *rows[:count])]
+
+
+def _shaped(returned: Any, x: Tensor, widths: Sequence[int]) -> list[Tensor] | None:
+    """List what a cell returned, or return None unless that is a tensor of each width."""
+    tensors = list(returned) if isinstance(returned, tuple | list) else [returned]
+    shapes = [getattr(tensor, "shape", None) for tensor in tensors]
+    return tensors if shapes == [(x.shape[0], width) for width in widths] else None
+
+
+def load_tree_cell(cell: str | type[AnyTreeCell], others: Sequence[str] = ()) -> type[AnyTreeCell]:
     """Find the class that `cell` names. `others` are names that the caller knows besides."""
     if isinstance(cell, str) and ":" not in cell:
         if cell.lower() not in TREE_CELLS:
@@ -126,8 +174,8 @@ def load_tree_cell(cell: str | type[TreeCell], others: Sequence[str] = ()) -> ty
             raise InputError(f"There is no tree cell {cell!r}. Use {names}, or file.py:Class for your own.")
         return TREE_CELLS[cell.lower()]
     found = load_cell(cell)
-    if not issubclass(found, TreeCell):
+    if not issubclass(found, TreeCell | ChildSumCell):
         raise InputError(
-            f"{found.__name__} is a cell over time. Trees need a backthrough.structure.TreeCell."
+            f"{found.__name__} is a cell over time. Trees need a backthrough.structure.TreeCell or ChildSumCell."
         )
     return found

@@ -22,7 +22,7 @@ class _Fault(Exception):
         self.token, self.cause = token, cause
 
 
-def from_terms(terms: Iterable[str] | str, *, arity: int = limits.MOST_CHILDREN) -> Forest:
+def from_terms(terms: Iterable[str] | str, *, arity: int | None = None) -> Forest:
     """Read terms such as `f(X,g(a,Y))`. A symbol that holds spaces or punctuation goes in quotes.
 
     A node with more than `arity` children is refused, with its place.
@@ -30,9 +30,8 @@ def from_terms(terms: Iterable[str] | str, *, arity: int = limits.MOST_CHILDREN)
     return read_terms([terms] if isinstance(terms, str) else list(terms), arity, lambda at: f"Term {at + 1}")
 
 
-def read_terms(terms: list[str], arity: int, where: Callable[[int], str]) -> Forest:
+def read_terms(terms: list[str], arity: int | None, where: Callable[[int], str]) -> Forest:
     """`where` names a term's place in a refusal."""
-    limits.check_arity(arity)
     for at, term in enumerate(terms):
         if not isinstance(term, str):
             raise InputError(f"{where(at)} must be text such as 'f(a,b)', not {reprlib.repr(term)}.")
@@ -48,7 +47,7 @@ def read_terms(terms: list[str], arity: int, where: Callable[[int], str]) -> For
     return merger.forest()
 
 
-def _parse(tokens: list[str], merger: Merger, arity: int) -> int:
+def _parse(tokens: list[str], merger: Merger, arity: int | None) -> int:
     """The root's node. The last token is empty."""
     unclosed: list[tuple[int, list[int]]] = []  # each functor's token, and its children so far
     at = 0
@@ -65,7 +64,7 @@ def _parse(tokens: list[str], merger: Merger, arity: int) -> int:
         at += 3 if tokens[at + 1] == "(" else 1
         while unclosed and tokens[at] == ")":
             functor, children = unclosed.pop()
-            if len(children) >= arity:
+            if arity is not None and len(children) >= arity:
                 raise _Fault(functor, limits.too_many_children(len(children) + 1, arity))
             node = merger.node(_unquoted(tokens[functor]), [*children, node])
             at += 1

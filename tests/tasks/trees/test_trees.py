@@ -106,7 +106,7 @@ def test_modes(mode, updates):
     split = task(from_nested(range(100)).with_targets([0, 1] * 50), mode=mode).split
     batches = split.batches(np.random.default_rng(0))
     assert len(batches) == updates
-    assert sorted(np.concatenate(batches)) == list(range(70))
+    assert sorted(np.concatenate([batch.symbols for batch in batches])) == list(range(70))
 
 
 def test_the_bag_is_scikit_learns_logistic_regression(monkeypatch):

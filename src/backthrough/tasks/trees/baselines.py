@@ -31,8 +31,7 @@ class Bags:
         dag, shape = forest.dag, (forest.nodes, forest.nodes)
         self.sizes = np.minimum(dag.totals(1), 1e300)
         # Sums are carried as means over the subtree, which cannot overflow.
-        parents, slots = np.nonzero(dag.children >= 0)
-        children = dag.children[parents, slots]
+        parents, children = dag.parents(), dag.children
         whole = 1 + np.bincount(parents, self.sizes[children], forest.nodes)
         shares = sparse.csc_array((self.sizes[children] / whole[parents], (parents, children)), shape)
         self.upwards = splu(sparse.eye_array(*shape, format="csc") - shares, "NATURAL", diag_pivot_thresh=0)

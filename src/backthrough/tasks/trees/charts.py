@@ -33,7 +33,7 @@ def _sharing(split: TreesFold) -> Table:
     batches = split.batches(rng)[:_SAMPLED_BATCHES] if split.settings.mode == "mini-batch" else []
     scopes = {
         "Each structure (online)": [train[at] for at in rng.permutation(len(train))[: 4 * _SAMPLED_BATCHES]],
-        f"Each mini-batch of {split.settings.batch_size}": [train[batch] for batch in batches],
+        f"Each mini-batch of {split.settings.batch_size}": list(batches),
         "All training data (batch)": [train],
     }
     rows = []

@@ -1,7 +1,7 @@
 """Training and scoring on one split of the structures."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -13,26 +13,27 @@ from backthrough.settings.trees import TreesSettings
 from backthrough.stats import score_losses
 from backthrough.structure import Forest
 from backthrough.tasks import Arrays, Fold, Outcome, SavedModel
-from backthrough.tasks.shared.arrays import Indices
 from backthrough.tasks.shared.optimisers import with_embeddings
 from backthrough.tasks.trees.baselines import bag_regressions, majority
+from backthrough.tasks.trees.batches import Batches
 from backthrough.tasks.trees.models import Classifier, Network, classifier, target_logits
 from backthrough.tasks.trees.preparation import TreesPreparation
 
 
 @dataclass
-class TreesFold(Fold[TreesSettings, Network, Indices]):
+class TreesFold(Fold[TreesSettings, Network, Forest]):
     settings: TreesSettings
     preparation: TreesPreparation
     train: Forest
     validation: Forest
     test: Forest
 
-    def batches(self, rng: np.random.Generator) -> Sequence[Indices]:
-        return np.array_split(rng.permutation(len(self.train)), updates_an_epoch(self.settings, self.train))
+    def batches(self, rng: np.random.Generator) -> Batches:
+        order = rng.permutation(len(self.train))
+        return Batches(self.train, np.array_split(order, updates_an_epoch(self.settings, self.train)))
 
-    def losses(self, model: Network, batch: Indices) -> Iterator[Tensor]:
-        yield model.loss(self.train if len(batch) == len(self.train) else self.train[batch])
+    def losses(self, model: Network, batch: Forest) -> Iterator[Tensor]:
+        yield model.loss(batch)
 
     def optimizers(self, model: Network) -> list[torch.optim.Optimizer]:
         return with_embeddings(model, model.embedding, self.settings)

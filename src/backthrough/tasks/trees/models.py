@@ -32,24 +32,33 @@ class Network(nn.Module):
         self.embedding.requires_grad_(cell is not LRAAM)
 
     def forward(self, forest: Forest, nodes: Tensor | None = None) -> Tensor:
-        """The logits at these nodes; by default at the roots."""
-        states = self.recursive(forest, self.dropout(self.inputs(forest)), all_nodes=True)
-        chosen = (forest.roots if nodes is None else nodes).to(states.device)
-        if len(chosen) > len(states):  # a node that occurs many times is classified once
-            return self._classify(states).index_select(0, chosen)
-        return self._classify(states.index_select(0, chosen))
+        """Give the logits at these nodes; by default at the roots."""
+        logits, columns = self._outputs(self.states(forest), forest.roots if nodes is None else nodes)
+        return logits.T.index_select(0, columns)
 
-    def _classify(self, states: Tensor) -> Tensor:
-        logits: Tensor = self.head(self.dropout(states))
-        return logits
+    def states(self, forest: Forest) -> Tensor:
+        states: Tensor = self.recursive(forest, self.dropout(self.inputs(forest)), all_nodes=True)
+        return states
+
+    def _outputs(self, states: Tensor, nodes: Tensor) -> tuple[Tensor, Tensor]:
+        """Return the head's outputs as columns, along which a softmax is vectorised, and each node's column."""
+        columns = nodes.to(states.device)
+        if len(nodes) <= len(states):  # Otherwise a node that occurs many times is read once.
+            states, columns = states.index_select(0, columns), torch.arange(len(nodes), device=states.device)
+        return torch.addmm(self.head.bias.unsqueeze(1), self.head.weight, self.dropout(states).T), columns
+
+    def loss_of(self, states: Tensor, forest: Forest) -> Tensor:
+        """Average the cross-entropy over the targets."""
+        logits, columns = self._outputs(states, forest.target_nodes)
+        places = columns.add(forest.targets.to(logits.device), alpha=logits.shape[1])
+        return -logits.log_softmax(0).view(-1).index_select(0, places).mean()
 
     def inputs(self, forest: Forest) -> Tensor:
         x: Tensor = self.embedding(forest.symbols.to(self.embedding.weight.device))
         return x
 
     def loss(self, forest: Forest) -> Tensor:
-        logits = self(forest, forest.target_nodes)
-        loss = nn.functional.cross_entropy(logits, forest.targets.to(logits.device))
+        loss = self.loss_of(self.states(forest), forest)
         if isinstance(self.recursive, LRAAM):
             error = self.recursive.reconstruction_error(forest, self.inputs(forest))
             return loss + error / self.recursive.decoder.out_features

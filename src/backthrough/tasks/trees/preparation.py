@@ -13,7 +13,7 @@ from backthrough.errors import InputError
 from backthrough.settings import PredictOptions
 from backthrough.settings.trees import TreesSettings
 from backthrough.structure import LRAAM, Forest
-from backthrough.structure.limits import MOST_CHILDREN
+from backthrough.structure.limits import MOST_PLACES
 from backthrough.structure.recursive import load_tree_cell
 from backthrough.tasks import Arrays, CellClass, Preparation, SavedModel, Shapes
 from backthrough.tasks.trees.models import Network, classifier, in_parts
@@ -33,7 +33,7 @@ class TreesPreparation(Preparation[TreesSettings, Network]):
     @classmethod
     def restore(cls, settings: TreesSettings, values: Mapping[str, object], arrays: Arrays) -> Self:
         vocabulary, classes = (msgspec.convert(values[name], list[str]) for name in ("vocabulary", "classes"))
-        arity = msgspec.convert(values["arity"], Annotated[int, msgspec.Meta(ge=0, le=MOST_CHILDREN)])
+        arity = msgspec.convert(values["arity"], Annotated[int, msgspec.Meta(ge=0, le=MOST_PLACES)])
         return cls(settings, vocabulary, classes, arity)
 
     def fitted_shapes(self) -> Shapes:

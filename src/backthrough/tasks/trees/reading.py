@@ -13,7 +13,7 @@ from backthrough.errors import InputError
 from backthrough.settings.trees import TreesSettings
 from backthrough.structure import Forest
 from backthrough.structure.brackets import read_brackets
-from backthrough.structure.limits import MOST_CHILDREN
+from backthrough.structure.limits import MOST_PLACES
 from backthrough.structure.terms import read_terms
 from backthrough.tables import ReadOptions, load_table, read_text
 from backthrough.wording import counted, quoted
@@ -29,7 +29,7 @@ class Source:
 
 
 def read_source(
-    data: Any, settings: TreesSettings, options: ReadOptions, *, labelled: bool, arity: int = MOST_CHILDREN
+    data: Any, settings: TreesSettings, options: ReadOptions, *, labelled: bool, arity: int = MOST_PLACES
 ) -> Source:
     """Unless `labelled`, a table's labels are not looked for."""
     if isinstance(data, Forest):

@@ -11,7 +11,6 @@ from backthrough.settings.trees import TreesSettings
 from backthrough.stats import Metric
 from backthrough.structure import Forest
 from backthrough.tasks import Results, Task
-from backthrough.tasks.shared.arrays import Indices
 from backthrough.tasks.shared.optimisers import WITH_EMBEDDINGS
 from backthrough.tasks.shared.splits import draw_parts
 from backthrough.tasks.trees import charts
@@ -35,7 +34,7 @@ _MODES = {
 }
 
 
-class TreesTask(Task[TreesSettings, Network, Indices]):
+class TreesTask(Task[TreesSettings, Network, Forest]):
     preparation_class = TreesPreparation
     baselines = BASELINES
     trivial = ("majority",)
@@ -79,7 +78,7 @@ class TreesTask(Task[TreesSettings, Network, Indices]):
         self.notes += source.notes
         if (forest.marks.codes < 0).any():
             raise InputError("The forest was recoded to classes that lack some of its targets.")
-        marked = np.flatnonzero(forest.marks.counts)
+        marked = np.flatnonzero(forest.marks.counts())
         if not len(marked):
             raise InputError(
                 "No structure has a target. Begin brackets with theirs, or use Forest.with_targets."

@@ -71,7 +71,10 @@ class Tile:
     def add_weight_gradients(self, wanted: Wanted | None = None) -> None:
         """Add the matrices' gradients for these rows of the tape and the deltas."""
         places, first = self.schedule.origins | self.schedule.waiting, 0
-        matrices = [(delta, operand, at) for (delta, operand), at in self.layout.sums.items() if operand]
+        # The layout may serve other schedules too.
+        matrices = [
+            (d, operand, at) for (d, operand), at in self.layout.sums.items() if operand and d in places
+        ]
         stream = self._stream(wanted, sum(delta.width * operand.width for delta, operand, _ in matrices))
         with self._sharing(self.layout.sums_size, self.count) as share:
             for delta, operand, at in matrices:

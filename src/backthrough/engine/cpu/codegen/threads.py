@@ -9,7 +9,7 @@ from enum import IntEnum
 from functools import partial
 from typing import NamedTuple
 
-from backthrough.engine.cpu.codegen.builder import POINTER, Code, Module, Number, Val
+from backthrough.engine.cpu.codegen.builder import POINTER, Code, Module, Val
 from backthrough.engine.cpu.codegen.copying import clear, copy
 from backthrough.engine.cpu.codegen.products import Rows
 from backthrough.engine.cpu.codegen.target import Target
@@ -67,9 +67,10 @@ class Driver(ABC):
     def work(self, code: Code, call: Val, worker: Val, packed: Val, sums: Val, memory: Val) -> None:
         """Emit one worker's job. `memory` is its private memory."""
 
-    def rounds(self, code: Code, call: Val, run_round: Callable[[Number], None]) -> None:
-        """Emit a loop here if workers must meet. `run_round(n)` runs the first n workers and waits for them."""
-        run_round(call.read(Header.WORKERS))
+    def rounds(self, code: Code, call: Val, work: Callable[[Val], None]) -> None:
+        """Emit a loop here if workers must meet. `work(n)` emits the job of worker n."""
+        with team_of(call)._replace(size=call.read(Header.WORKERS)).sharing() as share:
+            work(share.part)
 
     def fields(self, call: Val) -> Val:
         return call + 2 * (Header.WEIGHTS + 2 * len(self.layout.shapes))
@@ -89,10 +90,9 @@ def _run(driver: Driver, code: Code, call: Val) -> None:
     stride = layout.sums_size + driver.private
     sums, lines = packed + layout.packed_size, layout.sums_size // LINE
 
-    def run_round(count: Number) -> None:
-        with team._replace(size=code.integer(count)).sharing() as share:
-            own = sums + share.part * stride
-            driver.work(code, call, share.part, packed, own, own + layout.sums_size)
+    def work(worker: Val) -> None:
+        own = sums + worker * stride
+        driver.work(code, call, worker, packed, own, own + layout.sums_size)
 
     others_sums = (workers - 1) * layout.sums_size
     with team.sharing(others_sums + layout.packed_size > WORTH_A_THREAD) as share:
@@ -101,7 +101,7 @@ def _run(driver: Driver, code: Code, call: Val) -> None:
         first, last = share.span(lines)
         with code.loop(0, workers) as worker:
             clear(code, sums + (worker * stride + first * LINE), (last - first) * LINE)
-    driver.rounds(code, call, run_round)
+    driver.rounds(code, call, work)
     if layout.d_weights:
         # The sums are added in the workers' order, so that the result does not depend on timing.
         with code.when(workers > 1), team.sharing(others_sums > WORTH_A_THREAD) as share:
