@@ -60,7 +60,7 @@ def epoch(fold: TextFold, cell: str, kind: str, batches: str) -> Epoch:
     parts = fold.preparation, fold.corpus, fold.inputs, fold.split, fold.blocks
     fold = (TextFold if kind == "ours" else DenseFold)(settings, *parts)
     if kind == "plain":
-        model = Plain(cell, fold.preparation.vocabulary.learned, len(fold.corpus.categories))
+        model = Plain(cell, fold.preparation.reader.learned, len(fold.corpus.categories))
     else:
         model = fold.new_model(cell, WIDTH)
         model.embedding.sparse = kind == "ours"

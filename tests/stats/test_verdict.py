@@ -158,3 +158,24 @@ def test_the_verdict_opens_by_saying_that_nothing_was_learned(gru, ridge, learne
         or "than persistence, the trivial baseline, whose test MAE is 2.000 °C" in verdict.sentences[0]
     )
     assert judge([cell("gru", gru), baseline("ridge", ridge)], MAE).learned is None
+
+
+@pytest.mark.parametrize(
+    ("metric", "level", "gains", "opening"),
+    [
+        (MAE, 2, [-1.9, 0, -1.9, 0], "There is too little test data"),
+        (MAE, 2, [-1.9, 1.5, -1.9, 1.5], "Nothing was learned"),
+        (Metric("accuracy", "accuracy", higher_is_better=True), 0.5, [0.5, 0, 0.5, 0], "There is too little"),
+        (Metric("accuracy", "accuracy", higher_is_better=True), 0.1, [0.2, 0, 0.2, 0], "Nothing was learned"),
+    ],
+)
+def test_a_large_gain_that_no_test_can_confirm_is_not_called_nothing(metric, level, gains, opening):
+    def model(name, values, **more):
+        return Contender(
+            name=name, kind="baseline", validation=values.mean(), scores=[score_losses(values)], **more
+        )
+
+    verdict = judge(
+        [model("linear", level + np.array(gains)), model("mean", np.full(4, level), trivial=True)], metric
+    )
+    assert verdict.learned is False and verdict.text.startswith(opening)

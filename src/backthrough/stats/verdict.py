@@ -60,7 +60,8 @@ def judge(contenders: Sequence[Contender], metric: Metric) -> Verdict:
         bar = min(trivial, key=lambda each: metric.loss(scores[each.name].value))
         learned = _is_beaten(bar, ranked, comparisons, metric)
         if learned is False:
-            sentences.insert(0, nothing_learned(bar.name, scores[bar.name].value, metric))
+            leader = next(each for each in ranked if not each.trivial)
+            sentences.insert(0, nothing_learned(bar.name, leader.name, scores, metric))
     return Verdict(metric, ranked[0].name, sentences, scores, comparisons, learned)
 
 

@@ -8,6 +8,7 @@ from backthrough.stats.contest import Comparison, Contender, Metric
 from backthrough.stats.paired import Estimate
 
 _LONE = "the only cell compared"
+_LARGE_GAIN = 0.25  # This is a share of the trivial model's error, which for a score is its distance from 1.
 
 
 def decimals(size: float) -> int:
@@ -28,12 +29,18 @@ def listed(names: Sequence[str], joint: str = "and") -> str:
     return names[0] if len(names) == 1 else f"{', '.join(names[:-1])} {joint} {names[-1]}"
 
 
-def nothing_learned(trivial: str, score: float, metric: Metric) -> str:
-    level = f"{figure(score)} {metric.unit}".rstrip()
-    return (
-        f"Nothing was learned, as far as this data can show: no model is detectably better than {trivial}, "
-        f"the trivial baseline, whose test {metric.label} is {level}."
+def nothing_learned(trivial: str, leader: str, scores: Mapping[str, Estimate], metric: Metric) -> str:
+    """Say that no test beat `trivial`. If `leader` is far ahead even so, the test data is what is lacking."""
+    level, ahead = (f"{figure(scores[name].value)} {metric.unit}".rstrip() for name in (trivial, leader))
+    finding = (
+        f"no model is detectably better than {trivial}, the trivial baseline, "
+        f"whose test {metric.label} is {level}."
     )
+    error, left = (metric.loss(scores[name].value) + metric.higher_is_better for name in (trivial, leader))
+    if 0 <= left < (1 - _LARGE_GAIN) * error:
+        opening = "There is too little test data to tell whether anything was learned"
+        return f"{opening}: {finding} Yet {leader} has {ahead}."
+    return f"Nothing was learned, as far as this data can show: {finding}"
 
 
 def describe(
