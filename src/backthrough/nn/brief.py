@@ -13,7 +13,7 @@ from backthrough.engine.layout import Layout
 
 # For each mode: up to so many steps are brief, unless they have so many rows and this many multiplications in all.
 _STEPS = {"RNN_TANH": 3, "RNN_RELU": 3, "GRU": 2, "LSTM": 2}
-_MANY_ROWS = {"RNN_TANH": 32, "RNN_RELU": 32, "GRU": 8, "LSTM": 8}
+_MANY_ROWS = {"RNN_TANH": 32, "RNN_RELU": 32, "GRU": 8, "LSTM": 4}
 _MUCH_WORK = 1 << 18
 
 
