@@ -11,9 +11,10 @@ from torch import Tensor, nn
 
 from backthrough.engine.layout import Layout
 
-# For each mode: up to so many steps are brief, unless they have so many rows and this many multiplications in all.
+# For each mode: up to so many steps are brief, unless the call is large.
 _STEPS = {"RNN_TANH": 3, "RNN_RELU": 3, "GRU": 2, "LSTM": 2}
-_MANY_ROWS = {"RNN_TANH": 32, "RNN_RELU": 32, "GRU": 8, "LSTM": 4}
+# A large call has at least these steps and rows, and `_MUCH_WORK` multiplications in all.
+_LARGE = {"RNN_TANH": (3, 32), "RNN_RELU": (3, 32), "GRU": (2, 8), "LSTM": (1, 4)}
 _MUCH_WORK = 1 << 18
 
 
@@ -32,9 +33,8 @@ def is_brief(layer: nn.RNNBase, x: Any, state: Any) -> bool:
     if not 0 < steps <= _STEPS[layer.mode] or width != layer.input_size or torch.jit.is_tracing():
         return False
     hidden, cells = layer.hidden_size, layer.num_layers * (1 + layer.bidirectional)
-    large = (
-        steps * batch >= _MANY_ROWS[layer.mode] and steps * batch * hidden * (width + hidden) >= _MUCH_WORK
-    )
+    rows, (many_steps, many_rows) = steps * batch, _LARGE[layer.mode]
+    large = steps >= many_steps and rows >= many_rows and rows * hidden * (width + hidden) >= _MUCH_WORK
     # Training packs the weights twice and unpacks their gradients, for which no single step pays.
     if large and (steps > 1 or not torch.is_grad_enabled()):
         return False

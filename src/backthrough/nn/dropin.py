@@ -215,6 +215,5 @@ def explain_layer(layer: nn.RNNBase) -> str:
         )
     if cause := why_not_fused([weight for weight in recurrent_weights(layer) if weight is not None]):
         return f"PyTorch's own code: {cause}."
-    return _plan(False, layer.mode, layer.input_size, layer.hidden_size, layer.bias, layer.proj_size)[
-        0
-    ].describe()
+    kernels, _ = _plan(False, layer.mode, layer.input_size, layer.hidden_size, layer.bias, layer.proj_size)
+    return f"{kernels.describe()} A small call of a few steps goes to PyTorch's operators."
