@@ -27,14 +27,11 @@ MOST_VALUES = 2_000_000  # A window to export holds at most so many.
 def export(framing: Framing, model: Model) -> tuple[bytes, list[str]]:
     """Return the file only once ONNX Runtime agrees with PyTorch."""
     recipe, layout, scaling, settings = framing.recipe, framing.layout, framing.scaling, framing.settings
-    if layout.lookback * (len(recipe.columns) + 4) > MOST_VALUES:
-        raise InputError(
-            f"A window of {layout.lookback:,} rows by {len(recipe.columns):,} is too large to export."
-        )
-
     far = far_reading(model)
     whole_series = any(member.name == "ets" or not layout.season_in_sight for member in far)
-    longer = min(2 * (layout.season or 1), MOST_VALUES // len(recipe.columns)) if whole_series else 0
+    longer = 2 * (layout.season or 1) if whole_series else 0
+    if (rows := layout.lookback + longer) * (len(recipe.columns) + 4) > MOST_VALUES:
+        raise InputError(f"A window of {rows:,} rows by {len(recipe.columns):,} is too large to export.")
 
     def windows(count: int, steps: int) -> tuple[Batch, Batch, dict[str, Tensor]]:
         """Make random windows of so many steps, the same cut to the lookback, and what `far` makes of them.
