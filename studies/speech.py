@@ -99,7 +99,7 @@ def fit(
 def main() -> None:
     parser = study_parser(__doc__, "speech.png")
     parser.add_argument("archive", type=Path)
-    parser.add_argument("--updates", type=int, default=2000)
+    parser.add_argument("--updates", type=int, default=1000)
     parser.add_argument("--seeds", type=int, default=3)
     options = parser.parse_args()
     torch.set_num_threads(1)

@@ -46,7 +46,7 @@ def test_the_folder_holds_the_values_that_were_used(sample_run):
         "text": {"batch_size": 8, "patience": 5, "dropout": 0.15},
         "trees": {"batch_size": 32, "patience": 1, "dropout": 0.1},
         "events": {"batch_size": 8, "patience": 15, "dropout": 0.2},
-        "sequences": {"batch_size": 4, "patience": 1, "dropout": 0.2},
+        "sequences": {"batch_size": 4, "patience": 1, "dropout": 0.3},
     }[task]
     fit = RunFolder(sample_run.path).read_fit(KEY)[0]
     for values in (stored["settings"], sample_run.settings, fit.settings):

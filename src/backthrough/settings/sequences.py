@@ -64,7 +64,7 @@ class SequencesSettings(StreamSettings):
     )
     bands: int = option(24, "Log-mel bands in a frame of sound.", at_least=1, at_most=256)
     pooling: Literal["mean", "max", "last"] = option(
-        "mean", "How the outputs at all steps become one for the whole sequence."
+        "max", "How the outputs at all steps become one for the whole sequence."
     )
     bidirectional: bool | None = option(
         None, "Read each sequence from both ends; by default unless the target belongs to each step."
@@ -79,8 +79,17 @@ class SequencesSettings(StreamSettings):
     batch_size: int | None = option(  # type: ignore[assignment]
         None, "Sequences in a batch; by default up to 32, by the size of the data."
     )
+    init: Literal["default", "orthogonal", "forget-bias", "chrono"] | None = option(  # type: ignore[assignment]
+        None,
+        "How the recurrent weights start; by default chrono for a target at each step and built-in cells.",
+    )
     learning_rate: float = 1e-2
-    dropout: float = option(0.2, "Dropout on the recurrent layer's output.")
+    dropout: float = option(0.3, "Dropout on the recurrent layer's output.")
+    noise: float | None = option(
+        None,
+        "Noise on the inputs in training, in their spreads within a sequence; by default 0.5 for a sequence's class.",
+        at_least=0,
+    )
     truncate: int | None = option(
         None, "With a target at each step, cut the gradient every this many steps; by default 500."
     )

@@ -14,7 +14,9 @@ from scipy import signal
 import backthrough as bt
 from backthrough.settings.sequences import Arrays, SequencesSettings
 from backthrough.tasks.sequences import SequencesTask
+from backthrough.tasks.sequences.reading import read
 from backthrough.tasks.sequences.sound import LogMel
+from backthrough.tasks.sequences.tabular import Known
 
 LONG = {"id": "trial", "label": "kind"}
 SOUND = {"files": "file", "label": "pitch"}
@@ -147,7 +149,12 @@ def test_a_test_file_is_read_like_the_first_and_may_share_no_group(table, tmp_pa
 def test_two_sequences_of_one_name_are_not_shuffled_into_each_other(table):
     table = table.assign(time=table.groupby("trial").cumcount(), trial=table["trial"] % 3)
     refused("is also at row 1, in the same sequence", table, **LONG)
+    assert (
+        "Joined 17 runs of rows"
+        in read(table, SequencesSettings(**LONG, time="none"), Known()).about.notes[-1]
+    )
     assert len(task(table, id="person,trial", label="kind").dataset.names) == 20
+    refused("looks like the time.*name it with --time", table[::-1], id="person,trial", label="kind")
     assert (
         len(task(table.assign(time=table["time"] // 2), id="person,trial", label="kind").dataset.names) == 20
     )

@@ -62,23 +62,28 @@ def _unzip(content: bytes, name: str) -> bytes:
         check_bytes(sum(member.file_size for member in archive.infolist()), name)
         if {"[Content_Types].xml", "mimetype"} & set(archive.namelist()):
             return content  # a workbook is a zip too
-        files = [
-            member
-            for member in archive.namelist()
-            if not member.endswith("/") and not PurePosixPath(member).name.startswith(".")
-        ]
-        tables = (
-            [member for member in files if PurePosixPath(member.lower()).suffix in _TABLE_SUFFIXES]
-            or [member for member in files if "readme" not in member.lower()]
-            or files
-        )
-        if not tables:
-            raise InputError(f"{name} is an empty archive.")
-        if len(tables) > 1:
-            raise InputError(
-                f"{name} holds several files: {listed(map(quoted, tables))}. Unpack it and name one."
-            )
         try:
-            return archive.read(tables[0])
+            return archive.read(table_in(archive, name))
         except RuntimeError as error:  # a password, or a method that zipfile lacks
             raise InputError(f"{name} cannot be unpacked ({error}). Unpack it yourself.") from None
+
+
+def table_in(archive: zipfile.ZipFile, name: str) -> str:
+    """Name the one table among an archive's members."""
+    files = [
+        member
+        for member in archive.namelist()
+        if not member.endswith("/") and not PurePosixPath(member).name.startswith(".")
+    ]
+    tables = (
+        [member for member in files if PurePosixPath(member.lower()).suffix in _TABLE_SUFFIXES]
+        or [member for member in files if "readme" not in member.lower()]
+        or files
+    )
+    if not tables:
+        raise InputError(f"{name} is an empty archive.")
+    if len(tables) > 1:
+        raise InputError(
+            f"{name} holds several files: {listed(map(quoted, tables))}. Unpack it and name one."
+        )
+    return tables[0]

@@ -11,9 +11,10 @@ from backthrough.settings.sequences import Arrays, SequencesSettings
 from backthrough.tables import follow_choices
 from backthrough.tables.series.rows import natural
 from backthrough.tasks.sequences import columns
-from backthrough.tasks.sequences.reading import LAYOUT, Known, read
+from backthrough.tasks.sequences.reading import read
 from backthrough.tasks.sequences.recordings import Joined, Recordings
 from backthrough.tasks.sequences.steps import Steps
+from backthrough.tasks.sequences.tabular import LAYOUT, Known
 from backthrough.tasks.shared.arrays import Floats, Indices
 from backthrough.tasks.shared.splits import PARTS, read_split_column
 from backthrough.wording import counted, listed, quoted

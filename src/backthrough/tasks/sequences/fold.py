@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
+import pandas as pd
 import torch
 from torch import Tensor
 
@@ -51,6 +52,9 @@ class SequencesFold(SequenceFold[SequencesSettings, Network, Indices]):
         self.preparation = SequencesPreparation(settings, layout, Scaling.of(raw))
         self.train, self.validation = self._part(split.train), self._part(split.validation)
         self.steps = int(np.median(raw.lengths))
+        # Noise is measured against the usual sequence's own spread, which offsets between sequences do not swell.
+        within = pd.DataFrame(self.train.steps.values).groupby(raw.owner).std(ddof=0).median()
+        self.within = torch.tensor(within.to_numpy(np.float32))
 
     def _part(self, sequences: Indices) -> Part:
         """A class that training lacks has no loss."""
@@ -78,6 +82,8 @@ class SequencesFold(SequenceFold[SequencesSettings, Network, Indices]):
     def losses(self, model: Network, batch: Indices) -> Iterator[Tensor]:
         device, (steps, truth) = device_of(model), self.train
         x, lengths = steps.padded(batch)
+        if self.settings.noise:
+            x.addcmul_(torch.randn_like(x), self.settings.noise * self.within)
         if not self.settings.each_step:
             yield errors(model(x.to(device), lengths), torch.from_numpy(truth[batch]).to(device)).mean()
             return

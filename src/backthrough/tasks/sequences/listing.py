@@ -15,6 +15,7 @@ import pandas as pd
 from backthrough.errors import InputError
 from backthrough.settings.sequences import SequencesSettings
 from backthrough.tables import ReadOptions, Table, load_table
+from backthrough.tables.files.unpacking import table_in
 from backthrough.tasks.sequences.sound import OTHER_SUFFIXES, SUFFIXES
 from backthrough.wording import quoted
 
@@ -45,10 +46,8 @@ class Listing:
                 f"{self.table.name}, {self.table.where(row)}, names no file in {quoted(self.column)}."
             )
         name = name.replace("\\", "/")  # The table may have been written on Windows.
-        member, path = (
-            posixpath.normpath(posixpath.join(self.inside, name)),
-            self.folder / os.path.expanduser(name),
-        )
+        member = posixpath.normpath(posixpath.join(self.inside, name))
+        path = self.folder / os.path.expanduser(name)
         found: Path | bytes = path
         try:
             if self.archive is not None and member in self.archive.NameToInfo:
@@ -80,13 +79,7 @@ def open_listing(data: Any, settings: SequencesSettings, text: list[str]) -> Ite
     with ExitStack() as stack:
         if path is not None and path.suffix.lower() == ".zip":
             listing.archive = stack.enter_context(zipfile.ZipFile(path))
-            members = [
-                name for name in listing.archive.namelist() if not posixpath.basename(name).startswith(".")
-            ]
-            tables = [
-                name for name in members if name.lower().endswith((".csv", ".tsv", ".xlsx", ".parquet"))
-            ]
-            listing.inside = posixpath.dirname(next(iter(tables), ""))
+            listing.inside = posixpath.dirname(table_in(listing.archive, path.name))
         yield listing
 
 
@@ -102,7 +95,8 @@ def _listing_of(names: list[str], folder: Path, column: str) -> Listing:
 
 def named_files(data: Any, settings: SequencesSettings) -> list[Path]:
     """List the files outside `data` itself that its table names."""
-    if not isinstance(data, str | os.PathLike | pd.DataFrame):
+    on_disk = isinstance(data, str | os.PathLike) and Path(data).expanduser().is_file()
+    if not (on_disk or isinstance(data, pd.DataFrame)):  # A pipe can be read only once.
         return []
     with open_listing(data, settings, []) as listing:
         sources = (listing.source(row) for row in range(len(listing.names)))

@@ -19,9 +19,10 @@ from backthrough.tasks import Arrays, CellClass, Preparation, SavedModel, Shapes
 from backthrough.tasks.sequences import baselines
 from backthrough.tasks.sequences.dataset import MOST_CLASSES
 from backthrough.tasks.sequences.network import Network
-from backthrough.tasks.sequences.reading import Known, read
+from backthrough.tasks.sequences.reading import read
 from backthrough.tasks.sequences.recordings import MOST_INPUTS, Recordings
 from backthrough.tasks.sequences.steps import Layout, Scaling, Steps
+from backthrough.tasks.sequences.tabular import Known
 from backthrough.tasks.shared.arrays import Floats
 from backthrough.wording import counted
 

@@ -27,6 +27,7 @@ UPDATES, EPOCHS, TRUNCATE = (
     (10, 100),
     500,
 )  # The default epochs aim at so many updates, within these bounds.
+NOISE = 0.5
 
 _BASELINES = {
     "majority": "the commonest class (majority)",
@@ -167,6 +168,10 @@ def _with_defaults(dataset: Dataset, train: Indices) -> SequencesSettings:
     return replace(
         settings,
         truncate=truncate,
+        init=settings.init or ("chrono" if settings.each_step and not settings.own_cells else "default"),
+        noise=NOISE * (bool(dataset.classes) and not settings.each_step)
+        if settings.noise is None
+        else settings.noise,
         batch_size=size,
         epochs=epochs,
         patience=settings.patience or math.ceil(epochs / 2),
