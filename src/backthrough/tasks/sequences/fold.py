@@ -148,9 +148,9 @@ class SequencesFold(SequenceFold[SequencesSettings, Network, Indices]):
         spans = np.minimum(steps.position[ends - 1] + 1, _PROBE_STEPS)
         if not len(cases) or (usual := np.median(spans)) < 2:
             return None
-        chosen = np.flatnonzero(spans >= (usual if each_step else 2))
-        chosen = chosen[:: -(-len(chosen) // _ABLATION_CASES)]
-        few = chosen[:: -(-len(chosen) // _PROBE_CASES)]
+        long_enough = np.flatnonzero(spans >= (usual if each_step else 2))
+        chosen = np.random.default_rng(0).permutation(long_enough)[:_ABLATION_CASES]
+        few = chosen[:_PROBE_CASES]
 
         def windows(at: Indices, last: int) -> tuple[Tensor, Tensor]:
             lengths = np.minimum(spans[at], min(last, int(usual)) if each_step else last)
