@@ -126,6 +126,8 @@ def test_predict_points_out_what_training_did_not_have(run_and_new):
     run, new = run_and_new
     notes = " ".join(run.predict(new.assign(x=new["x"].mask(new.index == 2) * 1000)).attrs["notes"])
     assert "stands in: 1 in 'x'" in notes and "check their units" in notes
+    if "time" in new:
+        assert "Check its unit" in " ".join(run.predict(new.eval("time = 60 * time")).attrs["notes"])
     with pytest.raises(bt.InputError, match="no column 'y'"):
         run.predict(new.drop(columns="y"))
 

@@ -124,7 +124,8 @@ def test_a_class_too_rare_for_the_folds_is_named_by_its_line(table, tmp_path):
 
 
 def test_groups_stay_whole_and_one_that_was_not_named_is_pointed_out(table):
-    grouped = task(table, **LONG, group="person")
+    spelled = table["trial"].mod(2).map({0: "p", 1: "P"}) + table["person"].astype(str)
+    grouped = task(table.assign(person=spelled), **LONG, group="person")
     people = grouped.dataset.groups.to_numpy()
     for index in range(grouped.folds + 1):
         parts = [set(people[part]) for part in grouped.division.split(index)]
@@ -275,7 +276,7 @@ def test_a_faulty_table_of_steps_is_named_by_its_file(table, tmp_path):
         saved(part[["x", "y", "kind"]], tmp_path / f"{trial}.csv")
     listing = saved(pd.DataFrame({"file": [f"{at}.csv" for at in range(20)]}), tmp_path / "listing.csv")
     assert task(listing, files="file", label="kind").dataset.classes == ["fall", "level", "rise"]
-    (tmp_path / "7.csv").write_text("x,y,kind\n1,2,rise\n2,3,fall\n")
+    (tmp_path / "7.csv").write_text("Y,X,remark,kind\n1,2,a,rise\n2,3,b,fall\n")
     refused("to 'fall' at 7.csv, line 3", listing, files="file", label="kind")
     (tmp_path / "7.csv").write_text("x,z,kind\n1,2,rise\n2,3,rise\n")
-    refused(r"'7.csv' \(listing.csv, line 9\).* the columns 'y', 'z'", listing, files="file", label="kind")
+    refused(r"'7.csv' \(listing.csv, line 9\).* no column 'y'", listing, files="file", label="kind")

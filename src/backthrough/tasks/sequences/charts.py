@@ -1,6 +1,7 @@
 """The report shows where the chosen model goes wrong: by class or size of target, by group, and case by case."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -16,7 +17,7 @@ from backthrough.tasks.shared.arrays import Indices
 from backthrough.wording import counted
 
 _MOST_POINTS, _MOST_CLASSES, _MOST_GROUPS, _LISTED = 2000, 20, 20, 20
-_DRAWN, _DRAWN_INPUTS, _DRAWN_STEPS = 4, 5, 400
+_DRAWN, _DRAWN_INPUTS, _DRAWN_STEPS = 3, 5, 400
 
 
 def sections(
@@ -128,6 +129,7 @@ def _by_group(every: pd.DataFrame, dataset: Dataset, metric: Metric) -> list[Fig
             name="groups",
             title=f"Test {metric.label} by {groups.name}, as a table",
             data=table.rename_axis(columns=None).reset_index(),
+            digits=3 if dataset.classes else None,
             folded=True,
             file_only=len(table) > 10 * _MOST_GROUPS,
         ),
@@ -152,14 +154,10 @@ def _worst(own: pd.DataFrame, dataset: Dataset) -> list[Figure]:
                 else each[column].to_numpy()
             )
     table[measure] = each["missed"].to_numpy()
-    titles = [f"{at + 1}. {name}" for at, name in enumerate(table["sequence"])]
-    if "true" in table:
-        form = "" if dataset.classes else ".4g"
-        titles = [
-            f"{t}: {a:{form}} taken for {b:{form}}"
-            for t, a, b in zip(titles, table["true"], table["predicted"], strict=True)
-        ]
-    drawn = dict(zip(titles[:_DRAWN], each.index, strict=False))
+    drawn = {
+        f"{at + 1}. {_caption(row)}": each.index[at]
+        for at, row in enumerate(table[:_DRAWN].to_dict("records"))
+    }
     if "true" not in table:
         picture: Figure = _along_time(own, dataset, drawn)
     else:
@@ -175,6 +173,17 @@ def _worst(own: pd.DataFrame, dataset: Dataset) -> list[Figure]:
             folded=True,
         ),
     ]
+
+
+def _caption(row: Mapping[Hashable, Any]) -> str:
+    if "true" not in row:
+        return str(row["sequence"])
+    true, said = (
+        value if isinstance(value, str) else f"{value:.6g}" for value in (row["true"], row["predicted"])
+    )
+    return f"{row['sequence']}: {true}, " + (
+        "right but least surely" if true == said else f"taken for {said}"
+    )
 
 
 def _thinned(dataset: Dataset, sequence: int, most: int) -> Indices:

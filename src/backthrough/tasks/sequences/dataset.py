@@ -9,6 +9,7 @@ import pandas as pd
 from backthrough.errors import InputError
 from backthrough.settings.sequences import Arrays, SequencesSettings
 from backthrough.tables import follow_choices
+from backthrough.tables.lookup import fold
 from backthrough.tables.series.rows import natural
 from backthrough.tasks.sequences import columns
 from backthrough.tasks.sequences.reading import read
@@ -177,7 +178,10 @@ def _groups(recordings: Recordings, name: str) -> pd.Series:
     if groups.isna().any():
         sequence = recordings.name_of(int(groups.isna().argmax()))
         raise InputError(f"The sequence {sequence} has no value in column {quoted(groups.name)} (--group).")
-    return groups.astype(str)
+    names = groups.astype(str)
+    return names.groupby(names.map(fold)).transform(
+        "first"
+    )  # Ann and ANN must not lie on both sides of a test.
 
 
 def _parts(

@@ -26,7 +26,7 @@ from backthrough.tasks.sequences.tabular import Known
 from backthrough.tasks.shared.arrays import Floats
 from backthrough.wording import counted
 
-_FAR = 10  # An input that lies so many spreads from the training mean is pointed out.
+_FAR = 10  # An input so many spreads from the training mean is pointed out, as is a time step off by this factor.
 
 
 @dataclass(frozen=True)
@@ -131,12 +131,17 @@ class SequencesPreparation(Preparation[SequencesSettings, Network]):
             notes.append(
                 f"Many values lie far from those of training, so check their units: {by_column(counts)}."
             )
-        even = scaling.usual_gap and not scaling.timed
-        if even and raw.gaps is not None and (odd := int(scaling.off_the_usual(raw.gaps).sum())):
-            notes.append(
-                f"Training had a time step of {scaling.usual_gap:g}, and the models take every step as that long. "
-                f"Here {counted(odd, 'step is', 'steps are')} not."
-            )
+        if raw.gaps is not None and scaling.usual_gap and len(gaps := raw.gaps[raw.gaps > 0]):
+            usual, here = scaling.usual_gap, np.median(gaps)
+            if not scaling.timed and (odd := int(scaling.off_the_usual(gaps).sum())):
+                notes.append(
+                    f"Training had a time step of {usual:g}, and the models take every step as that long. "
+                    f"Here {counted(odd, 'step is', 'steps are')} not."
+                )
+            elif not 1 / _FAR < here / usual < _FAR:
+                notes.append(
+                    f"The usual time step is {here:g}, and in training it was {usual:g}. Check its unit."
+                )
         return notes
 
     def export(self, model: SavedModel[Network]) -> tuple[bytes, list[str]]:

@@ -74,11 +74,15 @@ def read_tables(listing: Listing, settings: SequencesSettings, known: Known) -> 
     total = 0
 
     def opened(path: Path, options: ReadOptions) -> Table:
-        table = open_table(path, options, list(tables[0].frame.columns) if tables else ())
-        if tables and (odd := set(table.frame.columns) ^ set(tables[0].frame.columns)):
-            raise InputError(
-                f"It and the first file differ in the columns {listed(map(quoted, sorted(odd)))}."
-            )
+        wanted = list(tables[0].frame.columns) if tables else []
+        table = open_table(path, options, wanted)
+        if tables:
+            own = [table.column(name, "as in the first file") for name in wanted]
+            if extra := [name for name in table.frame.columns if name not in own]:
+                table.notes.append(
+                    f"Left out columns that the first file lacks: {listed(map(quoted, extra))}."
+                )
+            table.frame = table.frame[own].set_axis(wanted, axis=1)
         return table
 
     for row in range(len(listing.names)):
