@@ -18,6 +18,7 @@ import torch
 from torch import nn
 
 import backthrough as bt
+from backthrough.tasks.trees.answers import Classes
 from backthrough.tasks.trees.batches import Batches
 from backthrough.tasks.trees.models import Network
 from backthrough.training.adamw import AdamW
@@ -30,7 +31,8 @@ class Model(Network):
     """This is the network of `compare trees`, with further ways to the state of each node."""
 
     def __init__(self, forest):
-        super().__init__("lstm", len(forest.vocabulary), UNITS, UNITS, forest.arity, len(forest.classes), 0.3)
+        sizes = {"symbols": len(forest.vocabulary), "width": UNITS, "arity": forest.arity}
+        super().__init__("lstm", UNITS, **sizes, answers=Classes(list(forest.classes)), dropout=0.3)
         self.weights = list(self.parameters())
         dense = [*self.recursive.parameters(), *self.head.parameters()]
         self.optimizers = [AdamW(dense), RowAdagrad(self.embedding.parameters(), 0.1)]

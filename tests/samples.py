@@ -61,6 +61,12 @@ def sequences(rng, size):
     return frame
 
 
+def other_trees(folder):
+    """Options under which the trees' sample is a regression over folds, with pretrained vectors."""
+    (folder / "vectors.txt").write_text("a 1 0 2\nb 0 1 1\nf 1 1 0\nz 2 1 1\n")
+    return {"kind": "numbers", "folds": 2, "vectors": folder / "vectors.txt", "embedding": None}
+
+
 def sample(task, size=160, seed=0):
     return globals()[task](np.random.default_rng(seed), size)
 

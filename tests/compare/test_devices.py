@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from samples import compare_sample
+from samples import compare_sample, other_trees
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
@@ -60,8 +60,8 @@ class PretendedDevice(TorchFunctionMode):
         return result
 
 
-@pytest.mark.parametrize("task", TASKS)
-def test_no_tensor_is_left_behind(task, tmp_path, monkeypatch):
+@pytest.mark.parametrize(("task", "other"), [*((task, False) for task in TASKS), ("trees", True)])
+def test_no_tensor_is_left_behind(task, other, tmp_path, monkeypatch):
     new_model, train = Fitter._new_model, Fitter._train
 
     def moved(*arguments):
@@ -76,6 +76,9 @@ def test_no_tensor_is_left_behind(task, tmp_path, monkeypatch):
             return train(*arguments)
 
     monkeypatch.setattr(Fitter, "_train", train_elsewhere)
-    run = compare_sample(task, tmp_path, cells="gru", epochs=1, **{"windows": 32} if task == "series" else {})
+    options = {"cells": "gru"} | ({"windows": 32} if task == "series" else {})
+    if other:
+        options = other_trees(tmp_path) | {"cells": "gru,child-sum"}
+    run = compare_sample(task, tmp_path / "run", epochs=1, **options)
     fit = RunFolder(run.path).read_fit(FitKey("gru", 0, 0))[0]
     assert fit.outcome.test and (task == "trees" or fit.flow["ablation"])

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from samples import OPTIONS, QUICK, compare_sample, sample
+from samples import OPTIONS, QUICK, compare_sample, other_trees, sample
 
 import backthrough as bt
 from backthrough.compare import dispatch
@@ -129,6 +129,13 @@ def test_every_task_fits_and_refits_each_folds_winner(task, tmp_path):
             settings = RunFolder(run.path).read_fit(FitKey(*key))[0].settings
             assert winners[min(key[1], len(winners) - 1)].items() <= settings.items()
     assert len(run.predict(sample(task), model="gru"))
+
+
+@pytest.mark.slow
+def test_a_regression_on_trees_is_tuned_on_each_fold(tmp_path):
+    run = compare_sample("trees", tmp_path / "run", **ONE_CELL, **other_trees(tmp_path))
+    assert len(run.results["search"]["winners"]["gru"]) >= 2
+    assert run.predict(sample("trees"), model="gru")["prediction"].between(-1, 2).all()
 
 
 def test_test_cases_have_no_say_in_the_search(tmp_path):

@@ -17,7 +17,7 @@ import pytest
 import safetensors.numpy
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from samples import compare_sample
+from samples import compare_sample, other_trees
 
 import backthrough as bt
 from backthrough.cli import main
@@ -119,7 +119,27 @@ SHAPES = [(), (0,), (3,), (0, 10**9), (2, 20_000, 1, 1, 1), (2, 20_000, 1, 1, 1,
 @settings(max_examples=int(os.environ.get("BACKTHROUGH_EXAMPLES", 15)))
 @given(rng=st.randoms(use_true_random=True))
 def test_each_command_works_or_refuses_whatever_is_stored(sample_run, tmp_path_factory, rng):
-    task, current = sample_run.results["task"], rng.random() < 0.7  # The others are in format 1.
+    change_and_use(sample_run, tmp_path_factory, rng)
+
+
+@pytest.fixture(scope="module")
+def other_trees_run(tmp_path_factory):
+    options = other_trees(tmp_path_factory.mktemp("vectors"))
+    return compare_sample("trees", tmp_path_factory.mktemp("trees"), **options), options
+
+
+@pytest.mark.slow
+@settings(max_examples=int(os.environ.get("BACKTHROUGH_EXAMPLES", 15)))
+@given(rng=st.randoms(use_true_random=True))
+def test_the_same_for_a_regression_on_trees_with_folds_and_vectors(other_trees_run, tmp_path_factory, rng):
+    change_and_use(other_trees_run[0], tmp_path_factory, rng, **other_trees_run[1])
+
+
+def change_and_use(sample_run, tmp_path_factory, rng, **options):
+    task, current = (
+        sample_run.results["task"],
+        bool(options) or rng.random() < 0.7,
+    )  # The others are in format 1.
     visit = Visit(task, tmp_path_factory.mktemp("visit"), sample_run.path if current else None)
     fits = json.loads((visit.run / "results.json").read_text("utf-8"))["fits"]
     model, fold, seed = rng.choice([fit for fit in fits if fit[1] == fits[-1][1]])
@@ -153,7 +173,7 @@ def test_each_command_works_or_refuses_whatever_is_stored(sample_run, tmp_path_f
             if name == fit:  # The comparison then resumes, and draws its report from the stored fits.
                 (visit.run / "results.json").unlink()
             with contextlib.suppress(bt.InputError):
-                compare_sample(task, visit.run)
+                compare_sample(task, visit.run, **options)
     shutil.rmtree(visit.root)
 
 

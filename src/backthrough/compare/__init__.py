@@ -35,7 +35,7 @@ def compare_text(data: Any, **options: Any) -> Run:
 
 
 def compare_trees(data: Any, **options: Any) -> Run:
-    """Compare cells at classifying trees and terms.
+    """Compare cells at predicting classes or numbers for trees and terms, or for their nodes.
 
     The options are the flags of `backthrough compare trees`, with underscores:
     `compare_trees("terms.csv", term="term", label="value")`.

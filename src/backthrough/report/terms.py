@@ -22,6 +22,7 @@ TERMS: dict[str, tuple[str, str]] = {
     "cross-entropy": ("the mean negative log-probability of the right answers", _LOWER),
     "accuracy": ("the share of right decisions", _HIGHER),
     "root accuracy": ("accuracy on whole structures", _HIGHER),
+    "root RMSE": ("root mean squared error on whole structures", _LOWER),
     "frame accuracy": ("events rightly drawn, as a share of those drawn or true", _HIGHER),
     "macro-F1": ("mean over categories of F1", f"F1 weighs misses and false alarms alike, and {_HIGHER}"),
     "F1": ("the harmonic mean of sensitivity and precision", _HIGHER),

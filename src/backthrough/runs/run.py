@@ -83,7 +83,7 @@ class Run:
         """Predictions for a file or a DataFrame, in the data's units.
 
         The options are those of `backthrough predict`: `model`, `seed`, `replay`, `refit`,
-        the flags for reading, and for texts `text`, `threshold` and `encoder`. The result's
+        the flags for reading, for trees `nodes`, and for texts `text`, `threshold` and `encoder`. The result's
         `attrs["notes"]` say how the data was read, and which model was used.
         """
         chosen = PredictOptions.from_dict(options)
@@ -93,7 +93,7 @@ class Run:
         model = self._predictors[choice]
         preparation = self._store.preparation_of(model)
         for name in chosen.task_specific:
-            if getattr(chosen, name) is not None and name not in preparation.predict_options:
+            if getattr(chosen, name) not in (None, False) and name not in preparation.predict_options:
                 raise InputError(f"{flag(name)} does not apply to a run of {self._store.manifest.task}.")
         with torch.no_grad(), distrusting(self.path):
             # Format 1 read each new file afresh.

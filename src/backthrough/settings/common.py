@@ -141,6 +141,7 @@ class PredictOptions(ReadOptions):
     replay: bool = option(
         False, "For series and events, predict from every step of the file and not only from the last."
     )
+    nodes: bool = option(False, "For trees, predict at every node and not only at the roots.")
     refit: bool = option(True, "Use the model as it was refitted on all the data, if it was.")
     text: str | None = column(None, "For texts, their column, if it has another name than in training.")
     threshold: str | None = option(
@@ -150,7 +151,7 @@ class PredictOptions(ReadOptions):
         None, "For texts, the name or folder of the run's encoder, once on each machine.", placeholder="MODEL"
     )
 
-    task_specific: ClassVar[tuple[str, ...]] = ("text", "threshold", "encoder")
+    task_specific: ClassVar[tuple[str, ...]] = ("text", "threshold", "encoder", "nodes")
     """A task refuses those of these that its preparation does not list in `predict_options`."""
 
 

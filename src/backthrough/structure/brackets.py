@@ -2,7 +2,8 @@
 
 import re
 import reprlib
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from typing import Literal
 
 from backthrough.errors import InputError
 from backthrough.structure import limits
@@ -10,6 +11,7 @@ from backthrough.structure.forest import Forest
 from backthrough.structure.merging import Merger
 
 NO_TARGET = "_"
+Tags = Literal["targets", "symbols", "symbols below the root"]  # A tag is what a bracket begins with.
 
 # Only ASCII white space separates: some treebanks join the parts of a word with a no-break space.
 _WORD = r"[^\s()]++"
@@ -19,25 +21,60 @@ _TOKEN = re.compile(
 )
 
 
-def from_brackets(text: Iterable[str] | str, *, arity: int | None = None, lowercase: bool = False) -> Forest:
+def from_brackets(
+    text: Iterable[str] | str, *, arity: int | None = None, lowercase: bool = False, tags: bool = False
+) -> Forest:
     """Read trees such as `(3 (2 a) (4 (3 lovely) (2 film)))`, from one text or from its lines.
 
-    A bracket begins with its target, or with `_` if it has none. The words are the symbols. A node with more
+    A bracket begins with its target, or with `_` if it has none. The words are the symbols. With `tags`, what a
+    bracket begins with is a symbol too, so `(NP (DT a) (NN film))` is `NP(DT(a), NN(film))`. A node with more
     than `arity` children is refused, with its place.
     """
     whole = text if isinstance(text, str) else "\n".join(line.rstrip("\n") for line in text)
-    return read_brackets(whole, arity, lowercase, "Line")
+    return read_brackets(whole, arity, lowercase, "Line", "symbols" if tags else "targets")
 
 
-def read_brackets(text: str, arity: int | None, lowercase: bool, line_word: str) -> Forest:
+def read_brackets(text: str, arity: int | None, lowercase: bool, line_word: str, tags: Tags) -> Forest:
+    def where(offset: int) -> str:
+        line, position = text.count("\n", 0, offset) + 1, offset - text.rfind("\n", 0, offset)
+        return f"{line_word} {line}, position {position}"
+
     limits.check_nodes(text.count("("))
-    merger, cased = Merger(), str.lower if lowercase else str
-    unclosed: list[tuple[int, str | None, list[int]]] = []  # each one's offset, target and children so far
+    _parse(text, merger := Merger(), arity, lowercase, tags, where)
+    return merger.forest()
+
+
+def read_tagged_cells(
+    cells: list[str], arity: int | None, lowercase: bool, where: Callable[[int], str]
+) -> Forest:
+    """Read one tree from each cell, with its tags as symbols. `where` names a cell's place in a refusal."""
+    limits.check_nodes(sum(cell.count("(") for cell in cells))
+    merger = Merger()
+    for at, cell in enumerate(cells):
+
+        def within(offset: int, at: int = at) -> str:
+            return f"{where(at)}, position {offset + 1}"
+
+        _parse(cell.replace("\n", " "), merger, arity, lowercase, "symbols", within)
+        if merger.structures != at + 1:
+            raise InputError(f"{where(at)} must hold one tree, and has {merger.structures - at}.")
+    return merger.forest()
+
+
+def _parse(
+    text: str, merger: Merger, arity: int | None, lowercase: bool, tags: Tags, where: Callable[[int], str]
+) -> None:
+    cased = str.lower if lowercase else str
+    unclosed: list[tuple[int, str | None, list[int]]] = []  # each one's offset, tag and children so far
     bare_words = 0
 
     def fault(offset: int, cause: str) -> InputError:
-        line, position = text.count("\n", 0, offset) + 1, offset - text.rfind("\n", 0, offset)
-        return InputError(f"{line_word} {line}, position {position}: {cause}.")
+        return InputError(f"{where(offset)}: {cause}.")
+
+    def is_target() -> bool:
+        if tags != "symbols below the root":
+            return tags == "targets"
+        return not unclosed or (len(unclosed) == 1 and unclosed[0][1] is None)
 
     for token in _TOKEN.finditer(text):
         opens, target, leaf, closes, word = token.groups()
@@ -47,6 +84,7 @@ def read_brackets(text: str, arity: int | None, lowercase: bool, line_word: str)
             raise fault(unclosed[-1][0], cause)
         if leaf:
             node = merger.node(cased(leaf))
+            node = node if is_target() else merger.node(target, [node])
         elif opens:
             if len(unclosed) >= limits.MOST_DEPTH:
                 raise fault(start, limits.TOO_DEEP)
@@ -64,8 +102,8 @@ def read_brackets(text: str, arity: int | None, lowercase: bool, line_word: str)
             if arity is not None and len(children) > arity:
                 raise fault(start, limits.too_many_children(len(children), arity))
             # The Penn Treebank wraps each tree in one more pair of brackets.
-            node = children[0] if target is None else merger.node(None, children)
-        if target not in (None, NO_TARGET):
+            node = children[0] if target is None else merger.node(None if is_target() else target, children)
+        if target not in (None, NO_TARGET) and is_target():
             merger.mark(node, target)
         if unclosed:
             unclosed[-1][2].append(node)
@@ -73,7 +111,6 @@ def read_brackets(text: str, arity: int | None, lowercase: bool, line_word: str)
             merger.finish_structure(node)
     if unclosed:
         raise fault(unclosed[-1][0], "this '(' is never closed")
-    return merger.forest()
 
 
 def _outside(word: str) -> str:

@@ -40,7 +40,7 @@ class Dag(NamedTuple):
     symbols: Integers  # into the vocabulary; or NONE, or UNSEEN
     starts: Integers  # Node n has `children[starts[n] : starts[n + 1]]`.
     children: Integers
-    heights: Integers  # 0 at a leaf
+    heights: Integers  # 0 at a leaf, and above those of a node's children
     roots: Integers
 
     def counts(self) -> Integers:

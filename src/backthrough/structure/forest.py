@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, fields, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -81,7 +81,7 @@ class Forest:
     def __len__(self) -> int:
         return len(self.dag.roots)
 
-    def __getitem__(self, which: Any) -> "Forest":
+    def __getitem__(self, which: Any) -> Self:
         chosen = which.cpu().numpy() if isinstance(which, Tensor) else which
         if not isinstance(chosen, slice):
             chosen = np.atleast_1d(chosen) if np.size(chosen) else slice(0)
@@ -93,7 +93,7 @@ class Forest:
             starts, members = self._members
             nodes = distinct(members[gather_lists(starts, chosen)[1]])
         dag, number = self.dag.select(nodes, roots)
-        return Forest(self.vocabulary, self.classes, dag, self.marks.select(chosen, number))
+        return replace(self, dag=dag, marks=self.marks.select(chosen, number))
 
     def __repr__(self) -> str:
         return f"<Forest of {len(self):,} structures in {self.nodes:,} nodes>"
@@ -121,7 +121,7 @@ class Forest:
         dag, marks = self.dag._replace(symbols=symbols), self.marks._replace(codes=codes)
         return Forest(tuple(vocabulary), tuple(classes), dag, marks)
 
-    def expanded(self) -> "Forest":
+    def expanded(self) -> Self:
         """The same structures as trees, with a node for each occurrence. Only the cost changes."""
         if not len(self):
             return self

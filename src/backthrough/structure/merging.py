@@ -33,6 +33,11 @@ class Merger:
         self._target_nodes.append(node)
         self._targets.append(target)
 
+    @property
+    def structures(self) -> int:
+        """This many have been finished."""
+        return len(self._roots)
+
     def finish_structure(self, root: int) -> None:
         self._roots.append(root)
         self._target_ends.append(len(self._targets))

@@ -50,7 +50,7 @@ def test_a_cell_learns_what_the_baselines_cannot(run):
 
 @pytest.mark.parametrize("model", ["rnn", "bag", "majority"])
 def test_the_score_is_that_of_the_saved_models_predictions(run, model):
-    test = task(terms(400), **COLUMNS).split.test
+    test = task(terms(400), **COLUMNS).fold(0).test
     predictions = bt.load(run.path).predict(test, model=model)
     hits = predictions["prediction"] == [test.classes[code] for code in test.targets]
     assert hits.mean() == pytest.approx(run.scores.accuracy[model])
@@ -95,7 +95,7 @@ def test_brackets_from_the_command_line(tmp_path, monkeypatch, capsys):
 
 def test_drawn_parts_share_no_structure_and_the_vocabulary_is_trainings():
     names = [f"s{k}" for k in range(20)] * 3
-    split = task(from_terms(names).with_targets([k % 2 for k in range(60)])).split
+    split = task(from_terms(names).with_targets([k % 2 for k in range(60)])).fold(0)
     assert [len(part) for part in (split.train, split.validation, split.test)] == [42, 9, 9]
     assert split.validation.unseen.all() and split.test.unseen.all()
     assert len(split.preparation.vocabulary) == 14
@@ -103,7 +103,7 @@ def test_drawn_parts_share_no_structure_and_the_vocabulary_is_trainings():
 
 @pytest.mark.parametrize(("mode", "updates"), [("batch", 1), ("online", 70), ("mini-batch", 3)])
 def test_modes(mode, updates):
-    split = task(from_nested(range(100)).with_targets([0, 1] * 50), mode=mode).split
+    split = task(from_nested(range(100)).with_targets([0, 1] * 50), mode=mode).fold(0)
     batches = split.batches(np.random.default_rng(0))
     assert len(batches) == updates
     assert sorted(np.concatenate([batch.symbols for batch in batches])) == list(range(70))
@@ -123,7 +123,7 @@ def test_the_bag_is_scikit_learns_logistic_regression(monkeypatch):
 
 
 def test_the_gradient_by_depth_falls_as_a_linear_chains_must():
-    split = task(terms(30), **COLUMNS, embedding=1).split
+    split = task(terms(30), **COLUMNS, embedding=1).fold(0)
     network = split.new_model(split.preparation.load_cell("rnn"), 1)
     with torch.no_grad():
         network.recursive.cell.encode.weight[:] = torch.tensor([0, 0.1, 0.1])
@@ -149,8 +149,8 @@ def test_labels_as_people_save_them(tmp_path):
     made = task(
         tmp_path / "t.csv", term="term", label="label", test=tmp_path / "t.csv", validation=tmp_path / "t.csv"
     )
-    assert made.split.preparation.vocabulary == ["007", "NA", "a", "b", "f"]
-    assert made.split.train.targets.tolist() == [1, 0, 1, 0, 1]
+    assert made.fold(0).preparation.vocabulary == ["007", "NA", "a", "b", "f"]
+    assert made.fold(0).train.targets.tolist() == [1, 0, 1, 0, 1]
     assert "Left out 1 row with no label, the first at line 4." in made.notes
 
 
@@ -166,7 +166,7 @@ def test_labels_as_people_save_them(tmp_path):
         ("term,first\na,x\n", {"term": "term"}, "both --term and --label"),
         ("term,first\na,x\nb,x\nc,x\nd,x\n", COLUMNS, "one class"),
         ("term,first\na,x\nb,y\n", COLUMNS, "cannot be split"),
-        ("term,first\n" + "".join(f"s{k},{k}\n" for k in range(300)), COLUMNS, "the limit is 200"),
+        ("term,first\n" + "".join(f"s{k},c{k}\n" for k in range(300)), COLUMNS, "the limit is 200"),
         ("(1 a)\n(2 (1 a) (1 b)))\n", {}, "t.csv, line 2, position 16: this ')' closes nothing"),
         ("(_ a)\n", {}, "No structure has a target"),
         ("\n", {}, "t.csv is empty"),
@@ -181,4 +181,4 @@ def test_refusals(tmp_path, content, options, message):
 
 def test_root_accuracy_is_over_whole_structures():
     made = task(from_brackets(f"(1 (0 a) (0 w{k}))" for k in range(10)))
-    assert made.split.baseline("majority").test == pytest.approx({"accuracy": 2 / 3, "root_accuracy": 0})
+    assert made.fold(0).baseline("majority").test == pytest.approx({"accuracy": 2 / 3, "root_accuracy": 0})

@@ -1,4 +1,4 @@
-"""Classifying trees and terms, at their roots or at every node."""
+"""This task predicts classes or numbers for trees and terms, at their roots or at every node."""
 
 from backthrough.tasks.trees.task import TreesTask
 

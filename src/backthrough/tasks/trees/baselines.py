@@ -1,4 +1,4 @@
-"""Baselines that ignore how a structure is put together."""
+"""The baselines ignore how a structure is put together."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -14,20 +14,22 @@ from backthrough.structure import Forest
 from backthrough.tasks import Arrays
 from backthrough.tasks.shared.arrays import Floats
 
-BASELINES = ("majority", "bag")
+BAG = "bag"
 
 _PENALTIES = (10.0, 1.0, 0.1, 0.01)
+_POWERS = (1.0, 0.5, 0.0)  # A number may follow the counts, their means, or something between.
+_FOR_CLASSES = 0.5
 _ITERATIONS = 60
 
 
 class Bags:
-    """Each node's bag of symbols, as a linear map: count / √size for each symbol, then ln size, then 1.
+    """Each node's bag is a linear map. It has count / size · size^power for each symbol, then ln size, then 1.
 
     The bags of a deep chain would take quadratic memory. So weights are summed up the DAG instead, which is
     to solve (I − children) · sums = own.
     """
 
-    def __init__(self, forest: Forest) -> None:
+    def __init__(self, forest: Forest, symbols: int, power: float) -> None:
         dag, shape = forest.dag, (forest.nodes, forest.nodes)
         self.sizes = np.minimum(dag.totals(1), 1e300)
         # Sums are carried as means over the subtree, which cannot overflow.
@@ -35,58 +37,84 @@ class Bags:
         whole = 1 + np.bincount(parents, self.sizes[children], forest.nodes)
         shares = sparse.csc_array((self.sizes[children] / whole[parents], (parents, children)), shape)
         self.upwards = splu(sparse.eye_array(*shape, format="csc") - shares, "NATURAL", diag_pivot_thresh=0)
-        named = np.flatnonzero(dag.symbols >= 0)
-        self.own = sparse.csr_array(
-            (1 / whole[named], (named, dag.symbols[named])), (forest.nodes, len(forest.vocabulary))
-        )
+        named = np.flatnonzero((dag.symbols >= 0) & (dag.symbols < symbols))
+        self.own = sparse.csr_array((1 / whole[named], (named, dag.symbols[named])), (forest.nodes, symbols))
         self.sizes = np.minimum(self.sizes, 1e6)
+        self.factors = (self.sizes**power)[:, None]
         self.extra = np.stack([np.log(self.sizes), np.ones(forest.nodes)], 1)
 
     def times(self, weights: Floats) -> Floats:
         means = self.upwards.solve(self.own @ weights[:-2])
-        product: Floats = np.sqrt(self.sizes)[:, None] * means + self.extra @ weights[-2:]
+        product: Floats = self.factors * means + self.extra @ weights[-2:]
         return product
 
     def transposed_times(self, values: Floats) -> Floats:
-        shares = self.upwards.solve(np.sqrt(self.sizes)[:, None] * values, trans="T")
+        shares = self.upwards.solve(self.factors * values, trans="T")
         return np.concatenate([self.own.T @ shares, self.extra.T @ values])
 
 
 @dataclass(frozen=True)
 class Baseline:
-    """With `weights`, a logistic regression on bags. With `shares`, the classes' shares in training."""
+    """With `weights` this is a regression on bags. Otherwise it gives training's `shares` of the classes or `mean`."""
 
     fitted: Arrays
 
     def __call__(self, forest: Forest, nodes: Tensor) -> Tensor:
-        if "weights" in self.fitted:
-            return torch.from_numpy(Bags(forest).times(self.fitted["weights"]))[nodes]
-        return torch.from_numpy(np.log(self.fitted["shares"])).expand(len(nodes), -1)
+        fitted = self.fitted
+        if "weights" in fitted:
+            power = float(fitted["power"][0]) if "power" in fitted else _FOR_CLASSES
+            bags = Bags(forest, len(fitted["weights"]) - 2, power)
+            return torch.from_numpy(bags.times(fitted["weights"]))[nodes]
+        constant = np.log(fitted["shares"]) if "shares" in fitted else fitted["mean"].copy()
+        return torch.from_numpy(constant).expand(len(nodes), -1)
 
 
-def majority(train: Forest) -> Baseline:
-    counts = np.bincount(train.marks.codes, minlength=len(train.classes))
-    return Baseline({"shares": counts / counts.sum()})
+def candidates(name: str, train: Forest, numbers: bool) -> Iterator[Baseline]:
+    """Fit the versions of a baseline, among which validation chooses."""
+    codes = train.marks.codes
+    if name == BAG:
+        for power in _POWERS if numbers else (_FOR_CLASSES,):
+            yield from bag_regressions(train, numbers=numbers, power=power)
+    elif numbers:
+        yield Baseline({"mean": codes.mean(keepdims=True)})
+    else:
+        yield Baseline({"shares": np.bincount(codes, minlength=len(train.classes)) / len(codes)})
 
 
-def bag_regressions(train: Forest, penalties: tuple[float, ...] = _PENALTIES) -> Iterator[Baseline]:
-    """For each penalty λ, the minimum of Σ cross-entropy + λ/2 ‖w‖². The intercept is free."""
-    bags, marks = Bags(train), train.marks
-    shape = (len(train.vocabulary) + 2, len(train.classes))
-    counts = np.zeros((train.nodes, shape[1]))
-    np.add.at(counts, (marks.nodes, marks.codes), 1)
-    totals = counts.sum(1, keepdims=True)
-    penalised = (np.arange(shape[0]) < shape[0] - 1)[:, None]
+def bag_regressions(
+    train: Forest,
+    penalties: tuple[float, ...] = _PENALTIES,
+    *,
+    numbers: bool = False,
+    power: float = _FOR_CLASSES,
+) -> Iterator[Baseline]:
+    """For each penalty λ, minimise Σ loss + λ/2 ‖w‖². The loss is the cross-entropy, or half the squared error."""
+    bags, marks = Bags(train, len(train.vocabulary), power), train.marks
+    shape = (len(train.vocabulary) + 2, 1 if numbers else len(train.classes))
+    totals, sums = np.bincount(marks.nodes, minlength=train.nodes)[:, None], np.zeros((train.nodes, shape[1]))
+    if numbers:
+        np.add.at(sums[:, 0], marks.nodes, marks.codes)
+    else:
+        np.add.at(sums, (marks.nodes, marks.codes), 1)
+    penalised = (np.arange(shape[0]) < shape[0] - 1)[:, None]  # The intercept is free.
     # Common and rare symbols differ vastly in curvature. Scaled alike, L-BFGS needs few steps.
-    curvature = bags.transposed_times(totals / np.sqrt(bags.sizes)[:, None]) / 4
-    curvature[-2:] = np.square(bags.extra).T @ totals / 4
+    curvature = bags.transposed_times(totals * bags.factors / bags.sizes[:, None])
+    curvature[-2:] = np.square(bags.extra).T @ totals
+    curvature /= 1 if numbers else 4
+
+    def loss(outputs: Floats) -> tuple[float, Floats]:
+        """Give the loss, and its slope in each node's outputs."""
+        if numbers:
+            return float(np.square(outputs[marks.nodes, 0] - marks.codes).sum() / 2), totals * outputs - sums
+        log_chances = torch.from_numpy(outputs.T).log_softmax(0).numpy().T
+        return float(-(sums * log_chances).sum()), totals * np.exp(log_chances) - sums
 
     def objective(flat: Floats, penalty: float, scale: Floats) -> tuple[float, Floats]:
         weights = flat.reshape(shape) * scale
-        log_chances = torch.from_numpy(bags.times(weights).T).log_softmax(0).numpy().T
-        pull = penalty * penalised * weights
-        gradient = bags.transposed_times(totals * np.exp(log_chances) - counts) + pull
-        return float((pull * weights).sum() / 2 - (counts * log_chances).sum()), (gradient * scale).ravel()
+        (value, slopes), pull = loss(bags.times(weights)), penalty * penalised * weights
+        return value + float((pull * weights).sum()) / 2, (
+            (bags.transposed_times(slopes) + pull) * scale
+        ).ravel()
 
     weights = np.zeros(shape)
     for penalty in penalties:
@@ -96,4 +124,4 @@ def bag_regressions(train: Forest, penalties: tuple[float, ...] = _PENALTIES) ->
             objective, (weights / scale).ravel(), (penalty, scale), "L-BFGS-B", True, options=limits
         )
         weights = found.x.reshape(shape) * scale
-        yield Baseline({"weights": weights})
+        yield Baseline({"weights": weights, "power": np.array([power])})

@@ -1,28 +1,37 @@
-"""The report's charts for trees: what merging saves, and accuracy and gradient by depth."""
+"""The report's charts for trees show what merging saves, and the score and the gradient by depth."""
 
 import copy
+from typing import Any
 
 import numpy as np
 import pandas as pd
 import torch
+from numpy.typing import NDArray
 
-from backthrough.figures import Figure, Lines, Section, Table
+from backthrough.figures import Figure, Lines, Points, Section, Table
 from backthrough.structure import LRAAM, Forest
 from backthrough.structure.recursive import states_by_level
 from backthrough.tasks import Results
+from backthrough.tasks.trees.answers import Answers, Numbers
+from backthrough.tasks.trees.baselines import BAG
 from backthrough.tasks.trees.fold import TreesFold
 from backthrough.tasks.trees.models import Network
+from backthrough.tasks.trees.pool import Pool
 
-_FEWEST_TARGETS = 30  # in a point of accuracy by depth
+_FEWEST_TARGETS = 30  # in a point of the score by depth
 _MOST_POINTS = 200
 _GRADIENT_NODES = 20_000
 _SAMPLED_BATCHES = 50
+_DRAWN_TARGETS = 500
 
 
-def sections(results: Results[Network], split: TreesFold) -> list[Section]:
-    figures = [_accuracy(results, split.test), *_gradients(results, split.validation)]
+def sections(results: Results[Network], split: TreesFold, tests: list[Pool]) -> list[Section]:
+    """`split` is the fold whose models are saved, and `tests` holds every fold's test part."""
+    answers = split.preparation.answers
+    figures = [_by_depth(results, answers, tests), *_gradients(results, split.validation)]
     absent = ["lraam has no gradient by distance, as its training passes none down a structure."]
     return [
+        *([_predictions(results, tests)] if isinstance(answers, Numbers) else []),
         Section(title="By depth", paragraphs=absent if "lraam" in results.cells else [], figures=figures),
         Section(title="Sharing", figures=[_sharing(split)]),
     ]
@@ -55,8 +64,37 @@ def _sharing(split: TreesFold) -> Table:
     )
 
 
-def _accuracy(results: Results[Network], test: Forest) -> Lines:
-    depths = test.dag.heights[test.marks.nodes]
+def _test_results(results: Results[Network], name: str, key: str) -> list[tuple[int, NDArray[Any]]]:
+    return [(fit.fold, fit.outcome.arrays[key]) for fit in results.of(name) if fit.outcome]
+
+
+def _predictions(results: Results[Network], tests: list[Pool]) -> Section:
+    frames = []
+    for name in dict.fromkeys(filter(None, [results.best_cell, results.best, BAG])):
+        first_seeds = dict(reversed(_test_results(results, name, Numbers.results_name)))
+        true = np.concatenate([tests[fold].values for fold in sorted(first_seeds)])
+        errors = np.concatenate([first_seeds[fold] for fold in sorted(first_seeds)])
+        drawn = np.random.default_rng(0).permutation(len(true))[:_DRAWN_TARGETS]
+        frames.append(pd.DataFrame({"model": name, "true": true[drawn], "predicted": (true + errors)[drawn]}))
+    chart = Points(
+        name="predicted-against-true",
+        title="Predicted against true values",
+        note=f"A point is one of up to {_DRAWN_TARGETS} test targets, as the first seed predicts it. A good model's "
+        "points lie along the diagonal.",
+        data=pd.concat(frames),
+        x="true",
+        y="predicted",
+        by="model",
+        panel="model",
+        x_title="True value",
+        y_title="Predicted value",
+    )
+    return Section(title="Predictions", figures=[chart])
+
+
+def _by_depth(results: Results[Network], answers: Answers, tests: list[Pool]) -> Lines:
+    by_fold = [test.forest.dag.heights[test.forest.marks.nodes] for test in tests]
+    depths, metric = np.concatenate(by_fold), answers.overall[0]
     fewest = max(_FEWEST_TARGETS, len(depths) // _MOST_POINTS**2)
     starts, gathered = [], fewest
     for depth, count in zip(*np.unique(depths, return_counts=True), strict=True):
@@ -65,25 +103,28 @@ def _accuracy(results: Results[Network], test: Forest) -> Lines:
             gathered = 0
         gathered += count
     starts = starts[:-1] if gathered < fewest and len(starts) > 1 else starts
-    point = np.searchsorted(starts, depths, "right") - 1
-    targets = np.bincount(point)
+    targets = np.bincount(np.searchsorted(starts, depths, "right") - 1)
     lines = []
     for name in results.names:
-        hits = np.mean([fit.outcome.arrays["hits"] for fit in results.of(name) if fit.outcome], 0)
-        accuracy = np.bincount(point, hits) / targets
-        lines.append(pd.DataFrame({"model": name, "depth": starts, "accuracy": accuracy, "targets": targets}))
+        folds, each = zip(*_test_results(results, name, answers.results_name), strict=True)
+        points = np.searchsorted(starts, np.concatenate([by_fold[fold] for fold in folds]), "right") - 1
+        pooled = np.concatenate(each)
+        scores = [
+            answers.pooled(own) if len(own := pooled[points == at]) else np.nan for at in range(len(starts))
+        ]
+        lines.append(pd.DataFrame({"model": name, "depth": starts, metric.key: scores, "targets": targets}))
     return Lines(
-        name="accuracy-by-depth",
-        title="Accuracy by the depth of the subtree",
-        note="A leaf has depth 0. A cell that stays above the bag of symbols as subtrees deepen is using "
+        name=f"{metric.key}-by-depth",
+        title=f"{metric.label[0].upper()}{metric.label[1:]} by the depth of the subtree",
+        note="A leaf has depth 0. A cell that stays ahead of the bag of symbols as subtrees deepen is using "
         "their structure. A depth with few test targets is pooled with the next, so that a point has "
-        f"{targets.min():,} or more. Lines are means over seeds.",
+        f"{targets.min():,} or more. Lines pool the seeds.",
         data=pd.concat(lines),
         x="depth",
-        y="accuracy",
+        y=metric.key,
         by="model",
         x_title="Depth of the subtree",
-        y_title="Test accuracy",
+        y_title=f"Test {metric.label}",
     )
 
 
@@ -102,9 +143,9 @@ def _gradients(results: Results[Network], validation: Forest) -> list[Figure]:
     chart = Lines(
         name="gradient-by-depth",
         title="Gradient by distance from the root",
-        note="How much the root's preference for its likeliest class depends on the state of a node that far "
-        "below it: the median over the nodes of some validation structures, with quartiles. Where a line has "
-        "fallen by several powers of ten, a target at the root teaches the cell little.",
+        note="How much the root's number, or its preference for its likeliest class, depends on the state of a node "
+        "that far below it: the median over the nodes of some validation structures, with quartiles. Where a line "
+        "has fallen by several powers of ten, a target at the root teaches the cell little.",
         data=pd.concat(curves),
         x="depth",
         y="log10",
@@ -118,16 +159,17 @@ def _gradients(results: Results[Network], validation: Forest) -> list[Figure]:
 
 
 def gradient_by_depth(network: Network, trees: Forest) -> pd.DataFrame:
-    """The norm of d(the root's margin)/d(a node's states), in float64. `trees` must share no node."""
+    """Give the norm of d(the root's preference)/d(a node's states), in float64. `trees` must share no node."""
     network = copy.deepcopy(network).double()
     cell = network.recursive.cell
+    read, number = network.within_arity(trees, torch.arange(trees.nodes))
     with torch.enable_grad():
-        x = network.inputs(trees).detach().requires_grad_()
-        outputs, states = states_by_level(cell, trees, x)
-        first, second = network.head(outputs[trees.roots]).topk(2).values.T
-        gradients = torch.autograd.grad((first - second).sum(), states, materialize_grads=True)
+        x = network.inputs(read).detach().requires_grad_()
+        outputs, states = states_by_level(cell, read, x)
+        preference = network.answers.preference(network.head(outputs[read.roots]))
+        gradients = torch.autograd.grad(preference.sum(), states, materialize_grads=True)
     count = len(cell.states)
-    table = torch.cat([torch.cat(gradients[k::count]) for k in range(count)], 1)
+    table = torch.cat([torch.cat(gradients[k::count]) for k in range(count)], 1)[number]
     largest = table.abs().amax(1, keepdim=True)  # the squares would underflow long before the gradient
     logs = (largest[:, 0].log10() + (table / largest).norm(dim=1).log10()).nan_to_num(-400).numpy()
     rows = [

@@ -1,8 +1,8 @@
-"""The symbols and classes that a run knows, and prediction with them."""
+"""A run knows its symbols and its kind of answer, and predicts with them."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, ClassVar, Self
 
 import msgspec
 import numpy as np
@@ -13,74 +13,163 @@ from backthrough.errors import InputError
 from backthrough.settings import PredictOptions
 from backthrough.settings.trees import TreesSettings
 from backthrough.structure import LRAAM, Forest
-from backthrough.structure.limits import MOST_PLACES
+from backthrough.structure.dag import UNSEEN
+from backthrough.structure.limits import MOST_PLACES, check_nodes
 from backthrough.structure.recursive import load_tree_cell
 from backthrough.tasks import Arrays, CellClass, Preparation, SavedModel, Shapes
-from backthrough.tasks.trees.models import Network, classifier, in_parts
-from backthrough.tasks.trees.reading import read_source
+from backthrough.tasks.trees.answers import Answers, Classes, Numbers
+from backthrough.tasks.trees.models import EmbeddedForest, Network, in_parts, runnable
+from backthrough.tasks.trees.nodes import by_word, list_nodes
+from backthrough.tasks.trees.reading import Source, read_source
+from backthrough.tasks.trees.vectors import SymbolVectors
 from backthrough.wording import counted, listed, quoted
 
 
 @dataclass(frozen=True)
 class TreesPreparation(Preparation[TreesSettings, Network]):
-    vocabulary: list[str]  # these two are the training part's
-    classes: list[str]
-    arity: int
+    predict_options: ClassVar[tuple[str, ...]] = ("nodes",)
+
+    vocabulary: list[str]  # These two are the training part's.
+    answers: Answers
+    arity: int  # A cell with places for children has this many.
+    groups: bool = False  # It was trained on wider nodes, whose children it read in groups.
+    vectors: SymbolVectors | None = None
 
     def save(self) -> tuple[Mapping[str, object], Arrays]:
-        return {"vocabulary": self.vocabulary, "classes": self.classes, "arity": self.arity}, {}
+        answers = self.answers
+        kind = (
+            {"classes": answers.names}
+            if isinstance(answers, Classes)
+            else {"numbers": msgspec.to_builtins(answers)}
+        )
+        words, arrays = self.vectors.save() if self.vectors else ({}, {})
+        return {
+            "vocabulary": self.vocabulary,
+            "arity": self.arity,
+            "groups": self.groups,
+            **kind,
+            **words,
+        }, arrays
 
     @classmethod
     def restore(cls, settings: TreesSettings, values: Mapping[str, object], arrays: Arrays) -> Self:
-        vocabulary, classes = (msgspec.convert(values[name], list[str]) for name in ("vocabulary", "classes"))
-        arity = msgspec.convert(values["arity"], Annotated[int, msgspec.Meta(ge=0, le=MOST_PLACES)])
-        return cls(settings, vocabulary, classes, arity)
+        answers: Answers
+        if "numbers" in values:
+            answers = msgspec.convert(values["numbers"], Numbers)
+        else:
+            answers = Classes(msgspec.convert(values["classes"], list[str]))
+        groups = msgspec.convert(values.get("groups", False), bool)
+        return cls(
+            settings,
+            msgspec.convert(values["vocabulary"], list[str]),
+            answers,
+            msgspec.convert(values["arity"], Annotated[int, msgspec.Meta(ge=2 * groups, le=MOST_PLACES)]),
+            groups,
+            SymbolVectors.restore(values, arrays, settings.embedding) if "tokens" in values else None,
+        )
 
     def fitted_shapes(self) -> Shapes:
-        return {"weights": (len(self.vocabulary) + 2, len(self.classes)), "shares": (len(self.classes),)}
+        outputs = self.answers.outputs
+        return {
+            "weights": (len(self.vocabulary) + 2, outputs),
+            "power": (1,),
+            "shares": (outputs,),
+            "mean": (1,),
+        }
 
     @staticmethod
     def load_cell(spec: str | type) -> CellClass:
         return LRAAM if spec in ("lraam", LRAAM) else load_tree_cell(spec, ["lraam"])
 
     def build(self, cell: CellClass, hidden: int) -> Network:
-        sizes = len(self.vocabulary), self.settings.embedding, hidden, self.arity, len(self.classes)
-        return Network(cell, *sizes, self.settings.dropout or 0.0)
+        assert self.settings.embedding is not None
+        return Network(
+            cell,
+            hidden,
+            symbols=len(self.vocabulary),
+            width=self.settings.embedding,
+            arity=self.arity,
+            answers=self.answers,
+            dropout=self.settings.dropout or 0.0,
+            pretrained=self.vectors is not None,
+            frozen=self.settings.freeze_vectors,
+        )
+
+    def encoded(self, forest: Forest) -> Forest:
+        """Number a forest's symbols and classes as the models do."""
+        classes = self.answers.names if isinstance(self.answers, Classes) else None
+        if self.vectors is None:
+            return forest.recoded(self.vocabulary, classes)
+        known = forest.recoded([*self.vocabulary, *self._unseen(forest)], classes)
+        vectors = torch.from_numpy(self.vectors.of(known.vocabulary))
+        return EmbeddedForest(known.vocabulary, known.classes, known.dag, known.marks, vectors)
 
     def predict(self, data: object, model: SavedModel[Network], options: PredictOptions) -> pd.DataFrame:
-        """Each structure's likeliest class, every class's probability, and its number of unseen symbols."""
-        source = read_source(data, self.settings, options, labelled=False, arity=self.arity)
-        given = source.forest
-        if given.classes and given is not data and not set(given.classes) & set(self.classes):
+        """Give a row for each structure, or for each node, with its answer and its number of unseen symbols."""
+        if options.replay:
             raise InputError(
-                f"The brackets begin with {listed(map(quoted, given.classes), 3)}, which are not this run's "
-                "classes. Begin each with _ if its target is not known, as in (_ (_ good) (_ film))."
+                "--replay is for series and events. To predict at every node of a tree, give --nodes."
             )
-        forest = given.recoded(self.vocabulary)
-        classify = classifier(model)
-        chances = torch.cat([classify(part, part.roots) for part in in_parts(forest)]).softmax(1).numpy()
+        arity = model.network.recursive.arity if model.network and not self.groups else None
+        source = read_source(data, self.settings, options, labelled=False, arity=arity)
+        given = source.forest
+        if arity is not None and given.arity > arity:
+            raise InputError(f"A node has {given.arity:,} children, and {model.name} was trained on {arity}.")
+        if given is not data and self.settings.outcome is None:
+            self._check_brackets(source)
 
-        cases: dict[str, Any] = {"structure": np.arange(1, len(forest) + 1)}
-        cases |= {} if source.terms is None else {"term": source.terms}
-        cases["prediction"] = [self.classes[code] for code in chances.argmax(1)]
-        cases |= {f"p({name})": column for name, column in zip(self.classes, chances.T, strict=True)}
-        unseen = forest.unseen.numpy()
-        cases["unseen"] = unseen.astype(np.int64) if unseen.max() < 2**53 else unseen
-        predictions = pd.DataFrame(cases)
+        if options.nodes:
+            check_nodes(float(given.sizes.sum()))
+        run, frames, outputs, done = runnable(model), [], [], 0
+        for part, own in zip(in_parts(self.encoded(given)), in_parts(given), strict=True):
+            frame = list_nodes(own) if options.nodes else _list_roots(own)
+            nodes, symbols = frame.pop("distinct").to_numpy(copy=True), part.dag.symbols
+            outputs.append(run(part, torch.from_numpy(nodes)))
+            unseen = part.dag.totals((symbols == UNSEEN) | (symbols >= len(self.vocabulary)))[nodes]
+            frames.append(frame.assign(structure=frame["structure"] + done, unseen=unseen))
+            done += len(part)
+        cases = pd.concat(frames, ignore_index=True)
+        counts = cases.pop("unseen")
+        columns: dict[str, Any] = {} if options.nodes or source.terms is None else {"term": source.terms}
+        columns |= self.answers.columns(torch.cat(outputs))
+        columns["unseen"] = counts.astype(np.int64) if counts.max() < 2**53 else counts
+        predictions = pd.concat([cases, pd.DataFrame(columns)], axis=1)
+        if options.nodes and source.word_numbers is not None:
+            predictions = by_word(predictions, source.word_numbers)
         predictions.attrs["notes"] = [*source.notes, *self.note_unseen(given, "structure")]
         return predictions
 
+    def _check_brackets(self, source: Source) -> None:
+        """Refuse brackets that seem to lack their tags, as the first word of each would be taken for one."""
+        tags = source.forest.classes
+        if isinstance(self.answers, Classes):
+            fit, wanted = bool(set(tags) & set(self.answers.names)), "this run's classes"
+        else:
+            fit, wanted = bool(np.isfinite(source.numbers(self.settings)[0]).any()), "numbers"
+        if tags and not fit:
+            raise InputError(
+                f"The brackets begin with {listed(map(quoted, tags), 3)}, which are not {wanted}. "
+                "Begin each with _ if its target is not known, as in (_ (_ good) (_ film))."
+            )
+
     def note_unseen(self, forest: Forest, noun: str) -> list[str]:
-        """A sentence on the symbols that training did not have, if there are any."""
-        unseen = sorted(set(symbols_of(forest)) - set(self.vocabulary))
-        if not unseen:
+        """Write a sentence on the symbols that training did not have, if there are any."""
+        if not (unseen := self._unseen(forest)):
             return []
         affected = int(forest.recoded(self.vocabulary).unseen.count_nonzero())
+        reading = "zeros" if self.vectors is None else "its pretrained vector, if it has one"
         return [
             f"Training did not have {counted(len(unseen), 'symbol')}, found in {counted(affected, noun)}: "
-            f"{listed(map(quoted, unseen), 3)}. Such a symbol reads as zeros."
+            f"{listed(map(quoted, unseen), 3)}. Such a symbol reads as {reading}."
         ]
+
+    def _unseen(self, forest: Forest) -> list[str]:
+        return sorted(set(symbols_of(forest)) - set(self.vocabulary))
 
 
 def symbols_of(forest: Forest) -> list[str]:
     return [forest.vocabulary[place] for place in forest.symbols.tolist()]
+
+
+def _list_roots(forest: Forest) -> pd.DataFrame:
+    return pd.DataFrame({"structure": np.arange(1, len(forest) + 1), "distinct": forest.dag.roots})

@@ -1,31 +1,32 @@
-"""A user's structures, read and split."""
+"""This task reads a user's structures, divides them and describes what was done."""
 
 import math
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
 from backthrough.errors import InputError
 from backthrough.figures import Section
 from backthrough.settings.trees import TreesSettings
-from backthrough.stats import Metric
 from backthrough.structure import Forest
 from backthrough.tasks import Results, Task
 from backthrough.tasks.shared.optimisers import WITH_EMBEDDINGS
-from backthrough.tasks.shared.splits import draw_parts
+from backthrough.tasks.shared.splits import PARTS
 from backthrough.tasks.trees import charts
-from backthrough.tasks.trees.baselines import BASELINES
+from backthrough.tasks.trees.answers import MOST_CLASSES, Answers, Classes, Numbers
+from backthrough.tasks.trees.baselines import BAG
+from backthrough.tasks.trees.division import Parts, folds_of, one_split
 from backthrough.tasks.trees.fold import TreesFold, at_root, updates_an_epoch
 from backthrough.tasks.trees.models import Network
+from backthrough.tasks.trees.pool import Pool
 from backthrough.tasks.trees.preparation import TreesPreparation, symbols_of
-from backthrough.tasks.trees.reading import read_source
+from backthrough.tasks.trees.vectors import SymbolVectors
 from backthrough.wording import counted, listed, quoted
 
-MOST_CLASSES = 200
-MANY_SYMBOLS = 1000  # from here on they are like words: most are rare, and a model can learn them by heart
+MANY_SYMBOLS = 1000  # From here on they are like words: most are rare, and a model can learn them by heart.
+MOST_UNGROUPED, GROUP = 8, 4  # A cell's weights grow with the square of its places for children.
 
-_ACCURACY = Metric("accuracy", "accuracy", higher_is_better=True)
-_ROOT_ACCURACY = Metric("root_accuracy", "root accuracy", higher_is_better=True)
 _LRAAM = "The LRAAM instead had fixed embeddings, a reconstruction loss, and gradients of one step. "
 _MODES = {
     "mini-batch": "Identical subtrees were merged within each batch.",
@@ -36,130 +37,196 @@ _MODES = {
 
 class TreesTask(Task[TreesSettings, Network, Forest]):
     preparation_class = TreesPreparation
-    baselines = BASELINES
-    trivial = ("majority",)
-    loss_name = "cross-entropy"
-    optimiser = WITH_EMBEDDINGS
 
     def __init__(self, data: object, settings: TreesSettings) -> None:
         self.settings, self.notes = settings, []
-        given = {"train": data, "validation": settings.validation, "test": settings.test}
-        parts = self._split(
-            {part: self._read(source) for part, source in given.items() if source is not None}
-        )
-        train = parts["train"]
-        arity = max(forest.arity for forest in parts.values())
-        vocabulary, classes = symbols_of(train), _classes(train)
-        if not vocabulary:
-            raise InputError("No node has a symbol. Give the leaves one, even if it is the same for all.")
-        self.settings = _with_defaults(settings, train)
-        preparation = TreesPreparation(self.settings, vocabulary, classes, arity)
-        known = {part: forest.recoded(vocabulary, classes) for part, forest in parts.items()}
-        self.split = TreesFold(self.settings, preparation, known["train"], known["validation"], known["test"])
-        self.roots_only = all(at_root(forest).all() for forest in parts.values())
-        self.metrics = (_ACCURACY,) if self.roots_only else (_ACCURACY, _ROOT_ACCURACY)
+        self.pool = Pool.read(data, settings, "numbers" if settings.target else settings.kind, self.notes)
+        kind = "classes" if self.pool.numbers is None else "numbers"
+        files = {"validation": settings.validation, "test": settings.test}
+        self.given = {"train": self.pool} | {
+            part: Pool.read(path, settings, kind, self.notes)
+            for part, path in files.items()
+            if path is not None
+        }
+        forests = [each.forest for each in self.given.values()]
+        self.widest = max(forest.arity for forest in forests)
+        self.roots_only = all(at_root(forest).all() for forest in forests)
+        self.vectors = self._read_vectors(forests)
+        if not settings.freeze_vectors:
+            self.optimiser = WITH_EMBEDDINGS
+        self.division = None
+        if settings.folds is None:
+            self.given = one_split(self.given, self.notes)
+        else:
+            _answers(self.pool)
+            self.division = folds_of(self.pool, settings.folds, self.notes)
+            self.folds, self.refits = settings.folds, True
 
-        self.notes += [f"{self._sizes()}.", f"The classes are {listed(map(quoted, classes), 12)}."]
+        folds = [self._parts(index) for index in range(self.folds + self.refits)]
+        self.settings = self._with_defaults(folds[0]["train"].forest)
+        preparations = [self._prepare(parts) for parts in folds]
+        self.symbols, self.answers = len(preparations[-1].vocabulary), preparations[-1].answers
+        self.tests = [parts["test"] for parts in folds[: self.folds]]
+        answers = self.answers
+        self.baselines, self.trivial, self.loss_name = (
+            (answers.trivial, BAG),
+            (answers.trivial,),
+            answers.loss_name,
+        )
+        self.metrics = answers.overall if self.roots_only else (*answers.overall, answers.at_roots)
+        self._describe(folds, preparations)
+
+    def _read_vectors(self, forests: list[Forest]) -> SymbolVectors | None:
+        if (source := self.settings.vectors) is None:
+            return None
+        symbols = sorted({symbol for forest in forests for symbol in symbols_of(forest)})
+        vectors = SymbolVectors.read(source, symbols, self.settings.embedding)
+        if not (found := int(vectors.of(symbols).any(1).sum())):
+            raise InputError(f"No symbol has a vector in {source} (--vectors).")
+        self.notes.append(f"Of the {counted(len(symbols), 'symbol')}, {found:,} have a pretrained vector.")
+        return vectors
+
+    def _parts(self, index: int) -> Parts:
+        if self.division is None:
+            return self.given
+        return {part: self.pool[rows] for part, rows in zip(PARTS, self.division.split(index), strict=True)}
+
+    def _with_defaults(self, train: Forest) -> TreesSettings:
+        """Fill in the settings that depend on the data."""
+        settings = self.settings
+        if settings.mode == "mini-batch":
+            settings = replace(settings, batch_size=settings.batch_size or 32)
+        wordy = len(train.symbols) >= MANY_SYMBOLS
+        updates = 1000 if wordy else 3000
+        epochs = settings.epochs or min(
+            max(math.ceil(updates / updates_an_epoch(settings, len(train))), 4), 200
+        )
+        return replace(
+            settings,
+            epochs=epochs,
+            patience=settings.patience or math.ceil(epochs / 2),
+            dropout=(0.3 if wordy else 0.1) if settings.dropout is None else settings.dropout,
+            embedding=self.vectors.width if self.vectors else settings.embedding,
+        )
+
+    def _prepare(self, parts: Parts) -> TreesPreparation:
+        if not (vocabulary := symbols_of(parts["train"].forest)):
+            raise InputError("No node has a symbol. Give the leaves one, even if it is the same for all.")
+        groups = self.widest > MOST_UNGROUPED
+        arity = GROUP if groups else self.widest
+        return TreesPreparation(
+            self.settings, vocabulary, _answers(parts["train"]), arity, groups, self.vectors
+        )
+
+    def _describe(self, folds: list[Parts], preparations: list[TreesPreparation]) -> None:
+        """Add the notes on the parts, and refuse one that cannot judge a model."""
+        self.notes.append(f"{self._sizes()}.")
+        if isinstance(self.answers, Classes):
+            self.notes.append(f"The classes are {listed(map(quoted, self.answers.names), 12)}.")
+        if preparations[0].groups:
+            self.notes.append(
+                f"Nodes have up to {self.widest:,} children. The cell child-sum takes any number, and the others "
+                f"read more than {GROUP} in groups."
+            )
         for part in ("validation", "test"):
-            self.notes += preparation.note_unseen(parts[part], f"{part} structure")
-            strange = known[part].marks.codes < 0
-            if strange.all():
-                names = listed(map(quoted, parts[part].classes))
-                raise InputError(
-                    f"No {part} target is a class that training has. The {part} data has {names}."
-                )
-            if strange.any():
-                count = counted(int(strange.sum()), f"{part} target")
+            if self.division is None:
+                self.notes += preparations[0].note_unseen(self.given[part].forest, f"{part} structure")
+            missed = sum(
+                _missed(parts[part].forest, each.answers, part)
+                for parts, each in zip(folds, preparations, strict=True)
+            )
+            if missed:
+                count = counted(missed, f"{part} target")
                 self.notes.append(f"Counted as missed {count} of a class that training does not have.")
 
-    def _read(self, data: object) -> Forest:
-        source = read_source(data, self.settings, self.settings, labelled=True)
-        forest = source.forest
-        self.notes += source.notes
-        if (forest.marks.codes < 0).any():
-            raise InputError("The forest was recoded to classes that lack some of its targets.")
-        marked = np.flatnonzero(forest.marks.counts())
-        if not len(marked):
-            raise InputError(
-                "No structure has a target. Begin brackets with theirs, or use Forest.with_targets."
-            )
-        if len(marked) == len(forest):
-            return forest
-        self.notes.append(f"Left out {counted(len(forest) - len(marked), 'structure')} with no target.")
-        return forest[marked]
-
-    def _split(self, parts: dict[str, Forest]) -> dict[str, Forest]:
-        """Draw the parts that were not given. Copies of a structure stay together."""
-        missing = [part for part in ("validation", "test") if part not in parts]
-        if not missing:
-            return parts
-        pool = parts["train"]
-        distinct, copy_of = np.unique(pool.dag.roots, return_inverse=True)
-        if len(distinct) <= len(missing):
-            raise InputError(
-                f"{counted(len(distinct), 'distinct structure')} cannot be split for training, validation "
-                "and test."
-            )
-        ranks = np.random.default_rng(0).permutation(len(distinct))[copy_of]
-        drawn = draw_parts(ranks, missing, "distinct structure", self.notes)
-        return parts | {part: pool[chosen] for part, chosen in drawn.items()}
-
     def _sizes(self) -> str:
+        if self.division is not None:
+            return str(self.division)
         train, validation, test = (
             counted(len(forest), "structure")
             + ("" if self.roots_only else f" ({len(forest.targets):,} targets)")
-            for forest in (self.split.train, self.split.validation, self.split.test)
+            for forest in (self.given[part].forest for part in PARTS)
         )
         return f"Training has {train}, validation {validation} and test {test}"
 
     def fold(self, index: int) -> TreesFold:
-        return self.split
+        preparation = self._prepare(parts := self._parts(index))
+        return TreesFold(self.settings, preparation, *(_encoded(parts[part], preparation) for part in PARTS))
 
     def title(self) -> str:
-        what, classes = "structure" if self.roots_only else "node", len(self.split.preparation.classes)
-        return f"Each {what}'s {self.settings.label or 'target'}, out of {classes} classes"
+        what, answers = "structure" if self.roots_only else "node", self.answers
+        how = f"out of {answers.outputs} classes" if isinstance(answers, Classes) else "a number"
+        return f"Each {what}'s {self.settings.outcome or 'target'}, {how}"
 
     def pooling(self) -> str:
-        return f"A fit's accuracy pools the {counted(len(self.split.test.targets), 'test target')}."
+        targets = counted(sum(len(test.forest.targets) for test in self.tests), "test target")
+        share = "its fold's share of " if self.folds > 1 else ""
+        return f"A fit's {self.metrics[0].label} pools {share}the {targets}."
 
     def methods(self, results: Results[Network]) -> str:
         settings, lraam = self.settings, _LRAAM if "lraam" in self.settings.cells else ""
-        preparation = self.split.preparation
+        if isinstance(self.answers, Classes):
+            targets, head = f"There were {self.answers.outputs} classes", "a softmax classified that state"
+            baselines = "the commonest class (majority), and a logistic regression"
+            chosen = "its penalty"
+        else:
+            targets, head = (
+                "The targets were numbers, standardised on the training part",
+                "a linear layer read that state",
+            )
+            baselines = "the training mean (mean), and a ridge regression"
+            chosen = "its penalty and the scaling of the counts"
+        start = ""
+        if settings.vectors is not None:
+            start = f", {'fixed at' if settings.freeze_vectors else 'which started from'} pretrained vectors"
+        groups = ""
+        if self.widest > MOST_UNGROUPED:
+            groups = (
+                f"A cell with places for children had {GROUP}, and read more as a balanced tree of groups. "
+            )
         return (
-            f"{self._sizes()}. There were {len(preparation.classes)} classes. Each of the "
-            f"{counted(len(preparation.vocabulary), 'symbol')} had an embedding of {settings.embedding} numbers. "
-            "A cell made each node's state from its symbol and its children's states, a softmax classified that state, "
-            "and the gradient came from backpropagation through structure (Goller and Küchler 1996). "
-            f"{lraam}{_MODES[settings.mode]} The "
-            "score is the accuracy over all test targets, with structures as blocks. The baselines were "
-            "the commonest class (majority), and a logistic regression on the counts of the symbols under a node "
-            "(bag), with its penalty chosen on validation data."
+            f"{self._sizes()}. {targets}. Each of the {counted(self.symbols, 'symbol')} had an embedding of "
+            f"{settings.embedding} numbers{start}. A cell made each node's state from its symbol and its children's "
+            f"states, {head}, and the gradient came from backpropagation through structure (Goller and Küchler 1996). "
+            f"{groups}{lraam}{_MODES[settings.mode]} The score is the {self.metrics[0].label} over all test targets, "
+            f"with structures as blocks. The baselines were {baselines} on the counts of the symbols under a node "
+            f"(bag), with {chosen} chosen on validation data."
         )
 
     def sections(self, results: Results[Network]) -> list[Section]:
-        return charts.sections(results, self.split)
+        return charts.sections(results, self.fold(self.folds - 1 + self.refits), self.tests)
 
 
-def _classes(train: Forest) -> list[str]:
-    classes = [train.classes[code] for code in np.unique(train.marks.codes) if code >= 0]
+def _answers(train: Pool) -> Answers:
+    if train.numbers is not None:
+        if np.ptp(train.values) == 0 or not train.values.std():
+            raise InputError("Every training target is the same number, so there is nothing to learn.")
+        return Numbers(float(train.values.mean()), float(train.values.std()))
+    classes = [train.forest.classes[code] for code in np.unique(train.forest.marks.codes)]
     if len(classes) < 2:
         raise InputError("Every training target is of one class, so there is nothing to learn.")
     if len(classes) > MOST_CLASSES:
         raise InputError(
-            f"The training part has {len(classes):,} classes, and the limit is {MOST_CLASSES}. Targets are "
-            "classes, so put measurements into bins, and check that the labels are not IDs."
+            f"The training part has {len(classes):,} classes, and the limit is {MOST_CLASSES}. Check that the labels "
+            "are not IDs. For measurements, give --kind numbers."
         )
-    return classes
+    return Classes(classes)
 
 
-def _with_defaults(settings: TreesSettings, train: Forest) -> TreesSettings:
-    """Fill in the settings that depend on the data."""
-    if settings.mode == "mini-batch":
-        settings = replace(settings, batch_size=settings.batch_size or 32)
-    wordy = len(train.symbols) >= MANY_SYMBOLS
-    updates = 1000 if wordy else 3000
-    epochs = settings.epochs or min(max(math.ceil(updates / updates_an_epoch(settings, train)), 4), 200)
-    dropout = (0.3 if wordy else 0.1) if settings.dropout is None else settings.dropout
-    return replace(
-        settings, epochs=epochs, patience=settings.patience or math.ceil(epochs / 2), dropout=dropout
-    )
+def _missed(forest: Forest, answers: Answers, part: str) -> int:
+    """Count the targets of a class that training lacks, and refuse a part that has no others."""
+    if not isinstance(answers, Classes) or not len(forest):
+        return 0
+    strange = ~np.isin(np.array(forest.classes, object), np.array(answers.names, object))[forest.marks.codes]
+    if strange.all():
+        names = listed(quoted(forest.classes[code]) for code in np.unique(forest.marks.codes))
+        raise InputError(f"No {part} target is a class that training has. The {part} data has {names}.")
+    return int(strange.sum())
+
+
+def _encoded(pool: Pool, preparation: TreesPreparation) -> Forest:
+    forest = preparation.encoded(pool.forest)
+    if isinstance(preparation.answers, Classes):
+        return forest
+    scaled: Any = preparation.answers.scaled(pool.values)
+    return replace(forest, classes=(), marks=forest.marks._replace(codes=scaled))

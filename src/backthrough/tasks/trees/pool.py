@@ -1,0 +1,103 @@
+"""One file's structures are pooled with their targets, which are found to be classes or numbers."""
+
+import re
+from dataclasses import dataclass, replace
+from typing import Self
+
+import numpy as np
+
+from backthrough.errors import InputError
+from backthrough.settings.trees import TreesSettings
+from backthrough.structure import Forest
+from backthrough.structure.dag import Targets
+from backthrough.tables.numbers import MISSING_WORDS
+from backthrough.tasks.shared.arrays import Floats
+from backthrough.tasks.trees.answers import MOST_CLASSES
+from backthrough.tasks.trees.reading import Source, read_source
+from backthrough.wording import counted, quoted
+
+FEW_VALUES = 20
+_MOSTLY = 0.9
+
+
+@dataclass(frozen=True)
+class Pool:
+    """Every structure here has a target. If those are numbers, `numbers` gives each of the forest's classes its."""
+
+    forest: Forest
+    numbers: Floats | None
+
+    @classmethod
+    def read(cls, data: object, settings: TreesSettings, kind: str | None, notes: list[str]) -> Self:
+        """Read targets of this `kind`. Without one, they say themselves which they are."""
+        source = read_source(data, settings, settings, labelled=True)
+        forest = source.forest
+        notes += source.notes
+        if (forest.marks.codes < 0).any():
+            raise InputError("The forest was recoded to classes that lack some of its targets.")
+        numbers = _numbers(source, settings, kind, notes)
+        if numbers is not None and not (kept := np.isfinite(numbers[forest.marks.codes])).all():
+            marks, first = forest.marks, forest.classes[forest.marks.codes[kept.argmin()]]
+            counts = np.bincount(marks.owners()[kept], minlength=len(forest))
+            forest = replace(forest, marks=Targets.of(counts, marks.nodes[kept], marks.codes[kept]))
+            notes.append(
+                f"Left out {counted(int((~kept).sum()), 'target')} with no number, such as {quoted(first)}."
+            )
+        marked = np.flatnonzero(forest.marks.counts())
+        if not len(marked):
+            raise InputError(
+                "No structure has a target. Begin brackets with theirs, or use Forest.with_targets."
+            )
+        if len(marked) < len(forest):
+            notes.append(f"Left out {counted(len(forest) - len(marked), 'structure')} with no target.")
+            forest = forest[marked]
+        return cls(forest, numbers)
+
+    def __getitem__(self, rows: object) -> Self:
+        return replace(self, forest=self.forest[rows])
+
+    @property
+    def values(self) -> Floats:
+        """Give each target as a number."""
+        assert self.numbers is not None
+        return self.numbers[self.forest.marks.codes]
+
+
+def _numbers(source: Source, settings: TreesSettings, kind: str | None, notes: list[str]) -> Floats | None:
+    names, codes = source.forest.classes, source.forest.marks.codes
+    counts = np.bincount(codes, minlength=len(names))
+    if kind == "classes" or not len(codes) or (kind is None and np.count_nonzero(counts) <= 2):
+        return None
+    values, remarks = source.numbers(settings)
+    numbers = np.array(values)
+    known, blank = np.isfinite(numbers), np.array([name.lower() in MISSING_WORDS for name in names])
+    mostly = counts[known].sum() >= _MOSTLY * max(counts[known | ~blank].sum(), 1)
+    if kind is None:
+        # A leading zero belongs to a code.
+        if (
+            not mostly
+            or any(re.match(r"0\d", name) for name in names)
+            or _are_classes(numbers[known], counts[known])
+        ):
+            if mostly and len(names) > FEW_VALUES:
+                notes.append(
+                    "The targets look like codes, and are taken as classes. For a regression, give --kind numbers."
+                )
+            return None
+        notes.append(
+            "The targets are taken as numbers, for a regression. If they are classes, give --kind classes."
+        )
+    elif not mostly:
+        example = names[int(np.argmax(~known * counts * (1 + len(codes) * ~blank)))]
+        raise InputError(f"The targets must be numbers, and many are not, such as {quoted(example)}.")
+    notes += remarks
+    return numbers
+
+
+def _are_classes(numbers: Floats, counts: Floats) -> bool:
+    """Whole numbers are classes if they are few, or if they count from 0 or 1 without a gap and each recurs."""
+    distinct = np.unique(numbers[counts > 0])
+    if (distinct % 1).any():
+        return len(distinct) <= 2
+    numbered = distinct[0] in (0, 1) and distinct[-1] - distinct[0] + 1 == len(distinct) <= MOST_CLASSES
+    return len(distinct) <= FEW_VALUES or bool(numbered and counts[counts > 0].min() > 1)
