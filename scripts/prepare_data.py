@@ -27,9 +27,11 @@ JENA = "https://storage.googleapis.com/tensorflow/tf-keras-datasets/jena_climate
 JENA_2017 = "https://www.bgc-jena.mpg.de/wetter/mpi_roof_2017b.zip"
 TREEBANK = "https://nlp.stanford.edu/sentiment/trainDevTestTrees_PTB.zip"
 VALUES = "https://zenodo.org/records/7879430/files"
+TUNES = "https://github.com/jukedeck/nottingham-dataset/archive/bcb2afc67d291acdd689ed0c22ab2a8a480f38a6.zip"
 GITHUB = "https://raw.githubusercontent.com"
 CHORALES = f"{GITHUB}/czhuang/JSB-Chorales-dataset/9a7f733ddb4ed91f48da64ac7f0f621c34aadd4d"
 EMOTIONS = f"{GITHUB}/google-research/google-research/master/goemotions/data"
+HELPDESK = f"{GITHUB}/verenich/ProcessSequencePrediction/b7b0a931f062048af4f74170761b46200b167266/data"
 LISTOPS = f"{GITHUB}/nyu-mll/spinn/1e2805c7b0b327db5d9d78e9b7792ad31678edfa/python/spinn/data/listops"
 LOAD = f"{GITHUB}/Nixtla/transfer-learning-time-series/a1fed1a596cf60cbe575b8650c86ee1427245632/datasets"
 M4_TRAIN = f"{GITHUB}/Mcompetitions/M4-methods/d44ad827907d46b2050a47b529cb826be9561163/Dataset/Train"
@@ -135,6 +137,16 @@ def listops() -> bytes:
     return as_csv(table.assign(term=table["term"].map(term))[["term", "label"]])
 
 
+def folk_tunes() -> bytes:
+    """Pack every fifth tune. The folders below `MIDI` hold the same tunes' melodies and chords apart."""
+    source, packed = zipfile.ZipFile(io.BytesIO(download(TUNES))), io.BytesIO()
+    names = sorted(name for name in source.namelist() if re.fullmatch(r"[^/]+/MIDI/[^/]+\.mid", name))
+    with zipfile.ZipFile(packed, "w", zipfile.ZIP_DEFLATED) as archive:
+        for name in names[::5]:
+            archive.writestr(Path(name).name, source.read(name))
+    return packed.getvalue()
+
+
 def piano_rolls(name: str) -> bytes:
     """Turn each piece's matrix of frames by keys into a list of pitches for each frame."""
     stored = loadmat(io.BytesIO(download(f"{MUSIC}/{name}.mat")))
@@ -209,6 +221,8 @@ RECIPES: dict[str, Callable[[], bytes]] = {
     "text/values_2000.csv.gz": partial(values, 2000),
     **{f"trees/sst/{part}.txt.gz": partial(treebank, part) for part in ("train", "dev", "test")},
     "trees/listops.csv.gz": listops,
+    "events/helpdesk.csv.gz": partial(download, f"{HELPDESK}/helpdesk.csv"),
+    "events/nottingham_midi.zip": folk_tunes,
     "events/jsb_chorales.json.gz": partial(download, f"{CHORALES}/jsb-chorales-quarter.json"),
     "events/musedata.json.gz": partial(piano_rolls, "MuseData"),
     "events/nottingham.json.gz": partial(piano_rolls, "Nottingham"),

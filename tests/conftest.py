@@ -7,10 +7,9 @@ import pandas as pd
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
-from samples import compare_sample
+from samples import KINDS, compare_sample
 
 import backthrough as bt
-from backthrough.settings import TASKS
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=[HealthCheck.too_slow]
@@ -57,7 +56,7 @@ def finished_run(wave, small, tmp_path_factory):
     return bt.compare_series(wave, **small, out=tmp_path_factory.mktemp("runs") / "wave", quiet=True).path
 
 
-@pytest.fixture(scope="session", params=TASKS)
+@pytest.fixture(scope="session", params=KINDS)
 def sample_run(request, tmp_path_factory):
     """A small comparison of each task in turn. Copy its folder before changing it."""
     return compare_sample(request.param, tmp_path_factory.mktemp(request.param))

@@ -4,13 +4,16 @@ import numpy as np
 import pandas as pd
 
 import backthrough as bt
+from backthrough.settings import TASKS
 
+KINDS = (*TASKS, "logs")  # The events task has another model for a log.
 QUICK = {"cells": "gru,lstm", "seeds": 1, "epochs": 2, "hidden": 8, "threads": 1, "quiet": True}
 OPTIONS = {
     "series": {"target": "level", "lookback": 6, "horizon": 2, "windows": 256},
     "text": {"text": "story", "group": "person", "stratum": "picture", "folds": 2, "embedding": 8},
     "trees": {"term": "term", "label": "label", "embedding": 8},
     "events": {},
+    "logs": {"id": "ticket", "event": "activity", "embedding": 8},
     "sequences": {"id": "trial", "label": "kind", "group": "person", "split_column": "part"},
 }
 
@@ -48,6 +51,13 @@ def events(rng, size):
     return rng.integers(60, 64, (max(1, size // 5), 8, 2)).tolist()
 
 
+def logs(rng, size):
+    times = pd.Timestamp("2024-01-01") + pd.to_timedelta(rng.integers(1, 500, size).cumsum(), unit="min")
+    return pd.DataFrame(
+        {"ticket": np.arange(size) // 5, "activity": rng.choice([*"abcd"], size), "time": times}
+    )
+
+
 def sequences(rng, size):
     """Sequences of 4 to 9 steps rise, fall or stay level in `x`. Each person made three, one of each kind."""
     lengths = rng.integers(4, 10, max(1, size // 3))
@@ -71,5 +81,13 @@ def sample(task, size=160, seed=0):
     return globals()[task](np.random.default_rng(seed), size)
 
 
+def task_of(kind):
+    return "events" if kind == "logs" else kind
+
+
+def kind_of(run):
+    return "logs" if run.settings.get("event") else run.results["task"]
+
+
 def compare_sample(task, out, **options):
-    return getattr(bt, f"compare_{task}")(sample(task), **QUICK | OPTIONS[task] | options, out=out)
+    return getattr(bt, f"compare_{task_of(task)}")(sample(task), **QUICK | OPTIONS[task] | options, out=out)

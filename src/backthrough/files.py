@@ -5,7 +5,7 @@ import os
 import shutil
 import stat
 import uuid
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 
 from platformdirs import user_cache_path
@@ -22,6 +22,17 @@ _JUNCTION = 0xA0000003  # Windows gives this tag to its own kind of link to a fo
 def cache_folder(name: str) -> Path:
     """Name a folder for what can be computed again."""
     return Path(os.environ.get("BACKTHROUGH_CACHE") or user_cache_path("backthrough")) / name
+
+
+def files_below(folder: Path, suffixes: Collection[str]) -> list[Path]:
+    """List in order the files with these endings in a folder and below it, leaving out hidden ones and run folders."""
+    found: list[Path] = []
+    for parent, folders, names in os.walk(folder):
+        is_run = "settings.json" in names and "models" in folders
+        folders[:] = [name for name in folders if not (name.startswith(".") or is_run)]
+        paths = (Path(parent, name) for name in names if not name.startswith("."))
+        found += [path for path in paths if path.suffix.lower() in suffixes and path.is_file()]
+    return sorted(found)
 
 
 def write_whole(contents: Mapping[Path, bytes]) -> None:

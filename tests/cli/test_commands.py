@@ -9,6 +9,7 @@ import pytest
 import backthrough as bt
 from backthrough.cli import main
 from backthrough.settings import TASKS, Execution, PredictOptions, flag, settings_class
+from backthrough.settings.events import SampleOptions
 from backthrough.settings.options import declarations
 
 JOB = ["--target", "level", "--lookback", "6h", "--lead", "2h"]
@@ -39,12 +40,15 @@ assert not {"torch", "pandas", "numpy"} & set(sys.modules)
     assert b"--lookback" in done.stdout
 
 
-@pytest.mark.parametrize("command", [*(f"compare {task}" for task in TASKS), "demo", "predict"])
+@pytest.mark.parametrize("command", [*(f"compare {task}" for task in TASKS), "demo", "predict", "sample"])
 def test_every_setting_is_a_flag_with_help(run, command, monkeypatch):
     monkeypatch.setenv("COLUMNS", "400")
     name, *task = command.split()
     lines = run(name, *task, "--help")[1].splitlines()
-    classes = [PredictOptions if name == "predict" else Execution, *map(settings_class, task)]
+    classes = [
+        {"predict": PredictOptions, "sample": SampleOptions}.get(name, Execution),
+        *map(settings_class, task),
+    ]
     for option in (option for cls in classes for option in declarations(cls)):
         (line,) = (line for line in lines if line[1:].split()[:1] == [flag(option)])
         assert ". " in line.replace("...", "")

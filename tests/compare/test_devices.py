@@ -2,14 +2,13 @@
 
 import pytest
 import torch
-from samples import compare_sample, other_trees
+from samples import KINDS, compare_sample, other_trees
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
 import backthrough as bt
 from backthrough.compare.fitter import Fitter
 from backthrough.runs import FitKey, RunFolder
-from backthrough.settings import TASKS
 
 ELSEWHERE = torch.device("cpu", 1)
 MAY_MIX = {
@@ -60,7 +59,7 @@ class PretendedDevice(TorchFunctionMode):
         return result
 
 
-@pytest.mark.parametrize(("task", "other"), [*((task, False) for task in TASKS), ("trees", True)])
+@pytest.mark.parametrize(("task", "other"), [*((task, False) for task in KINDS), ("trees", True)])
 def test_no_tensor_is_left_behind(task, other, tmp_path, monkeypatch):
     new_model, train = Fitter._new_model, Fitter._train
 

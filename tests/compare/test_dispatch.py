@@ -6,7 +6,7 @@ import socket
 from pathlib import Path
 
 import pytest
-from samples import compare_sample
+from samples import compare_sample, kind_of
 
 import backthrough as bt
 from backthrough.compare import dispatch
@@ -37,9 +37,7 @@ def test_every_task_survives_being_packed_for_a_worker(sample_run, numbers, tmp_
         return (dispatch._fit(parcel, key, threads) for key in reversed(keys))
 
     monkeypatch.setattr(dispatch, "_in_processes", last_first)
-    assert numbers(compare_sample(sample_run.results["task"], tmp_path, jobs=2).path) == numbers(
-        sample_run.path
-    )
+    assert numbers(compare_sample(kind_of(sample_run), tmp_path, jobs=2).path) == numbers(sample_run.path)
 
 
 def test_a_cluster_agrees_with_no_shared_disk_though_a_worker_is_killed(

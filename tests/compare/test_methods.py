@@ -3,10 +3,9 @@
 import re
 
 import pytest
-from samples import compare_sample
+from samples import KINDS, compare_sample, task_of
 
 from backthrough.figures import load_page
-from backthrough.settings import TASKS
 from backthrough.tasks import task_class
 
 OTHER_MODELS = {
@@ -31,6 +30,7 @@ INPUTS = {
     ),
     "trees": (["structures, validation", "2 classes", "6 symbols"], ["LRAAM"]),
     "events": (["Training has 22 pieces", "4 distinct events"], []),
+    "logs": (["Training has 22 cases", "order in which the cases began", "time since"], ["frame", "sampled"]),
     "sequences": (
         ["53 sequences of 4 to 9 steps", "missing values of y", "were groups"],
         ["time step", "log-mel"],
@@ -48,9 +48,9 @@ def pairs_tested(run):
     return {(each["first"], each["second"]) for each in run.results["comparisons"] if each["p"] is not None}
 
 
-@pytest.mark.parametrize("task", TASKS)
+@pytest.mark.parametrize("task", KINDS)
 def test_one_cell_with_one_seed_and_no_blend(task, tmp_path, monkeypatch):
-    monkeypatch.setattr(task_class(task), "blends", False)
+    monkeypatch.setattr(task_class(task_of(task)), "blends", False)
     run = compare_sample(task, tmp_path, cells="gru", epochs=1)
     page, models = load_page(run.path), run.results["models"]
     methods, words = page.methods, set(re.findall(r"[\w-]+", page.methods))

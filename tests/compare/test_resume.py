@@ -7,7 +7,7 @@ import time
 
 import pandas as pd
 import pytest
-from samples import compare_sample
+from samples import compare_sample, kind_of
 
 import backthrough as bt
 from backthrough.cli import main
@@ -61,7 +61,7 @@ def test_every_task_resumes_to_the_same_numbers(sample_run, fitted, numbers, tmp
         *folder.glob("models/blend.*"),
     ):
         lost.unlink()
-    compare_sample(sample_run.results["task"], folder)
+    compare_sample(kind_of(sample_run), folder)
     assert fitted == [FitKey("lstm", 0, 0)] and numbers(folder) == numbers(sample_run.path)
 
 

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from samples import OPTIONS, QUICK, compare_sample, other_trees, sample
+from samples import KINDS, OPTIONS, QUICK, compare_sample, other_trees, sample
 
 import backthrough as bt
 from backthrough.compare import dispatch
@@ -21,7 +21,6 @@ from backthrough.figures import load_page
 from backthrough.runs import FitKey, RunFolder
 from backthrough.runs.files import read_document, write_document
 from backthrough.runs.search import TrialRecord, read_trials, search_path
-from backthrough.settings import TASKS
 from backthrough.stats import Metric
 from backthrough.stats.paired import difference
 from backthrough.tasks import task_class
@@ -119,7 +118,7 @@ def test_the_printed_flags_repeat_the_winner_with_seeds_that_the_search_never_ha
         )
 
 
-@pytest.mark.parametrize("task", sorted({*TASKS} - {"events"}))
+@pytest.mark.parametrize("task", sorted({*KINDS} - {"events"}))
 def test_every_task_fits_and_refits_each_folds_winner(task, tmp_path):
     run = compare_sample(task, tmp_path, **ONE_CELL, hidden=None if task == "trees" else 8)
     winners = run.results["search"]["winners"]["gru"]

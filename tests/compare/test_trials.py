@@ -3,7 +3,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import pytest
-from samples import OPTIONS, QUICK, compare_sample, sample
+from samples import OPTIONS, QUICK, compare_sample, kind_of, sample, task_of
 
 import backthrough as bt
 from backthrough.compare.fitter import Fitter
@@ -16,9 +16,9 @@ CHANGES = {"learning_rate": 0.03, "dropout": 0.4, "weight_decay": 0.5, "hidden":
 
 
 def fitter_for(task, **options):
-    request = read_request(task, None, QUICK | OPTIONS[task] | options)
+    request = read_request(task_of(task), None, QUICK | OPTIONS[task] | options)
     return Fitter(
-        task_class(task)(sample(task), request.settings),
+        task_class(task_of(task))(sample(task), request.settings),
         request.cells,
         "cpu",
         {"gru": request.settings.hidden},
@@ -26,7 +26,7 @@ def fitter_for(task, **options):
 
 
 def test_a_candidate_is_the_fit_that_its_flags_give_and_is_never_tested(sample_run, monkeypatch):
-    task = sample_run.results["task"]
+    task = kind_of(sample_run)
     changes = CHANGES | ({} if task == "trees" else {"init": "orthogonal"})
     by_flags, fitter = fitter_for(task, **changes).fit(KEY, 1)[0], fitter_for(task)
     with monkeypatch.context() as patch:
@@ -40,18 +40,19 @@ def test_a_candidate_is_the_fit_that_its_flags_give_and_is_never_tested(sample_r
 
 
 def test_the_folder_holds_the_values_that_were_used(sample_run):
-    task, stored = sample_run.results["task"], json.loads((sample_run.path / "settings.json").read_text())
+    task, stored = kind_of(sample_run), json.loads((sample_run.path / "settings.json").read_text())
     used = {
         "series": {"batch_size": 16, "patience": 5, "dropout": 0.1},
         "text": {"batch_size": 8, "patience": 5, "dropout": 0.15},
         "trees": {"batch_size": 32, "patience": 1, "dropout": 0.1},
         "events": {"batch_size": 8, "patience": 15, "dropout": 0.2},
+        "logs": {"batch_size": 8, "patience": 15, "dropout": 0.2},
         "sequences": {"batch_size": 4, "patience": 1, "dropout": 0.3},
     }[task]
     fit = RunFolder(sample_run.path).read_fit(KEY)[0]
     for values in (stored["settings"], sample_run.settings, fit.settings):
         assert {name: values[name] for name in used} == used
-    assert stored["given"]["batch_size"] == (8 if task == "events" else None)
+    assert stored["given"]["batch_size"] is None
 
 
 def test_a_network_is_rebuilt_with_its_own_settings_and_not_the_runs(tmp_path):
@@ -66,3 +67,4 @@ def test_the_command_of_a_format_1_run_still_counts_as_the_same(task):
     manifest = RunFolder(folder).read_manifest()
     asked = read_request(task, None, QUICK | OPTIONS[task]).settings
     assert not manifest.changes(replace(manifest, given=asked))
+    assert manifest.changes(replace(manifest, given=replace(asked, epochs=None)))

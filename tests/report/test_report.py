@@ -85,7 +85,8 @@ def test_every_score_of_a_task_is_explained_with_its_direction(sample_run):
     explained = dict(re.findall(r"<dfn>(.*?)</dfn>: (.*?)\. (?=<)", page))
     assert len(explained) == page.count("<dfn>")
     for metric in sample_run.results["metrics"]:
-        term = metric["label"] if metric["label"] in TERMS else f"{metric['label']} ({metric['unit']})"
+        label = re.sub(r"top-\d+", "top-k", metric["label"])
+        term = label if label in TERMS else f"{label} ({metric['unit']})"
         direction = "nearer 0" if term == "bias (%)" else "higher" if metric["higher_is_better"] else "lower"
         assert f"{direction} is better" in explained[term]
     verdict = page[page.index('<section id="verdict">') : page.index("<nav")]

@@ -1,21 +1,21 @@
 """Run folders that each task's first version wrote. Every later version must open them, so never make them again.
 
-Running this file stores the folder of any task that has none, with new data and the predictions for it.
+With `tests` on the path, this file stores the folder of any task that has none, along with
+new data and the predictions for it.
 """
 
 import json
 import shutil
-import sys
 from pathlib import Path
 
 import onnx
 import onnxruntime
 import pandas as pd
 import pytest
+from samples import KINDS, compare_sample, sample
 
 import backthrough as bt
 from backthrough.cli import main
-from backthrough.settings import TASKS
 
 STORED = Path(__file__).with_name("format-1")
 
@@ -30,14 +30,14 @@ def predictions(folder):
     return pd.concat(run.predict(data, model=name).assign(by=name) for name in run.results["models"])
 
 
-@pytest.mark.parametrize("task", TASKS)
+@pytest.mark.parametrize("task", KINDS)
 def test_every_model_predicts_as_it_did(task, tmp_path):
     predictions(stored(task)).to_csv(tmp_path / "now.csv", index=False)
     now, then = pd.read_csv(tmp_path / "now.csv"), pd.read_csv(stored(task) / "predictions.csv")
     pd.testing.assert_frame_equal(now[then.columns], then, check_dtype=False, rtol=1e-4, atol=1e-5)
 
 
-@pytest.mark.parametrize("task", TASKS)
+@pytest.mark.parametrize("task", KINDS)
 def test_the_report_is_drawn_again(task, tmp_path, capsys):
     folder = shutil.copytree(stored(task) / "run", tmp_path / "run")
     assert main(["report", str(folder)]) == 0
@@ -60,9 +60,6 @@ def test_a_series_run_exports_as_it_did_and_cannot_be_updated(tmp_path):
 
 
 def store(task):
-    sys.path.insert(0, str(Path(__file__).parents[1]))
-    from samples import compare_sample, sample
-
     folder, new = stored(task), sample(task, size=8, seed=1)
     run = compare_sample(task, folder / "run")
     run.report.unlink()
@@ -75,6 +72,6 @@ def store(task):
 
 
 if __name__ == "__main__":
-    for task in TASKS:
+    for task in KINDS:
         if not stored(task).exists():
             store(task)

@@ -17,7 +17,7 @@ import pytest
 import safetensors.numpy
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from samples import compare_sample, other_trees
+from samples import compare_sample, kind_of, other_trees
 
 import backthrough as bt
 from backthrough.cli import main
@@ -60,6 +60,18 @@ class Visit:
     def commands(self, model):
         yield ["predict", self.run, self.data, "--out", self.run / "new.csv"]
         yield ["predict", self.run, self.data, "--out", self.run / "new.csv", "--model", model]
+        if self.task in ("events", "logs"):
+            yield [
+                "sample",
+                self.run,
+                self.data,
+                "--out",
+                self.run / "new.csv",
+                "--model",
+                model,
+                "--steps",
+                3,
+            ]
         yield ["export", self.run]
         yield ["report", self.run]
 
@@ -136,10 +148,8 @@ def test_the_same_for_a_regression_on_trees_with_folds_and_vectors(other_trees_r
 
 
 def change_and_use(sample_run, tmp_path_factory, rng, **options):
-    task, current = (
-        sample_run.results["task"],
-        bool(options) or rng.random() < 0.7,
-    )  # The others are in format 1.
+    task = kind_of(sample_run)
+    current = bool(options) or rng.random() < 0.7  # The others are in format 1.
     visit = Visit(task, tmp_path_factory.mktemp("visit"), sample_run.path if current else None)
     fits = json.loads((visit.run / "results.json").read_text("utf-8"))["fits"]
     model, fold, seed = rng.choice([fit for fit in fits if fit[1] == fits[-1][1]])

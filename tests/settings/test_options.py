@@ -95,7 +95,7 @@ def test_one_declaration_gives_the_flag_its_help_and_its_check(monkeypatch, caps
 
 
 def test_a_reading_option_that_does_not_apply_is_refused_and_not_stored():
-    assert "sheet" not in settings_class("events")().to_dict()
+    assert "missing" not in settings_class("events")().to_dict()
     with pytest.raises(InputError, match="no option 'missing'"):
         PredictOptions.from_dict({"missing": "-200"})
 

@@ -74,6 +74,7 @@ def _app(tokens: Sequence[str]) -> App:
     others: list[Callable[..., None]] = [
         preview,
         commands.predict,
+        commands.sample,
         commands.update,
         commands.report,
         commands.export,

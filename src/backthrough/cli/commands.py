@@ -14,6 +14,7 @@ from backthrough.console import plain_console, say
 from backthrough.errors import InputError
 from backthrough.files import write_outputs
 from backthrough.settings import Execution, PredictOptions, StreamSettings, UpdateOptions, settings_class
+from backthrough.settings.events import SampleOptions
 from backthrough.settings.options import declarations
 from backthrough.settings.reading import ReadOptions
 from backthrough.settings.series import SeriesSettings
@@ -87,9 +88,9 @@ def predict(
     cells: OwnCells = (),
     **options: Any,
 ) -> None:
-    """Predict with a run's model: the forecast after a file's last row, or the labels of its cases."""
+    """Predict with a run's model: the forecast after a file's last row, its cases' labels, or their next events."""
     from backthrough.runs import RunFolder, load
-    from backthrough.tables.write import csv_bytes, write_csv
+    from backthrough.tables.write import csv_bytes
 
     if out is not None and out.suffix.lower() not in ("", ".csv", ".txt"):
         raise InputError(f"Predictions are written as CSV, so --out cannot end in {out.suffix}.")
@@ -100,9 +101,7 @@ def predict(
         say(console, str(note))
     totals = loaded.totals(predictions)
     if out is None or out == Path("-"):
-        if isinstance(sys.stdout, io.TextIOWrapper):
-            sys.stdout.reconfigure(encoding="utf-8")
-        write_csv(predictions, sys.stdout)
+        _print_csv(predictions)
         if totals is not None:
             say(console, "Give --out to get each group's totals too.")
         return
@@ -114,6 +113,36 @@ def predict(
     write_outputs({path: csv_bytes(table) for path, table in tables.items()})
     for path, table in tables.items():
         say(console, f"Wrote {len(table):,} row{'s' * (len(table) != 1)} to {path}")
+
+
+@with_flags(SampleOptions)
+def sample(
+    run: RunPath,
+    file: Annotated[Path | None, Parameter(help="Pieces or cases to continue; by default a new one.")] = None,
+    /,
+    *,
+    cells: OwnCells = (),
+    **options: Any,
+) -> None:
+    """Let an events run's model start or continue a piece or a case.
+
+    Without --out, music goes to RUN/export as MIDI, and anything else to standard output as CSV.
+    """
+    from backthrough.runs import RunFolder, load
+
+    chosen, loaded = SampleOptions.from_dict(options), load(run, cells=_split(cells))
+    samples, console = loaded._sample(file, chosen), plain_console(stderr=True)
+    for note in samples.table.attrs["notes"]:
+        say(console, str(note))
+    if chosen.out is None and samples.as_midi is None:
+        _print_csv(samples.table)
+        return
+    out = Path(chosen.out or RunFolder(run).exports / f"sample-seed{chosen.seed}.mid").expanduser()
+    first, *others = loaded._write_samples(samples, out, file)
+    say(
+        console,
+        f"Wrote {len(others) + 1:,} files, from {first} to {others[-1]}" if others else f"Wrote {first}",
+    )
 
 
 @with_flags(UpdateOptions)
@@ -177,6 +206,14 @@ def export(
     path, lines = load(run, cells=_split(cells))._export(out, model, seed, refit)
     for line in (*lines, f"Model: {path}"):
         say(plain_console(), line)
+
+
+def _print_csv(table: Any) -> None:
+    from backthrough.tables.write import write_csv
+
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(encoding="utf-8")
+    write_csv(table, sys.stdout)
 
 
 def _split(cells: tuple[str, ...]) -> list[str]:

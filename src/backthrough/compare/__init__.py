@@ -44,10 +44,10 @@ def compare_trees(data: Any, **options: Any) -> Run:
 
 
 def compare_events(data: Any, **options: Any) -> Run:
-    """Compare cells at predicting the next set of events in a sequence.
+    """Compare cells at predicting the next event of a log, or the next frame of a piano roll.
 
     The options are the flags of `backthrough compare events`, with underscores:
-    `compare_events("chorales.json", seeds=5)`.
+    `compare_events("tickets.csv", id="ticket", event="activity")`.
     """
     return compare("events", data, options)
 

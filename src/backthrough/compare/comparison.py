@@ -40,7 +40,8 @@ def compare(task: str, data: Any, options: Mapping[str, Any], *, stderr: bool = 
     console = plain_console(stderr=stderr, quiet=execution.quiet)
     folder.check_free()
     manifest = None
-    absent = isinstance(data, str | os.PathLike) and not Path(data).expanduser().is_file()
+    path = Path(data).expanduser() if isinstance(data, str | os.PathLike) else None
+    absent = path is not None and not (path.is_file() or (path.is_dir() and request.settings.folder_suffixes))
     if folder.holds_a_run() and not execution.overwrite and not absent:
         manifest = Manifest.describe(task, data, request.settings, request.cells, request.searched)
         with folder.writing():

@@ -19,11 +19,13 @@ TERMS: dict[str, tuple[str, str]] = {
     "pinball loss": ("the error of the quantiles", _LOWER),
     "R²": ("the share of the variance that is explained", f"0 is as good as the mean, and {_HIGHER}"),
     "NLL": ("negative log-likelihood", _LOWER),
+    "joint NLL": ("negative log-likelihood of a frame whose events depend on each other", _LOWER),
     "cross-entropy": ("the mean negative log-probability of the right answers", _LOWER),
     "accuracy": ("the share of right decisions", _HIGHER),
     "root accuracy": ("accuracy on whole structures", _HIGHER),
     "root RMSE": ("root mean squared error on whole structures", _LOWER),
     "frame accuracy": ("events rightly drawn, as a share of those drawn or true", _HIGHER),
+    "top-k accuracy": ("the share of steps whose event is among a model's k likeliest", _HIGHER),
     "macro-F1": ("mean over categories of F1", f"F1 weighs misses and false alarms alike, and {_HIGHER}"),
     "F1": ("the harmonic mean of sensitivity and precision", _HIGHER),
     "sensitivity": ("the share of given codes that a model finds", _HIGHER),
@@ -48,6 +50,7 @@ TERMS: dict[str, tuple[str, str]] = {
     "ets": ("exponential smoothing", ""),
     "rocket": ("a linear model on random convolutions", ""),
     "log-mel": ("the logarithm of a sound's power in bands that widen with pitch", ""),
+    "transitions": ("a smoothed table of what followed the last one or two steps", ""),
     "tfidf": ("logistic regression on weighted counts of words and letters", ""),
 }
 _BY_LOWER_CASE = {term.lower(): term for term in TERMS}
@@ -68,6 +71,7 @@ class Glossary:
 
     def new_in(self, texts: Iterable[str]) -> list[tuple[str, str]]:
         """Give the terms that these texts are the first to use, each with its meaning."""
+        texts = (re.sub(r"(?i)\btop-\d+ accuracy", "top-k accuracy", text) for text in texts)
         used = dict.fromkeys(match.lower() for text in texts for match in _ANY_TERM.findall(text))
         new = [_BY_LOWER_CASE[key] for key in used if key in _BY_LOWER_CASE and key not in self.met]
         self.met.update(used)

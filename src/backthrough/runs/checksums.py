@@ -4,7 +4,7 @@ import hashlib
 import inspect
 import os
 import uuid
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path
 from types import CodeType, FunctionType
 from typing import Any
@@ -13,13 +13,17 @@ import joblib
 import pandas as pd
 
 from backthrough.errors import InputError
+from backthrough.files import files_below
 
 UNREPEATABLE = "pipe:"
 """Starts the stand-in for the checksum of a stream, which can be read only once."""
 
 
-def data_checksum(data: Any) -> str:
-    """Of a file, a folder, a DataFrame or any other object. Only content counts, so files may move."""
+def data_checksum(data: Any, suffixes: Collection[str] = ()) -> str:
+    """Of a file, a folder, a DataFrame or any other object. Only content counts, so files may move.
+
+    With `suffixes`, a folder counts by the content and the relative paths of such files at any depth.
+    """
     if isinstance(data, pd.DataFrame):
         hashable = data.apply(lambda column: column.map(repr) if column.dtype == object else column)
         rows = pd.util.hash_pandas_object(hashable, categorize=False).to_numpy()
@@ -31,6 +35,11 @@ def data_checksum(data: Any) -> str:
         if path.is_file():
             with open(path, "rb") as file:
                 return hashlib.file_digest(file, "sha256").hexdigest()
+        if path.is_dir() and suffixes:
+            named = [
+                (each.relative_to(path).parts, data_checksum(each)) for each in files_below(path, suffixes)
+            ]
+            return hashlib.sha256(ascii(named).encode()).hexdigest()
         if path.is_dir():
             files = sorted(each for each in path.iterdir() if each.is_file() and each.name[0] != ".")
             return hashlib.sha256("".join(map(data_checksum, files)).encode()).hexdigest()

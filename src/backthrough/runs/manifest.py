@@ -51,7 +51,8 @@ class Manifest:
         searched: tuple[str, ...] = (),
     ) -> Self:
         files = {name: getattr(settings, name) for name in sorted(settings.input_files)}
-        checksums = {k: data_checksum(v) for k, v in {"data": data, **files}.items() if v is not None}
+        given = {name: each for name, each in {"data": data, **files}.items() if each is not None}
+        checksums = {name: data_checksum(each, settings.folder_suffixes) for name, each in given.items()}
         if named := task_class(task).named_files(data, settings):
             checksums[NAMED] = data_checksum("".join(map(data_checksum, named)).encode())
         return cls(
@@ -100,6 +101,8 @@ class Manifest:
         if UPDATE in self.checksums:
             return ["it is an update of another run"]
         before, after = self._choices(), new._choices()
+        if self.versions.get("backthrough") == "0.1.0":
+            after |= {name: value for name, value in self.given.former_defaults if after[name] is None}
         found = [
             f"{flag(name)} was {_shown(before[name])} and is now {_shown(after[name])}"
             for name in before

@@ -17,10 +17,12 @@ from backthrough.runs.files import distrusting
 from backthrough.runs.folder import RunFolder
 from backthrough.runs.models import ModelStore
 from backthrough.runs.results import FitKey
+from backthrough.runs.samples import sample_files
 from backthrough.settings import PredictOptions, UpdateOptions, flag
+from backthrough.settings.events import SampleOptions
 from backthrough.stats import Metric
 from backthrough.tables import ReadOptions, follow_choices
-from backthrough.tasks import SavedModel, task_class
+from backthrough.tasks import Samples, SavedModel, task_class
 from backthrough.wording import listed
 
 
@@ -83,22 +85,19 @@ class Run:
         """Predictions for a file or a DataFrame, in the data's units.
 
         The options are those of `backthrough predict`: `model`, `seed`, `replay`, `refit`,
-        the flags for reading, for trees `nodes`, and for texts `text`, `threshold` and `encoder`. The result's
+        the flags for reading, for trees `nodes`, for logs `top`, and for texts `text`, `threshold` and `encoder`. Its
         `attrs["notes"]` say how the data was read, and which model was used.
         """
         chosen = PredictOptions.from_dict(options)
-        choice = chosen.model or self.best, chosen.seed, chosen.refit
-        if choice not in self._predictors:
-            self._predictors[choice] = self._store.load(*choice[:2], refit=chosen.refit)
-        model = self._predictors[choice]
+        model = self._predictor(chosen.model, chosen.seed, chosen.refit)
         preparation = self._store.preparation_of(model)
         for name in chosen.task_specific:
             if getattr(chosen, name) not in (None, False) and name not in preparation.predict_options:
                 raise InputError(f"{flag(name)} does not apply to a run of {self._store.manifest.task}.")
         with torch.no_grad(), distrusting(self.path):
-            # Format 1 read each new file afresh.
-            trained = self._store.manifest.settings if self.results["format"] > 1 else ReadOptions()
-            predictions = follow_choices(chosen, trained, lambda each: preparation.predict(data, model, each))
+            predictions = follow_choices(
+                chosen, self._reading, lambda each: preparation.predict(data, model, each)
+            )
         which = f"seed {model.seed}" if model.seed is not None else "a baseline"
         if model.members and model.seed is None:
             which = f"of {listed(dict.fromkeys(member.name for member in model.members))}"
@@ -109,6 +108,47 @@ class Run:
         notes = predictions.attrs.get("notes", ())
         predictions.attrs["notes"] = [*notes, f"Predicted with {model.name}, {which}."]
         return predictions
+
+    def sample(self, data: Any = None, **options: Any) -> pd.DataFrame:
+        """Let the model of an events run continue each piece or case in `data`, or start a new one.
+
+        The options are those of `backthrough sample`: `steps`, `seed`, `temperature`, `count`, `model`, `step`
+        and the flags for reading. The result has a row for each event. With `out` it is also written, as CSV or MIDI.
+        """
+        chosen = SampleOptions.from_dict(options)
+        samples = self._sample(data, chosen)
+        if chosen.out is not None:
+            self._write_samples(samples, Path(chosen.out).expanduser(), data)
+        return samples.table
+
+    def _sample(self, data: Any, options: SampleOptions) -> Samples:
+        model = self._predictor(options.model, None, True)
+        preparation = self._store.preparation_of(model)
+        with torch.no_grad(), distrusting(self.path):
+            samples = follow_choices(
+                options, self._reading, lambda each: preparation.sample(data, model, each)
+            )
+        how = f"a temperature of {options.temperature:g} and the seed {options.seed}"
+        samples.table.attrs["notes"].append(f"Drew from {model.name}, with {how}.")
+        return samples
+
+    def _write_samples(self, samples: Samples, out: Path, data: Any) -> list[Path]:
+        with distrusting(self.path):
+            files = sample_files(samples, out, data)
+        self._store.folder.check_no_links(*files)
+        write_outputs(files)
+        return list(files)
+
+    def _predictor(self, name: str | None, seed: int | None, refit: bool) -> SavedModel[nn.Module]:
+        choice = name or self.best, seed, refit
+        if choice not in self._predictors:
+            self._predictors[choice] = self._store.load(*choice[:2], refit=refit)
+        return self._predictors[choice]
+
+    @property
+    def _reading(self) -> ReadOptions:
+        """Give the choices by which a new file is read. Format 1 read each afresh."""
+        return self._store.manifest.settings if self.results["format"] > 1 else ReadOptions()
 
     def totals(self, predictions: pd.DataFrame) -> pd.DataFrame | None:
         """What `predict` returned, summed for each group; `None` if the run has no groups."""

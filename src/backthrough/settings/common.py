@@ -22,6 +22,10 @@ class Settings(ReadOptions):
 
     gru_units: ClassVar[int] = 32
     """By default every cell gets as many weights as the `gru` model with this many units."""
+    folder_suffixes: ClassVar[tuple[str, ...]] = ()
+    """Data that is given as a folder is the files with these endings, in it and below it."""
+    former_defaults: ClassVar[tuple[tuple[str, int], ...]] = ()
+    """Format 1 stored these values for options that were not given, and that the data now decides."""
 
     cells: tuple[str, ...] = option(
         ("rnn", "lstm", "gru"),
@@ -150,8 +154,11 @@ class PredictOptions(ReadOptions):
     encoder: str | None = option(
         None, "For texts, the name or folder of the run's encoder, once on each machine.", placeholder="MODEL"
     )
+    top: int | None = option(
+        None, "For a log, how many events to name; by default the run's --top.", at_least=1, at_most=1000
+    )
 
-    task_specific: ClassVar[tuple[str, ...]] = ("text", "threshold", "encoder", "nodes")
+    task_specific: ClassVar[tuple[str, ...]] = ("text", "threshold", "encoder", "nodes", "top")
     """A task refuses those of these that its preparation does not list in `predict_options`."""
 
 

@@ -4,7 +4,7 @@ from importlib import import_module
 from typing import Any
 
 from backthrough.tasks.protocol import CellClass, Fold, Preparation, Refit, Task
-from backthrough.tasks.records import Arrays, Fit, Outcome, Results, SavedModel, Shapes, check_shapes
+from backthrough.tasks.records import Arrays, Fit, Outcome, Results, Samples, SavedModel, Shapes, check_shapes
 
 __all__ = [
     "AnyFold",
@@ -18,6 +18,7 @@ __all__ = [
     "Preparation",
     "Refit",
     "Results",
+    "Samples",
     "SavedModel",
     "Shapes",
     "Task",

@@ -25,9 +25,10 @@ from torch import nn
 from backthrough.cells.loading import load_cell
 from backthrough.errors import InputError
 from backthrough.settings import PredictOptions
+from backthrough.settings.events import SampleOptions
 from backthrough.settings.reading import ReadOptions
 from backthrough.stats import Metric
-from backthrough.tasks.records import Arrays, Fit, Outcome, Results, SavedModel, Shapes
+from backthrough.tasks.records import Arrays, Fit, Outcome, Results, Samples, SavedModel, Shapes
 from backthrough.training.problem import B, N, Problem, S
 
 if TYPE_CHECKING:
@@ -81,6 +82,10 @@ class Preparation(ABC, Generic[S, N]):
     def totals(self, predictions: pd.DataFrame) -> pd.DataFrame | None:
         """Sum predictions by group, where the task has such a thing."""
         return None
+
+    def sample(self, data: object, model: SavedModel[N], options: SampleOptions) -> Samples:
+        """Continue the sequences in `data`, or start one if that is None."""
+        raise InputError("Only a run of events can be sampled.")
 
     def export(self, model: SavedModel[N]) -> tuple[bytes, list[str]]:
         """Return `model` as a checked ONNX file, and lines that tell the user about it."""

@@ -2,13 +2,16 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, Generic, Literal
+from typing import TYPE_CHECKING, Any, Generic, Literal
 
 from numpy.typing import NDArray
 
 from backthrough.stats import Score
 from backthrough.training.history import History
 from backthrough.training.problem import N
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 Arrays = dict[str, NDArray[Any]]
 """Numeric or boolean arrays, as safetensors stores them."""
@@ -83,6 +86,16 @@ class SavedModel(Generic[N]):
     """A blend is made of these, in the order of `Outcome.members`."""
     refitted: bool = False
     """The model was fitted again on all the data after it was judged, and has a preparation of its own."""
+
+
+@dataclass(frozen=True)
+class Samples:
+    """A model made these sequences up."""
+
+    table: "pd.DataFrame"
+    """Notes for the user are in `attrs["notes"]`."""
+    as_midi: Callable[[], list[bytes]] | None = None
+    """If the samples are music, this gives a file for each."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -19,7 +19,7 @@ _OPENERS: dict[bytes, Callable[[io.BytesIO], Any]] = {
     b"BZh91AY": bz2.open,
     b"\xfd7zXZ": lzma.open,
 }
-_TABLE_SUFFIXES = {".csv", ".tsv", ".xlsx", ".xls", ".ods", ".parquet", ".jsonl", ".sav"}
+TABLE_SUFFIXES = {".csv", ".tsv", ".xlsx", ".xls", ".ods", ".parquet", ".jsonl", ".sav"}
 _DAMAGE = (EOFError, OSError, zlib.error, lzma.LZMAError, zipfile.BadZipFile)
 _BLOCK = 2**24
 
@@ -76,7 +76,7 @@ def table_in(archive: zipfile.ZipFile, name: str) -> str:
         if not member.endswith("/") and not PurePosixPath(member).name.startswith(".")
     ]
     tables = (
-        [member for member in files if PurePosixPath(member.lower()).suffix in _TABLE_SUFFIXES]
+        [member for member in files if PurePosixPath(member.lower()).suffix in TABLE_SUFFIXES]
         or [member for member in files if "readme" not in member.lower()]
         or files
     )

@@ -20,7 +20,9 @@ def natural(name: str) -> tuple[list[str], str]:
     return [part.zfill(20) if part.isdecimal() else part for part in re.split(r"(\d+)", name)], name
 
 
-def series_keys(table: Table, key: Sequence[str]) -> tuple[Integers, list[str] | None]:
+def series_keys(
+    table: Table, key: Sequence[str], plural: str = "series"
+) -> tuple[Integers, list[str] | None]:
     """Number each row's series (-1 for none), and name them in natural order."""
     if not key:
         return np.zeros(len(table.frame), np.int64), None
@@ -42,7 +44,7 @@ def series_keys(table: Table, key: Sequence[str]) -> tuple[Integers, list[str] |
     for name in ids:
         spellings.setdefault(re.sub(r"\.(?!\d)", "", fold(name)), []).append(quoted(name))
     if alike := [" and ".join(names) for names in spellings.values() if names[1:]]:
-        table.notes.append(f"Kept apart series whose names differ only in spelling: {listed(alike, 3)}.")
+        table.notes.append(f"Kept apart {plural} whose names differ only in spelling: {listed(alike, 3)}.")
     return keys, ids
 
 

@@ -1,4 +1,4 @@
-"""Next-frame prediction on sequences of event sets, such as piano rolls."""
+"""This task predicts what comes next: one event in a log (`logs/`), or a set of them in a piano roll (`frames/`)."""
 
 from backthrough.tasks.events.task import EventsTask
 

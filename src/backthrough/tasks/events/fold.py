@@ -1,129 +1,112 @@
-"""Training and scoring on one split of the pieces."""
+"""Logs and frames are trained and scored by the same loops."""
 
 import math
+from abc import abstractmethod
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
-from backthrough.flow import Probe
+from backthrough.figures import Figure
 from backthrough.settings.events import EventsSettings
-from backthrough.stats import score_losses, time_blocks
-from backthrough.tasks import Arrays, Outcome, SavedModel
-from backthrough.tasks.events.models import (
-    FrameModel,
-    Lookup,
-    Network,
-    count_logits,
-    frame_model,
-    frame_nll,
-    replay,
-)
+from backthrough.stats import Metric, score_losses, time_blocks
+from backthrough.tasks import Outcome, Results, SavedModel
+from backthrough.tasks.events.layout import BLANK, Inputs, Steps
+from backthrough.tasks.events.predictor import Predictor, moved, replay
 from backthrough.tasks.events.preparation import EventsPreparation
-from backthrough.tasks.events.rolls import BLANK, Rolls
-from backthrough.tasks.shared.arrays import Indices
+from backthrough.tasks.shared.arrays import Indices, Logits
 from backthrough.tasks.shared.layers import SequenceFold
 from backthrough.training.problem import device_of
 from backthrough.training.truncation import truncated
 
-ENOUGH_PIECES = 5  # with fewer in the test part, stretches of them are the blocks
-_PROBE_FRAMES = 64
-_PROBE_CASES = 16
-_ABLATION_CASES = 256
-_ABLATION_VALUES = 2**23
+ENOUGH_SEQUENCES = 5  # With fewer in the test part, stretches of them are the blocks.
+PROBE_STEPS = 64
+PROBE_CASES = 16
+ABLATION_CASES = 256
+ABLATION_VALUES = 2**23
+
+_VALIDATION_CHANCES = 2**29  # An epoch is judged on about this many probabilities at most.
+
+
+class Batch(NamedTuple):
+    members: Indices
+    changes: Indices | None = None
+    """Each member has a row that says how it is varied in this epoch."""
 
 
 @dataclass
-class EventsFold(SequenceFold[EventsSettings, Network, Indices]):
+class EventsFold(SequenceFold[EventsSettings, Predictor, Batch]):
     settings: EventsSettings
     preparation: EventsPreparation
-    train: Rolls
-    validation: Rolls
-    test: Rolls
+    train: Steps
+    validation: Steps
+    test: Steps
+    trivial: ClassVar[Sequence[str]]
+    """These baselines come before `transitions`."""
 
     def __post_init__(self) -> None:
         self.steps = int(np.median(self.train.lengths))
 
-    def start(self, model: Network) -> None:
-        model.start_from(Lookup(count_logits("persistence", self.train)))
+    @property
+    @abstractmethod
+    def metrics(self) -> Sequence[Metric]:
+        """Name the scores. The first is the mean of `Predictor.nll`."""
 
-    def batches(self, rng: np.random.Generator) -> Sequence[Indices]:
-        return self.train.buckets(self.settings.batch_size, rng)
+    @abstractmethod
+    def examples(self, changes: Indices | None, read: Tensor, wanted: Tensor) -> tuple[Inputs, Tensor]:
+        """Give the training inputs at the rows `read`, and the targets at `wanted`, varied by `changes`."""
 
-    def losses(self, model: FrameModel, batch: Indices) -> Iterator[Tensor]:
-        device = device_of(model)
-        length = int(self.train.lengths[batch].max())
+    @abstractmethod
+    def scores(self, model: Predictor, steps: Steps) -> tuple[Sequence[float], Logits]:
+        """Give the values of the metrics after the first, and each step's NLL."""
+
+    @abstractmethod
+    def methods(self) -> str:
+        """Describe the network, the scores and the baselines."""
+
+    @abstractmethod
+    def figures(self, results: Results[Predictor]) -> list[Figure]:
+        """Draw what the best model predicted."""
+
+    def losses(self, model: Predictor, batch: Batch) -> Iterator[Tensor]:
+        device, lengths = device_of(model), self.train.lengths[batch.members]
+        length = int(lengths.max())
         updates = math.ceil(length / (self.settings.truncate or length))
-        every = math.ceil(length / updates)  # equal stretches, and not a stub at the end
-        inputs, targets = self.train.rows(batch, updates * every)
-        # One divisor for all of a batch's stretches: the last few frames of its longest piece weigh no
-        # more than any others, and the mean of the losses is the NLL a frame.
-        frames = self.train.lengths[batch].sum() / updates
+        every = math.ceil(length / updates)  # The stretches are equal, with no stub at the end.
+        # All of a batch's stretches have one divisor. So the last few steps of its longest sequence weigh no
+        # more than any others, and the mean of the losses is the NLL a step.
+        divisor = lengths.sum() / updates
 
-        def step(state: Any, inputs: Tensor, targets: Tensor) -> tuple[Tensor, Any]:
-            real = targets != BLANK
-            logits, state = model.steps(self.train.dense(inputs).to(device), state, real.sum(1))
-            nll = frame_nll(logits, self.train.dense(targets).to(device))
-            return (nll * real.to(device)).sum() / frames, state
+        def step(state: Any, times: Tensor) -> tuple[Tensor, Any]:
+            read, wanted = self.train.stretch(batch.members, times[0].numpy())
+            (inputs, targets), real = self.examples(batch.changes, read, wanted), wanted != BLANK
+            outputs, state = model.steps(moved(inputs, device), state, real.sum(1))
+            return model.nll(outputs[real], targets[real].to(device)).sum() / divisor, state
 
-        return truncated(step, inputs, targets, every=every)
+        return truncated(step, torch.arange(updates * every)[None], every=every)
 
-    def validation_loss(self, model: FrameModel) -> float:
-        rolls = self.validation
+    def validation_loss(self, model: Predictor) -> float:
+        steps = self.validation
+        members = np.arange(0, len(steps.lengths), math.ceil(steps.size * steps.width / _VALIDATION_CHANCES))
         total = sum(
-            frame_nll(logits, rolls.dense(rows)).sum().item() for rows, logits in replay(model, rolls)
+            model.nll(outputs, steps.targets(rows).to(outputs.device)).sum().item()
+            for rows, outputs in replay(model, steps, members)
         )
-        return total / rolls.frames
+        return total / int(steps.lengths[members].sum())
 
-    def fit_baseline(self, name: str) -> Arrays:
-        return {"logits": count_logits(name, self.train)}
+    def validate(self, model: SavedModel[Predictor]) -> Outcome:
+        return Outcome(validation=self._judged(model, self.validation)[0], fitted=model.fitted)
 
-    def validate(self, model: SavedModel[Network]) -> Outcome:
-        return Outcome(validation=_score(frame_model(model), self.validation)[0], fitted=model.fitted)
-
-    def score_test(self, model: SavedModel[Network], validated: Outcome) -> Outcome:
-        test, nll = _score(frame_model(model), self.test)
-        enough = len(self.test.lengths) >= ENOUGH_PIECES
-        blocks = self.test.piece if enough else time_blocks(np.arange(self.test.frames), _PROBE_FRAMES)
+    def score_test(self, model: SavedModel[Predictor], validated: Outcome) -> Outcome:
+        test, nll = self._judged(model, self.test)
+        enough = len(self.test.lengths) >= ENOUGH_SEQUENCES
+        blocks = self.test.owner if enough else time_blocks(np.arange(self.test.size), PROBE_STEPS)
         return replace(validated, test=test, score=score_losses(nll, blocks), arrays={"nll": nll})
 
-    def probe(self) -> Probe | None:
-        """Validation frames, each with a window of the frames before it."""
-        rolls = self.validation
-        span = min(_PROBE_FRAMES, int(np.median(rolls.lengths)) - 1)
-        if span < 2:
-            return None
-        candidates = np.flatnonzero(rolls.position >= span)
-        count = min(len(candidates), _ABLATION_CASES, _ABLATION_VALUES // (span * rolls.width))
-        rows = torch.from_numpy(candidates[np.linspace(0, len(candidates) - 1, count).astype(np.intp)])
-        windows, targets = rolls.dense(rows[:, None] + torch.arange(-span, 0)), rolls.dense(rows)
-        few = slice(None, None, math.ceil(count / _PROBE_CASES))
-
-        def ablate(model: FrameModel, frames: int) -> Tensor:
-            return frame_nll(model(windows[:, -frames:].to(device_of(model)))[:, -1].cpu(), targets)
-
-        return Probe(
-            inputs=(windows[few],),
-            loss=lambda logits: frame_nll(logits[:, -1], targets[few].to(logits)).mean(),
-            ablate=ablate,
-            error_name="NLL (nats a frame)",
-            unit="frames",
-        )
-
-
-def _score(model: FrameModel, rolls: Rolls) -> tuple[dict[str, float], NDArray[np.float32]]:
-    """The scores, and each frame's NLL. Accuracy is TP / (TP + FP + FN), with the counts expected of
-    frames drawn from the model."""
-    nll = torch.empty(rolls.frames)
-    hits = either = 0.0
-    for rows, logits in replay(model, rolls):
-        frames, chances = rolls.dense(rows), logits.sigmoid()
-        nll[rows] = frame_nll(logits, frames)
-        hits += (chances * frames).sum().item()
-        either += (chances + frames - chances * frames).sum().item()
-    accuracy = hits / either if either else math.nan
-    return {"nll": nll.double().mean().item(), "frame_accuracy": accuracy}, nll.numpy()
+    def _judged(self, model: SavedModel[Predictor], steps: Steps) -> tuple[dict[str, float], Logits]:
+        others, nll = self.scores(self.preparation.predictor(model), steps)
+        values = float(nll.mean(dtype=np.float64)), *others
+        return {metric.key: value for metric, value in zip(self.metrics, values, strict=True)}, nll

@@ -1,66 +1,93 @@
-"""The events that a run knows, and prediction with them."""
+"""Runs on logs and on frames keep the same things, and read and sample in the same way."""
 
+from abc import abstractmethod
 from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import Self
+from dataclasses import asdict, dataclass, replace
+from functools import partial
 
 import msgspec
-import numpy as np
-import pandas as pd
-import torch
 
-from backthrough.settings import PredictOptions
-from backthrough.settings.events import EventsSettings
-from backthrough.tasks import Arrays, CellClass, Preparation, SavedModel, Shapes
-from backthrough.tasks.events.models import Network, frame_model, frame_nll, replay
-from backthrough.tasks.events.reading import UNSPLIT, read_parts
-from backthrough.tasks.events.rolls import Rolls
+from backthrough.errors import InputError
+from backthrough.settings.events import EventsSettings, SampleOptions
+from backthrough.tables import ReadOptions
+from backthrough.tasks import Arrays, Preparation, Samples, SavedModel
+from backthrough.tasks.events.corpus import Columns, Corpus, Metre
+from backthrough.tasks.events.layout import Steps
+from backthrough.tasks.events.midi import USUAL, pitches_of
+from backthrough.tasks.events.predictor import Predictor
+from backthrough.tasks.events.reading import read_new
+from backthrough.tasks.events.sampling import continuations, midi_files_of, sample_table
 from backthrough.wording import counted
 
 
 @dataclass(frozen=True)
-class EventsPreparation(Preparation[EventsSettings, Network]):
-    events: list[str]  # those of the training part
+class Learned:
+    """The training data taught this much besides weights. Format 1 holds only the events."""
+
+    events: list[str]
+    is_log: bool = False
+    columns: Columns | None = None
+    metre: Metre | None = None
+    gap_scale: tuple[float, float] | None = None
+    """The network of a log with times reads log(1 + gap / first) / second."""
+
+
+@dataclass(frozen=True)
+class EventsPreparation(Preparation[EventsSettings, Predictor]):
+    learned: Learned
+
+    @property
+    def events(self) -> list[str]:
+        return self.learned.events
 
     def save(self) -> tuple[Mapping[str, object], Arrays]:
-        return {"events": self.events}, {}
+        return asdict(self.learned), {}
 
     @classmethod
-    def restore(cls, settings: EventsSettings, values: Mapping[str, object], arrays: Arrays) -> Self:
-        return cls(settings, msgspec.convert(values["events"], list[str]))
+    def restore(
+        cls, settings: EventsSettings, values: Mapping[str, object], arrays: Arrays
+    ) -> "EventsPreparation":
+        return cls(settings, msgspec.convert(values, Learned))
 
-    def fitted_shapes(self) -> Shapes:
-        return {"logits": (2, len(self.events) + 1)}
+    @abstractmethod
+    def encode(self, corpus: Corpus, *, open_ended: bool = False) -> Steps:
+        """Put a corpus in the run's codes. If it is `open_ended`, each sequence ends in a row for the step to come."""
 
-    def build(self, cell: CellClass, hidden: int) -> Network:
-        return Network(cell, len(self.events) + 1, hidden, self.settings)
+    @abstractmethod
+    def predictor(self, model: SavedModel[Predictor]) -> Predictor:
+        """Make a cell or a baseline ready to run."""
 
-    def predict(self, data: object, model: SavedModel[Network], options: PredictOptions) -> pd.DataFrame:
-        """Each event's probability in the frame after each piece, or with `replay` in every frame."""
-        parts = read_parts(data, options.encoding)
-        # An empty frame at the end of each piece stands for the one to come.
-        rolls = Rolls.of([[*piece, []] for pieces in parts.values() for piece in pieces], self.events)
-        to_come = rolls.position == rolls.lengths[rolls.piece] - 1
-        wanted = np.flatnonzero(to_come | options.replay)
-        chances = np.empty((len(wanted), rolls.width), np.float32)
-        nll = np.empty(len(wanted), np.float32)
-        for rows, logits in replay(frame_model(model), rolls):
-            kept = torch.from_numpy(to_come[rows.numpy()] | options.replay)
-            at = np.searchsorted(wanted, rows[kept].numpy())
-            chances[at] = logits[kept].sigmoid().numpy()
-            nll[at] = frame_nll(logits[kept], rolls.dense(rows[kept])).numpy()
-
-        names = [(part, number + 1) for part, pieces in parts.items() for number in range(len(pieces))]
-        cases = (
-            pd.DataFrame(names, columns=["part", "piece"]).iloc[rolls.piece[wanted]].reset_index(drop=True)
+    def read(self, data: object, options: ReadOptions, notes: list[str]) -> tuple[Corpus, Steps]:
+        """Read sequences that are to be continued."""
+        learned = self.learned
+        corpus = read_new(
+            data, options, notes, is_log=learned.is_log, columns=learned.columns, metre=learned.metre
         )
-        cases["frame"] = rolls.position[wanted] + 1
-        if options.replay:
-            cases["nll"] = np.where(to_come[wanted], np.nan, nll)
-        columns = [f"p({event})" for event in self.events] + ["p_other"]
-        predictions = cases.join(pd.DataFrame(chances, columns=columns))
-        if UNSPLIT in parts:
-            predictions = predictions.drop(columns="part")
-        unknown = f"{counted(rolls.unknown, 'frame')} held an event that the training data did not have."
-        predictions.attrs["notes"] = [unknown] if rolls.unknown else []
-        return predictions
+        steps = self.encode(corpus, open_ended=True)
+        if steps.unknown:
+            notes.append(
+                f"{counted(steps.unknown, corpus.step_noun)} held an event that the training data did not have."
+            )
+        if learned.gap_scale and corpus.times is None and corpus.size:
+            notes.append("These cases have no times, so the model does without them.")
+        return corpus, steps
+
+    def sample(self, data: object, model: SavedModel[Predictor], options: SampleOptions) -> Samples:
+        """Continue each sequence of `data`, or start a new one."""
+        notes: list[str] = []
+        corpus, beginnings = self.read([[]] if data is None else data, options, notes)
+        metre = self._metre(corpus, options)
+        drawn = list(continuations(self.predictor(model), beginnings, options))
+        table = sample_table(corpus, drawn, self.events)
+        table.attrs["notes"] = notes
+        return Samples(table, partial(midi_files_of, table, metre) if metre else None)
+
+    def _metre(self, corpus: Corpus, options: SampleOptions) -> Metre | None:
+        """Say how the samples would be written as MIDI, if they can be."""
+        metre = corpus.metre or self.learned.metre
+        if options.step is None:
+            return metre
+        if self.learned.is_log:
+            raise InputError("--step is for music, and this run is of a log.")
+        pitches_of(self.events, "--step")
+        return replace(metre or USUAL, step=options.step)

@@ -1,117 +1,56 @@
-"""From a user's JSON, or the same thing in memory, to checked pieces."""
+"""A user's data goes to the reader that suits it."""
 
-import json
-import numbers
 import os
-import unicodedata
-from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
-import numpy as np
+import pandas as pd
 
 from backthrough.errors import InputError
-from backthrough.tables import read_text
-from backthrough.tasks.shared.splits import PART_NAMES
-from backthrough.wording import quoted
-
-Piece = list[list[str]]  # frames of events
-
-UNSPLIT = ""
-LAYOUT = (
-    "Give a list of pieces, each a list of frames, each a list of events, as in "
-    '[[[60, 64], [62]], [[55], []]], or three such lists under "train", "valid" and "test".'
-)
-_LISTS = (list, tuple, np.ndarray)
+from backthrough.settings.events import EventsSettings
+from backthrough.tables import ReadOptions
+from backthrough.tables.files.unpacking import TABLE_SUFFIXES
+from backthrough.tasks.events.corpus import Columns, Corpus, Metre
+from backthrough.tasks.events.lists import read_lists
+from backthrough.tasks.events.midi import USUAL, read_midi
+from backthrough.tasks.events.midi_files import is_midi
+from backthrough.tasks.events.table import read_like, read_log
 
 
-def read_parts(data: Any, encoding: str | None = None) -> dict[str, list[Piece]]:
-    """The pieces under each of `PARTS` that the data has, or all of them under `UNSPLIT`."""
-    if isinstance(data, str | os.PathLike):
-        data = _parse(read_text(data, encoding), os.fspath(data))
-    if not isinstance(data, Mapping):
-        return {UNSPLIT: _pieces(data, UNSPLIT)}
-    parts = {}
-    for key, pieces in data.items():
-        part = PART_NAMES.get(str(key).strip().casefold())
-        if part is None:
-            raise InputError(f"{quoted(key)} is not a part of the split. {LAYOUT}")
-        if part in parts:
-            raise InputError(f"The data has two {part} parts; the second is {quoted(key)}.")
-        parts[part] = _pieces(pieces, part)
-    if not parts:
-        raise InputError(f"The data is empty. {LAYOUT}")
-    return parts
+def read_training(data: Any, settings: EventsSettings, notes: list[str]) -> Corpus:
+    if settings.event is not None:
+        return read_log(data, settings, notes)
+    if is_midi(data):
+        return read_midi(Path(data), settings.step or USUAL.step, notes)
+    return _lists(data, settings, None, "Name the columns of a table with --id and --event.")
 
 
-def _parse(text: str, name: str) -> Any:
-    if not text.strip():
-        raise InputError(f"{name} is empty. {LAYOUT}")
+def read_new(
+    data: Any,
+    options: ReadOptions,
+    notes: list[str],
+    *,
+    is_log: bool,
+    columns: Columns | None,
+    metre: Metre | None,
+) -> Corpus:
+    """Read data as the training data was read. Lists in memory suit every run."""
+    if columns is not None and isinstance(data, str | os.PathLike | pd.DataFrame):
+        return read_like(data, options, columns, not is_log, notes)
+    if is_midi(data):
+        if metre is None:
+            raise InputError(f"The run was not trained on MIDI, so it cannot read {data}. Give JSON.")
+        return read_midi(Path(data), metre.step, notes)
+    return _lists(data, options, is_log, "The run was not trained on a table, so it cannot read one.")
+
+
+def _lists(data: Any, options: ReadOptions, is_log: bool | None, for_a_table: str) -> Corpus:
+    if isinstance(data, pd.DataFrame):
+        raise InputError(for_a_table)
     try:
-        return json.loads(text, object_pairs_hook=_without_repeats)
-    except json.JSONDecodeError as error:
-        where = f"line {error.lineno}, column {error.colno}"
-        raise InputError(f"{name} is not JSON at {where}: {error.msg}. {LAYOUT}") from error
+        return read_lists(data, options.encoding, is_log)
     except InputError:
+        path = Path(data).expanduser() if isinstance(data, str | os.PathLike) else None
+        if path and path.is_file() and TABLE_SUFFIXES & {suffix.lower() for suffix in path.suffixes}:
+            raise InputError(for_a_table) from None
         raise
-    except (RecursionError, ValueError) as error:
-        raise InputError(f"{name} has lists nested too deep, or a number too long. {LAYOUT}") from error
-
-
-def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    """JSON lets a repeated key replace the first without a word."""
-    found: dict[str, Any] = {}
-    for key, value in pairs:
-        if key in found:
-            raise InputError(f"The key {quoted(key)} comes twice.")
-        found[key] = value
-    return found
-
-
-def _pieces(pieces: Any, part: str) -> list[Piece]:
-    whole = f"The {part} part" if part else "The data"
-    if not isinstance(pieces, _LISTS):
-        raise InputError(f"{whole} is not a list of pieces. {LAYOUT}")
-    if not len(pieces):
-        raise InputError(f"{whole} has no pieces.")
-    where = f"{part} piece".strip().capitalize()
-    checked = [_piece(piece, f"{where} {number}") for number, piece in enumerate(pieces, 1)]
-    if _is_dense(checked):
-        raise InputError(
-            f"{whole} has a value for every event in each frame. List only the events that are on: "
-            "[0, 0, 1, 1] is [2, 3]."
-        )
-    return checked
-
-
-def _piece(frames: Any, where: str) -> Piece:
-    if not isinstance(frames, _LISTS):
-        raise InputError(f"{where} is {quoted(frames)}, not a list of frames. {LAYOUT}")
-    piece = []
-    for number, frame in enumerate(frames, 1):
-        if not isinstance(frame, (*_LISTS, set, frozenset)):
-            raise InputError(f"{where}, frame {number} is {quoted(frame)}, not a list of events. {LAYOUT}")
-        events = [str(event) if type(event) is int else _event(event) for event in frame]
-        if "" in events:
-            raise InputError(
-                f"{where}, frame {number} holds {quoted(list(frame)[events.index('')])}. "
-                "An event is a whole number or a name, and a frame with none is []."
-            )
-        piece.append(events)
-    return piece
-
-
-def _event(event: Any) -> str:
-    """The event's name, or "" if it cannot be one. 60, 60.0 and "60" are the same event."""
-    if isinstance(event, str):
-        return unicodedata.normalize("NFC", event.strip())
-    if isinstance(event, numbers.Real) and not isinstance(event, bool) and event % 1 == 0:
-        return str(int(event))  # type: ignore[call-overload]
-    return ""
-
-
-def _is_dense(pieces: list[Piece]) -> bool:
-    """A roll of flags or of velocities would otherwise pass for events named "0", "1" and so on."""
-    frames = [frame for piece in pieces for frame in piece]
-    flags = all(event in ("0", "1") for frame in frames for event in frame)
-    mostly_zeros = 2 * sum(frame.count("0") for frame in frames) > sum(map(len, frames))
-    return (flags or mostly_zeros) and any(len(frame) > len(set(frame)) for frame in frames)

@@ -1,113 +1,119 @@
-"""A user's pieces, read and split."""
+"""A user's log or pieces are read, split and described."""
+
+from collections.abc import Mapping
 
 import numpy as np
 
 from backthrough.errors import InputError
 from backthrough.figures import Section
+from backthrough.settings import flag
 from backthrough.settings.events import EventsSettings
-from backthrough.stats import Metric
-from backthrough.tasks import Results, Task
-from backthrough.tasks.events import charts
-from backthrough.tasks.events.fold import ENOUGH_PIECES, EventsFold
-from backthrough.tasks.events.models import BASELINES, Network
+from backthrough.tasks import Arrays, Results, Task
+from backthrough.tasks.events import charts, transitions
+from backthrough.tasks.events.corpus import Corpus
+from backthrough.tasks.events.fold import ENOUGH_SEQUENCES, Batch, EventsFold
+from backthrough.tasks.events.frames.fold import FrameFold
+from backthrough.tasks.events.frames.preparation import FramePreparation
+from backthrough.tasks.events.logs.fold import LogFold
+from backthrough.tasks.events.logs.preparation import LogPreparation
+from backthrough.tasks.events.predictor import Predictor
 from backthrough.tasks.events.preparation import EventsPreparation
-from backthrough.tasks.events.reading import UNSPLIT, Piece, read_parts
-from backthrough.tasks.events.rolls import Rolls
-from backthrough.tasks.shared.arrays import Indices
-from backthrough.tasks.shared.splits import PARTS, draw_parts
+from backthrough.tasks.events.reading import read_training
+from backthrough.tasks.events.splits import split
+from backthrough.tasks.shared.optimisers import WITH_EMBEDDINGS
 from backthrough.wording import counted
 
-MOST_EVENTS = 10_000
+
+class _Stored(FramePreparation):
+    """A stored run says which of the two kinds it is. Those of format 1 are all of frames."""
+
+    @classmethod
+    def restore(
+        cls, settings: EventsSettings, values: Mapping[str, object], arrays: Arrays
+    ) -> EventsPreparation:
+        return (LogPreparation if values.get("is_log") else FramePreparation).restore(
+            settings, values, arrays
+        )
 
 
-class EventsTask(Task[EventsSettings, Network, Indices]):
-    preparation_class = EventsPreparation
-    metrics = (
-        Metric("nll", "NLL", "nats a frame"),
-        Metric("frame_accuracy", "frame accuracy", higher_is_better=True),
-    )
-    baselines = trivial = BASELINES
-    loss_name = "NLL (nats a frame)"
+class EventsTask(Task[EventsSettings, Predictor, Batch]):
+    preparation_class = _Stored
 
     def __init__(self, data: object, settings: EventsSettings) -> None:
-        self.settings, self.notes = settings, []
-        given = read_parts(data, settings.encoding)
-        parts = {part: [piece for piece in pieces if piece] for part, pieces in given.items()}
-        if empty := sum(map(len, given.values())) - sum(map(len, parts.values())):
-            self.notes.append(f"Left out {counted(empty, 'piece')} with no frames.")
-        parts = self._split(parts)
-        preparation = EventsPreparation(settings, _events(parts["train"]))
-        train, validation, test = (Rolls.of(parts[part], preparation.events) for part in PARTS)
-        self.split = EventsFold(settings, preparation, train, validation, test)
+        self.notes = []
+        corpus = read_training(data, settings, self.notes)
+        _check_options(corpus, settings)
+        parts, self.how_split = split(corpus, self.notes)
+        self.split: EventsFold = (LogFold if corpus.is_log else FrameFold).of(parts, settings)
+        self.settings = self.split.settings
 
-        self.notes.append(f"{self._sizes()}.")
-        if unknown := validation.unknown + test.unknown:
-            self.notes.append(
-                f"Events that the training part does not have are scored as one event, in "
-                f"{counted(unknown, 'validation or test frame')}."
-            )
-
-    def _split(self, parts: dict[str, list[Piece]]) -> dict[str, list[Piece]]:
-        """Fill in the parts that the data does not name, with whole pieces."""
-        pool = parts.get(UNSPLIT) or parts.get("train")
-        if not pool:
-            raise InputError("The data has no frames to train on.")
-        missing = [part for part in PARTS[1:] if not parts.get(part)]
-        if not missing:
-            return parts
-        if len(pool) <= len(missing):
-            raise InputError(
-                f"{counted(len(pool), 'piece')} cannot be split for training, validation and test. Cut a "
-                'long sequence into pieces: the earlier under "train", the later under "valid" and "test".'
-            )
-        ranks = np.argsort(np.random.default_rng(0).permutation(len(pool))[::-1])
-        drawn = draw_parts(ranks, missing, "piece", self.notes)
-        return parts | {part: [pool[at] for at in chosen] for part, chosen in drawn.items()}
-
-    def _sizes(self) -> str:
-        split = self.split
+        self.metrics, self.loss_name = self.split.metrics, self.split.metrics[0].heading
+        self.trivial, self.baselines = self.split.trivial, (*self.split.trivial, transitions.NAME)
+        if corpus.is_log:
+            self.optimiser = WITH_EMBEDDINGS
+        self.noun, self.step_noun, self.distinct = corpus.noun, corpus.step_noun, len(parts[0].used)
+        self.is_log, unit = corpus.is_log, "event" if corpus.is_log else "frame"
         train, validation, test = (
-            f"{counted(len(rolls.lengths), 'piece')} ({counted(rolls.frames, 'frame')})"
-            for rolls in (split.train, split.validation, split.test)
+            f"{counted(len(part.lengths), self.noun)} ({counted(part.size, unit)})" for part in parts
         )
-        return f"Training has {train}, validation {validation} and test {test}"
+        self.sizes = f"Training has {train}, validation {validation} and test {test}"
+        self.notes.append(f"{self.sizes}.")
+        if not corpus.is_log and corpus.metre is None and (np.diff(corpus.on.indptr) == 1).all():
+            self.notes.append(
+                "Every frame has one event. As a log, with no list around each, they would get a softmax."
+            )
+        if unknown := self.split.validation.unknown + self.split.test.unknown:
+            self.notes.append(
+                "Events that the training part does not have are scored as one event, in "
+                f"{counted(unknown, f'validation or test {self.step_noun}')}."
+            )
 
     def fold(self, index: int) -> EventsFold:
         return self.split
 
     def title(self) -> str:
-        return f"The next frame, out of {counted(len(self.split.preparation.events), 'event')}"
+        if self.is_log:
+            return f"The next step of a case: its end, or one of {counted(self.distinct, 'event')}"
+        return f"The next frame, out of {counted(self.distinct, 'event')}"
 
     def pooling(self) -> str:
-        return f"A fit's scores pool the {counted(self.split.test.frames, 'test frame')}."
+        steps = counted(self.split.test.size, f"test {self.step_noun}")
+        ends = ": every event, and the end of every case" * self.is_log
+        return f"A fit's scores pool the {steps}{ends}."
 
-    def methods(self, results: Results[Network]) -> str:
-        settings = self.settings
-        cut = f"cut every {settings.truncate} frames or fewer" if settings.truncate else "not truncated"
-        blocks = "pieces" if len(self.split.test.lengths) >= ENOUGH_PIECES else "stretches of frames"
+    def methods(self, results: Results[Predictor]) -> str:
+        step, enough = self.step_noun, len(self.split.test.lengths) >= ENOUGH_SEQUENCES
         return (
-            f"{self._sizes()}. There were {counted(len(self.split.preparation.events), 'distinct event')}. "
-            "Each frame, the first included, was predicted from those before it, by a "
-            "recurrent layer and one logistic output an event, which also had a direct weight from that "
-            "event's last value. The score is the negative "
-            f"log-likelihood of a frame, averaged over all test frames, with {blocks} as blocks. Batches "
-            f"held pieces of like length, and the gradient was {cut}. The baselines were each event's "
-            "frequency, and its frequency given whether it was on in the frame before (persistence)."
+            f"{self.sizes}, {self.how_split}. There were {counted(self.distinct, 'distinct event')}. "
+            f"{self.split.methods()} The score is the negative log-likelihood of a {step}, averaged over all test "
+            f"{step}s, with {f'{self.noun}s' if enough else f'stretches of {step}s'} as blocks."
         )
 
-    def sections(self, results: Results[Network]) -> list[Section]:
-        return charts.sections(results, self.split)
+    def sections(self, results: Results[Predictor]) -> list[Section]:
+        position = charts.by_position(results, self.split.test, self.loss_name, self.noun, self.step_noun)
+        return [
+            Section(title="Convergence", figures=charts.convergence(results, self.loss_name)),
+            Section(title="Predictions", figures=[*self.split.figures(results), position]),
+        ]
 
-
-def _events(pieces: list[Piece]) -> list[str]:
-    """The distinct events: numbers in their order, then names in theirs."""
-    events = {event for piece in pieces for frame in piece for event in frame}
-    if not events:
-        raise InputError("Every training frame is empty, so there is nothing to predict.")
-    if len(events) > MOST_EVENTS:
-        raise InputError(
-            f"The training part has {len(events):,} distinct events, and the limit is {MOST_EVENTS:,}. "
-            "Merge the rare ones, and check that no time or ID is among them."
+    def findings(self, results: Results[Predictor]) -> list[str]:
+        joint = (
+            "With `--joint`, each event is scored given the frame's earlier ones. So this NLL is not comparable with "
+            "that of a run without it, or with published figures for independent notes."
         )
-    numbers = {event for event in events if event.removeprefix("-").isdecimal()}
-    return sorted(numbers, key=lambda event: (float(event), event)) + sorted(events - numbers)
+        return [joint] if self.settings.joint else []
+
+
+def _check_options(corpus: Corpus, settings: EventsSettings) -> None:
+    """Refuse an option that this kind of data would ignore."""
+    read = "a log" if corpus.is_log else "MIDI" if corpus.metre else "frames"
+    suits = {
+        "a log": (corpus.is_log, ("top", "embedding")),
+        "frames": (not corpus.is_log, ("transpose", "joint")),
+        "MIDI": (corpus.metre is not None, ("step",)),
+        "a table": (corpus.columns is not None, ("dates", "decimal", "sheet")),
+    }
+    for kind, (suited, names) in suits.items():
+        for name in names:
+            if getattr(settings, name) and not suited:
+                raise InputError(f"{flag(name)} is for {kind}, and this data was read as {read}.")

@@ -1,0 +1,95 @@
+"""Every reader gives a corpus, whether it read JSON, a table or MIDI."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+import numpy as np
+import pandas as pd
+from scipy import sparse
+
+from backthrough.tasks.events.layout import Layout
+from backthrough.tasks.shared.arrays import Floats, Indices
+
+END = "(end)"  # This marks the end of a case.
+
+
+@dataclass(frozen=True)
+class Columns:
+    """A run remembers how it read a table, in order to read the next in the same way."""
+
+    id: list[str]
+    event: str
+    time: dict[str, str]  # Each column has its part of the time, such as "date".
+    dates: str | None = None  # This is --dates, with what was guessed filled in.
+
+
+@dataclass(frozen=True)
+class Metre:
+    """A run remembers how long a frame of MIDI was, in order to read and write more."""
+
+    step: str
+    tempo: float  # quarter notes a minute
+
+
+@dataclass(frozen=True, kw_only=True)
+class Corpus(Layout):
+    """A corpus holds sequences under the names that the user gave their events."""
+
+    events: list[str]
+    on: Any
+    """This sparse matrix has a row for each step and a column for each of `events`."""
+    is_log: bool
+    """Each step is then one event, and not a set of any size."""
+    names: pd.Series
+    parts: pd.Series | None = None
+    """Each sequence has its entry of `PARTS`, if the data says."""
+    times: Floats | None = None
+    """Each step has its time, in seconds or in the file's own numbers."""
+    columns: Columns | None = None
+    metre: Metre | None = None
+
+    @property
+    def noun(self) -> str:
+        return "case" if self.is_log else "piece"
+
+    @property
+    def step_noun(self) -> str:
+        return "step" if self.is_log else "frame"
+
+    @property
+    def used(self) -> list[str]:
+        """List the events that occur: numbers in their order, then names in theirs."""
+        events = {self.events[column] for column in np.unique(self.on.indices)}
+        numbers = {event for event in events if event.removeprefix("-").isdecimal()}
+        return sorted(numbers, key=lambda event: (float(event), event)) + sorted(events - numbers)
+
+    def take(self, members: Indices) -> Self:
+        rows = self.rows_of(members)
+        return replace(
+            self,
+            lengths=self.lengths[members],
+            on=self.on[rows],
+            names=self.names.iloc[members],
+            parts=None if self.parts is None else self.parts.iloc[members],
+            times=None if self.times is None else self.times[rows],
+        )
+
+    def codes(self, known: Sequence[str]) -> Indices:
+        """Give each entry of `on` its event's place in `known`, or else the place after the last."""
+        places = {event: place for place, event in enumerate(known)}
+        return np.asarray([places.get(event, len(known)) for event in self.events], np.intp).take(
+            self.on.indices
+        )
+
+    def labels(self, members: Indices) -> pd.DataFrame:
+        """Make the columns that tell a user which sequence each row of a result is about."""
+        columns = (
+            {self.noun: self.names} if self.parts is None else {"part": self.parts, self.noun: self.names}
+        )
+        return pd.DataFrame({name: column.to_numpy()[members] for name, column in columns.items()})
+
+
+def flags(rows: Indices, columns: Indices, shape: tuple[int, int]) -> Any:
+    """Make a sparse matrix of booleans, in which an event named twice in a step is on just once."""
+    return sparse.csr_array((np.ones(len(rows), bool), (rows, columns)), shape)

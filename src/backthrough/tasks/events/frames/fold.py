@@ -1,0 +1,185 @@
+"""Pieces are trained on and scored here."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import ClassVar, Self
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from backthrough.errors import InputError
+from backthrough.figures import Figure
+from backthrough.flow import Probe
+from backthrough.settings.events import EventsSettings
+from backthrough.stats import Metric
+from backthrough.tasks import Arrays, Results
+from backthrough.tasks.events import transitions
+from backthrough.tasks.events.corpus import Corpus
+from backthrough.tasks.events.fold import (
+    ABLATION_CASES,
+    ABLATION_VALUES,
+    PROBE_CASES,
+    PROBE_STEPS,
+    Batch,
+    EventsFold,
+)
+from backthrough.tasks.events.frames.baselines import TRIVIAL, count_logits, fit_transitions
+from backthrough.tasks.events.frames.charts import roll_beside_prediction
+from backthrough.tasks.events.frames.models import JOINT_UNITS, FrameModel, Network, frame_nll
+from backthrough.tasks.events.frames.preparation import FramePreparation
+from backthrough.tasks.events.frames.rolls import Rolls
+from backthrough.tasks.events.layout import Inputs, Steps
+from backthrough.tasks.events.midi import PITCHES, pitches_of
+from backthrough.tasks.events.predictor import Predictor, replay
+from backthrough.tasks.events.preparation import Learned
+from backthrough.tasks.shared.arrays import Indices, Logits
+from backthrough.training.problem import device_of
+
+MOST_EVENTS = 10_000
+MOST_JOINT_EVENTS = 256
+UNMOVED = (
+    0.25  # This share of the pieces stays where it is, so that the model still learns the data's own keys.
+)
+
+
+@dataclass
+class FrameFold(EventsFold):
+    preparation: FramePreparation
+    train: Rolls
+    validation: Rolls
+    test: Rolls
+    trivial: ClassVar[Sequence[str]] = TRIVIAL
+
+    @classmethod
+    def of(cls, parts: Sequence[Corpus], settings: EventsSettings) -> Self:
+        metre = parts[0].metre
+        settings = replace(
+            settings,
+            epochs=settings.epochs or (120 if settings.transpose else 30),
+            patience=settings.patience or (60 if settings.transpose else 15),
+            batch_size=settings.batch_size or 8,
+            step=metre.step if metre else None,
+        )
+        learned = Learned(_events(parts[0], settings), columns=parts[0].columns, metre=metre)
+        preparation = FramePreparation(settings, learned)
+        return cls(settings, preparation, *map(preparation.encode, parts))
+
+    @property
+    def metrics(self) -> Sequence[Metric]:
+        key, label = ("joint_nll", "joint NLL") if self.settings.joint else ("nll", "NLL")
+        return Metric(key, label, "nats a frame"), Metric(
+            "frame_accuracy", "frame accuracy", higher_is_better=True
+        )
+
+    def start(self, model: Predictor) -> None:
+        assert isinstance(model, Network)
+        model.start_from(count_logits("persistence", self.train))
+
+    def batches(self, rng: np.random.Generator) -> Sequence[Batch]:
+        assert self.settings.batch_size is not None
+        batches, most = self.train.buckets(self.settings.batch_size, rng), self.settings.transpose
+        if not most:
+            return [Batch(members) for members in batches]
+        lowest, highest = self.train.compass
+        shifts = rng.integers(-np.minimum(most, lowest), np.minimum(most, self.train.width - 2 - highest) + 1)
+        shifts[rng.random(len(shifts)) < UNMOVED] = 0
+        return [Batch(members, shifts[members]) for members in batches]
+
+    def examples(self, changes: Indices | None, read: Tensor, wanted: Tensor) -> tuple[Inputs, Tensor]:
+        previous, following = self.train.targets(read), self.train.targets(wanted)
+        for frames in () if changes is None else (previous, following):
+            for piece, shift in zip(frames, np.asarray(changes).tolist(), strict=True):
+                piece.copy_(piece.roll(shift, -1))
+        return (previous,), following
+
+    def fit_baseline(self, name: str) -> Arrays:
+        if name == transitions.NAME:
+            return fit_transitions(self.train, self.validation, joint=self.settings.joint)
+        return {"logits": count_logits(name, self.train)}
+
+    def scores(self, model: Predictor, steps: Steps) -> tuple[Sequence[float], Logits]:
+        """Accuracy is TP / (TP + FP + FN), with the counts expected of frames drawn from the model."""
+        assert isinstance(model, FrameModel)
+        nll = torch.empty(steps.size)
+        hits = either = 0.0
+        for rows, outputs in replay(model, steps):
+            frames, chances = steps.targets(rows).to(outputs.device), model.chances(outputs, pooled=True)
+            nll[rows] = model.nll(outputs, frames).cpu()
+            hits += (chances * frames).sum().item()
+            either += (chances + frames - chances * frames).sum().item()
+        return [hits / either if either else math.nan], nll.numpy()
+
+    def probe(self) -> Probe | None:
+        """Take validation frames, each with a window of the frames before it."""
+        rolls = self.validation
+        span = min(PROBE_STEPS, int(np.median(rolls.lengths)) - 1)
+        if span < 2:
+            return None
+        candidates = np.flatnonzero(rolls.position >= span)
+        count = min(len(candidates), ABLATION_CASES, ABLATION_VALUES // (span * rolls.width))
+        rows = torch.from_numpy(candidates[np.linspace(0, len(candidates) - 1, count).astype(np.intp)])
+        windows = rolls.targets(rows[:, None] + torch.arange(-span, 1))
+        previous, following, targets = windows[:, :-1], windows[:, 1:], windows[:, -1]
+        few = slice(None, None, math.ceil(count / PROBE_CASES))
+
+        def ablate(model: FrameModel, frames: int) -> Tensor:
+            device = device_of(model)
+            return model.nll(
+                model.steps((previous[:, -frames:].to(device),))[0][:, -1], targets.to(device)
+            ).cpu()
+
+        return Probe(
+            inputs=(previous[few], following[few]),
+            loss=lambda logits: frame_nll(logits[:, -1], targets[few].to(logits)).mean(),
+            ablate=ablate,
+            error_name=self.metrics[0].heading,
+            unit="frames",
+        )
+
+    def methods(self) -> str:
+        settings = self.settings
+        midi = f"MIDI was cut into frames of {settings.step} of a whole note, without drums. " * bool(
+            settings.step
+        )
+        moved = (
+            f" In each epoch, {1 - UNMOVED:.0%} of the training pieces were transposed by a random "
+            f"−{settings.transpose} to {settings.transpose} semitones; validation and test pieces never were."
+        )
+        chained = (
+            f" Each output also read the frame's earlier events, directly and through {JOINT_UNITS} hidden units, so "
+            "the score is a joint one, and is not comparable with those of models with independent outputs."
+        )
+        return (
+            f"{midi}Each frame, the first included, was predicted from those before it, by a recurrent layer and one "
+            "logistic output an event, which also had a direct weight from that event's last value."
+            f"{chained * settings.joint} Batches held pieces of like length.{moved * bool(settings.transpose)} "
+            "The baselines were each event's frequency, its frequency given whether it was on in the frame before "
+            "(persistence), and a table of what followed the last one or two frames, smoothed on validation data "
+            f"(transitions), which gave the probability of {'whole frames' if settings.joint else 'each event'}."
+        )
+
+    def figures(self, results: Results[Predictor]) -> list[Figure]:
+        model = self.preparation.predictor(results.load(results.best))
+        return [roll_beside_prediction(model, results.best, self.test, self.preparation.events)]
+
+
+def _events(train: Corpus, settings: EventsSettings) -> list[str]:
+    """List the events that get a column: those of the training part, and all that they may be moved to."""
+    events = train.used
+    if not events:
+        raise InputError("Every training frame is empty, so there is nothing to predict.")
+    if len(events) > MOST_EVENTS:
+        raise InputError(
+            f"The training part has {len(events):,} distinct events, and the limit is {MOST_EVENTS:,}. "
+            "Merge the rare ones, and check that no time or ID is among them."
+        )
+    if settings.joint and len(events) > MOST_JOINT_EVENTS:
+        raise InputError(
+            f"--joint takes {MOST_JOINT_EVENTS} distinct events at most, and there are {len(events):,}."
+        )
+    if not settings.transpose:
+        return events
+    pitches = pitches_of(events, "--transpose")
+    return PITCHES[max(0, pitches[0] - settings.transpose) : pitches[-1] + settings.transpose + 1]

@@ -1,0 +1,1 @@
+"""Each step is one event, and a marker ends each case."""

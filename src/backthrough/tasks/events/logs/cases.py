@@ -1,0 +1,59 @@
+"""Cases are arrays of codes: the known events, then any other, then the end."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from backthrough.tasks.events.corpus import Corpus
+from backthrough.tasks.events.layout import Inputs, Steps
+from backthrough.tasks.shared.arrays import Floats, Indices
+
+OTHER, MARKER = -2, -1  # These count from the end of the codes. The marker also stands before a case.
+
+_INPUT_WIDTH = 128  # An event becomes an embedding of about this size.
+
+
+@dataclass(frozen=True)
+class Cases(Steps):
+    """Each case has a row for each event and one for its end. The blank row holds the marker too."""
+
+    codes: Indices
+    gaps: Floats
+    """This is the time since the case's last event, or NaN."""
+
+    @classmethod
+    def of(cls, corpus: Corpus, events: Sequence[str]) -> Self:
+        lengths, width = corpus.lengths + 1, len(events) + 2
+        codes, gaps = np.full(lengths.sum() + 1, width + MARKER), np.full(lengths.sum() + 1, np.nan)
+        rows = np.arange(corpus.size) + corpus.owner
+        codes[rows], gaps[rows] = corpus.codes(events), gaps_of(corpus)
+        return cls(lengths, width, int(np.count_nonzero(codes == width + OTHER)), codes, gaps)
+
+    @property
+    def input_width(self) -> int:
+        return _INPUT_WIDTH
+
+    def inputs(self, rows: Tensor) -> Inputs:
+        return self.targets(rows), torch.from_numpy(self.gaps[rows.numpy()]).float()
+
+    def targets(self, rows: Tensor) -> Tensor:
+        return torch.from_numpy(self.codes[rows.numpy()])
+
+
+def gaps_of(corpus: Corpus) -> Floats:
+    if corpus.times is None:
+        return np.full(corpus.size, np.nan)
+    return np.where(corpus.position > 0, np.diff(corpus.times, prepend=np.nan), np.nan)
+
+
+def gap_scale(train: Corpus) -> tuple[float, float] | None:
+    """Choose a short gap as the unit, and the size of log(1 + gap / unit). Without gaps there is no scale."""
+    gaps = gaps_of(train)
+    if not len(gaps := gaps[gaps > 0]):
+        return None
+    unit = float(np.quantile(gaps, 0.05))
+    return unit, float(np.sqrt(np.mean(np.log1p(gaps / unit) ** 2)))

@@ -1,0 +1,215 @@
+"""The cases of a log are trained on and scored here."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import ClassVar, Self
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from backthrough.errors import InputError
+from backthrough.figures import Figure
+from backthrough.flow import Probe
+from backthrough.settings.events import EventsSettings
+from backthrough.stats import Metric
+from backthrough.tasks import Arrays, Results
+from backthrough.tasks.events import transitions
+from backthrough.tasks.events.corpus import Corpus
+from backthrough.tasks.events.fold import (
+    ABLATION_CASES,
+    ABLATION_VALUES,
+    PROBE_CASES,
+    PROBE_STEPS,
+    Batch,
+    EventsFold,
+)
+from backthrough.tasks.events.layout import Inputs, Steps
+from backthrough.tasks.events.logs.cases import OTHER, Cases, gap_scale
+from backthrough.tasks.events.logs.charts import guesses_by_event
+from backthrough.tasks.events.logs.models import RIVALS, LogModel, Network
+from backthrough.tasks.events.logs.preparation import LogPreparation
+from backthrough.tasks.events.predictor import Predictor, moved, replay
+from backthrough.tasks.events.preparation import Learned
+from backthrough.tasks.events.transitions import Transitions, contexts_of
+from backthrough.tasks.shared.arrays import Indices, Logits
+from backthrough.tasks.shared.batches import shuffled
+from backthrough.tasks.shared.optimisers import with_embeddings
+from backthrough.training.problem import device_of
+
+MOST_EVENTS = 500_000
+MANY_EVENTS = 100
+UNTIMED = 0.2  # In each epoch this share of the cases loses its times from some step on, as sampled events have none.
+
+
+@dataclass
+class LogFold(EventsFold):
+    preparation: LogPreparation
+    train: Cases
+    validation: Cases
+    test: Cases
+    trivial: ClassVar[Sequence[str]] = ("frequency",)
+
+    @classmethod
+    def of(cls, parts: Sequence[Corpus], settings: EventsSettings) -> Self:
+        train, events = parts[0], parts[0].used
+        _check(train, len(events))
+        settings = replace(
+            settings,
+            epochs=settings.epochs or 10,
+            patience=settings.patience or 15,
+            batch_size=settings.batch_size or 2 ** int(np.clip(np.log2(len(train.lengths) / 64), 3, 8)),
+            embedding=settings.embedding or 64,
+            top=settings.top or (3 if len(events) < MANY_EVENTS else 20),
+        )
+        learned = Learned(events, is_log=True, columns=train.columns, gap_scale=gap_scale(train))
+        preparation = LogPreparation(settings, learned)
+        return cls(settings, preparation, *map(preparation.encode, parts))
+
+    @property
+    def metrics(self) -> Sequence[Metric]:
+        return (
+            Metric("nll", "NLL", "nats a step"),
+            Metric("accuracy", "accuracy", higher_is_better=True),
+            Metric("top_accuracy", f"top-{self.settings.top} accuracy", higher_is_better=True),
+        )
+
+    @cached_property
+    def _counts(self) -> Indices:
+        return np.bincount(self.train.codes[:-1], minlength=self.train.width)
+
+    @cached_property
+    def _log_rates(self) -> Logits:
+        """A new event is taken to be as common as those that came just once, together (Good and Turing)."""
+        counts = self._counts.astype(np.float64)
+        counts[OTHER] = np.count_nonzero(counts == 1) + 0.5
+        return np.asarray(np.log(counts / counts.sum()), np.float32)
+
+    def start(self, model: Predictor) -> None:
+        assert isinstance(model, Network)
+        model.log_rates.copy_(torch.from_numpy(self._log_rates))
+
+    def optimizers(self, model: Predictor) -> list[torch.optim.Optimizer]:
+        assert isinstance(model, Network)
+        return with_embeddings(model, model.embedding, self.settings)
+
+    def batches(self, rng: np.random.Generator) -> Sequence[Batch]:
+        """Lengths are mixed, as a batch of one length would teach that every case ends there.
+
+        Each case's changes are the row from which its times are hidden, and whether its unique events are.
+        """
+        assert self.settings.batch_size is not None
+        train, count = self.train, len(self.train.lengths)
+        timed = np.where(rng.random(count) < UNTIMED, rng.integers(train.lengths), train.lengths)
+        changes = np.column_stack([train.starts + timed, rng.integers(2, size=count)])
+        return [
+            Batch(members, changes[members]) for members in shuffled(count, self.settings.batch_size, rng)
+        ]
+
+    def examples(self, changes: Indices | None, read: Tensor, wanted: Tensor) -> tuple[Inputs, Tensor]:
+        (codes, gaps), targets = self.train.inputs(read), self.train.targets(wanted)
+        if changes is not None:
+            untimed_from, hides = torch.from_numpy(changes).split(1, 1)
+            gaps[read >= untimed_from] = torch.nan
+            # Events that came just once stand in for new ones, which the network would otherwise never meet.
+            for each in (codes, targets):
+                each[(torch.from_numpy(self._counts)[each] == 1) & (hides > 0)] = self.train.width + OTHER
+        return (codes, gaps), targets
+
+    def fit_baseline(self, name: str) -> Arrays:
+        fitted: Arrays = {"log_rates": self._log_rates}
+        if name != transitions.NAME:
+            return fitted
+        train, held = self.train, self.validation.codes[:-1]
+        contexts, base = (
+            contexts_of(self.validation, self.validation.codes),
+            self._log_rates[held].astype(np.float64),
+        )
+
+        def loss(table: Transitions) -> float:
+            return -float(table.log_chance(contexts, held, base).mean())
+
+        return fitted | transitions.fit(contexts_of(train, train.codes), train.codes[:-1], train.width, loss)
+
+    def scores(self, model: Predictor, steps: Steps) -> tuple[Sequence[float], Logits]:
+        nll, first, among = torch.empty(steps.size), 0, 0
+        for rows, own, best in self._guesses(model, steps):
+            nll[rows], hits = own, best == steps.targets(rows)[:, None]
+            first, among = first + int(hits[:, 0].sum()), among + int(hits.sum())
+        return [first / steps.size, among / steps.size], nll.numpy()
+
+    def _guesses(self, model: Predictor, steps: Steps) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
+        """Yield rows, with their NLL and their likeliest codes."""
+        assert isinstance(model, LogModel) and self.settings.top is not None
+        for rows, outputs in replay(model, steps):
+            log_chances, best = model.likeliest(outputs, self.settings.top)
+            own = log_chances.gather(1, steps.targets(rows).to(outputs.device)[:, None])
+            yield rows, -own[:, 0].cpu(), best.cpu()
+
+    def probe(self) -> Probe | None:
+        """Take the beginnings of the longer validation cases, each with the step that follows."""
+        cases = self.validation
+        span = min(PROBE_STEPS, int(np.quantile(cases.lengths, 0.9, method="lower")))
+        if span < 2:
+            return None
+        candidates = np.flatnonzero(cases.lengths >= span)
+        count = min(len(candidates), ABLATION_CASES, ABLATION_VALUES // cases.width)
+        members = candidates[np.linspace(0, len(candidates) - 1, count).astype(np.intp)]
+        read, wanted = cases.stretch(members, np.arange(span))
+        inputs, targets = cases.inputs(read), cases.targets(wanted[:, -1])
+        few = slice(None, None, math.ceil(count / PROBE_CASES))
+
+        def ablate(model: LogModel, steps: int) -> Tensor:
+            logits = model(*moved(tuple(each[:, -steps:] for each in inputs), device_of(model)))
+            return nn.functional.cross_entropy(logits.cpu(), targets)
+
+        timed = self.preparation.learned.gap_scale is not None
+        return Probe(
+            inputs=tuple(each[few] for each in inputs),
+            loss=lambda logits: nn.functional.cross_entropy(logits, targets[few].to(logits.device)),
+            input_names=["event"] * (self.settings.embedding or 0) + ["time since the last"] * 2
+            if timed
+            else (),
+            ablate=ablate,
+            error_name=self.metrics[0].heading,
+        )
+
+    def methods(self) -> str:
+        timed = (
+            " The layer also read the logarithm of the time since the event before, which was hidden in part of "
+            f"{UNTIMED:.0%} of the training cases."
+        )
+        sampled = f" In training the softmax was estimated from about {RIVALS:,} sampled events; every score used all."
+        return (
+            "Each event, the first included, and the end of each case were predicted from the events before, by "
+            f"embeddings of {self.settings.embedding} numbers, a recurrent layer and a softmax over the same "
+            f"embeddings.{timed * (self.preparation.learned.gap_scale is not None)}"
+            f"{sampled * (self.train.width > RIVALS)} The baselines were each event's frequency, and a table of what "
+            "followed the last one or two events, smoothed on validation data (transitions)."
+        )
+
+    @torch.no_grad()
+    def figures(self, results: Results[Predictor]) -> list[Figure]:
+        guessed = torch.empty(self.test.size, dtype=torch.int64)
+        for rows, _, best in self._guesses(self.preparation.predictor(results.load(results.best)), self.test):
+            guessed[rows] = best[:, 0]
+        return guesses_by_event(self.test.codes[:-1], guessed.numpy(), self.preparation.names, results.best)
+
+
+def _check(train: Corpus, events: int) -> None:
+    """Refuse a log that cannot be learned from, which a wrong column usually causes."""
+    if train.lengths.max() < 2:
+        raise InputError(
+            "Every training case has just one event. Check that --id names the case, and not the row."
+        )
+    if events > MOST_EVENTS:
+        raise InputError(
+            f"The training part has {events:,} distinct events, and the limit is {MOST_EVENTS:,}. Merge the rare ones."
+        )
+    if events >= MANY_EVENTS and events > 0.9 * train.size:
+        raise InputError(
+            f"The {train.size:,} training events have {events:,} different names, so hardly any comes twice. "
+            "Check that they are kinds of event, and not times or IDs."
+        )
