@@ -23,7 +23,8 @@ def test_each_layer_gets_a_line_with_its_path_and_the_cause():
     )
     lines = {line.split()[0]: line.split("): ", 1)[1] for line in bt.explain(model).splitlines()}
     assert list(lines) == list(model)[:-1]
-    assert lines["fast"] == lines["any"] == model["any"].explain()
+    assert lines["any"] == model["any"].explain()
+    assert lines["fast"] == f"{lines['any']} A small call of a few steps goes to PyTorch's operators."
     assert lines["tree"] == model["tree"].explain()
     for name, words in {
         "precise": "float64",
