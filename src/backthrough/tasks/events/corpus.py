@@ -78,9 +78,8 @@ class Corpus(Layout):
     def codes(self, known: Sequence[str]) -> Indices:
         """Give each entry of `on` its event's place in `known`, or else the place after the last."""
         places = {event: place for place, event in enumerate(known)}
-        return np.asarray([places.get(event, len(known)) for event in self.events], np.intp).take(
-            self.on.indices
-        )
+        codes = np.array([places.get(event, len(known)) for event in self.events], np.intp)
+        return np.asarray(codes[self.on.indices])
 
     def labels(self, members: Indices) -> pd.DataFrame:
         """Make the columns that tell a user which sequence each row of a result is about."""

@@ -39,9 +39,8 @@ class Steps:
 
     def rows(self, sequences: Indices) -> Indices:
         lengths = self.lengths[sequences]
-        return np.arange(int(lengths.sum())) + np.repeat(
-            self.starts[sequences] - lengths.cumsum() + lengths, lengths
-        )
+        shifts = np.repeat(self.starts[sequences] - lengths.cumsum() + lengths, lengths)
+        return np.asarray(np.arange(len(shifts)) + shifts)
 
     def take(self, sequences: Indices) -> "Steps":
         rows = self.rows(sequences)
