@@ -108,6 +108,11 @@ def test_the_cells_are_still_compared_when_their_blend_leads():
     ]
 
 
+def test_a_perfect_score_claims_no_certainty():
+    accuracy = Metric("accuracy", "accuracy", higher_is_better=True)
+    assert np.isnan(judge([cell("gru", 1.0, seeds=1)], accuracy).interval("gru")).all()
+
+
 def test_an_interval_stays_within_what_a_score_can_be():
     accuracy = Metric("accuracy", "accuracy", higher_is_better=True)
     assert judge([cell("gru", 0.99)], accuracy).interval("gru") == pytest.approx((0.965, 1), abs=1e-3)

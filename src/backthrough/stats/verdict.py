@@ -29,6 +29,9 @@ class Verdict:
 
     def interval(self, name: str) -> tuple[float, float]:
         """A model's 95% interval, cut to what a score can be: a loss from 0 up, or a share from 0 to 1."""
+        if self.scores[name].error == 0:
+            # A test set without a miss does not show that there are none, so a width of zero would mislead.
+            return math.nan, math.nan
         low, high = np.clip(self.scores[name].interval(), 0, 1 if self.metric.higher_is_better else None)
         return float(low), float(high)
 
