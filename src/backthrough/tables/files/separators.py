@@ -37,6 +37,8 @@ def find_separator(body: bytes, expected: Sequence[str]) -> str:
         candidates.remove(",")
     if not candidates or (candidates == ["\t"] and _mixes_spaces_and_tabs(lines)):
         return " " if _is_spaced(lines) else ONE_COLUMN
+    if len(candidates) > 1:
+        candidates = [mark for mark in candidates if _shows_a_name(lines, mark, expected)] or candidates
     if len(candidates) == 1:
         return candidates[0]
     dialects = [SimpleDialect(mark, '"', "") for mark in candidates]
@@ -49,6 +51,12 @@ def _splits(lines: list[str], mark: str) -> bool:
     split = [len(row) > 1 for row in csv_rows(lines, mark)]
     lower = split[len(split) // 2 :]
     return sum(split) >= min(2, len(split)) and (split[0] or sum(lower) >= 0.75 * len(lower))
+
+
+def _shows_a_name(lines: list[str], mark: str, expected: Sequence[str]) -> bool:
+    """Tell whether `mark` splits one of the first rows so that a cell is an expected name."""
+    cells = [cell for row in csv_rows(lines[:10], mark) if len(row) > 1 for cell in row]
+    return any(match_column(expected, cell) for cell in cells)
 
 
 def _has_decimal_commas(lines: list[str], candidates: list[str]) -> bool:
