@@ -2,6 +2,7 @@
 
 import re
 import reprlib
+import unicodedata
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
@@ -52,7 +53,7 @@ def read_conllu(
         raise InputError(f"CoNLL-U has no column {symbol!r}. It has {', '.join(COLUMNS)}.")
     if symbol == target:
         raise InputError(f"The column {symbol} cannot be both the symbol and the target.")
-    numbers = []
+    text, numbers = unicodedata.normalize("NFC", text), []
 
     def expand(word: _Word) -> Expansion:
         numbers.append(word.number)

@@ -3,6 +3,7 @@
 import json
 import re
 import reprlib
+import unicodedata
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -69,13 +70,14 @@ def read_documents(
         member = isinstance(key, str)
         if isinstance(value, dict):
             # Members have no order in JSON, so they are given one.
-            members = sorted(((str(k), v) for k, v in value.items() if k != target), key=lambda pair: pair[0])
+            members = [(_text(str(name)), held) for name, held in value.items() if name != target]
+            members.sort(key=lambda pair: pair[0])
             return str(key) if member else "{}", members, _target(value, target)
         if not isinstance(value, _NESTED):
             return f"{key}={_text(value)}" if member else _text(value), [], None
         items = list(enumerate(value))
         if not member and _has_symbol(value):
-            return value[0], items[1:], None
+            return _text(value[0]), items[1:], None
         return str(key) if member else "[]", items, None
 
     def objects(item: Item) -> Expansion:
@@ -125,7 +127,7 @@ def _target(value: dict[Any, Any], key: str | None) -> str | None:
 def _text(value: Any) -> str:
     """Write a plain value. JSON has one kind of number, so 3.0 is 3."""
     if isinstance(value, str):
-        return value
+        return unicodedata.normalize("NFC", value)
     if value is not None and not isinstance(value, int | float):
         raise Fault(f"expected text, a number, true, false or null, not {reprlib.repr(value)}")
     return json.dumps(value).removesuffix(".0")

@@ -119,6 +119,28 @@ def test_which_targets_are_numbers(tmp_path, labels, options, values):
     assert ("Left out 1 target with no number, such as 'NA'" in notes) == ("NA" in labels)
 
 
+def test_the_named_columns_settle_a_delimiter_that_terms_and_decimals_hide(tmp_path):
+    text = "t;y\n" + "".join(f"f(g(a,b{k}),c);{k},5\n" for k in range(5))
+    assert list(pool(tmp_path / "t.csv", text, term="t", target="y")[0].values) == [0.5, 1.5, 2.5, 3.5, 4.5]
+
+
+@pytest.mark.parametrize(
+    ("labels", "classes"), [("0 1 NA 1", ("0", "1")), ("EU NA EU AS", ("AS", "EU", "NA"))]
+)
+def test_na_is_a_blank_among_numbered_classes_and_a_class_among_words(tmp_path, labels, classes):
+    rows = [f"s{k}_{again},{label}\n" for k, label in enumerate(labels.split()) for again in range(10)]
+    (tmp_path / "t.csv").write_text("t,y\n" + "".join(rows))
+    assert tuple(task(tmp_path / "t.csv", term="t", label="y").fold(0).preparation.answers.names) == classes
+
+
+def test_an_accent_is_one_symbol_however_it_is_encoded():
+    spellings = "b\u00e4r", "ba\u0308r"
+    assert bt.structure.from_json([[word, {word: [word]}] for word in spellings]).nodes == 4
+    assert (
+        bt.structure.from_conllu("".join(f"1\t{w}\t_\t_\t_\t_\t0\t_\t_\t_\n\n" for w in spellings)).nodes == 1
+    )
+
+
 def test_numbers_at_every_node(tmp_path):
     (tmp_path / "t.txt").write_text("".join(f"({k}.5 (0.25 a) (-1e1 w{k}))\n" for k in range(10)))
     fold = task(tmp_path / "t.txt").fold(0)
@@ -131,6 +153,7 @@ def test_numbers_at_every_node(tmp_path):
     [
         ('t,y\n"f(a,g(b))",p\n', {"term": "t", "label": "y"}),
         ('{"t": "f(a,g(b))", "y": "p"}\n', {"term": "t", "label": "y"}),
+        ('# exported\n{"t": "f(a,g(b))", "y": "p"}\n', {"term": "t", "label": "y"}),
         ('t,y\n"( (f A\n(g b)) )",p\n', {"term": "t", "label": "y"}),
         ('{"id": 1, "t": ["f", "a", ["g", "b"]], "y": "p"}\n', {"term": "t", "label": "y"}),
         (
@@ -178,6 +201,8 @@ def test_with_tags_only_the_outermost_bracket_has_a_target(tmp_path):
         ("t,y\na,1\nb,high\nc,2\n", {"term": "t", "target": "y"}, "many are not, such as 'high'"),
         ("t,y\na,1\n", {"label": "y"}, "both --term and --label"),
         ("(1 a)", {"label": "y"}, "leave out --label"),
+        ("", {"label": "y"}, "data is empty"),
+        ('# exported\n{"t": "f", "y": 1, "children": [{"t": "a"}]}', {"term": "t", "label": "y"}, "not JSON"),
         ("(1 a)\n(1 b)\n(1 c)\n(1 d)", {"kind": "numbers"}, "the same number"),
         ("(1 a)\n(2 b)\n(1 c)\n(2 d)\n(2 d)", {"folds": 5}, "only 4 distinct structures"),
         ("(1 a)", {"folds": 2, "test": "other"}, "--folds or --test, not both"),

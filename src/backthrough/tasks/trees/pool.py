@@ -1,10 +1,12 @@
 """One file's structures are pooled with their targets, which are found to be classes or numbers."""
 
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Self
 
 import numpy as np
+from numpy.typing import NDArray
 
 from backthrough.errors import InputError
 from backthrough.settings.trees import TreesSettings
@@ -36,7 +38,8 @@ class Pool:
         if (forest.marks.codes < 0).any():
             raise InputError("The forest was recoded to classes that lack some of its targets.")
         numbers = _numbers(source, settings, kind, notes)
-        if numbers is not None and not (kept := np.isfinite(numbers[forest.marks.codes])).all():
+        given = _not_blank(forest.classes) if numbers is None else np.isfinite(numbers)
+        if not (kept := given[forest.marks.codes]).all():
             marks, first = forest.marks, forest.classes[forest.marks.codes[kept.argmin()]]
             counts = np.bincount(marks.owners()[kept], minlength=len(forest))
             forest = replace(forest, marks=Targets.of(counts, marks.nodes[kept], marks.codes[kept]))
@@ -92,6 +95,13 @@ def _numbers(source: Source, settings: TreesSettings, kind: str | None, notes: l
         raise InputError(f"The targets must be numbers, and many are not, such as {quoted(example)}.")
     notes += remarks
     return numbers
+
+
+def _not_blank(classes: Sequence[str]) -> NDArray[np.bool_]:
+    """Among classes that are numbered, a word such as NA marks a blank. Among words it may be a class."""
+    numbered = np.array([name.removeprefix("-").isdigit() for name in classes], bool)
+    blank = np.array([name.lower() in MISSING_WORDS for name in classes], bool)
+    return numbered if numbered.sum() > 1 and (numbered | blank).all() else np.ones_like(numbered)
 
 
 def _are_classes(numbers: Floats, counts: Floats) -> bool:

@@ -24,7 +24,7 @@ from backthrough.wording import counted, quoted
 
 _FOR_A_TABLE = "For a table of terms, name its columns with --term and --label."
 _CONLLU = re.compile(r"(?:\s*+#.*+)*+\s*+[01](?:[-.]\d+)?+[ \t]++[^\s(]")
-_JSON = re.compile(r"\s*+[\[{]")
+_JSON = re.compile(r"(?:\s*+(?:#|//|```).*+)*+\s*+[\[{]")
 
 
 @dataclass(frozen=True)
@@ -99,7 +99,7 @@ def _from_brackets(
     text: str, name: str, settings: TreesSettings, labelled: bool, arity: int | None
 ) -> Source:
     bracketed = text.lstrip().startswith("(")
-    if settings.outcome is not None:
+    if settings.outcome is not None and text.strip():
         leave_out = f"The brackets in {name} begin with their own targets, so leave out --label and --target."
         raise InputError(
             (leave_out if bracketed else BOTH_COLUMNS) if labelled else f"{name} is not like the run's file."
