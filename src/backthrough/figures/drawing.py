@@ -201,13 +201,16 @@ def _extent(chart: Chart, column: str) -> list[float]:
 
 
 def _rules(chart: Chart) -> list[Spec]:
+    line = {"type": "line", "line": {"color": palette.MUTED, "width": 1}}
+    if isinstance(chart, Points) and chart.diagonal and (ends := _extent(chart, chart.x)):
+        return [line | {"x0": ends[0], "y0": ends[0], "x1": ends[1], "y1": ends[1], "xref": "x", "yref": "y"}]
     at = getattr(chart, "reference", None)
     if at is None:
         return []
     along, across = "xy" if isinstance(chart, Intervals) else "yx"
     rule = {f"{along}0": at, f"{along}1": at, f"{across}0": 0, f"{across}1": 1}
     refs = {f"{along}ref": along, f"{across}ref": f"{across} domain"}
-    return [{"type": "line", "line": {"color": palette.MUTED, "width": 1}} | rule | refs]
+    return [line | rule | refs]
 
 
 def _least_width(chart: Chart, data: pd.DataFrame) -> int:

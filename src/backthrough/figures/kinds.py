@@ -81,6 +81,7 @@ class Points(Chart):
     log_x: bool = False
     log_y: bool = False
     reference: float | None = None  # a horizontal rule
+    diagonal: bool = False  # a rule where y equals x
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)

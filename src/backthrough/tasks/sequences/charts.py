@@ -8,6 +8,7 @@ import pandas as pd
 
 from backthrough.figures import Bars, Figure, Heatmap, Lines, Points, Section, Table
 from backthrough.stats import Metric
+from backthrough.stats.wording import figure
 from backthrough.tables.series.rows import natural
 from backthrough.tasks import Fit, Results
 from backthrough.tasks.sequences.dataset import Dataset
@@ -90,6 +91,7 @@ def _against_truth(own: pd.DataFrame, dataset: Dataset) -> Points:
         y="predicted",
         by="model",
         label="sequence",
+        diagonal=True,
         x_title=f"True {dataset.target}",
         y_title="Predicted",
     )
@@ -155,7 +157,7 @@ def _worst(own: pd.DataFrame, dataset: Dataset) -> list[Figure]:
             )
     table[measure] = each["missed"].to_numpy()
     drawn = {
-        f"{at + 1}. {_caption(row)}": each.index[at]
+        f"No. {at + 1}: {_caption(row)}": each.index[at]
         for at, row in enumerate(table[:_DRAWN].to_dict("records"))
     }
     if "true" not in table:
@@ -179,11 +181,10 @@ def _caption(row: Mapping[Hashable, Any]) -> str:
     if "true" not in row:
         return str(row["sequence"])
     true, said = (
-        value if isinstance(value, str) else f"{value:.6g}" for value in (row["true"], row["predicted"])
+        value if isinstance(value, str) else figure(value) for value in (row["true"], row["predicted"])
     )
-    return f"{row['sequence']}: {true}, " + (
-        "right but least surely" if true == said else f"taken for {said}"
-    )
+    outcome = "right but least surely" if true == said else f"taken for {said}"
+    return f"{row['sequence']} (truly {true}, {outcome})"
 
 
 def _thinned(dataset: Dataset, sequence: int, most: int) -> Indices:

@@ -86,6 +86,7 @@ def _predictions(results: Results[Network], tests: list[Pool]) -> Section:
         y="predicted",
         by="model",
         panel="model",
+        diagonal=True,
         x_title="True value",
         y_title="Predicted value",
     )
