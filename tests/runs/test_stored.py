@@ -1,6 +1,6 @@
-"""Run folders that each task's first version wrote. Every later version must open them, so never make them again.
+"""Run folders of each task in each format. Every later version must open them, so never make them again.
 
-With `tests` on the path, this file stores the folder of any task that has none, along with
+With `tests` on the path, this file stores the folder of any task that has none in the present format, along with
 new data and the predictions for it.
 """
 
@@ -16,12 +16,10 @@ from samples import KINDS, compare_sample, sample
 
 import backthrough as bt
 from backthrough.cli import main
+from backthrough.runs.files import FORMAT
 
-STORED = Path(__file__).with_name("format-1")
-
-
-def stored(task):
-    return STORED / task if (STORED / task).exists() else STORED.with_name("format-2") / task
+HERE = Path(__file__).parent
+STORED = [f"{folder.parent.name}/{folder.name}" for folder in sorted(HERE.glob("format-*/*"))]
 
 
 def predictions(folder):
@@ -30,29 +28,33 @@ def predictions(folder):
     return pd.concat(run.predict(data, model=name).assign(by=name) for name in run.results["models"])
 
 
-@pytest.mark.parametrize("task", KINDS)
-def test_every_model_predicts_as_it_did(task, tmp_path):
-    predictions(stored(task)).to_csv(tmp_path / "now.csv", index=False)
-    now, then = pd.read_csv(tmp_path / "now.csv"), pd.read_csv(stored(task) / "predictions.csv")
+def test_every_task_has_a_folder_in_the_present_format():
+    assert {f"format-{FORMAT}/{task}" for task in KINDS} <= set(STORED)
+
+
+@pytest.mark.parametrize("name", STORED)
+def test_every_model_predicts_as_it_did(name, tmp_path):
+    predictions(HERE / name).to_csv(tmp_path / "now.csv", index=False)
+    now, then = pd.read_csv(tmp_path / "now.csv"), pd.read_csv(HERE / name / "predictions.csv")
     pd.testing.assert_frame_equal(now[then.columns], then, check_dtype=False, rtol=1e-4, atol=1e-5)
 
 
-@pytest.mark.parametrize("task", KINDS)
-def test_the_report_is_drawn_again(task, tmp_path, capsys):
-    folder = shutil.copytree(stored(task) / "run", tmp_path / "run")
+@pytest.mark.parametrize("name", STORED)
+def test_the_report_is_drawn_again(name, tmp_path, capsys):
+    folder = shutil.copytree(HERE / name / "run", tmp_path / "run")
     assert main(["report", str(folder)]) == 0
     headline = json.loads((folder / "figures" / "index.json").read_text("utf-8"))["verdict"][0]
     assert headline in capsys.readouterr().out and headline in (folder / "report.html").read_text("utf-8")
 
 
-def test_a_series_run_exports_as_it_did_and_cannot_be_updated(tmp_path):
-    run, new = bt.load(STORED / "series/run"), pd.read_csv(STORED / "series/new.csv")
+def test_a_series_run_in_format_1_exports_as_it_did_and_cannot_be_updated(tmp_path):
+    run, new = bt.load(HERE / "format-1/series/run"), pd.read_csv(HERE / "format-1/series/new.csv")
     path = run.export(tmp_path / "gru.onnx", model="gru")
     assert onnx.load(path).opset_import[0].version == 17
     session = onnxruntime.InferenceSession(path)
     inputs = {"history": new[["level", "rain"]].to_numpy()[None, -6:]}
     inputs["clock"] = pd.to_datetime(new["time"]).to_numpy("M8[s]").astype("int64")[None, -6:]
-    then = pd.read_csv(STORED / "series/predictions.csv").query("by == 'gru'")
+    then = pd.read_csv(HERE / "format-1/series/predictions.csv").query("by == 'gru'")
     for column, values in zip(["level", "level low", "level high"], session.run(None, inputs), strict=True):
         assert values.ravel() == pytest.approx(then[column].to_numpy(), rel=1e-5)
     with pytest.raises(bt.InputError, match="Compare again"):
@@ -60,7 +62,7 @@ def test_a_series_run_exports_as_it_did_and_cannot_be_updated(tmp_path):
 
 
 def store(task):
-    folder, new = stored(task), sample(task, size=8, seed=1)
+    folder, new = HERE / f"format-{FORMAT}" / task, sample(task, size=8, seed=1)
     run = compare_sample(task, folder / "run")
     run.report.unlink()
     (run.path / ".lock").unlink(missing_ok=True)
@@ -73,5 +75,5 @@ def store(task):
 
 if __name__ == "__main__":
     for task in KINDS:
-        if not stored(task).exists():
+        if f"format-{FORMAT}/{task}" not in STORED:
             store(task)
