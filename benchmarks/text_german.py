@@ -14,9 +14,9 @@ import pandas as pd
 
 import backthrough as bt
 
-STORIES = {"train": 300, "validation": 80, "test": 200}
+PARTS = {"train": (300, slice(5)), "validation": (80, slice(5, 7)), "test": (200, slice(7, None))}
+"""Each part has so many stories, and these of each list's phrases."""
 NAMES = "Anna", "Ben", "Cem", "Dora", "Emil", "Gül", "Jörg", "Lena"
-# Each list's last four phrases are kept for the test part.
 PHRASES = {
     "Hoffnung": [
         "hofft auf den ersten Preis",
@@ -71,12 +71,10 @@ PHRASES = {
 
 def stories() -> pd.DataFrame:
     rng, rows = np.random.default_rng(0), []
-    for part, count in STORIES.items():
+    for part, (count, own) in PARTS.items():
         for _ in range(count):
             kinds = rng.choice(list(PHRASES), 2, replace=False)
-            said = [
-                rng.choice(PHRASES[kind][-4:] if part == "test" else PHRASES[kind][:-4]) for kind in kinds
-            ]
+            said = [rng.choice(PHRASES[kind][own]) for kind in kinds]
             text = " ".join(f"{rng.choice(NAMES)} {phrase}." for phrase in said)
             rows.append({"Text": text, "Teil": part} | {kind: kind in kinds for kind in PHRASES if kind})
     return pd.DataFrame(rows)
@@ -88,7 +86,8 @@ def main() -> None:
     frame, options = stories(), {"text": "Text", "split_column": "Teil", "cells": "gru", "quiet": True}
     with tempfile.TemporaryDirectory() as out:
         run = bt.compare_text(frame, **options, encoder=parser.parse_args().encoder, out=out)
-        print(run.scores.round(3).to_string(), run.predict(frame[["Text"]].tail()).to_string(), sep="\n")
+        print(run.scores.round(3).to_string(), run.verdict, sep="\n")
+        print(run.predict(frame[["Text"]].tail()).round(2).to_string())
 
 
 if __name__ == "__main__":
