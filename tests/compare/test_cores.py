@@ -51,4 +51,4 @@ def test_they_give_the_numbers_of_one_process(wave, job, numbers, tmp_path, monk
         together = bt.compare_series(wave, **job, out=tmp_path / "together")
     finally:
         torch.set_num_threads(before)
-    assert started == [(3, 1)] and numbers(together.path) == numbers(alone.path)
+    assert started[0] == (3, 1) and numbers(together.path) == numbers(alone.path)

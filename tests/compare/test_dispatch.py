@@ -11,6 +11,7 @@ from samples import compare_sample, kind_of
 import backthrough as bt
 from backthrough.compare import dispatch
 from backthrough.compare.progress import Progress
+from backthrough.runs import refit
 
 pytestmark = pytest.mark.slow
 
@@ -28,7 +29,9 @@ def local(wave, options, numbers, tmp_path_factory):
 
 def test_two_jobs_agree_with_one(wave, options, local, numbers, tmp_path, monkeypatch):
     monkeypatch.setattr(Progress, "batch", lambda *_: pytest.fail("a fit ran in the calling process"))
-    assert numbers(bt.compare_series(wave, **options, jobs=2, out=tmp_path).path) == local
+    monkeypatch.setattr(refit, "_refit", lambda *_: pytest.fail("a refit ran in the calling process"))
+    run = bt.compare_series(wave, **options, jobs=2, out=tmp_path)
+    assert len(run.results["refits"]) > 1 and numbers(run.path) == local
 
 
 def test_every_task_survives_being_packed_for_a_worker(sample_run, numbers, tmp_path, monkeypatch):

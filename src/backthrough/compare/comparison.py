@@ -1,7 +1,7 @@
 """A comparison from end to end: read, check, fit what is missing, judge, report."""
 
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, closing, nullcontext
 from dataclasses import replace
 from functools import partial
@@ -11,7 +11,7 @@ from typing import Any
 from rich.console import Console
 
 from backthrough.compare.cores import side_by_side, threads_for_a_fit
-from backthrough.compare.dispatch import check_cluster, run_fits
+from backthrough.compare.dispatch import check_cluster, run_fits, run_refits
 from backthrough.compare.fitter import BLEND, Fitter
 from backthrough.compare.progress import Progress, announce_refit, follow, introduce, waiting
 from backthrough.compare.request import Request, read_request
@@ -26,8 +26,8 @@ from backthrough.report import redraw
 from backthrough.runs import FitKey, Manifest, Run, RunFolder
 from backthrough.runs.files import distrusting
 from backthrough.runs.models import ModelStore
-from backthrough.runs.refit import refit_models
-from backthrough.tasks import task_class
+from backthrough.runs.refit import Refitter, refit_models
+from backthrough.tasks import Arrays, Fit, task_class
 from backthrough.training.repeatable import isolated
 from backthrough.version import __version__
 
@@ -107,16 +107,18 @@ def _refit_chosen(fitter: Fitter, request: Request, console: Console) -> tuple[l
     folder, execution, task = request.folder, request.execution, fitter.task
     if (refit := task.refit(fitter.fold(fitter.last_fold).preparation)) is None:
         return [], ""
-    store = ModelStore(folder, folder.read_manifest(), fitter.plan(), task.metrics[0], fitter.cells)
+    here = RunFolder(folder.path.absolute())  # A worker may have been started in another directory.
+    store = ModelStore(here, folder.read_manifest(), fitter.plan(), task.metrics[0], fitter.cells)
+    refitter = Refitter(store, refit, execution.device if execution.cluster is None else "cpu")
+
+    def make(keys: list[FitKey]) -> Iterator[tuple[Fit, Arrays]]:
+        with closing(run_refits(refitter, keys, execution)) as finished:
+            for fit, state in finished:
+                yield fit, state
+                announce_refit(console, fit)
+
     with waiting(console, "Fitting the chosen models on all the data"):
-        return refit_models(
-            store,
-            refit,
-            chosen_models(fitter, folder),
-            threads=threads_for_a_fit(execution),
-            device=execution.device if execution.cluster is None else "cpu",
-            on_start=partial(announce_refit, console),
-        )
+        return refit_models(refitter, chosen_models(fitter, folder), make)
 
 
 def _is_finished(folder: RunFolder) -> bool:

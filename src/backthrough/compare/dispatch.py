@@ -1,6 +1,6 @@
 """Where fits run: in this process, in several (joblib), or on a cluster (Dask).
 
-Workers get the data with their work and send each fit back, so they need no shared disk, and only
+Workers get the data with their work and send each fit back, so a cluster needs no shared disk, and only
 the calling process writes to the run folder.
 """
 
@@ -28,6 +28,7 @@ from backthrough.compare.trial import Attempt
 from backthrough.errors import InputError
 from backthrough.extras import how_to_install
 from backthrough.runs import FitKey
+from backthrough.runs.refit import Refitter
 from backthrough.runs.search import TrialRecord
 from backthrough.settings import Execution
 from backthrough.tasks import Arrays, Fit
@@ -59,6 +60,17 @@ def run_attempts(
     return _run(fitter, attempts, execution, fitter.attempt, say)
 
 
+def run_refits(
+    refitter: Refitter, keys: Sequence[FitKey], execution: Execution
+) -> Finished[tuple[Fit, Arrays]]:
+    """Make the refits. They read the run folder, so none goes to a cluster."""
+    threads, jobs = threads_for_a_fit(execution), min(execution.jobs or 1, len(keys))
+    if jobs > 1:
+        yield from _in_processes(refitter, keys, jobs, threads)
+    else:
+        yield from (refitter.fit(key, threads) for key in keys)
+
+
 def _run(
     fitter: Fitter,
     work: Sequence[J],
@@ -78,7 +90,7 @@ def _run(
             yield here(job, threads)
 
 
-def _in_processes(fitter: Fitter, work: Sequence[Job], jobs: int, threads: int) -> Finished[Any]:
+def _in_processes(fitter: Fitter | Refitter, work: Sequence[Job], jobs: int, threads: int) -> Finished[Any]:
     parcel = _pack(fitter)
     watch = {"initializer": _die_with, "initargs": (os.getpid(),)}
     with joblib.parallel_config("loky", inner_max_num_threads=threads, **watch):
@@ -161,7 +173,7 @@ def _on_cluster(
             ) from error
 
 
-def _pack(fitter: Fitter) -> tuple[str, bytes]:
+def _pack(fitter: Fitter | Refitter) -> tuple[str, bytes]:
     """The fitter as bytes, with a name by which a worker knows that it has unpacked them before."""
     classes = [c for cell in fitter.cells.values() if isinstance(cell, type) for c in cell.__mro__]
     # Workers cannot import a user's file, so its code travels too.
@@ -177,7 +189,7 @@ def _pack(fitter: Fitter) -> tuple[str, bytes]:
 
 
 _INSTALLED = {"backthrough", "torch", *sys.stdlib_module_names}
-_unpacked: dict[str, Fitter] = {}
+_unpacked: dict[str, Any] = {}
 _one_fit = threading.Lock()  # a process has one random generator, and a Dask worker may have many threads
 
 

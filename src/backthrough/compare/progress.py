@@ -26,9 +26,9 @@ def introduce(console: Console, title: str, notes: Sequence[str]) -> None:
     say(console, "")
 
 
-def announce_refit(console: Console, key: FitKey) -> None:
-    seed = "" if key.seed is None else f", seed {key.seed}"
-    say(console, f"{key.name}{seed}: fitting again on all the data")
+def announce_refit(console: Console, fit: Fit) -> None:
+    seed = "" if fit.seed is None else f", seed {fit.seed}"
+    say(console, f"{fit.name}{seed}: fitted again on all the data")
 
 
 def waiting(console: Console, text: str) -> AbstractContextManager[object]:

@@ -1,8 +1,8 @@
 """The chosen model and the best cell are fitted again on all the data, once they have been judged."""
 
 import time
-from collections.abc import Callable, Iterable
-from dataclasses import replace
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -15,24 +15,39 @@ from backthrough.training.loop import train
 from backthrough.training.repeatable import entropy, isolated, seed_torch
 
 
+@dataclass(frozen=True)
+class Refitter:
+    """A process on this machine needs no more than this to refit any model of a run."""
+
+    store: ModelStore
+    refit: Refit[Any, Any, Any]
+    device: str = "cpu"
+
+    @property
+    def cells(self) -> Mapping[str, Any]:
+        return self.store.cells
+
+    def fit(self, key: FitKey, threads: int) -> tuple[Fit, Arrays]:
+        with isolated(threads), refusing_exhaustion("Fitting on all the data", "Try --no-refit."):
+            return _refit(self.store, self.refit, key, self.device)
+
+
 def refit_models(
-    store: ModelStore,
-    refit: Refit[Any, Any, Any],
+    refitter: Refitter,
     names: Iterable[str | None],
-    *,
-    threads: int,
-    device: str = "cpu",
-    on_start: Callable[[FitKey], None] = lambda key: None,
+    make: Callable[[list[FitKey]], Iterable[tuple[Fit, Arrays]]],
 ) -> tuple[list[FitKey], str]:
-    """Write the refits that the folder lacks. Return those that can be used, and a sentence about them."""
-    folder, chosen = store.folder, [store.choose(name) for name in dict.fromkeys(names) if name]
+    """Write the refits that the folder lacks. Return those that can be used, and a sentence about them.
+
+    `make` runs `refitter.fit` on some keys, in any order.
+    """
+    store, refit, folder = refitter.store, refitter.refit, refitter.store.folder
+    chosen = [store.choose(name) for name in dict.fromkeys(names) if name]
     needs = {key: [*_members(store, key), key] for key in chosen}
-    with isolated(threads), refusing_exhaustion("Fitting on all the data", "Try --no-refit."):
-        folder.write_preparation(refit.preparation, refitted=True)
-        for key in dict.fromkeys(each for keys in needs.values() for each in keys):
-            if not folder.has_fit(refit_key(key)):
-                on_start(key)
-                folder.write_fit(*_refit(store, refit, key, device))
+    folder.write_preparation(refit.preparation, refitted=True)
+    needed = dict.fromkeys(each for keys in needs.values() for each in keys)
+    for fit, state in make([key for key in needed if not folder.has_fit(refit_key(key))]):
+        folder.write_fit(fit, state)
     sound = [key for key in chosen if all(folder.read_fit(refit_key(each))[0].outcome for each in needs[key])]
     done, failed = (
         " and ".join(key.name for key in chosen if (key in sound) is wanted) for wanted in (True, False)

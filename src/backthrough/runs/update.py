@@ -17,7 +17,7 @@ from backthrough.runs.files import distrusting
 from backthrough.runs.folder import RunFolder
 from backthrough.runs.manifest import UPDATE
 from backthrough.runs.models import ModelStore
-from backthrough.runs.refit import refit_models
+from backthrough.runs.refit import Refitter, refit_models
 from backthrough.settings import UpdateOptions
 
 SECTION = "How the newer data was read"
@@ -49,7 +49,10 @@ def update(old: ModelStore, data: Any, options: UpdateOptions) -> RunFolder:
             folder.write_fit(*source.read_fit(key))
         store = replace(old, folder=folder, manifest=folder.read_manifest(), refits=())
         threads = options.threads or torch.get_num_threads()
-        refits, handover = refit_models(store, refit, names, threads=threads)
+        refitter = Refitter(store, refit)
+        refits, handover = refit_models(
+            refitter, names, lambda keys: (refitter.fit(k, threads) for k in keys)
+        )
         handover = f"This is an update with {data_name}, and the scores are still those of the comparison. {handover}"
 
         def renewed(sentences: Any) -> list[str]:
