@@ -26,13 +26,12 @@ from layers_process import train
 from layers_release import released_layers
 from layers_rivals import jax_training, onnx_inference
 from peak import peak_rate
-from timing import against, duel, header, race, row, run_parts
+from timing import against, duel, header, hold_to_avx2, race, row, run_parts
 from torch.nn.utils.rnn import pack_padded_sequence
 
 import backthrough as bt
 from backthrough.cells import CELLS
 from backthrough.engine.cpu import backend
-from backthrough.engine.cpu.codegen.target import Target
 from backthrough.engine.cpu.codegen.threads import Backward
 from backthrough.engine.cpu.codegen.weights import WORTH_A_THREAD
 from backthrough.engine.ir import derive
@@ -306,21 +305,6 @@ def memory():
         row(f"{cell}, {mode}", *peaks)
     sizes = ", ".join(f"{size:.0f}" for size in in_fresh_process("drift"))
     print(f"\nResident MB after each 200 of 1,000 steps of varying shape: {sizes}")
-
-
-def hold_to_avx2():
-    """The libraries read these settings as they load, so the program starts again with them."""
-    held = {
-        "ATEN_CPU_CAPABILITY": "avx2",
-        "ONEDNN_MAX_CPU_ISA": "AVX2",
-        "MKL_ENABLE_INSTRUCTIONS": "AVX2",
-        "XLA_FLAGS": "--xla_cpu_max_isa=AVX2",
-    }
-    if not held.items() <= os.environ.items():
-        os.execve(sys.executable, [sys.executable, *sys.argv], os.environ | held)
-    sys.argv.remove("--avx2")
-    target = Target(backend.host().triple, "x86-64-v3", "", lanes=8, registers=16)
-    backend.host = lambda: target
 
 
 if __name__ == "__main__":

@@ -37,7 +37,7 @@ def peak(library, cell, mode, *shape):
     layer = getattr(bt.nn if library == "ours" else torch.nn, cell)(inputs, hidden)
     call = train if mode == "training" else torch.no_grad()(lambda layer, x: layer(x))
     x = torch.randn(steps, batch, inputs)
-    call(layer, x[:2, :2])
+    call(layer, x[:5, :2])  # Fewer steps would go to PyTorch's operators.
     Path("/proc/self/clear_refs").write_text("5")  # resets the high-water mark
     before = megabytes("VmRSS")
     for _ in range(3):

@@ -1,8 +1,7 @@
 """Measure how fast this processor multiplies and adds when it does nothing else."""
 
-import time
+import timeit
 from array import array
-from concurrent.futures import ThreadPoolExecutor
 
 import torch
 
@@ -14,7 +13,10 @@ CHAINS, TURNS = 12, 4_000_000
 
 
 def peak_rate(target):
-    """Return operations a millisecond, from multiply-adds in registers on each of PyTorch's threads."""
+    """Return operations a millisecond, from multiply-adds in registers.
+
+    One thread's best rate is multiplied by PyTorch's threads, since the system may put short-lived threads on one core.
+    """
 
     def spin(code, floats):
         factor, sums = code.load(floats), [Variable(code.vector(k)) for k in range(CHAINS)]
@@ -29,11 +31,6 @@ def peak_rate(target):
         module.function(ENTRY, [POINTER], spin)
         return module
 
-    kernel, threads, seconds = Kernel(f"peak {CHAINS} {TURNS}", target, emit), torch.get_num_threads(), []
-    buffers = [array("f", [0] * target.lanes) for _ in range(threads)]
-    with ThreadPoolExecutor(threads) as pool:
-        for _ in range(20):
-            start = time.perf_counter()
-            list(pool.map(kernel.run, [buffer.buffer_info()[0] for buffer in buffers]))
-            seconds.append(time.perf_counter() - start)
-    return 2 * target.lanes * CHAINS * TURNS * threads / (1e3 * min(seconds))
+    kernel, floats = Kernel(f"peak {CHAINS} {TURNS}", target, emit), array("f", [0] * target.lanes)
+    seconds = min(timeit.repeat(lambda: kernel.run(floats.buffer_info()[0]), number=1, repeat=100))
+    return 2 * target.lanes * CHAINS * TURNS * torch.get_num_threads() / (1e3 * seconds)

@@ -1,10 +1,14 @@
 """The benchmarks of the kernels share this way to time rivals and print Markdown tables."""
 
+import os
 import sys
 import time
 from statistics import median
 
 import torch
+
+from backthrough.engine.cpu import backend
+from backthrough.engine.cpu.codegen.target import Target
 
 ROUNDS, TURN_SECONDS = 5, 0.04
 
@@ -48,6 +52,21 @@ def header(*names):
 
 def against(theirs, ours):
     return f"{theirs:.3g} ({theirs / ours:.1f}×)"
+
+
+def hold_to_avx2():
+    """The libraries read these settings as they load, so the program starts again with them."""
+    held = {
+        "ATEN_CPU_CAPABILITY": "avx2",
+        "ONEDNN_MAX_CPU_ISA": "AVX2",
+        "MKL_ENABLE_INSTRUCTIONS": "AVX2",
+        "XLA_FLAGS": "--xla_cpu_max_isa=AVX2",
+    }
+    if not held.items() <= os.environ.items():
+        os.execve(sys.executable, [sys.executable, *sys.argv], os.environ | held)
+    sys.argv.remove("--avx2")
+    target = Target(backend.host().triple, "x86-64-v3", "", lanes=8, registers=16)
+    backend.host = lambda: target
 
 
 def run_parts(parts):

@@ -15,6 +15,7 @@ from statistics import median
 
 import numpy as np
 import torch
+from timing import hold_to_avx2
 from torch import nn
 
 import backthrough as bt
@@ -189,8 +190,6 @@ def deep_structures():
 
 if __name__ == "__main__":
     if "--avx2" in sys.argv:
-        from layers import hold_to_avx2
-
         hold_to_avx2()
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("sst", help="SST's training trees, in gzip")
