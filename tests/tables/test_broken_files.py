@@ -147,3 +147,19 @@ def test_any_text_gives_series_or_a_refusal(tmp_path_factory, text, header):
         found = prepare_series(path, SeriesOptions(target=("y",)))
         assert found.series[0].observed[0, 0]
         assert not np.isinf(found.series[0].values).any()
+
+
+@pytest.mark.parametrize("start", ["2024-01-01", "2023-12-20"])
+def test_one_mistyped_year_among_days_is_no_typical_year(saved, start):
+    rows = "".join(f"{at},{k}\n" for k, at in enumerate(pd.date_range(start, periods=600, freq="h")))
+    with pytest.raises(bt.InputError, match=r"'2204-01-09 00:00:00'.*mistyped"):
+        prepare_series(
+            saved("time,y\n" + rows.replace("2024-01-09", "2204-01-09", 1)), SeriesOptions(target=("y",))
+        )
+
+
+def test_last_years_number_on_two_new_years_days_is_no_fiscal_year(saved):
+    rows = "".join(f"{at.date()},{k}\n" for k, at in enumerate(pd.date_range("2021-06-01", "2023-06-01")))
+    rows = rows.replace("2022-01-02", "2021-01-02").replace("2023-01-02", "2022-01-02")
+    (series,) = prepare_series(saved("time,y\n" + rows), SeriesOptions(target=("y",))).series
+    assert (series.times[-1], series.values[-1, 0]) == (pd.Timestamp("2023-06-01"), 730)

@@ -11,6 +11,9 @@ from backthrough.tables.times.durations import DAY
 from backthrough.tables.times.hints import DateHints
 from backthrough.tables.times.stamps import Stamps, in_calendar_years
 
+# Another calendar changes the year of at least one month in twelve. Fewer odd years than this share are slips.
+_SLIPS = 0.05
+
 
 @dataclass(frozen=True)
 class _Fit:
@@ -68,6 +71,8 @@ def mend(stamps: Stamps, keys: Integers, hints: DateHints, notes: list[str]) -> 
     passed = passed - pd.Series(passed).groupby(keys[rows]).transform("min").to_numpy()
     within_month = (day - 1) * DAY + wall % DAY
     lag = pd.Series(year - passed).groupby(keys[rows])
+    if np.mean(year - passed != lag.transform("median").to_numpy()) < _SLIPS:
+        return stamps.wall, None
     if fit.filled < 0.75 and passed.max() <= 1:
         for typical in (2001, 2000, 1999):  # 29 February may need a leap year.
             run = added(calendar_days(typical + passed, month, 1), within_month)
