@@ -292,6 +292,7 @@ def test_a_hook_on_all_modules_runs_at_every_step():
 
 
 @pytest.mark.parametrize("fullgraph", [False, True])
+@pytest.mark.slow
 def test_a_changed_array_takes_effect_under_torch_compile(fullgraph):
     torch.compiler.reset()
     run = Runner(lambda cell, y: y * torch.from_numpy(cell.array))

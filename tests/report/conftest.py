@@ -68,7 +68,12 @@ def every_kind_of_figure(rng):
             name="maps", title="Maps", data=grid, x="stratum", y="category", value="share", panel="model"
         ),
         Table(name="table", title="Table", note=MARKUP, data=grid),
-        Table(name="private", title="Private", data=pd.DataFrame({"text": ["a secret"]}), file_only=True),
+        Table(
+            name="private",
+            title="Private",
+            data=pd.DataFrame({"text": ["what a client wrote"]}),
+            file_only=True,
+        ),
         Table(name="nothing", title="Nothing", data=grid.head(0)),
         Passages(name="passages", title="Passages", data=words),
     ]

@@ -62,7 +62,11 @@ def test_plotly_accepts_every_chart_for_a_notebook(sample_report):
 
 def test_a_private_table_is_named_and_not_sent(sample_report):
     page = sample_report.read_text("utf-8")
-    assert "figures/private.csv" in page and 'download="private.csv"' not in page and "a secret" not in page
+    assert (
+        "figures/private.csv" in page
+        and 'download="private.csv"' not in page
+        and "what a client wrote" not in page
+    )
 
 
 def test_a_large_count_has_no_decimals():

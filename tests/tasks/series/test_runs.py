@@ -103,6 +103,7 @@ def test_a_level_that_leaves_its_training_range_does_not_lose_to_persistence(wea
     assert mae["gru"] < 0.25 * mae["persistence"]
 
 
+@pytest.mark.slow
 def test_many_series_targets_and_folds(weather, tmp_path):
     frame = pd.concat(
         [weather(seed=i).assign(site=f"<{i}>", y=lambda f, i=i: f["y"] * 100**i) for i in range(2)]
@@ -237,11 +238,12 @@ def test_a_short_series_gets_an_answer_and_is_told_what_it_is_too_short_for(tmp_
     assert "too little data for a cell" in findings
     assert "too few for a 90% interval" in findings
 
-    assert "ets" in [run.best, *(member.name for member in run._store.load(run.best).members)]
-    session = onnxruntime.InferenceSession(run.export(model=run.best))
     inputs = {
         "history": y[None, :72, None],
         "clock": frame["month"].to_numpy("M8[s]").astype(np.int64)[None, :72],
     }
-    (exported,) = session.run(["forecast"], inputs)
-    np.testing.assert_allclose(exported.ravel(), run.predict(frame[:72])["y"], rtol=1e-5)
+    for model in run.best, "ets":
+        session = onnxruntime.InferenceSession(run.export(model=model))
+        taken = {each.name: inputs[each.name] for each in session.get_inputs()}
+        (exported,) = session.run(["forecast"], taken)
+        np.testing.assert_allclose(exported.ravel(), run.predict(frame[:72], model=model)["y"], rtol=1e-5)

@@ -42,7 +42,8 @@ class Graph:
         def add(*inputs: Any, **attributes: Any) -> str:
             names = [value if isinstance(value, str) else self._constant(value) for value in inputs]
             output = f"{operator.lower()}_{len(self.nodes)}"
-            self.nodes.append(helper.make_node(operator, names, [output], **attributes))
+            # ONNX Runtime 1.20 names a fused node after those it replaces, so each needs a name of its own.
+            self.nodes.append(helper.make_node(operator, names, [output], output, **attributes))
             return output
 
         return add
