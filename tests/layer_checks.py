@@ -14,10 +14,12 @@ from torch.nn.utils.rnn import PackedSequence
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
 import backthrough as bt
+from backthrough.engine import plans
 from backthrough.engine.cpu import pool
 from backthrough.engine.cpu.launch import Call
 from backthrough.engine.cpu.sequences import SequenceKernels
 from backthrough.nn import brief
+from backthrough.nn.stepping import find_plan
 
 CELLS = ["rnn", "lstm", "gru", "peephole", "gru-cho"]
 GUARD = 256  # floats on each side
@@ -110,6 +112,10 @@ def twins(kind, *sizes, **options):
     ours, theirs = (getattr(library, kind)(*sizes, **options) for library in (bt.nn, nn))
     ours.load_state_dict(theirs.state_dict())
     return ours, theirs
+
+
+def plan_of(cell):
+    return find_plan(cell, plans.survey(cell))
 
 
 def however_brief():

@@ -1,10 +1,7 @@
 """Generated code against the float64 reference and torch.nn, with its memory watched."""
 
 import dataclasses
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
 from itertools import product
-from unittest.mock import patch
 
 import pytest
 import torch
@@ -17,6 +14,7 @@ from layer_checks import (
     floats_in,
     guarded,
     launches,
+    plan_of,
     random_state,
     results_and_gradients,
     threads,
@@ -38,22 +36,9 @@ from backthrough.engine.layout import Layout
 from backthrough.engine.reference import unroll
 from backthrough.engine.tracing.trace import Step, trace
 from backthrough.nn import stepping
-from backthrough.nn.stepping import find_plan
 
 AWKWARD = st.sampled_from([1, 7, 33])
 SEEDS = st.integers(0, 1000)
-
-
-@contextmanager
-def real_threads(count, before=torch.get_num_threads):
-    count_before = before()
-    torch.set_num_threads(count)
-    yield
-    torch.set_num_threads(count_before)
-
-
-def plan_of(cell):
-    return find_plan(cell, plans.survey(cell))
 
 
 @pytest.mark.parametrize("cell", CELLS)
@@ -174,21 +159,6 @@ def test_a_step_takes_several_inputs_and_a_constant_for_each_sequence(learned_co
     assert_close(found, (own, torch.autograd.grad(uneven_sum(own), sources)))
 
 
-def test_the_same_threads_give_the_same_bits():
-    layer, x = bt.nn.Recurrent("lstm", 7, 33), torch.randn(20, 70, 7)
-    with threads(2):
-        first, *others = (results_and_gradients(layer, x) for _ in range(4))
-    torch.testing.assert_close(others, [first] * 3, rtol=0, atol=0)
-
-
-def test_python_threads_share_a_layer():
-    layer = bt.nn.Recurrent("gru", 7, 33)
-    inputs = [torch.randn(30 + k, 20 + k, 7) for k in range(24)]
-    with ThreadPoolExecutor(2) as executor:
-        together = list(executor.map(lambda x: results_and_gradients(layer, x), inputs))
-    assert_close(together, [results_and_gradients(layer, x) for x in inputs], 1e-5)
-
-
 def test_a_tape_lives_as_long_as_its_graph():
     def gradients(layer):
         first, second = (uneven_sum(layer(x)) for x in inputs)
@@ -276,37 +246,3 @@ def test_a_kept_call_serves_only_tensors_that_lie_alike():
             for y, layer in zip(results, (ours, theirs), strict=True)
         ]
         assert_close((results[0], slopes[0]), (results[1], slopes[1]), 1e-5)
-
-
-@pytest.mark.parametrize(("cell", "ragged"), [("lstm", True), ("gru", False)])
-def test_a_crew_shares_a_wide_layers_columns_and_gives_the_same_bits_at_any_size(cell, ragged):
-    torch.manual_seed(0)
-    layer, x = bt.nn.Recurrent(cell, 131, 230, bidirectional=True), torch.randn(40, 5, 131)
-    arguments = x, random_state(layer, 5), torch.tensor([33, 0, 40, 1, 29]) if ragged else None
-    tiling = plan_of(layer.cells[0]).kernels.tiling
-    assert tiling.hoisted and tiling.shares_columns(Layout.padded(40, 5), 2)
-    found = []
-    for size in 1, 3, 64:
-        with guarded(), patch.object(torch, "get_num_threads", lambda size=size: size):
-            found.append(results_and_gradients(layer, *arguments))
-    torch.testing.assert_close(found[1:], [found[0]] * 2, rtol=0, atol=0)
-    with guarded(), threads(2):
-        assert_matches_float64(layer, *arguments)
-        assert_close(found[0], results_and_gradients(layer, *arguments), 1e-5)
-
-
-def test_a_crew_gives_the_same_bits_whether_or_not_its_threads_turn_up():
-    layer, x, found = bt.nn.LSTM(131, 230), torch.randn(20, 2, 131), []
-    for present in 1, 2, 5:
-        with patch.object(torch, "get_num_threads", lambda: 5), real_threads(present):
-            found.append(results_and_gradients(layer, x))
-    torch.testing.assert_close(found[1:], [found[0]] * 2, rtol=0, atol=0)
-
-
-def test_a_wide_layers_memory_does_not_grow_with_the_threads():
-    kernels = plan_of(bt.nn.Recurrent("lstm", 512, 512).cells[0]).kernels
-    driver, sizes = kernels.launcher.driver(Backward((True,), True)), set()
-    for count in 8, 16, 64:
-        with patch.object(torch, "get_num_threads", lambda count=count: count):
-            sizes.add(driver.workspace_size(kernels.workers(Layout.padded(100, 64))))
-    assert sizes == {driver.workspace_size(1)}

@@ -91,10 +91,17 @@ class Schedule:
     targets: list[Node]  # Sweeps deposit into these, so they are cleared when the step begins.
     origins: dict[Node, Place]  # values that are there when the step begins
     homes: dict[Node, Place]  # values that a stage leaves in a record for a later one
-    waiting: dict[Node, Place]  # the factors of the matrices' gradients that are not on the tape
+    waiting: dict[Node, Place]  # the factors of the `d_weights` that are not on the tape
     records: dict[str, Record]
     states: Sequence[Node]
     d_weights: Sequence[WeightGradient]
+
+    @property
+    def late_sums(self) -> list[tuple[Node, Node | None]]:
+        """List the (delta, operand) of each gradient that no sweep adds up. Those wait for many rows."""
+        swept = {node for stage in self.stages if isinstance(stage, Sweep) for node in stage.sums}
+        pairs = dict.fromkeys((each.delta, each.operand) for each in self.d_weights)
+        return [(delta, operand) for delta, operand in pairs if operand or delta not in swept]
 
     def place(self, node: Node) -> Place:
         return self.homes.get(node) or self.origins[node]
@@ -117,24 +124,31 @@ def schedule_forward(
 
 
 def schedule_backward(
-    derivative: Derivative, lanes: int, rows: Sequence[bool], weights: bool, deferring: bool = False
+    derivative: Derivative,
+    lanes: int,
+    rows: Sequence[bool],
+    weights: bool,
+    deferring: bool = False,
+    shared: bool = False,
 ) -> list[Schedule]:
     """Schedule the step and then, if it is `deferring` any, the inputs' gradients that wait with the deltas.
 
-    `rows` says which inputs, and then which constants, get a gradient.
+    `rows` says which inputs, and then which constants, get a gradient. Where a sweep's rows are `shared` among
+    threads, it must not add them up, so the vectors' gradients wait as the matrices' do.
     """
     d_weights = derivative.d_weights if weights else ()
     gradients = [(node, f"d_input{k}") for k, node in enumerate(derivative.d_inputs)]
     gradients += [(node, f"{SUMMED}{k}") for k, node in enumerate(derivative.d_constants)]
     wanted = [(node, Place(name, 0)) for node, name in compress(gradients, rows) if node]
     later = [(node, to) for node, to in wanted if deferring and isinstance(node.op, Product) and not to.adds]
-    factors = [node for each in d_weights if each.operand for node in (each.delta, each.operand)]
+    sums = list(dict.fromkeys(each.delta for each in d_weights if not (each.operand or shared)))
+    factors = [n for each in d_weights if each.operand or shared for n in (each.delta, each.operand) if n]
     factors += [arg for node, _ in later for arg in node.args]
     tape, saved = _places(TAPE, derivative.saved, lanes)
     deltas, waiting = _places(DELTAS, [node for node in dict.fromkeys(factors) if node not in saved], lanes)
     stores = [*waiting.items(), *(store for store in wanted if store not in later)]
     step = _schedule(
-        derivative.d_new_states, derivative.d_states, stores, saved, tape | deltas, d_weights, lanes
+        derivative.d_new_states, derivative.d_states, stores, saved, tape | deltas, d_weights, lanes, sums
     )
     return [step, _schedule((), (), later, waiting, deltas, (), lanes)] if later else [step]
 
@@ -183,6 +197,7 @@ def _schedule(
     records: dict[str, Record],
     d_weights: Sequence[WeightGradient],
     lanes: int,
+    sums: Sequence[Node] = (),
 ) -> Schedule:
     state, scratch = Record(lanes, states), Record(lanes)
     records = records | {BEFORE: state, AFTER: state, SCRATCH: scratch}
@@ -190,7 +205,6 @@ def _schedule(
     for old, new, column in zip(states, successors, state.columns, strict=True):
         origins[old] = Place(BEFORE, column)
         stores.append((new, Place(AFTER, column)))
-    sums = list(dict.fromkeys(each.delta for each in d_weights if not each.operand))
     roots = {*(node for node, _ in stores), *sums}
     nodes = needed(roots, origins)
     origins |= {n: Place(n.op.tensor, 0) for n in nodes if isinstance(n.op, Row) and n not in origins}

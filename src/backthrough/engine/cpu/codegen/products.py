@@ -157,6 +157,16 @@ def add_outer(
             code.call(key, add_outer_block, ahead, count, operand.start + row, delta.start + column, into)
 
 
+def add_rows(code: Code, count: Val, delta: Rows, columns: Iterator[tuple[Number, int]], sums: Val) -> None:
+    """sums += Σ delta, over `count` rows."""
+    for column, width in columns:
+        totals = {lane: Variable(code.load(sums + (column + lane))) for lane in range(0, width, code.lanes)}
+        with code.loop(0, count) as row:
+            for lane, total in totals.items():
+                total.set(total.get() + code.load(delta.start + (row * delta.stride + column + lane)))
+        _store(code, [list(totals.values())], Rows(sums + column, 0))
+
+
 def _accumulate(
     code: Code,
     sums: Accumulators,

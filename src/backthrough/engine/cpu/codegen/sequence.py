@@ -66,7 +66,7 @@ class SequenceDriver(Driver):
         if isinstance(variant, Backward):
             self.segment = tiling.segment
             self.schedules = schedule_backward(
-                derivative, target.lanes, *variant, deferring=bool(tiling.hoisted)
+                derivative, target.lanes, *variant, deferring=bool(tiling.hoisted), shared=tiling.shared
             )
             if self.segment:
                 self.schedules += schedule_forward(program, derivative.saved, target.lanes, outputs=False)
@@ -130,7 +130,7 @@ class _Worker:
         self.hoisted = self.passes[1] if len(self.passes) > 1 and not driver.segment else None
         self.waiting_sequences, self.waiting_times = (code.stack(INT, _WAITING_ROWS) for _ in range(2))
         # The matrices' gradients are most of the backward pass's products, so the tape is fetched during those.
-        self.fetches_in_flush = any(each.operand for each in self.schedule.d_weights)
+        self.fetches_in_flush = bool(self.schedule.late_sums)
         self.state_fields = Field.TENSORS + 3 * len(driver.tensors)
         first_row = fields.read(worker + (self.state_fields + 6 * len(self.schedule.states)))
         self.checkpoints = Variable(fields.read(Field.TAPE, POINTER) + first_row * driver.tiling.tape_width)

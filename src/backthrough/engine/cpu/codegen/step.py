@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from backthrough.engine.cpu.codegen.builder import Code, Number, Val
 from backthrough.engine.cpu.codegen.crew import Crew
-from backthrough.engine.cpu.codegen.products import Rows, add_outer, multiply, panels
+from backthrough.engine.cpu.codegen.products import Rows, add_outer, add_rows, multiply, panels
 from backthrough.engine.cpu.codegen.streams import Stream
 from backthrough.engine.cpu.codegen.sweeps import Memory, Write, combination, emit_sweep
 from backthrough.engine.cpu.codegen.team import Share, taken_by
@@ -69,18 +69,18 @@ class Tile:
                     self._multiply(node, share, stream.after(self.count * multiplications(products[:place])))
 
     def add_weight_gradients(self, wanted: Wanted | None = None) -> None:
-        """Add the matrices' gradients for these rows of the tape and the deltas."""
-        places, first = self.schedule.origins | self.schedule.waiting, 0
-        # The layout may serve other schedules too.
-        matrices = [
-            (d, operand, at) for (d, operand), at in self.layout.sums.items() if operand and d in places
-        ]
-        stream = self._stream(wanted, sum(delta.width * operand.width for delta, operand, _ in matrices))
+        """Add the gradients that waited for these rows of the tape and the deltas. Each column has one thread."""
+        places, late, first = self.schedule.origins | self.schedule.waiting, self.schedule.late_sums, 0
+        stream = self._stream(wanted, sum(delta.width * operand.width for delta, operand in late if operand))
         with self._sharing(self.layout.sums_size, self.count) as share:
-            for delta, operand, at in matrices:
-                left, right = self._rows_at(places[operand]), self._rows_at(places[delta])
+            for delta, operand in late:
+                right, sums = self._rows_at(places[delta]), self.sums + self.layout.sums[delta, operand]
                 columns = panels(self.code, delta.width, share, first)
-                add_outer(self.code, self.count, left, operand.width, right, columns, self.sums + at, stream)
+                if not operand:
+                    add_rows(self.code, self.count, right, columns, sums)
+                    continue
+                left = self._rows_at(places[operand])
+                add_outer(self.code, self.count, left, operand.width, right, columns, sums, stream)
                 first += -(-delta.width // self.code.target.panel)
                 stream = stream.after(self.count * (delta.width * operand.width))
 
@@ -139,6 +139,7 @@ class Tile:
                     code.store(start + column, code.vector(combination(node).neutral, count))
 
     def _sweep(self, sweep: Sweep, first: Number, stop: Val) -> None:
+        assert not (self.crew and sweep.sums), "Threads would add their rows to one sum at once."
         with self.code.loop(first, stop) as row:
             writes = [Write(node, self._memory(to, row), to.adds) for node, to in sweep.stores]
             for node in sweep.sums:
