@@ -12,7 +12,7 @@ demo: .venv/installed
 test: .venv/installed
 	$(BIN)/python $(PYTEST) -m "not slow"
 
-# These start processes or a browser, or run whole comparisons as the manual does.
+# These start processes or a browser, compile many kernels, or run a comparison of every task.
 test-slow: .venv/installed
 	$(BIN)/python $(PYTEST) -m slow
 

@@ -56,7 +56,7 @@ def finished_run(wave, small, tmp_path_factory):
     return bt.compare_series(wave, **small, out=tmp_path_factory.mktemp("runs") / "wave", quiet=True).path
 
 
-@pytest.fixture(scope="session", params=KINDS)
+@pytest.fixture(scope="session", params=[pytest.param(kind, marks=pytest.mark.slow) for kind in KINDS])
 def sample_run(request, tmp_path_factory):
     """A small comparison of each task in turn. Copy its folder before changing it."""
     return compare_sample(request.param, tmp_path_factory.mktemp(request.param))

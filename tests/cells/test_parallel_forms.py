@@ -10,6 +10,8 @@ from torch.nn.functional import glu, logsigmoid, normalize, pad, silu
 
 import backthrough as bt
 
+pytestmark = pytest.mark.slow
+
 STEPS = 9
 LATER = torch.ones(STEPS, STEPS).triu(1).bool()  # (t, s): whether step s comes after step t
 

@@ -59,6 +59,7 @@ class PretendedDevice(TorchFunctionMode):
         return result
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("task", "other"), [*((task, False) for task in KINDS), ("trees", True)])
 def test_no_tensor_is_left_behind(task, other, tmp_path, monkeypatch):
     new_model, train = Fitter._new_model, Fitter._train

@@ -48,6 +48,7 @@ def pairs_tested(run):
     return {(each["first"], each["second"]) for each in run.results["comparisons"] if each["p"] is not None}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("task", KINDS)
 def test_one_cell_with_one_seed_and_no_blend(task, tmp_path, monkeypatch):
     monkeypatch.setattr(task_class(task_of(task)), "blends", False)

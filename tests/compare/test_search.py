@@ -25,6 +25,8 @@ from backthrough.stats import Metric
 from backthrough.stats.paired import difference
 from backthrough.tasks import task_class
 
+pytestmark = pytest.mark.slow
+
 TUNED = {
     "tune": 5,
     "seeds": 2,
@@ -130,7 +132,6 @@ def test_every_task_fits_and_refits_each_folds_winner(task, tmp_path):
     assert len(run.predict(sample(task), model="gru"))
 
 
-@pytest.mark.slow
 def test_a_regression_on_trees_is_tuned_on_each_fold(tmp_path):
     run = compare_sample("trees", tmp_path / "run", **ONE_CELL, **other_trees(tmp_path))
     assert len(run.results["search"]["winners"]["gru"]) >= 2

@@ -80,6 +80,7 @@ def test_the_guard_zones_notice_a_stray_write():
         buffer.floats.base[(buffer.address - buffer.floats.base.ctypes.data) // 4 + 5] = 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("lanes", "registers"), [(4, 16), (4, 32), (8, 16), (16, 32)])
 def test_each_vector_width_runs(lanes, registers, monkeypatch):
     # LLVM splits vectors that are wider than this processor's.

@@ -32,6 +32,7 @@ def is_well_conditioned(step, state, xs, reverse):
     return True
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("lanes", [4, 8, 16])
 @pytest.mark.filterwarnings("error:Running on the reference loop")
 @settings(max_examples=int(os.environ.get("BACKTHROUGH_RANDOM_STEPS", 5)), phases=[Phase.generate])

@@ -82,12 +82,14 @@ def assert_sequences_parts_are_apart(layer, workers):
         assert_parts_are_apart(layer, lambda each: results_and_gradients(each, x, None, lengths))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("cell", "inputs", "workers"), [("gru", 131, 1), ("peephole", 3, 1), ("rnn", 7, 3)])
 def test_a_layers_threads_never_add_to_the_same_memory(cell, inputs, workers):
     torch.manual_seed(0)
     assert_sequences_parts_are_apart(bt.nn.Recurrent(cell, inputs, 150), workers)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", [0, 5, 9])
 def test_a_random_cells_crew_never_adds_to_the_same_memory(seed, monkeypatch):
     torch.manual_seed(seed)
@@ -98,6 +100,7 @@ def test_a_random_cells_crew_never_adds_to_the_same_memory(seed, monkeypatch):
     assert_sequences_parts_are_apart(layer, workers=1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("cell", ["lstm", "child-sum"])
 def test_a_trees_threads_never_add_to_the_same_memory(cell):
     torch.manual_seed(0)
@@ -133,6 +136,7 @@ def test_python_threads_share_a_layer():
     assert_close(together, [results_and_gradients(layer, x) for x in inputs], 1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("cell", "ragged"), [("lstm", True), ("gru", False)])
 def test_a_crew_shares_a_wide_layers_columns_and_gives_the_same_bits_at_any_size(cell, ragged):
     torch.manual_seed(0)

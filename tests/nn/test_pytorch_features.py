@@ -22,6 +22,8 @@ from torch.utils.checkpoint import checkpoint
 import backthrough as bt
 from backthrough.nn import stepping
 
+pytestmark = pytest.mark.slow
+
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
 

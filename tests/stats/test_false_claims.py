@@ -16,6 +16,8 @@ from backthrough.runs import FitKey, RunFolder
 from backthrough.runs.search import TrialRecord
 from backthrough.stats import Contender, Metric, judge, score_losses, score_totals, time_blocks
 
+pytestmark = pytest.mark.slow
+
 CASES = 400
 MAE = Metric("mae", "MAE")
 BLOCKS = time_blocks(np.arange(CASES), span=20)

@@ -135,6 +135,7 @@ def test_symbols_on_inner_nodes_of_a_dag(cell, nodes):
     assert_close(*((y, gradients(uneven_sum(y))) for y in both), 1e-12)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("cell", CELLS)
 @pytest.mark.parametrize("workers", [1, 3])
 def test_kernels_on_wide_levels_with_shared_children(cell, workers):

@@ -8,6 +8,8 @@ import pytest
 import backthrough as bt
 from backthrough.settings import PredictOptions
 
+pytestmark = pytest.mark.slow
+
 SHOP = {"target": "sold", "id": "item", "lookback": 7, "horizon": 2}
 QUICK = {"cells": "gru", "hidden": 8, "seeds": 1, "epochs": 1, "windows": 100, "quiet": True}
 

@@ -11,6 +11,8 @@ from backthrough.cli import main
 from backthrough.runs import refit
 from backthrough.settings import PredictOptions
 
+pytestmark = pytest.mark.slow
+
 QUICK = {"target": "y", "lookback": "24h", "cells": "gru", "hidden": 8, "seeds": 1}
 QUICK |= {"epochs": 3, "windows": 1000, "learning_rate": 0.03}
 
@@ -103,7 +105,6 @@ def test_a_level_that_leaves_its_training_range_does_not_lose_to_persistence(wea
     assert mae["gru"] < 0.25 * mae["persistence"]
 
 
-@pytest.mark.slow
 def test_many_series_targets_and_folds(weather, tmp_path):
     frame = pd.concat(
         [weather(seed=i).assign(site=f"<{i}>", y=lambda f, i=i: f["y"] * 100**i) for i in range(2)]
@@ -187,7 +188,6 @@ def test_an_update_refits_and_recalibrates_in_a_new_folder(run, weather, tmp_pat
     assert not (tmp_path / "older").exists()
 
 
-@pytest.mark.slow
 def test_an_update_trains_on_with_the_settings_that_a_search_chose(weather, tmp_path, monkeypatch):
     options = QUICK | {"tune": 4, "epochs": 2, "windows": 200}
     del options["learning_rate"]

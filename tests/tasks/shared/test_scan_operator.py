@@ -42,6 +42,7 @@ def exported(layer):
     return graph.model({})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("cell", ["mingru", "lru", "slstm", "mlstm", "deltanet", Mine])
 def test_onnx_runtime_agrees_at_any_batch_size_and_length(cell):
     torch.manual_seed(0)

@@ -11,6 +11,8 @@ from backthrough.runs import FitKey, RunFolder
 from backthrough.settings.text import TextSettings
 from backthrough.tasks.text import TextTask
 
+pytestmark = pytest.mark.slow
+
 CATEGORIES = ["hope", "work", "fear"]
 MODELS = ["gru", "lstm", "blend", "tfidf", "chance", "majority"]
 
