@@ -33,7 +33,7 @@ def read_marks(column: "pd.Series[Any]") -> Marks:
 
 
 def mark(cell: str) -> int:
-    if number := re.fullmatch(r"([01])([.,]0*)?|[.,]0+", cell):
+    if number := re.fullmatch(r"([01])([.,]0*)?(e[+-]?0+)?|[.,]0+", fold(cell)):
         return YES if number[1] == "1" else NO
     return _MARKS.get(fold(cell).rstrip("\ufe0f.") or cell, OTHER)
 
