@@ -33,9 +33,10 @@ def read_marks(column: "pd.Series[Any]") -> Marks:
 
 
 def mark(cell: str) -> int:
-    if number := re.fullmatch(r"([01])([.,]0*)?(e[+-]?0+)?|[.,]0+", fold(cell)):
+    folded = fold(cell)
+    if number := re.fullmatch(r"([01])([.,]0*)?(e[+-]?0+)?|[.,]0+", folded):
         return YES if number[1] == "1" else NO
-    return _MARKS.get(fold(cell).rstrip("\ufe0f.") or cell, OTHER)
+    return _MARKS.get(folded.rstrip("\ufe0f.") or cell, OTHER)
 
 
 def looks_coded(marks: Marks) -> bool:
