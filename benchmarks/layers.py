@@ -201,7 +201,7 @@ def cells():
 
 
 def guard():
-    """A subclass counts as a user's cell, so its step is recorded on every call. Both run the same kernels."""
+    """A subclass counts as a user's cell, so its step runs on every call. Both run the same kernels."""
 
     def find(cell, batch):
         find_plan(cell, survey(cell), batch=batch)

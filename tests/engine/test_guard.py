@@ -264,7 +264,7 @@ def test_values_that_keep_changing_stop_the_compiling(monkeypatch):
 
 def test_a_built_in_cell_is_recorded_only_if_it_is_patched_or_subclassed(monkeypatch):
     def recordings(layer):
-        with patch.object(trace, "record", wraps=trace.record) as record, torch.no_grad():
+        with patch.object(trace, "record_step", wraps=trace.record_step) as record, torch.no_grad():
             layer(X), record.reset_mock()
             found = layer(X)
             with bt.reference():

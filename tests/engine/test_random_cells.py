@@ -42,3 +42,5 @@ def test_a_random_cell_matches_float64_or_falls_back(seed):
     expected = output_and_gradients(copy.deepcopy(layer).double(), *arguments)
     assert unreached == expected[0]
     assert_close(found, expected[1])
+    if not falls_back:  # The second call replays the step's script, if it has one.
+        torch.testing.assert_close(output_and_gradients(layer, *arguments)[1], found, rtol=0, atol=0)

@@ -1,7 +1,7 @@
 """Find the kernels that compute what a module's step would compute just now.
 
-No inspection of attributes can see all that Python code reads, so a user's step is recorded on every call, and
-its plan is looked up by the recording. A built-in cell reads only its own attributes, which then serve instead.
+No inspection of attributes can see all that Python code reads, so a user's step is run on every call, and
+its plan is looked up by its recording. A built-in cell reads only its own attributes, which then serve instead.
 """
 
 import threading
@@ -21,7 +21,7 @@ from backthrough.engine.backend import Backend, FailedTrial, Kernels, backend_fo
 from backthrough.engine.ir.graph import Program, Unsupported
 from backthrough.engine.tracing.prologue import Prologue
 from backthrough.engine.tracing.side_effects import HOOKED
-from backthrough.engine.tracing.trace import STAND_IN_BATCH, Step, trace
+from backthrough.engine.tracing.trace import STAND_IN_BATCH, Scripts, Step, trace
 
 MAX_PROGRAMS = 16  # for one module, as each takes about a second to compile
 MAX_PLANS = 256  # for one module; each size of batch has its own, and the oldest is dropped
@@ -53,6 +53,7 @@ class History:
         self._plans: dict[Hashable, Plan | Unsupported] = {}
         self._programs: defaultdict[Hashable, set[str]] = defaultdict(set)
         self._warned: set[str] = set()
+        self.scripts: Scripts = {}
 
     def plan(
         self,
@@ -160,7 +161,7 @@ def plan_for(
         if found.hooked:
             raise Unsupported(HOOKED)
         step = describe() if found.built_in is None else None
-        recording = step and step.record(found.tensors, batch or STAND_IN_BATCH, device)
+        recording = step and step.record(found.tensors, batch or STAND_IN_BATCH, device, history.scripts)
 
         def lower() -> tuple[Program, Prologue]:
             if step and recording and batch is not None:

@@ -20,6 +20,10 @@ def transforms_are_active() -> bool:
     return bool(torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0)
 
 
+def dispatch_modes() -> int:
+    return torch._C._len_torch_dispatch_stack()
+
+
 def has_storage(tensor: Tensor) -> bool:
     return bool(torch._C._has_storage(tensor) and not tensor._is_zerotensor())
 
@@ -72,7 +76,7 @@ def compiling_one_graph() -> bool:
 def _first_missing() -> str | None:
     try:
         _dispatch_mode(), transforms_are_active(), has_storage(torch.empty(0)), has_global_hooks()
-        mutates(torch.ops.aten.neg.default)
+        mutates(torch.ops.aten.neg.default), dispatch_modes()
         for name in (*_STORES, *_HOOKS):
             getattr(nn.Module(), name)
     except (ImportError, AttributeError) as error:

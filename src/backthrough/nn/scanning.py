@@ -115,7 +115,8 @@ class _Loop:
                 new, ys = self._flat_step(given[:count], given[count:], Unsupported)
             return [*new, *ys]
 
-        recording = record_step(function, self.step, rows, tensors, device, closed=False)
+        history = history_of(owner)
+        recording = record_step(function, self.step, rows, tensors, device, history.scripts, closed=False)
         _check_served(floating_point(tensors))
         backend = backend_for(device.type)
         assert not isinstance(backend, str)
@@ -123,7 +124,7 @@ class _Loop:
             lower = partial(lower_freely, recording, count, len(states))
         else:
             lower = partial(lower_batch, recording, (count, 0, len(states)), len(self.lengths))
-        kernels, prologue = history_of(owner).plan(
+        kernels, prologue = history.plan(
             (recording.key, self.lengths is None), lower, partial(backend.along_time, device=device)
         )
 

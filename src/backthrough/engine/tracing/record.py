@@ -1,7 +1,7 @@
 """Run a step once on stand-in rows, and record the ATen operations that it calls.
 
-A user's step is recorded on every call of its layer, so this file is written for speed. It knows nothing of what
-can be compiled: it refuses only what a list of calls cannot express.
+A step that has no script to replay is recorded on every call, so this file is written for speed. It knows nothing of
+what can be compiled: it refuses only what a list of calls cannot express.
 """
 
 from collections.abc import Callable, Hashable, Sequence
@@ -15,6 +15,7 @@ from backthrough.engine import torch_private
 from backthrough.engine.ir.graph import Unsupported
 from backthrough.engine.tracing.calls import FILL, NOISE, Call, Recording, Ref, Varies, replaced, tensors_in
 from backthrough.engine.tracing.operators import Operator, operator
+from backthrough.engine.tracing.replay import Script, Writer
 from backthrough.engine.tracing.surrogates import is_custom_result, record_surrogates
 
 _LIFT = torch.ops.aten.lift_fresh.default  # torch.tensor(...) or torch.from_numpy(...) inside the step
@@ -53,7 +54,7 @@ def record(
     *,
     device: torch.device,
     closed: bool = True,
-) -> Recording:
+) -> tuple[Recording, Script | None]:
     """Record `function` on these arguments. A `closed` one may read only `tensors`; any other adds to that list."""
     training = torch.is_grad_enabled()
     recorder = Recorder(training, device, closed)
@@ -71,17 +72,19 @@ def record(
             copies = {id(tensor): tensor.detach().clone() for tensor in tensors if tensor.is_inference()}
             tensor_refs = [recorder.given(copies.get(id(tensor), tensor)) for tensor in tensors]
             lookout = _Lookout(recorder, copies)
-            with recorder, lookout:
+            writer = Writer(recorder, rows, tensors)
+            with recorder, lookout, writer:
                 returned = function(*rows)
             results = [recorder.find(tensor) for tensor in returned]
             if training and any(map(is_custom_result, recorder.made)):
                 results = record_surrogates(recorder, lookout, results)
         tensors += recorder.checked_strangers()
         tensor_refs += map(recorder.find, recorder.strangers)
+        key = (*row_refs, *tensor_refs, *recorder.keys, *results)
+        recording = Recording(row_refs, tensor_refs, recorder.calls, results, key)
+        return recording, writer.script(returned, recording)
     finally:
         recorder.forget()  # Their graph holds the hooks and so the recorder, in a cycle that nothing would collect.
-    key = (*row_refs, *tensor_refs, *recorder.keys, *results)
-    return Recording(row_refs, tensor_refs, recorder.calls, results, key)
 
 
 class _Lookout(TorchFunctionMode):
@@ -90,8 +93,11 @@ class _Lookout(TorchFunctionMode):
 
     def __init__(self, recorder: "Recorder", copies: dict[int, Tensor]) -> None:
         self.recorder, self.copies = recorder, copies
+        self.dispatch_modes = torch_private.dispatch_modes() + 1  # The recorder's is about to open.
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if torch_private.dispatch_modes() > self.dispatch_modes:
+            raise Unsupported("opens a dispatch mode, under which autograd and ATen can see different calls")
         if self.copies:
             args, kwargs = replaced((args, kwargs), Tensor, lambda t: self.copies.get(id(t), t))
         if (name := getattr(func, "__name__", "")) in _WATCHED:
@@ -131,6 +137,7 @@ class Recorder(torch_private.DispatchMode):
         self.calls: list[Call] = []
         self.keys: list[Hashable] = []
         self.count = 0
+        self.has_read_values = False  # If so, other values in the weights might give another recording.
         self.refs: dict[int, Ref] = {}
         self.kept: dict[int, Tensor] = {}  # They stay alive, so that no id is used twice.
         self.made: list[Tensor] = []
@@ -191,8 +198,10 @@ class Recorder(torch_private.DispatchMode):
         if self.paused:
             return func(*args, **(kwargs or {}))
         if func is _LIFT:
+            self.has_read_values = True
             return self._constant(args[0])
         kind = operator(func)
+        self.has_read_values |= kind.reads_values
         detached = self.training and not torch.is_grad_enabled()
         if kind.is_fill:
             return self._fill(

@@ -1,24 +1,30 @@
 """Trace a step into its graph over rows, and the work that precedes the loop."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.overrides import has_torch_function
 
 from backthrough.engine.ir.graph import Program, Signature, Unsupported
 from backthrough.engine.tracing.calls import Recording, Ref, Varies, replaced
 from backthrough.engine.tracing.lower import Batching, lower
 from backthrough.engine.tracing.prologue import Prologue
 from backthrough.engine.tracing.record import StandIn, record
+from backthrough.engine.tracing.replay import Script, follows
 from backthrough.engine.tracing.side_effects import no_side_effects
 from backthrough.engine.tracing.views import AcrossBatch
 from backthrough.errors import InputError
 
 STAND_IN_BATCH = 3
+_MOST_SCRIPTS = 256  # Each size of batch has its own.
 _CPU = torch.device("cpu")
+_PLAIN_TENSOR = (torch.empty(0, device=_CPU),)
+
+Scripts = dict[Hashable, Script | None]
 
 
 class Step(NamedTuple):
@@ -28,13 +34,15 @@ class Step(NamedTuple):
     owner: object
     signature: Signature
 
-    def record(self, tensors: list[Tensor], batch: int, device: torch.device = _CPU) -> Recording:
+    def record(
+        self, tensors: list[Tensor], batch: int, device: torch.device = _CPU, scripts: Scripts | None = None
+    ) -> Recording:
         """Record the step on `batch` rows."""
         kinds = zip(self.signature, (Varies.WITH_TIME, Varies.WITH_STATE, Varies.WITH_STATE), strict=True)
         rows = [
             StandIn((batch, width), torch.float32, varies) for widths, varies in kinds for width in widths
         ]
-        return record_step(self.function, self.owner, rows, tensors, device)
+        return record_step(self.function, self.owner, rows, tensors, device, scripts)
 
     def lower(self, recording: Recording, any_size: bool = False) -> tuple[Program, Prologue]:
         inputs, constants, states = map(len, self.signature)
@@ -47,11 +55,24 @@ def record_step(
     rows: Sequence[StandIn],
     tensors: list[Tensor],
     device: torch.device,
+    scripts: Scripts | None = None,
     closed: bool = True,
 ) -> Recording:
-    """Record one step. Raises `Unsupported` if the next step might be another."""
-    with _failure_is_unsupported("on stand-in rows"), no_side_effects(owner):
-        return record(function, rows, tensors, device=device, closed=closed)
+    """Record one step, unless it follows its script. Raises `Unsupported` if the next step might be another."""
+    key = (*rows, device, closed, torch.is_grad_enabled())
+    if scripts is None or has_torch_function(_PLAIN_TENSOR):  # A mode of the caller's may change any call.
+        scripts = {}
+    with _failure_is_unsupported("on stand-in rows"):
+        if script := scripts.get(key):
+            with no_side_effects(owner):
+                if follows(script, function, tensors, device):
+                    return script.recording
+        with no_side_effects(owner):
+            recording, script = record(function, rows, tensors, device=device, closed=closed)
+    if len(scripts) >= _MOST_SCRIPTS:
+        scripts.clear()
+    scripts[key] = script if script and not script.keeps_tensors() else None
+    return recording
 
 
 def lower_batch(
