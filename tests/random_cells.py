@@ -66,6 +66,8 @@ def random_cell(seed):
         chosen.append(not_modelled()[seed % 17 - 12])
     sizes = STATE_SIZES[: draw.randint(1, 3)]
     others = [draw.randrange(1 + len(sizes) + k) for k in range(len(chosen))]
+    if falls_back:  # Work on the input alone would be done before the loop, so it must read a state.
+        others[-1] = max(others[-1], 1)
     sources = [draw.randrange(1 + len(sizes) + len(chosen)) for _ in sizes]
 
     class Drawn(bt.Cell):
