@@ -28,7 +28,7 @@ def recordings():
 
 
 class Model(nn.Module):
-    """Its new state is `finish(model, y)`, in a cell or in a scan."""
+    """Its new state is `finish(cell, y)`, in a cell or in a scan."""
 
     def __init__(self, finish, scanned):
         class Mine(bt.Cell):
@@ -56,9 +56,9 @@ class Model(nn.Module):
         with bt.reference():
             return self.results()
 
-    def warmed(self):
+    def warm_up(self):
         """The first call may make PyTorch import more of itself, which outdates a script."""
-        return [self.results() for _ in range(2)][-1]
+        self.results(), self.results()
 
 
 @pytest.fixture(params=[False, True], ids=["cell", "scan"])
@@ -196,7 +196,7 @@ READS_OF_VALUES = {
 def test_a_change_after_the_first_calls_takes_effect(name, scanned):
     finish, change = (CHANGES | READS_OF_VALUES)[name]
     model = Model(finish, scanned)
-    model.warmed()
+    model.warm_up()
     with recordings() as record:
         before = model.results()
     assert record.call_count == (name in READS_OF_VALUES)
@@ -213,21 +213,21 @@ def test_a_users_function_is_not_trusted_as_pytorchs_are(scanned):
         return y * sign
 
     model, sign = Model(lambda cell, y: signed(y), scanned), 1
-    model.warmed()
+    model.warm_up()
     sign = -1
     assert_close(model.results(), model.expected())
 
 
 def test_a_patch_beneath_one_of_pytorchs_functions_takes_effect(scanned, monkeypatch):
     model = Model(lambda cell, y: F.relu(y), scanned)
-    model.warmed()
+    model.warm_up()
     monkeypatch.setattr(torch, "relu", torch.tanh)
     assert_close(model.results(), model.expected())
 
 
 def test_a_mode_around_the_call_takes_effect(scanned):
     model = Model(lambda cell, y: torch.tanh(y), scanned)
-    model.warmed()
+    model.warm_up()
     with SigmoidForTanh():
         assert_close(model.results(), model.expected())
 
@@ -251,7 +251,7 @@ def test_a_side_effect_that_begins_later_is_noticed(scanned):
 
     model = Model(finish, scanned)
     model.cell.steps = 0
-    model.warmed()
+    model.warm_up()
     model.cell.on = True
     found, model.cell.steps = model.results(), 0
     assert_close(found, model.expected())
