@@ -85,9 +85,20 @@ class Sweep:
         ]
 
 
+class Stage(NamedTuple):
+    """A stage holds all that may be reordered or shared among threads with no barrier between.
+
+    Its products read only what earlier stages left, so they may run in any order, or at once. Its sweeps wait for
+    them, and keep their order within a row. No row reads another.
+    """
+
+    products: list[Node]
+    sweeps: list[Sweep]
+
+
 @dataclass
 class Schedule:
-    stages: list[Node | Sweep]  # A node here is a product.
+    stages: list[Stage]
     targets: list[Node]  # Sweeps deposit into these, so they are cleared when the step begins.
     origins: dict[Node, Place]  # values that are there when the step begins
     homes: dict[Node, Place]  # values that a stage leaves in a record for a later one
@@ -97,9 +108,17 @@ class Schedule:
     d_weights: Sequence[WeightGradient]
 
     @property
+    def products(self) -> list[Node]:
+        return [node for stage in self.stages for node in stage.products]
+
+    @property
+    def sweeps(self) -> list[Sweep]:
+        return [sweep for stage in self.stages for sweep in stage.sweeps]
+
+    @property
     def late_sums(self) -> list[tuple[Node, Node | None]]:
         """List the (delta, operand) of each gradient that no sweep adds up. Those wait for many rows."""
-        swept = {node for stage in self.stages if isinstance(stage, Sweep) for node in stage.sums}
+        swept = {node for sweep in self.sweeps for node in sweep.sums}
         pairs = dict.fromkeys((each.delta, each.operand) for each in self.d_weights)
         return [(delta, operand) for delta, operand in pairs if operand or delta not in swept]
 
@@ -255,10 +274,13 @@ def _schedule(
             n for n in dict.fromkeys(sweep.operands) if n in swept and isinstance(n.op, Gather)
         ]
 
-    stages: list[Node | Sweep] = []
+    stages: list[Stage] = []
     for level in range(max(levels.values()) + 1):
-        stages += [node for node in whole if levels[node] == level and isinstance(node.op, Product)]
-        stages += [sweep for (at, _), sweep in sweeps.items() if at == level]
+        # A product lies a level above all that it reads, so those of one level do not read each other.
+        products = [node for node in whole if levels[node] == level and isinstance(node.op, Product)]
+        if products or not stages:
+            stages.append(Stage(products, []))
+        stages[-1].sweeps.extend(sweep for (at, _), sweep in sweeps.items() if at == level)
     targets = [node for node in whole if not isinstance(node.op, Product)]
     waiting = {node: place for node, place in stores if place.space == DELTAS}
     return Schedule(stages, targets, origins, homes, waiting, records, states, d_weights)

@@ -4,8 +4,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from fractions import Fraction
-from itertools import groupby
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from backthrough.engine.cpu.codegen.builder import Code, Number, Val
 from backthrough.engine.cpu.codegen.crew import Crew
@@ -47,26 +46,26 @@ class Tile:
         self, fetch: Callable[[int, int], None] = lambda part, parts: None, wanted: Wanted | None = None
     ) -> None:
         """`fetch(k, n)` asks for the k-th of n parts of the next step's tensors, which arrives during a product."""
-        products = [stage for stage in self.schedule.stages if isinstance(stage, Node)]
+        products = self.schedule.products
         if not products:
             fetch(0, 1)
         stream = self._stream(wanted, multiplications(products))
         if self.schedule.targets:
             self._clear_targets()
-        for is_sweep, group in groupby(self.schedule.stages, lambda stage: isinstance(stage, Sweep)):
-            stages: list[Any] = list(group)
-            if is_sweep:
-                with self._sharing(_PER_COLUMN * sum(sweep.width for sweep in stages), self.count) as share:
-                    for sweep in stages:
+        for independent, sweeps in self.schedule.stages:
+            if independent:
+                # A single row waits for its weights as long as two take to be multiplied.
+                with self._sharing(multiplications(independent), self.count.at_least(2)) as share:
+                    for node in self._in_turn(independent):
+                        place = products.index(node)
+                        with taken_by(share, 0):
+                            fetch(place, len(products))
+                        done = self.count * multiplications(products[:place])
+                        self._multiply(node, share, stream.after(done))
+            if sweeps:
+                with self._sharing(_PER_COLUMN * sum(sweep.width for sweep in sweeps), self.count) as share:
+                    for sweep in sweeps:
                         self._sweep(sweep, *(share.span(self.count) if share else (0, self.count)))
-                continue
-            # A single row waits for its weights as long as two take to be multiplied.
-            with self._sharing(multiplications(stages), self.count.at_least(2)) as share:
-                for node in self._in_turn(stages):
-                    place = products.index(node)
-                    with taken_by(share, 0):
-                        fetch(place, len(products))
-                    self._multiply(node, share, stream.after(self.count * multiplications(products[:place])))
 
     def add_weight_gradients(self, wanted: Wanted | None = None) -> None:
         """Add the gradients that waited for these rows of the tape and the deltas. Each column has one thread."""

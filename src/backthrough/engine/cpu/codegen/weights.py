@@ -8,7 +8,7 @@ from backthrough.engine.cpu.codegen.copying import clear, copy, transpose
 from backthrough.engine.cpu.codegen.products import Rows, panels
 from backthrough.engine.cpu.codegen.target import Target
 from backthrough.engine.cpu.codegen.team import Share, Team, taken_by
-from backthrough.engine.cpu.schedule import LINE, Schedule, Sweep, round_up
+from backthrough.engine.cpu.schedule import LINE, Schedule, round_up
 from backthrough.engine.ir.graph import Node
 from backthrough.engine.ir.operations import Block, Product, Unit
 
@@ -89,11 +89,10 @@ def _packed_rows(node: Node) -> int:
 
 
 def _readers_of_weights(schedules: Sequence[Schedule]) -> list[Node]:
-    found = []
-    for stage in (stage for schedule in schedules for stage in schedule.stages):
-        if isinstance(stage, Sweep):
-            read = [*stage.operands, *(arg for node in stage.nodes for arg in node.args)]
+    found: list[Node] = []
+    for products, sweeps in (stage for schedule in schedules for stage in schedule.stages):
+        found += products
+        for sweep in sweeps:
+            read = [*sweep.operands, *(arg for node in sweep.nodes for arg in node.args)]
             found += [node for node in read if isinstance(node.op, Unit)]
-        else:
-            found.append(stage)
     return list(dict.fromkeys(found))
