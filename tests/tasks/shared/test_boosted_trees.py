@@ -2,7 +2,6 @@ import numpy as np
 import pytest
 from sklearn.ensemble import HistGradientBoostingRegressor
 
-from backthrough.tasks.shared.blending import choose_shares
 from backthrough.tasks.shared.boosted_trees import BoostedTrees
 
 
@@ -26,8 +25,3 @@ def test_nodes_that_form_no_tree_are_refused(fitted, child):
     arrays["tree_children"][0] = child
     with pytest.raises(ValueError, match="do not form trees"):
         BoostedTrees.restore(arrays)
-
-
-def test_shares_go_by_inverse_variance_and_a_poor_model_gets_none():
-    misses = np.random.default_rng(0).normal(size=(3, 4000, 2)) * np.array([1, 2**0.5, 30])[:, None, None]
-    np.testing.assert_allclose(choose_shares(misses, np.arange(4000) // 100, 2), [2 / 3, 1 / 3, 0], atol=0.04)

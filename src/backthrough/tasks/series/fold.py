@@ -25,7 +25,7 @@ from backthrough.tasks.series.splits import Split, sample, scored
 from backthrough.tasks.series.training import WindowProblem, batch_size, epoch_windows
 from backthrough.tasks.series.windows import Windows
 from backthrough.tasks.shared.arrays import Floats
-from backthrough.tasks.shared.blending import choose_shares
+from backthrough.tasks.shared.blending import choose_shares, cross_fit
 from backthrough.tasks.shared.layers import SequenceFold
 
 STOPPING_VALUES = 120_000  # So many values of validation data are looked at after each epoch.
@@ -92,15 +92,24 @@ class SeriesFold(WindowProblem, SequenceFold[SeriesSettings, Forecaster, Rows]):
             return np.stack([np.mean(each, axis=0, dtype=np.float64) for each in kept]) + self._start(scorer)
 
         validation, values = self.validation, means(self.validation, "validation")
-        blocks = self._blocks(validation.origins, self.cuts.validation)
-        misses = np.stack([validation.misses(each).reshape(len(blocks), -1) for each in values])
-        shares = choose_shares(misses, blocks, power=2 if validation.main == "rmse" else 1)
+        # A case is one lead of one window. Cases are left out by the row that they forecast, not by origin.
+        origins, leads = np.nonzero(validation.counted.any(axis=2))
+        when = self._moments(validation.origins[origins] + np.array(self.layout.leads)[leads])
+        misses = np.stack([validation.misses(each)[origins, leads] for each in values])
+        power, scored_values = 2 if validation.main == "rmse" else 1, values[:, origins, leads]
+        shares, held_out = cross_fit(
+            lambda cases: choose_shares(misses[:, cases], when[cases], power),
+            lambda shares, cases: np.tensordot(shares, scored_values[:, cases], 1),
+            when,
+        )
+        blended = np.tensordot(shares, values, 1)
+        blended[origins, leads] = held_out
         used = [(fit, share / len(g)) for g, share in zip(groups, shares, strict=True) for fit in g if share]
         fitted = {"shares": np.array([share for _, share in used])}
-        validated = self._validated(fitted, np.einsum("m,mblk->blk", shares, values))
+        validated = self._validated(fitted, blended)
         if len(used) == 1 and (only := used[0][0].outcome):  # It must not beat its one member by rounding.
             validated = replace(validated, validation=only.validation)
-        outcome = self._tested(validated, np.einsum("m,mblk->blk", shares, means(self.test, "test")))
+        outcome = self._tested(validated, np.tensordot(shares, means(self.test, "test"), 1))
         return replace(outcome, members=tuple((fit.name, fit.seed) for fit, _ in used))
 
     def probe(self) -> Probe:
@@ -156,6 +165,13 @@ class SeriesFold(WindowProblem, SequenceFold[SeriesSettings, Forecaster, Rows]):
     def _start(self, scorer: Scorer) -> Floats:
         """Give the last values (B, 1, K). Forecasts are kept less these, as float32 would blur a high level."""
         return np.nan_to_num(self.windows.naive.values[scorer.origins][:, None])
+
+    def _moments(self, rows: Rows) -> Rows:
+        """Number rows by their time, which without a shared calendar counts from each series' test period."""
+        panel = self.windows.panel
+        if self.cuts.shared:
+            return np.unique(panel.moments[rows], return_inverse=True)[1]
+        return rows - self.cuts.test[panel.series_of[rows]]
 
     def _blocks(self, origins: Rows, starts: Rows) -> Rows:
         """Group a period's windows so that errors are close to independent: by stretches of time, or series."""

@@ -1,14 +1,47 @@
 """A category is blended by a logistic regression on the members' logits, and a number by a weighted mean."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import TypeVar
 
 import numpy as np
+from numpy.typing import ArrayLike, NDArray
 from scipy import optimize, special
 
 from backthrough.tasks.shared.arrays import Codes, Floats, Indices, Logits
 
 _PRIOR = 30.0  # This is the precision of a Gaussian round the weights that a fit starts from.
 _GROUPS, _PICKS, _LEAST_SHARE, _MOST_VALUES = 4, 12, 0.08, 200_000
+
+_Weights = TypeVar("_Weights")
+_Number = TypeVar("_Number", bound=np.floating)
+
+
+def cross_fit(
+    fit: Callable[[Indices], _Weights],
+    apply: Callable[[_Weights, Indices], NDArray[_Number]],
+    blocks: ArrayLike,
+) -> tuple[_Weights, NDArray[_Number]]:
+    """Give the weights of all the validation cases, and each case's output from weights that never saw it.
+
+    A blend competes, and is calibrated, with those outputs. `fit` and `apply` are given the numbers of some
+    cases. Cases that are not independent share an entry of `blocks`, and are left out together.
+    """
+    parts = _quarters(blocks)
+    outputs = np.concatenate([apply(fit(kept), left_out) for kept, left_out in parts])
+    order = np.concatenate([left_out for _, left_out in parts])
+    return fit(np.arange(len(order))), outputs[np.argsort(order)]
+
+
+def _quarters(blocks: ArrayLike) -> list[tuple[Indices, Indices]]:
+    """List the cases that are kept and left out, for each quarter of the blocks. A lone block is cut up."""
+    distinct, rank = np.unique(blocks, return_inverse=True)
+    if len(distinct) == 1:
+        distinct = rank = np.arange(len(rank))
+    quarter = rank * min(_GROUPS, len(distinct)) // len(distinct)
+    return [
+        (np.flatnonzero((quarter != at) | (len(rank) == 1)), np.flatnonzero(quarter == at))
+        for at in range(quarter.max() + 1)
+    ]
 
 
 def fit_blend(truth: Codes | Floats, members: Sequence[Logits], known: Codes | None = None) -> Floats:
@@ -40,15 +73,13 @@ def blended(weights: Floats, members: Sequence[Logits]) -> Logits:
 def choose_shares(misses: Floats, blocks: Indices, power: int) -> Floats:
     """Weigh M models' signed errors (M, cases, n) so that their mean has the least sum of |error|^power.
 
-    Models are picked greedily, with replacement, once for each group of `blocks` that is left out. The mean of
+    Models are picked greedily, with replacement, once for each quarter of `blocks` that is left out. The mean of
     those shares (M,) is steadier than any one.
     """
-    distinct, rank = np.unique(blocks, return_inverse=True)
-    group = rank * min(_GROUPS, len(distinct)) // len(distinct)
     stride = -(-misses[0].size // _MOST_VALUES)
     chosen = []
-    for left_out in range(group.max() + 1):
-        errors = misses[:, (group != left_out) | (len(distinct) == 1)][:, ::stride].reshape(len(misses), -1)
+    for kept, _ in _quarters(blocks):
+        errors = misses[:, kept[::stride]].reshape(len(misses), -1)
         total, picks = np.zeros(errors.shape[1]), np.zeros(len(misses))
         for _ in range(_PICKS):
             best = (np.abs(total + errors) ** power).sum(axis=1).argmin()
