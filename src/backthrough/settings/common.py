@@ -84,6 +84,20 @@ class Settings(ReadOptions):
 
 
 @dataclass(frozen=True, kw_only=True)
+class CaseSettings(Settings):
+    """A task whose cases are divided whole has these settings too."""
+
+    group: str | None = column(
+        None,
+        "The column of the person, or whatever else makes cases alike, if it is not found. A group is never "
+        "split. Give none if the model is for groups that it knows.",
+    )
+    keep_copies: bool = option(
+        False, "Let copies of a case lie on both sides of a split, as new data will repeat it too."
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
 class SequenceSettings(Settings):
     """A task whose layer runs over time has these settings too."""
 

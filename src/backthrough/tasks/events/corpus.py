@@ -46,6 +46,8 @@ class Corpus(Layout):
     """Each sequence has its entry of `PARTS`, if the data says."""
     times: Floats | None = None
     """Each step has its time, in seconds or in the file's own numbers."""
+    others: pd.DataFrame | None = None
+    """These unused columns of a table have one value for each sequence, so one of them may be a group."""
     columns: Columns | None = None
     metre: Metre | None = None
 
