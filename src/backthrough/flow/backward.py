@@ -9,12 +9,12 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from backthrough.errors import InputError
-from backthrough.flow.calls import Call, precise
+from backthrough.flow.calls import Call, Scan, precise
 from backthrough.flow.loops import joined
 from backthrough.flow.relevance import read_entries, written_entries
 from backthrough.flow.replay import Trajectory, from_the_end, live_steps
 from backthrough.flow.scaled import BAND, Scaled
-from backthrough.flow.scans import Scan, closed_up
+from backthrough.flow.scans import closed_up
 from backthrough.flow.wiring import Wiring
 
 # The gradient at a call's (T, B, H·directions) output and at its (cells, B, D) last state.

@@ -7,10 +7,9 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from backthrough.errors import InputError
-from backthrough.flow.calls import describe
+from backthrough.flow.calls import Scan, describe
 from backthrough.flow.replay import Trajectory
 from backthrough.flow.scaled import Scaled
-from backthrough.flow.scans import Scan
 
 EXACT_WIDTH = 128  # of all states together; the exact product costs its cube
 DIRECTIONS = 4  # followed for each state of a wider cell

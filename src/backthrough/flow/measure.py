@@ -1,6 +1,5 @@
 """`gradient_flow`: every measure, for every recurrent layer of a model."""
 
-import warnings
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
@@ -10,9 +9,10 @@ import pandas as pd
 import torch
 from torch import Tensor, nn
 
+from backthrough.engine.places import warn
 from backthrough.errors import InputError
 from backthrough.flow.backward import backpropagate
-from backthrough.flow.calls import Call, precise
+from backthrough.flow.calls import Call, Scan, precise
 from backthrough.flow.capture import capture, undisturbed
 from backthrough.flow.curves import quartiles
 from backthrough.flow.gates import Gates, inspect_gates
@@ -21,7 +21,7 @@ from backthrough.flow.loops import Loop
 from backthrough.flow.remedies import remedies_for, remedies_for_scan
 from backthrough.flow.replay import Trajectory, replay
 from backthrough.flow.result import GradientFlow
-from backthrough.flow.scans import Scan, closed_up
+from backthrough.flow.scans import closed_up
 from backthrough.flow.wiring import Wiring
 from backthrough.nn.inspection import layers_over_time
 
@@ -75,10 +75,9 @@ def gradient_flow(
                 if not is_exact(path):
                     estimated.append(name)
     if estimated:
-        warnings.warn(
+        warn(
             f"The states of {', '.join(estimated)} are more than {EXACT_WIDTH} wide, so `state` and its "
-            "blocks are estimates from below. The other measures are exact.",
-            stacklevel=2,
+            "blocks are estimates from below. The other measures are exact."
         )
     features = range(calls[0].x.shape[-1])
     return GradientFlow(

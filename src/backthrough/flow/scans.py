@@ -3,12 +3,8 @@
 A step may close over anything, so it is not replayed. Its own graph gives the slopes, one step at a time.
 """
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
-from functools import cached_property
 from itertools import accumulate
 from string import ascii_lowercase
 from typing import Any
@@ -19,53 +15,7 @@ from torch import Tensor
 from backthrough.engine.ir.graph import Unsupported
 from backthrough.engine.watching import FlatScan
 from backthrough.errors import InputError
-from backthrough.flow.calls import Call, as_leaf, precise
-
-
-@dataclass(eq=False)
-class Scan:
-    """One run of a scan. Time runs as the step met it, so a reverse scan starts at the end."""
-
-    name: str
-    parts: dict[str, slice]  # where each tensor of the state lies along D
-    live: Tensor  # (T, B): whether each step belongs to its sequence
-    has_input: bool  # whether any of `xs` can take a gradient
-    cuts: list[Call] = field(default_factory=list)  # one before each step, and one after the last
-    layers: list[str] = field(default_factory=list)  # the recurrent layers and cells that the step calls
-
-    @property
-    def width(self) -> int:
-        """D, that of all states together."""
-        return self.cuts[0].final.shape[-1]
-
-    @property
-    def lengths(self) -> Tensor:
-        """Each sequence counts as whole here, since its state stands still where it is idle. See `closed_up`."""
-        return torch.full(self.live.shape[1:], len(self.live))
-
-    def pull(self, t: int, vectors: Tensor) -> Tensor:
-        """Take (B, K, D) gradients back through step t."""
-        before, after = self.cuts[t].final, self.cuts[t + 1].initial
-        if not after.requires_grad:
-            return torch.zeros_like(vectors)
-        pulled = [
-            torch.autograd.grad(
-                after, before, vector[None].to(after), retain_graph=True, materialize_grads=True
-            )
-            for vector in vectors.unbind(1)
-        ]
-        return precise(torch.stack([gradient[0] for (gradient,) in pulled], 1))
-
-    @cached_property
-    def written(self) -> Tensor:
-        """(D,): the entries other than constants and clocks, which change by the same at each step."""
-        varies = torch.zeros(self.width, dtype=torch.bool)
-        rounding = 8 * torch.finfo(self.cuts[0].final.dtype).eps
-        for t in range(1, len(self.live)):
-            a, b, c = (precise(cut.final[0]) for cut in self.cuts[t - 1 : t + 2])
-            bends = (a - 2 * b + c).abs() > rounding * (a.abs() + c.abs())
-            varies |= bends[self.live[t - 1] & self.live[t]].any(0)
-        return varies if varies.any() else ~varies
+from backthrough.flow.calls import Call, Scan, as_leaf
 
 
 def closed_up(live: Tensor) -> tuple[tuple[Tensor, Tensor], Tensor]:

@@ -22,6 +22,7 @@ from numpy.random import BitGenerator, Generator, RandomState
 from torch import Tensor, nn
 
 from backthrough.engine.ir.graph import Unsupported
+from backthrough.engine.places import is_library
 from backthrough.engine.torch_private import has_hooks, stores
 
 MOST_OBJECTS = 20_000
@@ -29,8 +30,6 @@ MOST_OBJECTS = 20_000
 _VALUES = frozenset({type(None), bool, int, float, str, bytes})
 _IGNORED = _VALUES | {Tensor, nn.Parameter}
 _WRAPPERS = (MethodType, MethodWrapperType, partial, property, staticmethod, classmethod)
-# The code of these is not followed. pytest puts calls to its own into every assert statement.
-_LIBRARIES = sys.stdlib_module_names | {"torch", "numpy", "backthrough", "_pytest"}
 _UNREPEATABLE = ("time.", "datetime.", "secrets.", "uuid.", "random.", "numpy.random.")
 _IMPLICIT_NAMES = (
     "forward",
@@ -114,7 +113,7 @@ class _Search:
 
     def function(self, function: FunctionType) -> None:
         self.pending += function.__closure__ or ()
-        if function.__globals__.get("__name__", "").partition(".")[0] in _LIBRARIES:
+        if is_library(function.__globals__.get("__name__", "")):  # Its code is not followed.
             return _check_repeatable(function)
         names, globals_, imports = _names_in(function.__code__)
         self.names |= names
@@ -136,7 +135,7 @@ class _Search:
 
     def kind(self, kind: type) -> None:
         _check_repeatable(kind)
-        if kind.__module__.partition(".")[0] not in _LIBRARIES:
+        if not is_library(kind.__module__):
             self.owners.append(kind)
             self.pending += kind.__bases__
         elif issubclass(kind, nn.Module):  # The user may have patched it.
