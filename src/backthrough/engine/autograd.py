@@ -50,7 +50,9 @@ class Fused(torch.autograd.Function):
         tape = kernels.new_tape(kernels.tape_size(layout))
         results, ctx.split = kernels.forward(layout, arguments, tape)
         ctx.kernels, ctx.layout = kernels, layout
-        ctx.save_for_backward(tape, *results[len(kernels.program.outputs) :], *arguments)
+        # The last states are copied, as the caller may change them in place.
+        last = [state.clone() for state in results[len(kernels.program.outputs) :]]
+        ctx.save_for_backward(tape, *last, *arguments)
         ctx.set_materialize_grads(False)
         return tuple(results)
 

@@ -3,13 +3,14 @@
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from itertools import pairwise
+from itertools import accumulate, pairwise
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from backthrough.cells.base import is_observed
 from backthrough.engine.ir.branching import Branching
 from backthrough.engine.ir.graph import Program
 from backthrough.engine.ir.interpret import interpret
@@ -41,6 +42,17 @@ def reference() -> Iterator[None]:
 
 def reference_requested() -> bool:
     return _choice.reference
+
+
+def why_reference() -> str | None:
+    """Say why the plain loop is the very thing that is wanted just now, or return None if it is not."""
+    if _choice.reference:
+        return "backthrough.reference() is active"
+    if is_observed():
+        return "the cell's marks are being observed"
+    if torch.jit.is_tracing() or torch.compiler.is_exporting():
+        return "the model is being exported"
+    return None
 
 
 def unroll(
@@ -143,7 +155,9 @@ def fold(
             parcels = tables[-1].index_select(0, pick).split(counts[first:last].tolist())
             for route, parcel in zip(routes[first:last], parcels, strict=True):
                 inboxes[route % len(sizes)].append(parcel)
-    return list(torch.cat(tables).split(widths, 1))
+    # Unlike the parts of a split, slices may be changed in place.
+    table = torch.cat(tables)
+    return [table[:, start:end] for start, end in pairwise(accumulate(widths, initial=0))]
 
 
 def _split(indices: Integers, sizes: Integers, like: Tensor) -> Sequence[Tensor]:
