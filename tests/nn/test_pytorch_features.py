@@ -20,7 +20,7 @@ from layer_checks import (
 from torch.utils.checkpoint import checkpoint
 
 import backthrough as bt
-from backthrough.nn import stepping
+from backthrough.nn import native, stepping
 
 pytestmark = pytest.mark.slow
 
@@ -165,15 +165,30 @@ def test_compile_around_a_drop_in_layer():
     assert_close(found, results_and_gradients(theirs, x, call=lambda x: theirs(x * 2)[0].sin()))
 
 
-@pytest.mark.parametrize("cell", ["rnn", "lstm", "gru"])
+@pytest.mark.parametrize(
+    ("cell", "options"), [("rnn", {}), ("lstm", {}), ("lstm", {"proj_size": 3}), ("gru", {})]
+)
+@pytest.mark.parametrize("bias", [True, False])
 @pytest.mark.parametrize("lengths", [None, [2, 0, 4]])
-def test_the_route_to_cudnn_is_right_on_the_cpu_too(cell, lengths, monkeypatch):
-    layer = bt.nn.Recurrent(cell, 8, 4, bidirectional=True).double()
+def test_the_route_to_cudnn_is_right_on_the_cpu_too(cell, options, bias, lengths, monkeypatch):
+    layer = bt.nn.Recurrent(cell, 8, 4, bidirectional=True, bias=bias, **options).double()
     arguments = torch.randn(5, 3, 8), random_state(layer, 3), lengths and torch.tensor(lengths)
     expected = results_and_gradients(layer, *arguments)
-    monkeypatch.setattr(stepping, "on_cudnn", lambda cell: True)
+    monkeypatch.setattr(native, "_is_on_cuda", lambda cell: True)
     monkeypatch.delattr(stepping, "unroll")
     assert_close(results_and_gradients(layer, *arguments), expected, 1e-12)
+
+
+def test_a_cell_that_cudnn_would_get_wrong_stays_off_it(monkeypatch):
+    class Doubled(torch.nn.Linear):
+        def forward(self, x):
+            return 2 * super().forward(x)
+
+    monkeypatch.setattr(native, "_is_on_cuda", lambda cell: True)
+    cell = bt.cells.GRU(8, 4)
+    assert native.on_cudnn(cell)
+    cell.from_x = Doubled(8, 12)
+    assert not native.on_cudnn(cell) and not native.on_cudnn(bt.cells.LSTM(8, 4, proj_size=4))
 
 
 @needs_cuda

@@ -5,10 +5,10 @@ its plan is looked up by its recording. A built-in cell reads only its own attri
 """
 
 import threading
-import warnings
 from collections import defaultdict
 from collections.abc import Callable, Hashable
 from functools import cache, partial
+from types import FunctionType, MethodType
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
@@ -16,9 +16,10 @@ import torch
 from torch import Tensor, nn
 
 from backthrough.cells import Cell
-from backthrough.engine import torch_private
-from backthrough.engine.backend import Backend, FailedTrial, Kernels, backend_for
+from backthrough.engine import places, torch_private
+from backthrough.engine.backend import Backend, FailedTrial, Kernels, backend_for, why_not_fused
 from backthrough.engine.ir.graph import Program, Unsupported
+from backthrough.engine.reference import why_reference
 from backthrough.engine.tracing.prologue import Prologue
 from backthrough.engine.tracing.side_effects import HOOKED
 from backthrough.engine.tracing.trace import STAND_IN_BATCH, Scripts, Step, trace
@@ -52,7 +53,7 @@ class History:
     def __init__(self) -> None:
         self._plans: dict[Hashable, Plan | Unsupported] = {}
         self._programs: defaultdict[Hashable, set[str]] = defaultdict(set)
-        self._warned: set[str] = set()
+        self.warned: set[Hashable] = set()
         self.scripts: Scripts = {}
 
     def plan(
@@ -81,18 +82,44 @@ class History:
             raise type(plan)(*plan.args)
         return plan
 
-    def refusal(self, cause: str, warn: bool = True) -> str:
-        if warn and cause not in self._warned:
-            self._warned.add(cause)
-            warnings.warn(f"Running on the reference loop, as {cause}.", stacklevel=3)
-        return cause
-
 
 _histories: WeakKeyDictionary[object, History] = WeakKeyDictionary()
 
 
-def history_of(owner: object) -> History:
+def history_of(step: object) -> History:
+    owner = _identity(step)[0]
     return _histories.get(owner) or _histories.setdefault(owner, History())
+
+
+def _identity(step: Any) -> tuple[object, str]:
+    """Find what stays the same from call to call, as a closure is made anew each time, and a name for it."""
+    if isinstance(step, nn.Module):
+        return step, f"the step of {type(step).__name__}"
+    if isinstance(step, partial | MethodType):
+        return _identity(step.func if isinstance(step, partial) else step.__func__)
+    if isinstance(step, FunctionType):
+        return step.__code__, f"the step `{step.__name__}`"
+    return type(step), f"the step of {type(step).__name__}"
+
+
+def refusal(step: object, cause: Unsupported, warn: bool = True) -> str:
+    """Say why a step runs on the reference loop, and where. Each step gives each reason once as a warning."""
+    reason, written = f"{_identity(step)[1]} {cause}", places.definition(step)
+    place, warned = places.raised_at(cause) or written, history_of(step).warned
+    # Steps under one decorator share its code, and so their history.
+    key = reason, *(each and each[:2] for each in (written, place))
+    if warn and key not in warned:
+        warned.add(key)
+        places.warn(f"Running on the reference loop, as {reason}.", place)
+    return f"{reason} ({place})" if place else reason
+
+
+def warn_of_loop(step: object, cause: str | None = None) -> None:
+    """Warn of this cause, or of a mode such as autocast, unless the reference loop was asked for."""
+    if torch.compiler.is_compiling() or why_reference() or torch_private.MISSING:
+        return
+    if cause := cause or why_not_fused([]):
+        refusal(step, Unsupported(f"cannot be compiled: {cause}"))
 
 
 def survey(module: nn.Module) -> Survey:
@@ -171,6 +198,4 @@ def plan_for(
         key = use, device, (recording.key, batch is None) if recording else found.built_in
         return history.plan(key, lower, partial(make_kernels, backend))
     except Unsupported as cause:
-        return history.refusal(
-            f"the step of {type(module).__name__} {cause}", warn or isinstance(cause, FailedTrial)
-        )
+        return refusal(module, cause, warn or isinstance(cause, FailedTrial))

@@ -1,5 +1,6 @@
 """The engine uses PyTorch's private names only here. Any release may drop one, so each is tried on import."""
 
+from contextlib import AbstractContextManager, nullcontext
 from importlib import import_module
 from operator import is_
 from typing import TYPE_CHECKING, Any
@@ -18,6 +19,10 @@ def _dispatch_mode() -> Any:
 
 def transforms_are_active() -> bool:
     return bool(torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0)
+
+
+def outside_transforms() -> AbstractContextManager[Any]:
+    return torch._C._DisableFuncTorch() if not MISSING and transforms_are_active() else nullcontext()
 
 
 def dispatch_modes() -> int:
@@ -76,7 +81,7 @@ def compiling_one_graph() -> bool:
 def _first_missing() -> str | None:
     try:
         _dispatch_mode(), transforms_are_active(), has_storage(torch.empty(0)), has_global_hooks()
-        mutates(torch.ops.aten.neg.default), dispatch_modes()
+        mutates(torch.ops.aten.neg.default), dispatch_modes(), torch._C._DisableFuncTorch
         for name in (*_STORES, *_HOOKS):
             getattr(nn.Module(), name)
     except (ImportError, AttributeError) as error:

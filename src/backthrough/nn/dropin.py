@@ -1,7 +1,6 @@
 """`torch.nn`'s recurrent layers on the fused kernels. Whatever those do not serve goes to PyTorch's own code."""
 
 import copy
-import warnings
 from collections.abc import Sequence
 from functools import cache, partial
 from typing import Any, TypeVar
@@ -16,9 +15,10 @@ from backthrough import cells
 from backthrough.engine.autograd import outside_dynamo
 from backthrough.engine.backend import Kernels, are_plain, why_not_fused
 from backthrough.engine.layout import Layout
-from backthrough.engine.plans import Plan, survey
+from backthrough.engine.places import warn
+from backthrough.engine.plans import Plan, survey, warn_of_loop
 from backthrough.engine.reference import unroll
-from backthrough.engine.torch_private import recurrent_weight_names, recurrent_weights
+from backthrough.engine.torch_private import outside_transforms, recurrent_weight_names, recurrent_weights
 from backthrough.errors import InputError
 from backthrough.nn.brief import is_brief, run_briefly
 from backthrough.nn.stack import Sequences, run_stack
@@ -37,7 +37,7 @@ TORCH_NAMES = {
 
 def blank_cell(mode: str, input_size: int, hidden_size: int, bias: bool, proj_size: int) -> cells.Cell:
     """The cell that a `torch.nn` layer of this mode computes, on the meta device: it draws no random numbers."""
-    with torch.device("meta"):
+    with torch.device("meta"), outside_transforms():  # vmap would refuse to draw even there.
         if mode == "LSTM":
             return cells.LSTM(input_size, hidden_size, bias=bias, proj_size=proj_size)
         if mode == "GRU":
@@ -119,6 +119,7 @@ def _loop_with_resets(layer: nn.RNNBase, given: Any, state: Any, resets: Tensor)
         given = filled_states(cell, inputs[0], first, sequences.batch)
         return unroll(partial(take_step, cell, None, False), inputs, given, reverse=reverse)
 
+    warn_of_loop(layer)
     return run_stack(layer, sequences, states, starts, run)
 
 
@@ -148,10 +149,9 @@ class _Fused(nn.RNNBase):
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "qconfig":  # Quantisation sets this on every module, and then picks by exact class.
-            warnings.warn(
+            warn(
                 f"PyTorch's quantisation leaves a backthrough.nn.{self.mode.partition('_')[0]} as it is. To "
-                "quantise it too, first call backthrough.accelerate(model, enabled=False).",
-                stacklevel=2,
+                "quantise it too, first call backthrough.accelerate(model, enabled=False)."
             )
         super().__setattr__(name, value)
 
@@ -197,10 +197,9 @@ def accelerate(model: Model, *, enabled: bool = True) -> Model:
             # PyTorch made this class for the parametrised weights. Copies share it, so it must not change.
             module.__class__ = type(type(module).__name__, (swaps[kind],), dict(vars(type(module))))
     if enabled and not any(isinstance(module, _Fused) for module in model.modules()):
-        warnings.warn(
+        warn(
             f"accelerate converted nothing: {type(model).__name__} holds no plain torch.nn.RNN, LSTM or GRU. "
-            "backthrough.explain(model) says how each of its recurrent layers runs.",
-            stacklevel=2,
+            "backthrough.explain(model) says how each of its recurrent layers runs."
         )
     return model
 

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 
 from backthrough import cells
@@ -12,16 +12,30 @@ from backthrough.engine.backend import why_not_fused
 from backthrough.engine.plans import survey
 
 
+def is_standard(cell: Any) -> bool:
+    """Say whether PyTorch has an operator for this kind of cell. A subclass may compute something else."""
+    return type(cell) in (cells.RNN, cells.LSTM, cells.GRU)
+
+
 def on_cudnn(cell: Any) -> bool:
-    """Whether a plain call of this cell would now go to cuDNN. A subclass may compute something else."""
-    return (
-        type(cell) in (cells.RNN, cells.LSTM, cells.GRU)
-        and cell.from_x.weight.is_cuda
-        and cell.from_x.bias is not None
-        and cell.state_sizes[0] == cell.hidden_size
-        and why_not_fused([]) is None
-        and not survey(cell).hooked
-    )
+    """Say whether a plain call of this cell would now go to cuDNN."""
+    return is_standard(cell) and _is_on_cuda(cell) and why_not_fused([]) is None and has_operator(cell)
+
+
+def _is_on_cuda(cell: nn.Module) -> bool:
+    return any(weight.is_cuda for weight in cell.parameters())
+
+
+def has_operator(cell: Any) -> bool:
+    """Say whether PyTorch's operator computes this standard cell, whose parts the user may have replaced."""
+    found = survey(cell)
+    # The operator knows of a projection only by the narrower state.
+    narrows = all(len(matrix) < cell.hidden_size for matrix in _projection(cell))
+    return found.built_in is not None and not found.hooked and narrows
+
+
+def _projection(cell: Any) -> list[Tensor]:
+    return [cell.project.weight] if isinstance(getattr(cell, "project", None), nn.Linear) else []
 
 
 def run_native(
@@ -46,8 +60,12 @@ def run_native(
 
 
 def _call(cell: Any, data: Sequence[Any], states: Sequence[Tensor], **layout: bool) -> list[Tensor]:
-    # cuDNN wants the weights side by side in one buffer.
-    weights = [cell.from_x.weight, cell.from_h.weight, cell.from_x.bias, cell.from_h.bias]
+    # cuDNN wants the weights side by side in one buffer, which has room for biases whether they are used or not.
+    linears = cell.from_x, cell.from_h
+    biases = [
+        each.weight.new_zeros(each.out_features) if each.bias is None else each.bias for each in linears
+    ]
+    weights = [*(each.weight for each in linears), *biases, *_projection(cell)]
     parts = torch.cat([weight.flatten() for weight in weights]).split([weight.numel() for weight in weights])
     name = f"rnn_{cell.nonlinearity}" if isinstance(cell, cells.RNN) else type(cell).__name__.lower()
     first = [state[None].contiguous() for state in states]

@@ -4,17 +4,16 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from itertools import repeat
 from numbers import Integral
-from types import FunctionType, MethodType
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from backthrough.engine.autograd import outside_dynamo, run_fused
 from backthrough.engine.backend import backend_for, floating_point, why_not_fused
 from backthrough.engine.ir.graph import Unsupported
 from backthrough.engine.layout import Layout
-from backthrough.engine.plans import history_of
+from backthrough.engine.plans import history_of, refusal, warn_of_loop
 from backthrough.engine.reference import reference, unroll, without_padding
 from backthrough.engine.tracing.calls import Varies
 from backthrough.engine.tracing.record import StandIn
@@ -43,8 +42,10 @@ def scan(
     loop = _Loop(step, state, xs, reverse, lengths)
     if (follow := watcher()) is not None and (followed := loop.run_watched(follow)):
         return followed
-    fused = None if why_not_fused([]) else loop.run_fused()
-    return fused or loop.run_plain()
+    if cause := why_not_fused([]):
+        warn_of_loop(step, cause)
+        return loop.run_plain()
+    return loop.run_fused() or loop.run_plain()
 
 
 class _Loop:
@@ -89,15 +90,14 @@ class _Loop:
 
     @outside_dynamo
     def run_fused(self) -> tuple[Any, Any] | None:
-        owner, name = _identity(self.step)
         try:
-            return self._try_fused(owner) if self.steps else None
+            return self._try_fused() if self.steps else None
         except Unsupported as cause:
-            history_of(owner).refusal(f"the step `{name}` {cause}")
+            refusal(self.step, cause)
             self.y_forms.clear()
             return None
 
-    def _try_fused(self, owner: object) -> tuple[Any, Any] | None:
+    def _try_fused(self) -> tuple[Any, Any] | None:
         xs, states, count = self.xs, self.states, len(self.xs)
         if not states or not all(isinstance(state, Tensor) for state in states):
             raise Unsupported("has a state that is not made of tensors")
@@ -115,7 +115,7 @@ class _Loop:
                 new, ys = self._flat_step(given[:count], given[count:], Unsupported)
             return [*new, *ys]
 
-        history = history_of(owner)
+        history = history_of(self.step)
         recording = record_step(function, self.step, rows, tensors, device, history.scripts, closed=False)
         _check_served(floating_point(tensors))
         backend = backend_for(device.type)
@@ -191,12 +191,3 @@ class _Loop:
 def _check_served(tensors: Sequence[Tensor]) -> None:
     if cause := why_not_fused(tensors, gpu=True):
         raise Unsupported(f"cannot be compiled: {cause}")
-
-
-def _identity(step: Any) -> tuple[object, str]:
-    """Find what stays the same from call to call, as a closure is made anew each time, and a name for it."""
-    while isinstance(step, partial | MethodType):
-        step = step.func if isinstance(step, partial) else step.__func__
-    if isinstance(step, FunctionType):
-        return step.__code__, step.__name__
-    return step if isinstance(step, nn.Module) else type(step), type(step).__name__

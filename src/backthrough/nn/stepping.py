@@ -12,12 +12,12 @@ from backthrough.engine.autograd import outside_dynamo, run_fused
 from backthrough.engine.backend import Backend, Kernels, floating_point, why_not_fused
 from backthrough.engine.ir.graph import Program, Signature
 from backthrough.engine.layout import Layout
-from backthrough.engine.plans import Plan, Survey, plan_for, survey
+from backthrough.engine.plans import Plan, Survey, plan_for, survey, warn_of_loop
 from backthrough.engine.reference import unroll, without_padding
 from backthrough.engine.tracing.trace import Step
 from backthrough.errors import InputError
 from backthrough.nn import brief
-from backthrough.nn.native import on_cudnn, run_native
+from backthrough.nn.native import is_standard, on_cudnn, run_native
 
 Results = tuple[Sequence[Tensor], Sequence[Tensor]]  # the outputs at every step, and the last states
 _CPU = torch.device("cpu")
@@ -178,9 +178,12 @@ def _run_eagerly(
     use, on_cpu = Use(mask is not None, traced, len(inputs) > 1), x.is_cpu
     gpu = not on_cpu and (any(use) or not on_cudnn(cell))
     rows = [x, *(state for state in states if state is not None)]
-    if found and why_not_fused([*rows, *floating_point(found.tensors)], gpu=gpu) is None:
-        # Many steps are outside the scope of a GPU's kernels, so only a failed trial is worth a warning there.
-        plan = find_plan(cell, found, use, device=x.device, batch=layout.batch, warn=on_cpu)
+    cause = found and why_not_fused([*rows, *floating_point(found.tensors)], gpu=gpu)
+    if found and not cause:
+        # Many steps are outside the scope of a GPU's kernels, but a standard cell is expected to be fast there.
+        plan = find_plan(
+            cell, found, use, device=x.device, batch=layout.batch, warn=on_cpu or is_standard(cell)
+        )
         if isinstance(plan, Plan) and (x.numel() or plan.prologue.makes_only_weights):
             kernels, prologue = plan
             if prologue.makes_only_weights:
@@ -195,6 +198,9 @@ def _run_eagerly(
     if on_cudnn(cell) and x.numel() and not any(use):
         outputs, last = run_native(cell, layout.pad(x), *rest)
     else:
+        if cause and x.numel():
+            surprising = x.is_cuda and (is_standard(cell) or torch.is_autocast_enabled("cuda"))
+            warn_of_loop(cell, cause if surprising else None)
         outputs, last = unroll(partial(take_step, cell, mask, traced), list(map(layout.pad, inputs)), *rest)
     return [layout.unpad(output) for output in outputs], last
 

@@ -14,7 +14,7 @@ from backthrough.engine.backend import Backend, Kernels, floating_point, why_not
 from backthrough.engine.ir.branching import Branching
 from backthrough.engine.ir.graph import Program
 from backthrough.engine.layout import Levels
-from backthrough.engine.plans import Plan, plan_for, survey
+from backthrough.engine.plans import Plan, plan_for, survey, warn_of_loop
 from backthrough.engine.reference import NodeStep, fold
 from backthrough.engine.tracing.trace import Step
 from backthrough.errors import InputError
@@ -85,6 +85,7 @@ class Recursive(nn.Module):
             )
         plan, tensors = self._plan([x], warn=True)
         if isinstance(plan, str):
+            warn_of_loop(cell)
             return _fold(cell, partial(_step, cell), x, levels)
         return run_fused(plan.kernels, levels, [x, *plan.prologue(tensors)])[0]
 
