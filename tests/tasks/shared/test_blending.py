@@ -8,7 +8,9 @@ from backthrough.tasks.shared.blending import choose_shares, cross_fit
 
 def test_shares_go_by_inverse_variance_and_a_poor_model_gets_none():
     misses = np.random.default_rng(0).normal(size=(3, 4000, 2)) * np.array([1, 2**0.5, 30])[:, None, None]
-    np.testing.assert_allclose(choose_shares(misses, np.arange(4000) // 100, 2), [2 / 3, 1 / 3, 0], atol=0.04)
+    np.testing.assert_allclose(
+        choose_shares(misses, np.arange(4000) // 100, np.square), [2 / 3, 1 / 3, 0], atol=0.04
+    )
 
 
 def test_cross_fitting_leaves_out_quarters_of_the_blocks_as_scikit_learn_does():
@@ -28,3 +30,11 @@ def test_cross_fitting_leaves_out_quarters_of_the_blocks_as_scikit_learn_does():
 def test_no_case_gets_weights_that_saw_it_however_few_the_blocks(blocks):
     _, seen = cross_fit(lambda cases: cases, lambda saw, cases: np.isin(cases, saw).astype(float), blocks)
     assert seen.tolist() == [0] * len(blocks)
+
+
+def test_shares_of_probabilities_recover_the_mixture_that_drew_the_classes():
+    rng = np.random.default_rng(0)
+    members = rng.random((2, 20_000))
+    drawn = rng.random(20_000) < [0.75, 0.25] @ members
+    shares = choose_shares(np.where(drawn, members, 1 - members), np.arange(20_000), lambda p: -np.log(p))
+    np.testing.assert_allclose(shares, [0.75, 0.25], atol=0.04)

@@ -96,9 +96,9 @@ class SeriesFold(WindowProblem, SequenceFold[SeriesSettings, Forecaster, Rows]):
         origins, leads = np.nonzero(validation.counted.any(axis=2))
         when = self._moments(validation.origins[origins] + np.array(self.layout.leads)[leads])
         misses = np.stack([validation.misses(each)[origins, leads] for each in values])
-        power, scored_values = 2 if validation.main == "rmse" else 1, values[:, origins, leads]
+        loss, scored_values = np.square if validation.main == "rmse" else np.abs, values[:, origins, leads]
         shares, held_out = cross_fit(
-            lambda cases: choose_shares(misses[:, cases], when[cases], power),
+            lambda cases: choose_shares(misses[:, cases], when[cases], loss),
             lambda shares, cases: np.tensordot(shares, scored_values[:, cases], 1),
             when,
         )

@@ -70,20 +70,21 @@ def blended(weights: Floats, members: Sequence[Logits]) -> Logits:
     )
 
 
-def choose_shares(misses: Floats, blocks: Indices, power: int) -> Floats:
-    """Weigh M models' signed errors (M, cases, n) so that their mean has the least sum of |error|^power.
+def choose_shares(terms: Floats, blocks: Indices, loss: Callable[[Floats], Floats]) -> Floats:
+    """Weigh M models' `terms` (M, cases, ...) so that the `loss` of their mean has the least sum.
 
+    The terms may be signed errors, with `np.abs` or `np.square`, or the probabilities of the true classes.
     Models are picked greedily, with replacement, once for each quarter of `blocks` that is left out. The mean of
     those shares (M,) is steadier than any one.
     """
-    stride = -(-misses[0].size // _MOST_VALUES)
+    stride = -(-terms[0].size // _MOST_VALUES)
     chosen = []
     for kept, _ in _quarters(blocks):
-        errors = misses[:, kept[::stride]].reshape(len(misses), -1)
-        total, picks = np.zeros(errors.shape[1]), np.zeros(len(misses))
-        for _ in range(_PICKS):
-            best = (np.abs(total + errors) ** power).sum(axis=1).argmin()
-            total += errors[best]
+        own = terms[:, kept[::stride]].reshape(len(terms), -1)
+        total, picks = np.zeros(own.shape[1]), np.zeros(len(terms))
+        for count in range(1, _PICKS + 1):
+            best = loss((total + own) / count).sum(axis=1).argmin()
+            total += own[best]
             picks[best] += 1
         chosen.append(picks / _PICKS)
     shares = np.mean(chosen, axis=0)
