@@ -95,11 +95,30 @@ def test_a_stray_word_is_missing_and_named(saved, word, row):
     np.testing.assert_array_equal(read["a"], FRAME["a"].mask(FRAME.index == row))
 
 
-@pytest.mark.parametrize("lost", [2, 3, 5, 7, 9, 15, 25])
+@pytest.mark.parametrize("lost", [7, 9, 15, 25])
 def test_a_last_line_that_is_cut_off_is_dropped_and_counted(saved, lost):
     table = load_table(saved(TEXT[:-lost]))
     assert table.frame["a"].tolist() == FRAME["a"][:39].tolist()
     assert any(note.startswith("Dropped 1 line") and "line 41" in note for note in table.notes)
+
+
+@pytest.mark.parametrize("lost", [3, 4, 5])
+def test_a_last_value_that_may_have_lost_whole_digits_is_refused(saved, lost):
+    with pytest.raises(bt.InputError, match=r"may be cut off.*line 41"):
+        load_table(saved(TEXT[:-lost]))
+
+
+def test_a_last_value_with_fewer_decimals_is_kept(saved):
+    lone = "level\n" + "".join(f"{10 + at / 7:.2f}\n" for at in range(20)) + "12.5"
+    assert load_table(saved(lone)).frame["level"].tolist()[19:] == [12.71, 12.5]
+    assert load_table(saved(TEXT[:-2])).frame["b"].tolist()[38:] == [10.25, 10.2]
+
+
+def test_rows_that_only_look_faulty_are_kept(saved):
+    rated = load_table(saved("id,text,grade\n1,fine,good\n2,awful,bad\n3,so so,average\n"))
+    assert rated.frame["grade"].tolist() == ["good", "bad", "average"]
+    remarked = TEXT.replace("b\n", "b,remark\n").replace("25\n", "25,checked\n").replace(",checked", "", 1)
+    assert load_table(saved(remarked)).frame["a"].tolist() == FRAME["a"].tolist()
 
 
 def test_a_row_that_lost_a_cell_is_not_shifted(saved):

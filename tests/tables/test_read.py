@@ -264,6 +264,27 @@ def test_missing_codes_count_only_where_they_stand_apart():
     assert frame["temperature"][1] == -9999  # the caller's frame is untouched
 
 
+@pytest.mark.parametrize(
+    ("others", "code", "times", "real"),
+    [
+        (np.linspace(-70, 900, 40), -99, 1, True),
+        (np.arange(-70, 900), -99, 2, True),
+        (np.random.default_rng(0).normal(20, 35, 200).round(), -99, 1, True),
+        (np.linspace(-700, 9000, 30), -999, 1, True),
+        ([-60, 20, 300], -99, 1, True),
+        ([199, 249, 299] * 5, 999, 4, True),
+        (np.arange(-30, 110), -99, 1, False),  # degrees Fahrenheit
+        (np.linspace(-70, 900, 40), -99, 9, False),
+        (np.linspace(-3, 90_000, 40), -9999, 1, False),
+        (np.linspace(0, 3000, 40), -99, 1, False),
+    ],
+)
+def test_a_usual_code_in_the_tail_of_the_other_values_is_real(others, code, times, real):
+    frame = pd.DataFrame({"y": [*others, *[code] * times]})
+    assert bt.read_table(frame)["y"].isna().sum() == (0 if real else times)
+    assert bt.read_table(frame, missing="as-written")["y"].tolist() == frame["y"].tolist()
+
+
 def test_an_unknown_code_is_kept_and_pointed_out():
     read = bt.read_table(pd.DataFrame({"gas": [*np.linspace(1, 9, 30), -200, -200, -200]}))
     assert read["gas"].min() == -200

@@ -14,7 +14,10 @@ _DELIMITER_NAMES = {"tab": "\t", "\\t": "\t", "space": " ", "comma": ",", "semic
 class ReadOptions(Options):
     """These options settle what a file cannot say about itself."""
 
-    missing: tuple[str, ...] = option((), 'Further values that mean "missing", as in --missing=-200.')
+    missing: tuple[str, ...] = option(
+        (),
+        'Further values that mean "missing", as in --missing=-200; as-written to guess no code such as -99.',
+    )
     dates: str | None = option(
         None,
         "How dates are written, where it is open: day-first, month-first, year-first, weeks, sunday-weeks "
@@ -34,7 +37,7 @@ class ReadOptions(Options):
     )
 
     @property
-    def separator(self) -> str | None:
+    def cell_mark(self) -> str | None:
         """Give the character that `delimiter` names. For none it is NUL, which decoded text never holds."""
         return _DELIMITER_NAMES.get((self.delimiter or "").lower(), self.delimiter)
 
@@ -42,7 +45,7 @@ class ReadOptions(Options):
         super().check()
         if self.header is not None and not re.fullmatch("none|[1-9][0-9]{0,8}", self.header):
             raise InputError(f"--header must be a line's number, from 1, or none, not {self.header!r}.")
-        if self.separator is not None and not re.fullmatch(r'[^\w"\\\r\n]', self.separator):
+        if self.cell_mark is not None and not re.fullmatch(r'[^\w"\\\r\n]', self.cell_mark):
             raise InputError(f"--delimiter must be one mark, tab, space or none, not {self.delimiter!r}.")
 
 

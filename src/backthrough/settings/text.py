@@ -40,6 +40,10 @@ class TextSettings(SequenceSettings):
     separator: str | None = option(
         None, "What separates the names in a column of codes, if it is not a semicolon, bar or comma."
     )
+    blank_runs: Literal["uncoded", "no"] | None = option(
+        None,
+        "What a long run of rows with only blanks for codes means; at the sheet's end, by default uncoded.",
+    )
     group: str | None = column(
         None, "The column of the person, or whatever else makes texts alike. A group is never split."
     )

@@ -18,6 +18,7 @@ _CODES = np.array(
     + [-6999, -7777, -7999, -8888, -999.25, -32767, -32768, 32767, 65535]
 )
 _HUGE = 1e20  # netCDF and GIS fill values start here
+_AS_WRITTEN = "as-written"  # With this word in --missing, no code is guessed.
 
 
 def split_missing(missing: Iterable[str]) -> tuple[list[float], list[str]]:
@@ -38,7 +39,7 @@ def mask_codes(
     table: Table, names: Iterable[str], known: Mapping[str, Sequence[float]] | None = None
 ) -> dict[str, tuple[float, ...]]:
     """Blank the codes of --missing, those `known` for a column and any others found; return them by column."""
-    given = split_missing(table.choices.missing)[0]
+    given, words = split_missing(table.choices.missing)
     counts: dict[float, dict[str, int]] = {}
     used = {}
     for name in names:
@@ -50,8 +51,10 @@ def mask_codes(
         if column.dtype == np.float32:
             stated = [float(np.float32(code)) for code in stated]
         distinct, times = np.unique(values[~np.isnan(values)], return_counts=True)
-        coded = np.isin(distinct, stated) | (np.abs(distinct) >= _HUGE) & _isolated_giants(distinct)
-        coded[~coded] = _find_codes(distinct[~coded], times[~coded], column.dtype == np.float32)
+        coded = np.isin(distinct, stated) | np.isinf(distinct)
+        if _AS_WRITTEN not in words:
+            coded |= (np.abs(distinct) >= _HUGE) & (np.count_nonzero(np.abs(distinct) >= _HUGE / 1e3) <= 4)
+            coded[~coded] = _find_codes(distinct[~coded], times[~coded], column.dtype == np.float32)
         if coded.any():
             table.frame[name] = np.where(np.isin(values, distinct[coded]), np.nan, values)
             used[name] = tuple(code for code in distinct[coded].tolist() if np.isfinite(code))
@@ -60,27 +63,30 @@ def mask_codes(
         _point_out_suspect(table, name, distinct[~coded], times[~coded])
     for code, columns in counts.items():
         table.notes.append(f"Took {code:.10g} as missing: {by_column(columns)}.")
+    if any(np.isfinite(code) and code not in given for code in counts):
+        table.notes.append(f"If such a code is a real value, add --missing {_AS_WRITTEN}.")
     return used
 
 
-def _isolated_giants(distinct: Floats) -> NDArray[np.bool_]:
-    """Mark infinities, and huge values unless the column is made of such."""
-    return np.isinf(distinct) | (np.count_nonzero(np.abs(distinct) >= _HUGE / 1e3) <= 4)
-
-
 def _find_codes(distinct: Floats, times: NDArray[np.intp], single: bool) -> NDArray[np.bool_]:
-    """A usual code counts only where it stands apart: 999 is a real air pressure."""
+    """A usual code counts only where it stands apart: 999 is a real air pressure, and -99 a real loss."""
     coded = np.isin(distinct, _CODES.astype(np.float32) if single else _CODES)
-    others = distinct[~coded]
+    others, counts = distinct[~coded], times[~coded]
     for index in np.flatnonzero(coded):
         code, count = distinct[index], times[index]
         if not len(others):
             coded[index] = code <= -999 or code >= 9999
         elif code > 0:
-            coded[index] = others[-1] < code / (2.5 if count > 1 else 10)
-        elif others[0] <= 0.75 * code:  # among real values, -9999 shows by how often it comes
+            prices = len(others) > 1 and np.mean(np.floor(others) % 10 == 9) > 0.8
+            coded[index] = others[-1] < code / (2.5 if count > 1 else 10) and not prices
+        elif others[0] < code:  # Among real values, -9999 shows by how often it comes.
             neighbours = times[np.abs(distinct - code) < 0.01 * -code].sum() - count
             coded[index] = code <= -999 and count > max(2, neighbours)
+        elif others[0] < code / 10:
+            # The lowest value of an exponential tail lies three times the next ten's spread below them 1% of the time.
+            tail = slice(max(11, len(others) // 10))
+            apart = others[0] - code > (3 if len(others) > 10 else 1) * np.ptp(others[tail])
+            coded[index] = apart or count > 2 * max(1, np.median(counts[:11]))
     return coded
 
 

@@ -146,7 +146,8 @@ class _Body:
             self._check_last_line(usual)
         short, long = cells.widths[self.rows] < usual, cells.extents[self.rows] > width
         if self.measured and np.mean(short | long) <= _RARE:
-            # Nothing says which cell is absent or extra, so none of the row can be trusted.
+            # Unless only a remark is absent, nothing says which cell is absent or extra.
+            short[short] = [not self._lacks_only_words(index) for index in self.rows[short]]
             self._drop(short | long, f"with more or fewer cells than the {usual} columns", Repair)
         elif (wrong := long | (short & (cells.separator == " "))).any():
             row = self.rows[wrong.argmax()]
@@ -193,6 +194,10 @@ class _Body:
         counting = self.cells.column(0, first).to_pylist() == [str(n + 1) for n in range(len(first))]
         return bool(counting) and self.cells.separator != ","  # there, a decimal comma adds a cell too
 
+    def _lacks_only_words(self, index: int) -> bool:
+        own = list(map(kind_of, self.cells.row(index)))
+        return set(self.kinds[len(own) :]) <= {"word", ""} and not count_votes(own, self.kinds)[1]
+
     def _is_footer(self, position: int) -> bool:
         index = self.rows[position]
         row = self.cells.row(index)
@@ -202,9 +207,9 @@ class _Body:
         own = [kind_of(cell) for cell, _ in filled]
         if "date" in own and "date" in self.kinds and own[0] != "word":
             return False
-        if "number" in own and "date" not in own and any(_TOTAL.fullmatch(cell) for cell, _ in filled):
+        # Further along a row, a word such as 'average' is a class or an event.
+        if "number" in own and "date" not in own and _TOTAL.fullmatch(label := filled[0][0]):
             earlier = (self.cells.row(other) for other in self.rows[:position][-50:])
-            label = next(cell for cell, _ in filled if _TOTAL.fullmatch(cell))
             return not any(label in other for other in earlier)
         if own[0] != "word" or len(self.names) == 1:
             return False
@@ -218,12 +223,18 @@ class _Body:
         recent = self.rows[-50:]
         cells = self.cells.column(width - 1, recent).to_pylist()
         decimals = [len(match[1]) if (match := re.search(r"\d[.,](\d+)$", cell)) else 0 for cell in cells]
-        lost_digits = len(cells) > 10 and len(set(decimals[:-1])) == 1 and decimals[-1] < decimals[0]
-        widths = self.cells.widths[recent]
-        if widths[-1] < min(width, widths[:-1].min()) or (lost_digits and cells[-1]):
+        widths, last = self.cells.widths[recent], f"line {self.cells.lines[recent[-1]]}"
+        if widths[-1] < min(width, widths[:-1].min()):
             self._drop(self.rows == self.rows[-1], "that is cut off at the end of the file", Repair)
+        elif (
+            len(cells) > 10 and len(set(decimals[:-1])) == 1 and decimals[0] > 0 == decimals[-1] and cells[-1]
+        ):
+            # 12.5 is close to whatever it was cut from, but 1 may have been 125.75.
+            raise InputError(
+                f"{self.name} may be cut off: it ends in {quoted(cells[-1])} ({last}), without a line end or the "
+                "decimals of the rows above. If that value is whole, add a line end. Otherwise delete the line."
+            )
         else:
-            last = f"line {self.cells.lines[recent[-1]]}"
             text = f"The last line has no line end. If the file was cut off, {quoted(cells[-1])} ({last})"
             self.notes.append(f"{text} may be incomplete.")
 

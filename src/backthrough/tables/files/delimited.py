@@ -34,8 +34,8 @@ def split_cells(
     top = re.match(rb"(?:[^\n]*\n){0,%d}+" % (int(options.header or 1) - 1) if numbered else _PREAMBLE, text)
     preamble = top.group() if top else b""
     body = text[len(preamble) :]
-    separator = options.separator or find_separator(body, expected)
-    if separator == ONE_COLUMN != options.separator and (unwrapped := _unwrap_lines(body, expected)):
+    separator = options.cell_mark or find_separator(body, expected)
+    if separator == ONE_COLUMN != options.cell_mark and (unwrapped := _unwrap_lines(body, expected)):
         notes.append("Each line was wrapped in quotation marks, which were taken off.")
         body, separator = unwrapped, find_separator(unwrapped, expected)
     if separator == "," and re.match(rb"[^\n]*;\n", body):  # empty columns added by a spreadsheet

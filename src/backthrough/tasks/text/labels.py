@@ -28,6 +28,7 @@ from backthrough.tasks.text.marks import (
     read_marks,
 )
 from backthrough.tasks.text.names import NONE, SEPARATORS, Names, are_slots, plain, read_names
+from backthrough.tasks.text.uncoded import uncoded_rows
 from backthrough.wording import counted, listed, quoted
 
 MOST_CATEGORIES = 200
@@ -54,11 +55,11 @@ def read_codes(
         raise InputError(f"Column {quoted(both[0])} cannot be in --labels and have another role too.")
     free = [name for name in named or columns if name not in taken and fold(name) not in ignored]
     if raters:
-        labels = _by_rater(table, free, raters, settings.separator)
+        labels = _by_rater(table, free, raters, settings)
     elif named:
-        labels = _named(table, free, settings.separator)
+        labels = _named(table, free, settings)
     else:
-        labels = _from_marks(table, _find(table, free))
+        labels = _from_marks(table, _find(table, free), settings)
 
     seen = {*map(fold, [*columns, *labels.categories])}
     for name in settings.ignore:
@@ -73,19 +74,25 @@ def read_codes(
     return labels
 
 
-def _named(table: Table, columns: list[str], separator: str | None) -> Labels:
+def _named(table: Table, columns: list[str], settings: TextSettings) -> Labels:
     """Read the columns that `--labels` gave."""
     marks = {name: read_marks(table.frame[name]) for name in columns}
     cells = [table.frame[name] for name in columns]
-    if len(columns) == 1 and (marks[columns[0]] == OTHER).any():
-        return _from_lists(table, cells) or _from_names(
-            table, columns, *_joined(*read_names(cells, separator))
-        )
-    if len(columns) > 1 and (marks[columns[0]] == OTHER).any() and not looks_coded(marks[columns[0]]):
-        slots, met = read_names(cells, separator, {*NONE, "0"} if _zero_fills(marks) else NONE)
-        if are_slots(slots):
-            return _from_names(table, columns, *_joined(slots, met))
-    return _from_marks(table, marks)
+    worded = bool(columns) and (marks[columns[0]] == OTHER).any()
+    if worded and len(columns) == 1:
+        if labels := _from_lists(table, cells):
+            return labels
+        slots, met = read_names(cells, settings.separator)
+    elif worded and not looks_coded(marks[columns[0]]):
+        slots, met = read_names(cells, settings.separator, {*NONE, "0"} if _zero_fills(marks) else NONE)
+        if not are_slots(slots):
+            return _from_marks(table, marks, settings)
+    else:
+        return _from_marks(table, marks, settings)
+    labels = _from_names(table, columns, _joined(slots), met)
+    blank = np.all([each == BLANK for each in marks.values()], axis=0)
+    labels.known[uncoded_rows(table, blank, labels.codes, settings.blank_runs)] = False
+    return labels
 
 
 def _zero_fills(marks: Mapping[str, Marks]) -> bool:
@@ -93,13 +100,13 @@ def _zero_fills(marks: Mapping[str, Marks]) -> bool:
     return bool(np.mean([*marks.values()][-1] == NO) > 0.5)
 
 
-def _joined(columns: Sequence[Sequence[Names]], met: str | None) -> tuple[list[Names], str | None]:
+def _joined(columns: Sequence[Sequence[Names]]) -> list[Names]:
     """Join each row's names. They are unknown only if the first column says so and no other has any."""
     rows: list[Names] = []
     for row in zip(*columns, strict=True):
         names = tuple(name for each in row for name in each or ())
         rows.append(None if row[0] is None and not names else names)
-    return rows, met
+    return rows
 
 
 def _find(table: Table, columns: Sequence[str]) -> dict[str, Marks]:
@@ -115,7 +122,7 @@ def _find(table: Table, columns: Sequence[str]) -> dict[str, Marks]:
     return found
 
 
-def _from_marks(table: Table, marks: Mapping[str, Marks]) -> Labels:
+def _from_marks(table: Table, marks: Mapping[str, Marks], settings: TextSettings) -> Labels:
     _check_count(len(marks), "There are", most=None)
     for name, each in marks.items():
         if (each == OTHER).any():
@@ -141,6 +148,8 @@ def _from_marks(table: Table, marks: Mapping[str, Marks]) -> Labels:
             f"Took {counted(int((~known).sum()), 'NA or blank', 'NAs or blanks')} as unknown, and left that out of "
             f"training and scores; see {table.where(int(row))} of {quoted([*marks][at])}. Write 0 for a no."
         )
+    blank = (cells >= BLANK).all(1) & known.any(1)
+    known[uncoded_rows(table, blank, cells == YES, settings.blank_runs)] = False
     return Labels([*marks], cells == YES, known)
 
 
@@ -195,17 +204,17 @@ def _from_names(table: Table, columns: Sequence[str], rows: Sequence[Names], sep
     return Labels(categories, np.array([codes[names] for names in rows]), known)
 
 
-def _by_rater(table: Table, columns: Sequence[str], raters: Sequence[str], separator: str | None) -> Labels:
+def _by_rater(table: Table, columns: Sequence[str], raters: Sequence[str], settings: TextSettings) -> Labels:
     """Read a column for each rater, or one for each rater and category, such as `hope_anna`."""
     if all(match_column(columns, rater) for rater in raters):
         own = [table.column(rater, "--rater") for rater in raters]
         cells = [table.frame[name] for name in own]
         marks = [read_marks(each) for each in cells]
         if not any((each == OTHER).any() and not looks_coded(each) for each in marks):
-            return _stacked(table, {"code": own})
+            return _stacked(table, {"code": own}, settings)
         if labels := _from_lists(table, cells):
             return labels
-        names, met = read_names(cells, separator, NONE)
+        names, met = read_names(cells, settings.separator, NONE)
         blank = [isinstance(cell, str) and not cell for column in cells for cell in column]
         if any(blank):
             table.notes.append(
@@ -230,14 +239,17 @@ def _by_rater(table: Table, columns: Sequence[str], raters: Sequence[str], separ
             f"{next(lacking, 'not all have one')}. The columns are {listed(map(quoted, table.frame.columns), 12)}."
         )
     return _stacked(
-        table, {each[raters[0]][0]: [each[rater][1] for rater in raters] for each in found.values()}
+        table, {each[raters[0]][0]: [each[rater][1] for rater in raters] for each in found.values()}, settings
     )
 
 
-def _stacked(table: Table, columns: Mapping[str, Sequence[str]]) -> Labels:
+def _stacked(table: Table, columns: Mapping[str, Sequence[str]], settings: TextSettings) -> Labels:
     """Read each category's columns of marks, which are in the order of the raters."""
     by_rater = zip(*columns.values(), strict=True)
-    parts = [_from_marks(table, {name: read_marks(table.frame[name]) for name in own}) for own in by_rater]
+    parts = [
+        _from_marks(table, {name: read_marks(table.frame[name]) for name in own}, settings)
+        for own in by_rater
+    ]
     codes, known = (
         np.concatenate([part.codes for part in parts]),
         np.concatenate([part.known for part in parts]),
