@@ -17,6 +17,13 @@ def _dispatch_mode() -> Any:
     return import_module("torch.utils._python_dispatch").TorchDispatchMode
 
 
+def without_dispatch_modes() -> AbstractContextManager[Any]:
+    context: AbstractContextManager[Any] = import_module(
+        "torch.utils._python_dispatch"
+    )._disable_current_modes()
+    return context
+
+
 def transforms_are_active() -> bool:
     return bool(torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0)
 
@@ -82,6 +89,7 @@ def _first_missing() -> str | None:
     try:
         _dispatch_mode(), transforms_are_active(), has_storage(torch.empty(0)), has_global_hooks()
         mutates(torch.ops.aten.neg.default), dispatch_modes(), torch._C._DisableFuncTorch
+        without_dispatch_modes()
         for name in (*_STORES, *_HOOKS):
             getattr(nn.Module(), name)
     except (ImportError, AttributeError) as error:

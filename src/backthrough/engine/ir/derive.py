@@ -6,6 +6,7 @@ from functools import lru_cache, reduce
 from operator import add
 from typing import NamedTuple, assert_never
 
+from backthrough.engine.ir.chain_rules import CHAIN_RULES
 from backthrough.engine.ir.graph import Node, Program, needed
 from backthrough.engine.ir.operations import (
     Block,
@@ -81,7 +82,7 @@ def derive(program: Program, thrifty: bool = True) -> Derivative:
                 d_weights.extend(WeightGradient(bias, delta, None) for bias in biases)
                 return tuple(graph.node(Product((m.flipped(),)), x.width, (delta,)) for x, m in terms)
             case Pointwise():
-                return node.op.value.chain(delta, node, *node.args)
+                return CHAIN_RULES[node.op](delta, node, *node.args)
             case _:
                 assert_never(node.op)
 

@@ -4,19 +4,15 @@ Code that looks at an operation matches on all of them and ends in `assert_never
 new one must reach.
 """
 
-import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from enum import Enum
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 import torch
 from torch import Tensor
 
 from backthrough.engine.ir.nest import Nest
-
-if TYPE_CHECKING:
-    from backthrough.engine.ir.graph import Node
 
 
 class Block(NamedTuple):
@@ -102,59 +98,53 @@ class WithSlope(torch.autograd.Function):
         return gradient, gradient * ctx.saved_tensors[0], None
 
 
-def _chain_power(g: "Node", y: "Node", a: "Node", b: "Node") -> tuple["Node", "Node"]:
-    # The slope in a is b·aᵇ⁻¹. At a = 0, y / a cannot give that power, and PyTorch takes the slope in b as zero.
-    zero = a.equals(0)
-    lowered = zero.select((b > 1).select(0, b.equals(1).select(1, math.inf)), y / a)
-    return g * b.equals(0).select(0, b * lowered), g * zero.select(b >= 0, 0).select(0, y * Pointwise.LOG(a))
-
-
 @dataclass(frozen=True)
 class Rule:
-    """`chain(g, y, *arguments)` gives each argument's gradient, or None, from the gradient g of the result y."""
-
     evaluate: Callable[..., Tensor]
-    chain: Callable[..., tuple["Node | None", ...]]
     costly: bool = False  # The result is worth saving for the backward step.
+
+
+class _InGraph(Protocol):
+    @property
+    def graph(self) -> Any: ...
+
+
+N = TypeVar("N", bound=_InGraph)
 
 
 class Pointwise(Enum):
     """The node works on each column alone. A mask is held as 0 or 1."""
 
-    ADD = Rule(torch.add, lambda g, y, a, b: (g, g))
-    SUB = Rule(torch.sub, lambda g, y, a, b: (g, -g))
-    MUL = Rule(torch.mul, lambda g, y, a, b: (g * b, g * a))
-    NEG = Rule(torch.neg, lambda g, y, a: (-g,))
-    DETACH = Rule(torch.detach, lambda g, y, a: (None,))
-    LESS = Rule(lambda a, b: (a < b).to(a.dtype), lambda g, y, a, b: (None, None))
-    AT_MOST = Rule(lambda a, b: (a <= b).to(a.dtype), lambda g, y, a, b: (None, None))
-    EQUAL = Rule(lambda a, b: (a == b).to(a.dtype), lambda g, y, a, b: (None, None))
-    ROUND = Rule(torch.round, lambda g, y, a: (None,))
-    WITH_SLOPE = Rule(WithSlope.apply, lambda g, y, value, x, slope: (g, g * slope, None))
-    SELECT = Rule(
-        lambda c, a, b: torch.where(c != 0, a, b),
-        lambda g, y, c, a, b: (None, c.select(g, 0), c.select(0, g)),
-    )
-    DIV = Rule(torch.div, lambda g, y, a, b: (g / b, -(g / b) * y), costly=True)
-    SQRT = Rule(torch.sqrt, lambda g, y, a: (g / (2 * y),), costly=True)
-    SIGMOID = Rule(torch.sigmoid, lambda g, y, a: (g * (y * (1 - y)),), costly=True)
-    TANH = Rule(torch.tanh, lambda g, y, a: (g * (1 - y * y),), costly=True)
-    EXP = Rule(torch.exp, lambda g, y, a: (g * y,), costly=True)
-    EXPM1 = Rule(torch.expm1, lambda g, y, a: (g * Pointwise.EXP(a),), costly=True)
-    LOG = Rule(torch.log, lambda g, y, a: (g / a,), costly=True)
-    LOG1P = Rule(torch.log1p, lambda g, y, a: (g / (1 + a),), costly=True)
-    POW = Rule(torch.pow, _chain_power, costly=True)
-    SIN = Rule(torch.sin, lambda g, y, a: (g * Pointwise.COS(a),), costly=True)
-    COS = Rule(torch.cos, lambda g, y, a: (-g * Pointwise.SIN(a),), costly=True)
-    ATAN = Rule(torch.atan, lambda g, y, a: (g / (1 + a * a),), costly=True)
-    ERF = Rule(
-        torch.erf, lambda g, y, a: (g * Pointwise.EXP(-(a * a)) * (2 / math.sqrt(math.pi)),), costly=True
-    )
+    ADD = Rule(torch.add)
+    SUB = Rule(torch.sub)
+    MUL = Rule(torch.mul)
+    NEG = Rule(torch.neg)
+    DETACH = Rule(torch.detach)
+    LESS = Rule(lambda a, b: (a < b).to(a.dtype))
+    AT_MOST = Rule(lambda a, b: (a <= b).to(a.dtype))
+    EQUAL = Rule(lambda a, b: (a == b).to(a.dtype))
+    ROUND = Rule(torch.round)
+    WITH_SLOPE = Rule(WithSlope.apply)
+    SELECT = Rule(lambda c, a, b: torch.where(c != 0, a, b))
+    DIV = Rule(torch.div, costly=True)
+    SQRT = Rule(torch.sqrt, costly=True)
+    SIGMOID = Rule(torch.sigmoid, costly=True)
+    TANH = Rule(torch.tanh, costly=True)
+    EXP = Rule(torch.exp, costly=True)
+    EXPM1 = Rule(torch.expm1, costly=True)
+    LOG = Rule(torch.log, costly=True)
+    LOG1P = Rule(torch.log1p, costly=True)
+    POW = Rule(torch.pow, costly=True)
+    SIN = Rule(torch.sin, costly=True)
+    COS = Rule(torch.cos, costly=True)
+    ATAN = Rule(torch.atan, costly=True)
+    ERF = Rule(torch.erf, costly=True)
 
-    def __call__(self, *operands: "Node | float") -> "Node":
+    def __call__(self, *operands: N | float) -> N:
         """Make the node that applies this operation. At least one operand is a node."""
         node = next(operand for operand in operands if not isinstance(operand, int | float))
-        return node.graph.apply(self, *operands)
+        made: N = node.graph.apply(self, *operands)
+        return made
 
     def __repr__(self) -> str:
         return self.name

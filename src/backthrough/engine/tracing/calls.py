@@ -48,6 +48,7 @@ class Recording(NamedTuple):
     calls: list[Call]
     results: list[Ref]
     key: Hashable
+    reads_values: bool  # If so, other values in the tensors might give another recording.
 
 
 def without_dead(calls: list[Call], results: Sequence[Ref]) -> list[Call]:

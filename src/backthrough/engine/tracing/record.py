@@ -1,10 +1,6 @@
-"""Run a step once on stand-in rows, and record the ATen operations that it calls.
+"""Run a step once on stand-in rows, and refuse what it does behind the recorder's back."""
 
-A step that has no script to replay is recorded on every call, so this file is written for speed. It knows nothing of
-what can be compiled: it refuses only what a list of calls cannot express.
-"""
-
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -13,12 +9,10 @@ from torch.overrides import TorchFunctionMode
 
 from backthrough.engine import torch_private
 from backthrough.engine.ir.graph import Unsupported
-from backthrough.engine.tracing.calls import FILL, NOISE, Call, Recording, Ref, Varies, replaced, tensors_in
-from backthrough.engine.tracing.operators import Operator, operator
+from backthrough.engine.tracing.calls import Recording, Varies, replaced
+from backthrough.engine.tracing.recorder import Recorder, is_custom_result
 from backthrough.engine.tracing.replay import Script, Writer
-from backthrough.engine.tracing.surrogates import is_custom_result, record_surrogates
-
-_LIFT = torch.ops.aten.lift_fresh.default  # torch.tensor(...) or torch.from_numpy(...) inside the step
+from backthrough.engine.tracing.surrogates import record_surrogates
 
 # These functions do their work without an ATen call.
 _EDITS_AUTOGRAD = {"detach_", "requires_grad_", "retain_grad", "register_hook", "__set__", "backward", "grad"}
@@ -36,9 +30,6 @@ _READS_VALUES = {"tolist", "__repr__", "__format__", "__deepcopy__", "tensor", "
 _READS_VALUES |= _SHARES_MEMORY
 # PyTorch takes the first two apart in ways that depend on the size of the batch, so they are recorded whole.
 _WATCHED = {"einsum", "matmul", "bernoulli"} | _EDITS_AUTOGRAD | _READS_VALUES
-
-_MOST_KNOWN_RESULTS = 4096
-_known_results: dict[Hashable, tuple[torch.Size, Tensor]] = {}  # a shape, and a tensor of the type
 
 
 class StandIn(NamedTuple):
@@ -81,7 +72,7 @@ def record(
         tensors += recorder.checked_strangers()
         tensor_refs += map(recorder.find, recorder.strangers)
         key = (*row_refs, *tensor_refs, *recorder.keys, *results)
-        recording = Recording(row_refs, tensor_refs, recorder.calls, results, key)
+        recording = Recording(row_refs, tensor_refs, recorder.calls, results, key, recorder.has_read_values)
         return recording, writer.script(returned, recording)
     finally:
         recorder.forget()  # Their graph holds the hooks and so the recorder, in a cycle that nothing would collect.
@@ -91,7 +82,7 @@ class _Lookout(TorchFunctionMode):
     """This mode refuses what would pass the recorder unseen, and puts copies in place of the weights that were
     made in inference mode, which autograd does not take."""
 
-    def __init__(self, recorder: "Recorder", copies: dict[int, Tensor]) -> None:
+    def __init__(self, recorder: Recorder, copies: dict[int, Tensor]) -> None:
         self.recorder, self.copies = recorder, copies
         self.dispatch_modes = torch_private.dispatch_modes() + 1  # The recorder's is about to open.
 
@@ -117,6 +108,8 @@ class _Lookout(TorchFunctionMode):
                     return self.recorder.einsum(args[0], read)
             elif name in _SHARES_MEMORY and any(map(self.recorder.has_made, read)):
                 raise Unsupported(f"hands out the memory of a tensor that it made, through {name}")
+            elif name in _READS_VALUES and read:
+                self.recorder.has_read_values = True
         return func(*args, **kwargs) if kwargs else func(*args)
 
 
@@ -125,231 +118,3 @@ def _matmul_equation(left: Tensor, right: Tensor) -> str:
     if left.shape[-1] != right.shape[-1 - len(n)]:  # einsum would broadcast a size of one.
         raise Unsupported("multiplies matrices whose shapes do not fit")
     return f"...{m}k,...k{n}->...{m}{n}"
-
-
-class Recorder(torch_private.DispatchMode):
-    """Unlike `make_fx`, a dispatch mode patches nothing global, so other threads run on undisturbed."""
-
-    def __init__(self, training: bool, device: torch.device, closed: bool) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
-        self.training, self.device, self.closed = training, device, closed
-        self.setting, self.paused = (torch.get_default_dtype(), device), False
-        self.calls: list[Call] = []
-        self.keys: list[Hashable] = []
-        self.count = 0
-        self.has_read_values = False  # If so, other values in the weights might give another recording.
-        self.refs: dict[int, Ref] = {}
-        self.kept: dict[int, Tensor] = {}  # They stay alive, so that no id is used twice.
-        self.made: list[Tensor] = []
-        self.strangers: list[Tensor] = []  # The step has read these without being given them.
-        self.unpacked: list[Tensor] = []
-        self.read_only: set[int] = set()
-        # A view has the id of the tensor that owns its memory, and a (call, part) for each split on the way there.
-        self.views: dict[int, tuple[int, tuple[tuple[int, int], ...]]] = {}
-
-    def new_ref(self, shape: tuple[int, ...], dtype: torch.dtype, varies: Varies) -> Ref:
-        self.count += 1
-        return Ref(self.count, shape, dtype, varies)
-
-    def name(self, tensor: Tensor, varies: Varies) -> Ref:
-        ref = self.refs[id(tensor)] = self.new_ref(tensor.shape, tensor.dtype, varies)
-        self.kept[id(tensor)] = tensor
-        return ref
-
-    def given(self, tensor: Tensor, varies: Varies = Varies.NEVER) -> Ref:
-        self.read_only.add(id(tensor))
-        return self.name(tensor, varies)
-
-    def find(self, tensor: Tensor) -> Ref:
-        if ref := self.refs.get(id(tensor)):
-            return ref
-        if id(tensor) in self.kept:
-            raise Unsupported("reads a tensor after changing a view of it in place")
-        if self.closed:
-            raise Unsupported(
-                "reads a tensor that is not one of the cell's parameters, buffers or attributes"
-            )
-        self.strangers.append(tensor)
-        return self.given(tensor)
-
-    def varies(self, tensor: Tensor) -> bool:
-        return id(tensor) in self.kept and self.find(tensor).varies > Varies.NEVER
-
-    def has_made(self, tensor: Tensor) -> bool:
-        owner = self.views.get(id(tensor), (id(tensor),))[0]
-        return owner in self.kept and owner not in self.read_only
-
-    def checked_strangers(self) -> list[Tensor]:
-        """Return the tensors from outside. One that is a stand-in under another name, as a Parameter can be, is not."""
-        if self.strangers:
-            own = {self.kept[at].untyped_storage().data_ptr() for at, ref in self.refs.items() if ref.varies}
-            if any(t.numel() and t.untyped_storage().data_ptr() in own for t in self.strangers):
-                raise Unsupported("wraps its data in a new tensor")
-        return self.strangers
-
-    def unpack(self, key: int) -> Tensor:
-        self.unpacked.append(self.kept[key])
-        return self.kept[key]
-
-    def forget(self) -> None:
-        self.kept, self.made, self.unpacked, self.strangers = {}, [], [], []
-
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if self.paused:
-            return func(*args, **(kwargs or {}))
-        if func is _LIFT:
-            self.has_read_values = True
-            return self._constant(args[0])
-        kind = operator(func)
-        self.has_read_values |= kind.reads_values
-        detached = self.training and not torch.is_grad_enabled()
-        if kind.is_fill:
-            return self._fill(
-                func(*args, **(kwargs or {})), args[-1] if kind.fill_value is None else kind.fill_value
-            )
-        if kind.noise:
-            return self._noise(kind, args, kwargs or {})
-        reads: list[Ref] = []
-        literals: list[Any] = []
-        named = self._with_refs(args, reads, literals)
-        options = {}
-        if kwargs:
-            options = dict(zip(kwargs, self._with_refs(kwargs.values(), reads, literals), strict=True))
-        # As text, since 1, 1.0 and True are equal, as are 0.0 and −0.0, and NaN is not equal to itself.
-        key = (id(func), detached, self.setting, repr(literals), *options, *reads)
-        varies = max([ref.varies for ref in reads], default=Varies.NEVER)
-        if kind.in_place:
-            self._overwrite(args[0], kind.name, detached)
-
-        # Nothing may read the rows' values, so a call that was seen before needs only a result of its shape.
-        if known := _known_results.get(key):
-            result = args[0] if kind.in_place else known[1].new_empty(known[0])
-        elif not varies or kind.is_view:
-            result = func(*args, **(kwargs or {}))
-        else:
-            result = self._first_result(func, kind, key, args, kwargs or {})
-        made = tensors_in(result)
-        if kind.is_view:
-            owner, path = self.views.get(id(args[0]), (id(args[0]), ()))
-            for part, view in enumerate(made):
-                self.views[id(view)] = owner, (*path, (len(self.calls), part)) if kind.is_split else path
-        self.made += made
-        results = [self.name(tensor, varies) for tensor in made]
-        self.calls.append(Call(kind.name, func, named, options, reads, results, kind.in_place, detached))
-        self.keys.append(key)
-        return result
-
-    def _first_result(self, func: Any, kind: Operator, key: Hashable, args: Any, kwargs: Any) -> Any:
-        indexes_by_number = kind.name == "index" and all(t.dtype is torch.int64 for t in tensors_in(args[1]))
-        if kind.reads_values and not indexes_by_number:
-            raise Unsupported(f"branches on its data through {kind.name}")
-        result = func(*args, **kwargs)
-        for tensor in tensors_in(result):
-            if tensor.device != self.device:
-                raise Unsupported(f"moves its data to {tensor.device}")
-            if not tensor.is_floating_point():
-                tensor.zero_()  # It may serve as an index.
-        if (
-            isinstance(result, Tensor)
-            and result.is_contiguous()
-            and result.dtype in (torch.float32, torch.bool)
-        ):
-            _remember(key, result)
-        return result
-
-    def _overwrite(self, target: Tensor, name: str, detached: bool) -> None:
-        """Allow a change in place, and forget every other tensor that may share the changed memory."""
-        owner, path = self.views.get(id(target), (id(target), ()))
-        self.find(target)
-        if owner in self.read_only or (detached and target.requires_grad):
-            raise Unsupported(f"changes an argument or a weight in place with {name}_")
-        if is_custom_result(target) or is_custom_result(self.kept[owner]):
-            raise Unsupported(f"changes the result of a custom autograd.Function in place with {name}_")
-        for other, (its_owner, its_path) in [*self.views.items(), (owner, (owner, ()))]:
-            apart = any(a[0] == b[0] and a[1] != b[1] for a, b in zip(path, its_path, strict=False))
-            if its_owner == owner and other != id(target) and not apart:
-                self.refs.pop(other, None)
-
-    def _with_refs(self, values: Any, reads: list[Ref], literals: list[Any]) -> list[Any]:
-        """Put a Ref in place of each tensor. `reads` gets those Refs, and `literals` all else."""
-        named: list[Any] = []
-        for value in values:
-            if isinstance(value, Tensor):
-                value = self.find(value)
-                reads.append(value)
-                literals.append(...)
-            elif isinstance(value, list):
-                literals.append([])
-                value = self._with_refs(value, reads, literals[-1])
-            else:
-                literals.append(value)
-            named.append(value)
-        return named
-
-    def add(self, name: str, op: Any, args: Sequence[Any], result: Ref, **options: Any) -> Ref:
-        """Record a call that stands for something else that the step did."""
-        reads = [arg for arg in args if isinstance(arg, Ref)]
-        detached = self.training and not torch.is_grad_enabled()
-        self.calls.append(Call(name, op, args, options, reads, [result], detached=detached))
-        literals = repr([[... if isinstance(arg, Ref) else arg for arg in args], options])
-        self.keys.append((op, detached, literals, *reads, result))
-        return result
-
-    def einsum(self, equation: str, operands: Sequence[Tensor]) -> Tensor:
-        refs = [self.find(operand) for operand in operands]
-        key, self.paused = (equation, self.setting, *refs), True
-        try:
-            shape, like = _known_results.get(key) or _remember(key, torch.einsum(equation, *operands))
-            result: Tensor = like.new_empty(shape)
-            if torch.is_grad_enabled() and any(operand.requires_grad for operand in operands):
-                result = result.requires_grad_().clone()  # A leaf could not be changed in place.
-        finally:
-            self.paused = False
-        self.made.append(result)
-        self.add(
-            "einsum", torch.einsum, [equation, *refs], self.name(result, max(ref.varies for ref in refs))
-        )
-        return result
-
-    def _fill(self, tensor: Tensor, value: Any) -> Tensor:
-        self.made.append(tensor)
-        ref = self.name(tensor, Varies.NEVER)
-        self.add(
-            FILL, torch.full, [tuple(tensor.shape), value], ref, dtype=tensor.dtype, device=tensor.device
-        )
-        return tensor
-
-    def _noise(self, kind: Operator, args: Any, kwargs: dict[str, Any]) -> Tensor:
-        """Record a draw without making it, so that the generator stays where it was."""
-        if tensors_in(args[1:]) or (kind.name == "bernoulli" and len(args) < 2 and not kind.in_place):
-            raise Unsupported(f"draws random numbers with {kind.name} from a tensor of parameters")
-        if kind.in_place:
-            result: Tensor = args[0]
-            self._overwrite(result, kind.name, detached=True)
-        else:
-            like = (
-                args[0] if isinstance(args[0], Tensor) else torch.empty(args[0], device=kwargs.get("device"))
-            )
-            result = like.new_empty(like.shape, dtype=kwargs.get("dtype"))
-        self.made.append(result)
-        self.add(
-            NOISE,
-            kind.noise,
-            args[1:],
-            self.name(result, Varies.WITH_TIME),
-            generator=kwargs.get("generator"),
-        )
-        return result
-
-    def _constant(self, tensor: Tensor) -> Tensor:
-        ref, values = self.given(tensor), tensor.cpu().numpy()
-        options = {"dtype": ref.dtype, "device": tensor.device}
-        self.calls.append(Call("tensor", torch.tensor, [values.tolist()], options, [], [ref]))
-        self.keys.append((ref, values.tobytes()))
-        return tensor
-
-
-def _remember(key: Hashable, result: Tensor) -> tuple[torch.Size, Tensor]:
-    if len(_known_results) >= _MOST_KNOWN_RESULTS:
-        _known_results.clear()
-    return _known_results.setdefault(key, (result.shape, result.new_empty(0)))

@@ -15,7 +15,7 @@ from types import (
     NoneType,
     WrapperDescriptorType,
 )
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 from weakref import ref
 
 import numpy as np
@@ -25,9 +25,7 @@ from torch.overrides import TorchFunctionMode
 
 from backthrough.engine import torch_private
 from backthrough.engine.tracing.calls import Recording, replaced, tensors_in
-
-if TYPE_CHECKING:
-    from backthrough.engine.tracing.record import Recorder
+from backthrough.engine.tracing.recorder import Recorder
 
 _LITERALS = {bool, int, float, str, NoneType, EllipsisType, torch.Size, torch.dtype, torch.device}
 _COMPILED = (BuiltinFunctionType, MethodDescriptorType, MethodWrapperType, WrapperDescriptorType)
@@ -119,7 +117,7 @@ class _Cast(TorchFunctionMode):
 class Writer(_Cast):
     """This mode lies above the recorder's, and writes the script of the run that is being recorded."""
 
-    def __init__(self, recorder: "Recorder", rows: Sequence[Tensor], tensors: list[Tensor]) -> None:
+    def __init__(self, recorder: Recorder, rows: Sequence[Tensor], tensors: list[Tensor]) -> None:
         super().__init__(rows, recorder.device)
         self.recorder, self.rows, self.calls_seen = recorder, len(rows), 0
         self.made: list[ref[Tensor]] = []

@@ -7,19 +7,16 @@ slope, and the function becomes `WithSlope(value, x, slope)`.
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from graphlib import TopologicalSorter
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import BackwardCFunction
 from torch.autograd.graph import get_gradient_edge
 
 from backthrough.engine.ir.graph import Unsupported
 from backthrough.engine.ir.operations import WithSlope
 from backthrough.engine.tracing.calls import FILL, Call, Ref, replaced
-
-if TYPE_CHECKING:
-    from backthrough.engine.tracing.record import Recorder
+from backthrough.engine.tracing.recorder import Recorder, is_custom_result
 
 # An argument is a multiple of the gradient (g), another function of it (?), zero (0) or free of it (c). These calls
 # give a multiple of the gradient again.
@@ -33,15 +30,8 @@ _LINEAR = {
 }
 
 
-def is_custom_result(tensor: Tensor) -> bool:
-    try:
-        return isinstance(tensor.grad_fn, BackwardCFunction)
-    except RuntimeError:  # PyTorch refuses this for some views whose base has changed. Nothing reads those.
-        return False
-
-
 def record_surrogates(
-    recorder: "Recorder", lookout: AbstractContextManager[Any], results: list[Ref]
+    recorder: Recorder, lookout: AbstractContextManager[Any], results: list[Ref]
 ) -> list[Ref]:
     """Give each custom function's result its slopes, in every call that reads it, and return the new results."""
     known = [tensor for at, tensor in recorder.kept.items() if at in recorder.refs and tensor.requires_grad]
@@ -78,7 +68,7 @@ def record_surrogates(
 class _Context:
     """This stands for a function's `ctx`, with the very tensors that were saved in place of autograd's copies."""
 
-    def __init__(self, node: Any, recorder: "Recorder") -> None:
+    def __init__(self, node: Any, recorder: Recorder) -> None:
         recorder.unpacked.clear()
         copies, originals = node.saved_tensors, iter(recorder.unpacked)
         self.node, self.saved_tensors = (
@@ -91,7 +81,7 @@ class _Context:
 
 
 def _with_slopes(
-    recorder: "Recorder",
+    recorder: Recorder,
     lookout: AbstractContextManager[Any],
     output: Tensor,
     value: Ref,
