@@ -9,7 +9,7 @@ T = np.arange(120)
 
 
 @pytest.mark.parametrize("logged", [False, True])
-def test_the_forecast_agrees_with_statsmodels(task_of, logged):
+def test_the_forecast_agrees_with_statsmodels_where_the_weights_are_high_from_the_start(task_of, logged):
     rng = np.random.default_rng(0)
     series = [50 + T / 3 + 8 * np.sin(T * np.pi / 6) + rng.normal(size=120).cumsum() for _ in range(2)]
     series[0] = series[0][:100]
@@ -19,7 +19,7 @@ def test_the_forecast_agrees_with_statsmodels(task_of, logged):
         season=12,
         horizon=11,
     )
-    weights = [0.4, 0.05, 0.2, 0.9]
+    weights = [0.4, 0.05, 0.35, 0.9]
     fitted = {"smoothing": np.array([weights]), "logged": np.array([logged]), "seasonal": np.array(True)}
     ours = forecast_smoothing(fitted, task.panel, task.layout, np.array([79, 209]), np.zeros((2, 11, 1)))
     for mine, y in zip(ours, (series[0][:80], series[1][:110]), strict=True):
@@ -44,6 +44,54 @@ def test_logarithms_are_chosen_where_the_season_grows_with_the_level(task_of, gr
     )
     assert outcome.fitted["logged"].item() == grows
     assert outcome.test["smape"] < 1
+
+
+def monthly(rng, count):
+    return (
+        100
+        + 0.3 * T[:count]
+        + 10 * np.sin(T[:count] * np.pi / 6 + rng.uniform(0, 6))
+        + rng.normal(0, 2, count)
+    )
+
+
+def forecast_after(task, fitted):
+    naive = np.zeros((1, len(task.layout.leads), 1))
+    return forecast_smoothing(fitted, task.panel, task.layout, task.panel.ends - 1, naive).ravel()
+
+
+def test_with_weights_of_zero_it_is_the_least_squares_line_through_all_the_rows(task_of):
+    y = 0.3 * T + np.random.default_rng(0).normal(0, 2, 120)
+    fitted = {
+        "smoothing": np.array([[0, 0, 0, 1.0]]),
+        "logged": np.array([False]),
+        "seasonal": np.array(False),
+    }
+    line = np.polyval(np.polyfit(T, y, 1), 120 + T[:12])
+    np.testing.assert_allclose(
+        forecast_after(task_of(pd.DataFrame({"y": y}), horizon=12), fitted), line, atol=0.1
+    )
+
+
+def test_the_first_rows_of_a_long_file_hardly_matter(task_of):
+    y = monthly(np.random.default_rng(2), 120)
+    tasks = [task_of(pd.DataFrame({"y": y[at:]}), season=12, lookback=12, lead=6) for at in range(6)]
+    fitted = tasks[0].fold(0).fit_baseline("ets")
+    assert np.ptp([forecast_after(task, fitted) for task in tasks]) < 0.8
+
+
+@pytest.mark.slow
+def test_on_four_years_of_months_it_is_as_good_as_statsmodels(task_of):
+    rng, errors = np.random.default_rng(0), []
+    form = {"trend": "add", "seasonal": "add", "seasonal_periods": 12}
+    for _ in range(12):
+        past, future = np.split(monthly(rng, 60), [48])
+        task = task_of(pd.DataFrame({"y": past}), season=12, lookback=12, horizon=12)
+        weights = ETSModel(past[:33], **form).fit(disp=False).params
+        theirs = ETSModel(past, **form).smooth(weights).forecast(12)
+        errors.append([forecast_after(task, task.fold(0).fit_baseline("ets")) - future, theirs - future])
+    ours, theirs = np.abs(errors).mean(axis=(0, 2))
+    assert ours < 1.15 * theirs
 
 
 def test_it_runs_only_on_short_series(weather, task_of):

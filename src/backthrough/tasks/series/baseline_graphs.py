@@ -26,15 +26,22 @@ def smoothing(g: Graph, y: str, layout: Layout, fitted: Arrays) -> Any:
     alpha, beta, gamma, phi = fitted["smoothing"].T
     values = g.Where(logged, g.Log(g.Where(g.Greater(y, 0.0), y, np.nan)), y)
 
-    def step(s: Graph, level: str, trend: str, season: str, value: str) -> list[str]:
+    def step(s: Graph, level: str, trend: str, season: str, seen: str, value: str) -> list[str]:
         """Keep the season turned so that the next row's phase comes first."""
         value, trend = s.Unsqueeze(value, [1]), s.Mul(trend, phi)
         due, expected = s.Slice(season, [0], [1], [1]), s.Add(_present_or(s, level, value), trend)
         error = _present_or(s, s.Sub(s.Sub(value, expected), due), 0.0)
-        turned = s.Concat(s.Slice(season, [1], [period], [1]), s.Add(due, s.Mul(error, gamma)), axis=1)
-        return [s.Add(expected, s.Mul(error, alpha)), s.Add(trend, s.Mul(error, beta)), turned]
+        seen = s.Add(seen, s.Cast(s.Equal(value, value), to=DOUBLE))
+        n = s.Max(seen, 2.0 * period)
+        least = s.Min(s.Div(1 + 3 * phi, s.Add(n, 1.0)), 1.0)
+        gain = s.Max(alpha, least)
+        turn = s.Max(beta, s.Div(s.Add(gain, s.Mul(least, 0.5)), s.Add(n, 1.0)))
+        shift = s.Max(gamma, s.Div(s.Mul(s.Sub(1.0, gain), float((period > 1) * period)), n))
+        turned = s.Concat(s.Slice(season, [1], [period], [1]), s.Add(due, s.Mul(error, shift)), axis=1)
+        return [s.Add(expected, s.Mul(error, gain)), s.Add(trend, s.Mul(error, turn)), turned, seen]
 
-    level, trend, season = g.scan(step, _first_state(g, values, period), values)
+    first = _first_state(g, values, period)
+    level, trend, season, _ = g.scan(step, [*first, g.Mul(first[1], 0.0)], values)
     line = g.Add(level, g.Mul(trend, trend_reach(phi, leads[:, None])))
     forecast = g.Add(line, g.Gather(season, (leads - 1) % period, axis=1))
     forecast = g.Where(logged, g.Exp(g.Min(forecast, LARGEST_EXPONENT)), forecast)

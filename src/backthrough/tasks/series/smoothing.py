@@ -4,6 +4,11 @@ With the error e = y − (level + φ·trend + season) of each new value,
 
     level += φ·trend + α·e        trend = φ·trend + β·e        season += γ·e
 
+The first state is only a guess from two seasons, which small weights would keep for ever. So after n values, or
+two seasons of m if that is more, each weight is at least about what a least-squares fit to them all would use:
+
+    α ≥ a = (1 + 3φ)/(n + 1)      β ≥ (α + a/2)/(n + 1)      γ ≥ (1 − α)·m/n
+
 On logarithms, the trend and the season become factors. All series of a panel share α, β, γ and φ.
 """
 
@@ -45,7 +50,10 @@ def trend_reach(phi: Floats, leads: Rows) -> Floats:
 
 
 def fit_smoothing(panel: Panel, layout: Layout, series: Rows, ends: Rows, scale: Floats) -> Arrays:
-    """Choose the weights that would have forecast the rows before `ends` best, in units of `scale` (S, K)."""
+    """Choose the weights that would have forecast the rows before `ends` best, in units of `scale` (S, K).
+
+    The first two seasons count too, as a short series has few other origins by which to judge so many candidates.
+    """
     seasonal = bool(layout.season and np.median((ends - panel.starts)[series]) > 2 * layout.season)
     period = layout.season or 1 if seasonal else 1
     candidates = np.array(
@@ -57,19 +65,18 @@ def fit_smoothing(panel: Panel, layout: Layout, series: Rows, ends: Rows, scale:
     series = sample(series, max(MOST_STATES // (len(candidates) * max(period, 20)), 1))
     ends = ends[series]
     starts = np.maximum(panel.starts[series], ends - 2 * LONGEST)
-    leads = np.unique([layout.leads[0], layout.leads[len(layout.leads) // 2], layout.leads[-1]])
+    leads = np.unique([1, layout.leads[0], layout.leads[len(layout.leads) // 2], layout.leads[-1]])
 
     def errors(target: int, logged: bool) -> Floats:
         y, total = panel.truth[:, target], np.zeros(len(candidates))
         if logged and any((y[start:end] <= 0).any() for start, end in zip(starts, ends, strict=True)):
             return total + np.inf
         for state in _states(_logarithm(y) if logged else y, starts, ends, period, candidates):
-            if state.step + 1 >= 2 * period:
-                rows, last = starts[state.series, None] + state.step + leads, ends[state.series, None] - 1
-                truth = np.where(rows <= last, y[np.minimum(rows, last)], np.nan)
-                forecast = _exponential(state.forecast(leads)) if logged else state.forecast(leads)
-                missed = np.abs(forecast - truth) / scale[series[state.series], target, None]
-                total += np.nansum(missed, axis=(1, 2))
+            rows, last = starts[state.series, None] + state.step + leads, ends[state.series, None] - 1
+            truth = np.where(rows <= last, y[np.minimum(rows, last)], np.nan)
+            forecast = _exponential(state.forecast(leads)) if logged else state.forecast(leads)
+            missed = np.abs(forecast - truth) / scale[series[state.series], target, None]
+            total += np.nansum(missed, axis=(1, 2))
         return total
 
     tried = np.array([[errors(k, False), errors(k, True)] for k in range(panel.truth.shape[1])])
@@ -120,6 +127,7 @@ def _states(y: Floats, starts: Rows, ends: Rows, period: int, weights: Floats) -
     order = np.argsort(starts - ends, kind="stable")  # Those still running are then the first.
     starts, lengths = starts[order], (ends - starts)[order]
     alpha, beta, gamma, phi = weights.T[..., None]
+    seen = np.zeros(len(starts))
     first = [first_state(y[start : start + n], period) for start, n in zip(starts, lengths, strict=True)]
     level, trend, season = (np.repeat([part], len(weights), axis=0) for part in zip(*first, strict=True))
     for step in range(lengths[0]):
@@ -128,8 +136,13 @@ def _states(y: Floats, starts: Rows, ends: Rows, period: int, weights: Floats) -
         value = y[starts[:running] + step]
         level = np.where(np.isnan(level), value, level)  # The first two seasons had no value.
         error = np.nan_to_num(value - level - trend - season[..., step % period])
-        level, trend = level + trend + alpha * error, trend + beta * error
-        season[..., step % period] += gamma * error
+        seen = seen[:running] + ~np.isnan(value)
+        n = np.maximum(seen, 2 * period)
+        least = np.minimum((1 + 3 * phi) / (n + 1), 1)
+        gain = np.maximum(alpha, least)
+        level = level + trend + gain * error
+        trend = trend + np.maximum(beta, (gain + least / 2) / (n + 1)) * error
+        season[..., step % period] += np.maximum(gamma, (1 - gain) * (period > 1) * period / n) * error
         yield _State(step, order[:running], level, trend, season, phi)
 
 
