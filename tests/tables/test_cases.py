@@ -150,3 +150,8 @@ def test_no_forecast_falls_on_a_closed_time(tmp_path, name, target, options, tim
     bt.compare_series(CASES / name, target=target, out=tmp_path, **options, **QUICK)
     recent = pd.read_csv(CASES / name).tail(20)
     assert bt.load(tmp_path).predict(recent)["time"].tolist() == pd.to_datetime(times).tolist()
+
+
+def test_a_real_minus_99_is_kept():
+    (series,) = prepared("real_minus_99.csv", "net_change").series
+    assert series.observed.all() and series.values[:, 0].mean() == pytest.approx(18.625)

@@ -33,7 +33,7 @@ class ReadOptions(Options):
         None, "The line that holds the column names, counted from 1, or none.", placeholder="LINE"
     )
     delimiter: str | None = option(
-        None, "What separates the cells: one character, tab, space or none.", placeholder="MARK"
+        None, "What separates the cells: a mark such as ; or ::, or tab, space or none.", placeholder="MARK"
     )
 
     @property
@@ -45,8 +45,10 @@ class ReadOptions(Options):
         super().check()
         if self.header is not None and not re.fullmatch("none|[1-9][0-9]{0,8}", self.header):
             raise InputError(f"--header must be a line's number, from 1, or none, not {self.header!r}.")
-        if self.cell_mark is not None and not re.fullmatch(r'[^\w"\\\r\n]', self.cell_mark):
-            raise InputError(f"--delimiter must be one mark, tab, space or none, not {self.delimiter!r}.")
+        if self.cell_mark is not None and not re.fullmatch(r'[^\w"\\\r\n]{1,3}', self.cell_mark):
+            raise InputError(
+                f"--delimiter must be a mark such as ; or ::, tab, space or none, not {self.delimiter!r}."
+            )
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -37,8 +37,11 @@ class TextSettings(SequenceSettings):
         (), "The column, or columns, of codes; by default all that hold only 0/1, yes/no or x/blank."
     )
     ignore: tuple[str, ...] = column((), "Columns or categories to leave out.")
-    separator: str | None = option(
-        None, "What separates the names in a column of codes, if it is not a semicolon, bar or comma."
+    separator: str | None = option(None, "What separates the names in a column of codes, if it is not found.")
+    counts: bool = option(False, "The categories' columns hold counts, and any above 0 is a yes.")
+    join: bool | None = option(
+        None,
+        "Take rows with the same text as one text with all their codes; by default if their codes always differ.",
     )
     blank_runs: Literal["uncoded", "no"] | None = option(
         None,

@@ -23,7 +23,7 @@ _PLAIN_FORMS = {
     ord(wide): plain
     for wide, plain in zip("０１２３４５６７８９．，－＋−–’", "0123456789.,-+--'", strict=True)
 }
-_PLAIN_FORMS |= dict.fromkeys(map(ord, "\u00a0\u202f\u2009"), " ")
+_PLAIN_FORMS |= dict.fromkeys(map(ord, "\u00a0\u202f\u2009\u2007"), " ")
 _UNIT = r"(?: ?(?:[%‰$€£¥]|°[CF]?)| [A-Za-zµ][A-Za-z/²³]{0,4})"
 # Statistical offices flag values as provisional, estimated and so on. Unspaced, 1b could be a code.
 _FLAG = r"(?: ?(?:\*+|[†‡]|[(\[][A-Za-z]{1,4}[)\]])| (?:[bcdefnprsuz]{1,3}|[A-FPR]))"
@@ -38,6 +38,14 @@ def _pattern(mark: str) -> str:
     group = "[ '" + ("," if mark == "." else ".") + "]"
     whole = rf"\d+|[1-9]\d{{0,2}}(?:{group}\d{{3}})+" + (r"|[1-9]\d?(?:,\d\d)+,\d{3}" if mark == "." else "")
     return rf"[-+]?(?:(?:{whole})(?:[{mark}]\d*)?|[{mark}]\d+)(?:[eE][-+]?\d+)?"
+
+
+_EITHER = re.compile(f"{_pattern('.')}|{_pattern(',')}")
+
+
+def is_number(cell: str) -> bool:
+    """Tell whether a cell is a bare number, with either decimal mark."""
+    return len(cell) < 100 and bool(_EITHER.fullmatch(cell))
 
 
 @dataclass
@@ -93,7 +101,7 @@ def convert_numbers(
 def first_word(column: pd.Series) -> int:
     """Find the first row of a text column that is neither a number nor missing."""
     cells = column.astype(TEXT).fillna("")
-    fine = cells.str.lower().isin(MISSING_WORDS) | matches(cells, f"{_pattern('.')}|{_pattern(',')}")
+    fine = cells.str.lower().isin(MISSING_WORDS) | matches(cells, _EITHER.pattern)
     return int((~fine).argmax())
 
 
@@ -126,9 +134,11 @@ def _cast(cells: pa.Array) -> pd.Series | None:
 def _read(cells: pd.Series) -> _Reading | None:
     """Try a column's cells as numbers with either decimal mark. Return None if it is text."""
     present = cells.dropna()
-    probe = present.iloc[:: max(1, len(present) // 500)]
+    probe = map_non_ascii(
+        present.iloc[:: max(1, len(present) // 500)], lambda cell: cell.translate(_PLAIN_FORMS)
+    )
     endings = f"{_UNIT}|{_FLAG}|{_POWER}|[a-zEPR]"
-    numeric = rf"[^A-Za-z:/]*\d(?:[eE][-+]?\d+)?[^A-Za-z:/]*(?:{endings})?\)?|.*[０-９].*|[-$€£¥ ]{{2,}}"
+    numeric = rf"[^A-Za-z:/]*\d(?:[eE][-+]?\d+)?[^A-Za-z:/]*(?:{endings})?\)?|[-$€£¥ ]{{2,}}"
     if matches(probe, numeric).mean() < 0.4:
         return None
     cells = map_non_ascii(cells, lambda cell: cell.translate(_PLAIN_FORMS))

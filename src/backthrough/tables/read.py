@@ -72,10 +72,13 @@ def load_table(data: Data, options: ReadOptions | None = None, *, text: Iterable
     return table
 
 
-def read_text(path: str | os.PathLike[str], encoding: str | None = None) -> str:
+def read_text(
+    path: str | os.PathLike[str], encoding: str | None = None, notes: list[str] | None = None
+) -> str:
     """Read a text file that is not a table, unpacked and decoded as tables are, with plain line ends."""
     file = Path(path).expanduser()
-    return plain_lines(decode(read_bytes(file), file.name, encoding)[0], file.name).decode()
+    text, _ = decode(read_bytes(file), file.name, encoding, [] if notes is None else notes)
+    return plain_lines(text, file.name).decode()
 
 
 def follow_choices(options: Chosen, trained: ReadOptions, read: Callable[[Chosen], Result]) -> Result:

@@ -12,8 +12,8 @@ from backthrough.wording import quoted
 _ENCODINGS = ["utf_8", "utf_16", "cp1252"]
 
 
-def decode(content: bytes, name: str, encoding: str | None) -> tuple[str, str]:
-    """Return the text, and the name of its encoding."""
+def decode(content: bytes, name: str, encoding: str | None, notes: list[str]) -> tuple[str, str]:
+    """Return the text, and the name of its encoding. Only a reader can tell whether a legacy one is right."""
     try:
         allowed = _ENCODINGS if encoding is None else [codecs.lookup(encoding).name.removesuffix("-sig")]
     except (LookupError, ValueError):
@@ -27,7 +27,15 @@ def decode(content: bytes, name: str, encoding: str | None) -> tuple[str, str]:
             f"{name} is binary, or text that is not in {encoding or 'UTF-8, UTF-16 or Windows-1252'}. "
             "If it is text, name its encoding with --encoding."
         )
-    return str(match), codecs.lookup(match.encoding).name.upper()
+    text = str(match)
+    if encoding is None and match.encoding == "cp1252" and (first := re.search(r"[^\x00-\x7f]", text)):
+        words = re.findall(r"[^\s,;|\"]+", text[max(0, first.start() - 20) : first.end() + 2000])
+        word = max(words, key=lambda word: len(word.encode()) - len(word), default=first[0])
+        notes.append(
+            f"{name} is not Unicode. As Windows-1252 it has {quoted(word)}; if that is garbled, "
+            "name the file's encoding, as in --encoding cp1251."
+        )
+    return text, codecs.lookup(match.encoding).name.upper()
 
 
 def plain_lines(decoded: str, name: str) -> bytes:

@@ -20,6 +20,7 @@ from backthrough.tables.lookup import match_column
 from backthrough.wording import counted
 
 _BLOCK_BYTES = 2**20
+_STAND_IN = "\x02"  # for a separator of several marks, as `csv` takes only one
 _PREAMBLE = re.compile(rb"(?:(?:(?:#|```)[^\n]*|\"?sep=.\"?|[ \t]*)\n)*+")
 
 
@@ -40,6 +41,9 @@ def split_cells(
         body, separator = unwrapped, find_separator(unwrapped, expected)
     if separator == "," and re.match(rb"[^\n]*;\n", body):  # empty columns added by a spreadsheet
         body = re.sub(rb";+(?=\n|\Z)", b"", body)
+    whole = separator
+    if len(whole) > 1:
+        body, separator = body.replace(whole.encode(), _STAND_IN.encode()), _STAND_IN
     if separator == " ":
         body = quote_spaced_cells(re.sub(rb"(?m)^ +| +$", b"", body.replace(b"\t", b"  ")))
     else:  # a table past the limits is refused before it is split
@@ -47,10 +51,12 @@ def split_cells(
         check_shape(lines - 1, sum(map(bool, first_row)), name)
 
     cells = _split(body, separator, preamble.count(b"\n"), name, notes)
-    cells.separator = separator
+    if separator != whole:
+        cells.flat = pc.replace_substring(cells.flat, separator, whole)
+    cells.separator = whole
     cells.terminated = text.endswith(b"\n")
     cells.comments = [
-        [cell.strip() for cell in next(csv_rows([line.strip()], separator))]
+        [cell.strip() for cell in next(csv_rows([line.strip().replace(whole, separator)], separator))]
         for line in preamble.decode().split("\n")
         if line.startswith("#") and not numbered
     ]

@@ -58,7 +58,9 @@ def find_header(cells: Cells, line: str | None, expected: Sequence[str]) -> Head
         if not len(filled) or cells.lines[filled[0]] != int(line):
             raise InputError(f"Line {line} (--header) holds nothing.")
     else:
-        filled = filled[max(0, _preamble_length(cells, filled) - 20) :]
+        filled = filled[
+            _pairs_above(cells, filled, expected) or max(0, _preamble_length(cells, filled) - 20) :
+        ]
     places = filled[:_HEAD_ROWS].tolist()
     # A wide table shows its kinds in fewer rows.
     places = places[: max(40, 20_000 // int(cells.extents[places].max()))]
@@ -116,6 +118,20 @@ def find_header(cells: Cells, line: str | None, expected: Sequence[str]) -> Head
         last += 1
     doubtful = not (named or line or last > chosen) and (start is None or votes[chosen][0] > 0)
     return Header(cells.row(places[chosen]), places[chosen], places[last] + 1, kinds, doubtful)
+
+
+def _pairs_above(cells: Cells, rows: Integers, expected: Sequence[str]) -> int:
+    """Count the settings and their values above a wider table, if they outnumber its rows and so would pass for it."""
+    wide = cells.extents[rows] > 2
+    start = int(wide.argmax())
+    if not 4 <= len(rows) - start <= start + 1 <= _HEAD_ROWS or wide[start:].mean() < 0.8:
+        return 0
+    above = [cells.row(index) for index in rows[:start]]
+    names, first = ({*map(kind_of, cells.row(index))} - {""} for index in rows[start : start + 2])
+    keyed = all(kind_of(row[0]) == "word" for row in above) and not {*map(fold, above[0])} & {
+        *map(fold, expected)
+    }
+    return start if keyed and names == {"word"} != first else 0
 
 
 def _preamble_length(cells: Cells, rows: Integers) -> int:

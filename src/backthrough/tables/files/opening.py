@@ -44,15 +44,15 @@ def _open(data: Data, options: ReadOptions, expected: Sequence[str]) -> Table:
     if content.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
         return read_sheet(content, name, options, expected)
 
-    text, encoding = decode(content, name, options.encoding)
+    notes: list[str] = []
+    text, encoding = decode(content, name, options.encoding, notes)
     content = plain_lines(text, name)
     del text  # A large file is held only once.
     if is_json(content):
-        table = read_json(content, name, [f"Read as JSON in {encoding}."])
+        table = read_json(content, name, [f"Read as JSON in {encoding}.", *notes])
     elif re.match(rb"(?i)\s*<(!doctype|html|\?xml)", content):
         raise InputError(f"{name} is a web page or XML, not a table. A failed download often leaves one.")
     else:
-        notes: list[str] = []
         cells = split_cells(content, name, notes, options, expected)
         del content
         mark = cells.separator or ONE_COLUMN

@@ -1,4 +1,4 @@
-"""A sample of lines shows what separates the cells of a text table."""
+"""A text table is split by the mark under which a sample of its lines looks most like a table."""
 
 import csv
 import re
@@ -6,97 +6,94 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
-from clevercsv.consistency import ConsistencyDetector
-from clevercsv.dialect import SimpleDialect
-
-from backthrough.tables.lookup import match_column
+from backthrough.tables.lookup import fold
+from backthrough.tables.numbers import is_number
+from backthrough.tables.times.written import looks_like_clock, looks_like_date
 
 # In order of preference, where they split a table equally well.
-SEPARATORS = {"\t": "tabs", ";": "semicolons", ",": "commas", "|": "bars", " ": "spaces"}
+SEPARATORS = {
+    "\t": "tabs",
+    ";": "semicolons",
+    ",": "commas",
+    "|": "bars",
+    "::": "double colons",
+    " ": "spaces",
+}
 ONE_COLUMN = "\0"  # a separator that decoded text never holds
 _SAMPLE_BYTES = 100_000
-_SAMPLE_ROWS = 400
+_SAMPLE_ROWS, _LAST_ROWS = 200, 40
+
+# A cell is worth this much as a sign that it was cut out whole.
+_VALUE, _SPACED_NUMBER, _WORDS, _WORD_AND_NUMBER, _SEVERAL_VALUES = 1, 0.85, 0.8, 0.72, 0.2
+# The fit is multiplied by these for each flaw. Spaces are a flaw in themselves, as they also occur in cells.
+_OTHER_MARK, _OTHER_WIDTH, _NO_NAMES, _PUNCTUATION, _BY_SPACES = 0.3, 0.5, 0.85, 0.95, 0.9
 
 
 def find_separator(body: bytes, expected: Sequence[str]) -> str:
     """Choose one of `SEPARATORS`, or `ONE_COLUMN`. `expected` holds names that are known to be columns."""
-    sample = body[:_SAMPLE_BYTES].decode(errors="ignore").split("\n")
-    if len(body) > _SAMPLE_BYTES:
-        sample = sample[:-1] or sample  # the last line is cut short
-    lines = [line + "\n" for line in sample if line.strip()][:_SAMPLE_ROWS]
-    if len(lines) == _SAMPLE_ROWS and not any(line[:1].isdigit() for line in lines[-20:]):
-        # All these may be a preamble, if rows of figures end the file.
-        last = body[-_SAMPLE_BYTES:].decode(errors="ignore").strip().split("\n")[1:][-40:]
-        if len(last) > 20 and all(re.match(r'"?\d', line) and not line.count('"') % 2 for line in last[:-10]):
-            lines = [line + "\n" for line in last]
-    if not lines or _is_lone_column(lines, expected):
-        return ONE_COLUMN
-    lines = [re.sub(r",\t+|\t+,", ",", line) for line in lines]  # tabs beside commas only align them
-    candidates = [mark for mark in SEPARATORS if mark != " " and _splits(lines, mark)]
-    if "," in candidates and _has_decimal_commas(lines, candidates):
-        candidates.remove(",")
-    if not candidates or (candidates == ["\t"] and _mixes_spaces_and_tabs(lines)):
-        return " " if _is_spaced(lines) else ONE_COLUMN
-    if len(candidates) > 1:
-        candidates = [mark for mark in candidates if _shows_a_name(lines, mark, expected)] or candidates
-    if len(candidates) == 1:
-        return candidates[0]
-    dialects = [SimpleDialect(mark, '"', "") for mark in candidates]
-    scores = ConsistencyDetector().compute_consistency_scores("".join(lines), dialects)
-    return str(max(dialects, key=lambda dialect: scores[dialect].Q or 0).delimiter)
+    sample = _sample(body)
+    marks = [*(mark for mark in SEPARATORS if mark in sample), ONE_COLUMN]
+    return max(marks, key=lambda mark: _fit(_rows(sample, mark), mark, {*map(fold, expected)}))
 
 
-def _splits(lines: list[str], mark: str) -> bool:
-    """Tell whether `mark` splits the first row and another, or most of those under any titles."""
-    split = [len(row) > 1 for row in csv_rows(lines, mark)]
-    lower = split[len(split) // 2 :]
-    return sum(split) >= min(2, len(split)) and (split[0] or sum(lower) >= 0.75 * len(lower))
+def _sample(body: bytes) -> str:
+    """Take the first lines and the last, as all of the first may be a preamble."""
+    lines = body[:_SAMPLE_BYTES].split(b"\n")
+    first = (lines[:-1] or lines if len(body) > _SAMPLE_BYTES else lines)[:_SAMPLE_ROWS]
+    rest = body[max(sum(map(len, first)) + len(first) - 1, len(body) - _SAMPLE_BYTES) :]
+    return b"\n".join(first + rest.rstrip().split(b"\n")[1:][-_LAST_ROWS:]).decode(errors="ignore")
 
 
-def _shows_a_name(lines: list[str], mark: str, expected: Sequence[str]) -> bool:
-    """Tell whether `mark` splits one of the first rows so that a cell is an expected name."""
-    cells = [cell for row in csv_rows(lines[:10], mark) if len(row) > 1 for cell in row]
-    return any(match_column(expected, cell) for cell in cells)
+def _rows(sample: str, mark: str) -> list[list[str]]:
+    """Split the lines. What a cell holds between quotation marks says nothing about the separator."""
+    edge = "[ \t]" if mark == " " else re.escape(mark)
+    in_quotes = rf'(?m)(?:^|(?<={edge})) {{0,40}}+"((?:[^"]|"")*+)"(?= {{0,40}}(?:{edge}|$))'
+    sample = re.sub(in_quotes, lambda cell: re.sub(r"[\t;,|: \n]", "_", cell[1]) or "_", sample)
+    # A spreadsheet pads each line with its own separator.
+    lines = (line if mark == ";" else line.rstrip(";") for line in sample.split("\n") if line.strip())
+    return [[cell.strip() for cell in line.split(None if mark == " " else mark)] for line in lines]
 
 
-def _has_decimal_commas(lines: list[str], candidates: list[str]) -> bool:
-    """Tell whether, between some other separator, every comma in the lower rows is inside a number."""
-    lower = lines[len(lines) // 2 :]
-    marks = [mark for mark in candidates if mark != ","]
-    if not marks and "," not in lines[0] and len(lines[0].split()) == len(lower[0].split()) > 1:
-        marks = [" "]
-    cells = re.split("|".join(map(re.escape, ["\n", *marks])), "".join(lower))
-    return bool(marks) and all(re.fullmatch(r"\s*[-+]?[\d.]+,\d+\s*", cell) for cell in cells if "," in cell)
+def _fit(rows: list[list[str]], mark: str, expected: set[str]) -> tuple[bool, float]:
+    """Say whether the rows show an expected name, and give their mean worth from the table's first row on.
+
+    Lines above the table cost nothing, but those below it do. So a short table beats a long preamble.
+    """
+    widths = Counter(len(row) for row in rows if len(row) > 1 or mark == ONE_COLUMN)
+    if not widths:
+        return False, 0
+    usual = max(widths, key=lambda width: (widths[width] * (width - 1), width))
+    rows = rows[next(at for at, row in enumerate(rows) if len(row) in widths) :]
+    total, has_names = 0.0, False
+    for row in rows:
+        worths, marks = zip(*map(_judge, [cell for cell in row if cell] or [""]), strict=True)
+        left = frozenset[str]().union(*marks)
+        worth = (sum(worths) / len(worths) + min(worths)) / 2 * _OTHER_MARK ** len(left - {""})
+        worth *= (_PUNCTUATION if "" in left else 1) * (1 if len(row) == usual else _OTHER_WIDTH)
+        total += worth * (len(row) in widths)
+        has_names |= len(row) == usual and {*worths} == {_WORDS} and left <= {""}
+    heads = (row for row in rows if len(row) in widths and (mark != " " or len(row) == usual))
+    named = bool(expected) and any(
+        fold(cell) in expected for row in heads for cell in row if not is_number(cell)
+    )
+    # Two rows that are worth nothing are added, so that a line or two do not make a table.
+    return named, total / (len(rows) + 2) * (1 if has_names else _NO_NAMES) * (
+        _BY_SPACES if mark == " " else 1
+    )
 
 
-def _is_spaced(lines: list[str]) -> bool:
-    """Prose has spaces too, so a third of the cells must be numbers."""
-    cells = lines[len(lines) * 3 // 4].split()
-    numbers = sum(bool(re.fullmatch(r"[-+]?[\d.,]+([eE][-+]?\d+)?", cell)) for cell in cells)
-    return len(cells) > 1 and numbers >= len(cells) / 3
+def _judge(cell: str) -> tuple[float, frozenset[str]]:
+    """Give a cell's worth, and the separators left in it, with '' for those that may be punctuation."""
+    if _is_value(cell):
+        return _SPACED_NUMBER if " " in cell and is_number(cell) else _VALUE, frozenset()
+    words = cell[:200].split(" ")
+    values, count = sum(map(_is_value, words)) if words[1:] else 0, sum(map(bool, words))
+    worth = _WORDS if 3 * values < max(count, 1) else _SEVERAL_VALUES if values > 1 else _WORD_AND_NUMBER
+    return worth, frozenset(re.findall(r"[,;] |(\t|::|[,;|])", cell))
 
 
-def _mixes_spaces_and_tabs(lines: list[str]) -> bool:
-    """Tell whether rows of numbers, and their names, have one width only if spaces split them too."""
-    lower = lines[len(lines) // 2 :]
-    widths = {len(line.split()) for line in lower}
-    alike = [line for line in lines if {len(line.split())} == widths]
-    if len(alike) < 3 or not _is_spaced(lines) or re.search(r"\t\s*\t|\t\n", "".join(alike)):
-        return False
-    tabs = Counter(line.count("\t") for line in alike[1:])
-    spaced_names = "\t" not in alike[0] and min(widths) > 2 and alike[1].strip()[0].isdigit()
-    split_numbers = all(re.search(r"\.\d+ +[-+]?\d|(^|\t)\d{4} +\d", line) for line in lower)
-    return spaced_names or split_numbers or max(tabs.values()) < 0.8 * tabs.total()
-
-
-def _is_lone_column(lines: list[str], expected: Sequence[str]) -> bool:
-    """Tell whether one name heads cells that have unquoted commas: texts, terms or decimals."""
-    head, *rest = map(str.strip, lines)
-    if not re.search("[,;|\t]", head) and all(re.fullmatch(r"[-+]?[\d.]+(,\d+)?", line) for line in rest):
-        return True
-    name = head.strip('"')
-    below = [cell.strip('" ') for line in rest[:10] for cell in re.split("[,;|\t]", line)]
-    return bool(match_column(expected, name)) and not match_column(below, name)  # else it is a title
+def _is_value(cell: str) -> bool:
+    return is_number(cell) or looks_like_date(cell) or looks_like_clock(cell)
 
 
 def quote_spaced_cells(body: bytes) -> bytes:
@@ -104,7 +101,7 @@ def quote_spaced_cells(body: bytes) -> bytes:
 
     def agreeing(pattern: bytes) -> int:
         lines = re.sub(pattern, rb'"\g<0>"', body[:_SAMPLE_BYTES]).decode(errors="ignore").split("\n")
-        widths = [len(row) for row in csv_rows(lines[:_SAMPLE_ROWS], " ") if len(row) > 1]
+        widths = [len(row) for row in csv_rows(lines[: 2 * _SAMPLE_ROWS], " ") if len(row) > 1]
         return max(Counter(widths).values(), default=0)
 
     never, date_and_time, words = rb"(?!)", rb"(?<!\S)[-/.\d]{8,10} \d\d?:\S+", rb"(?<!\S)\S+(?: \S+)+"

@@ -15,6 +15,7 @@ from backthrough.tables.files.opening import open_table
 from backthrough.tables.lookup import fold, match_column, unique_names
 from backthrough.tasks.shared.arrays import Codes, Floats, Indices
 from backthrough.tasks.shared.splits import Cases, read_split_column
+from backthrough.tasks.text.exports import row_for_each_text
 from backthrough.tasks.text.labels import read_codes
 from backthrough.tasks.text.raters import Ratings, Truth, describe_truth
 from backthrough.tasks.text.tokens import are_written
@@ -50,6 +51,7 @@ def read_corpus(data: Any, settings: TextSettings, derived: Collection[str] = ()
     """Read the table. Columns named in `derived` were computed from the codes, and so are no categories."""
     given = {role: name for role in _ROLES if (name := getattr(settings, role)) is not None}
     table = read_as_written(data, settings, [*given.values(), *settings.labels])
+    table = row_for_each_text(table, settings)
     raters: list[str] = []
     if "," in given.get("rater", "") and not match_column(table.frame.columns, given["rater"]):
         raters = list(dict.fromkeys(name.strip() for name in given.pop("rater").split(",")))

@@ -13,6 +13,7 @@ from backthrough.settings.text import TextSettings
 from backthrough.tables import Table, find_columns
 from backthrough.tables.lookup import fold, match_column
 from backthrough.tasks.shared.arrays import Codes
+from backthrough.tasks.text.exports import Answers
 from backthrough.tasks.text.marks import (
     BLANK,
     BLANKS,
@@ -24,6 +25,7 @@ from backthrough.tasks.text.marks import (
     Marks,
     are_known,
     looks_coded,
+    looks_counted,
     mark,
     read_marks,
 )
@@ -59,7 +61,7 @@ def read_codes(
     elif named:
         labels = _named(table, free, settings)
     else:
-        labels = _from_marks(table, _find(table, free), settings)
+        labels = _from_marks(table, _find(table, free, settings.counts), settings)
 
     seen = {*map(fold, [*columns, *labels.categories])}
     for name in settings.ignore:
@@ -76,8 +78,10 @@ def read_codes(
 
 def _named(table: Table, columns: list[str], settings: TextSettings) -> Labels:
     """Read the columns that `--labels` gave."""
-    marks = {name: read_marks(table.frame[name]) for name in columns}
+    marks = {name: read_marks(table.frame[name], settings.counts) for name in columns}
     cells = [table.frame[name] for name in columns]
+    if len(cells) == 1 and isinstance(cells[0].iloc[0], Answers):
+        return _from_answers(table, columns, list(cells[0]))
     worded = bool(columns) and (marks[columns[0]] == OTHER).any()
     if worded and len(columns) == 1:
         if labels := _from_lists(table, cells):
@@ -109,8 +113,14 @@ def _joined(columns: Sequence[Sequence[Names]]) -> list[Names]:
     return rows
 
 
-def _find(table: Table, columns: Sequence[str]) -> dict[str, Marks]:
-    every = {name: read_marks(table.frame[name]) for name in columns}
+def _find(table: Table, columns: Sequence[str], counts: bool) -> dict[str, Marks]:
+    tallies = [name for name in columns if looks_counted(table.frame[name])]
+    if tallies and not counts:
+        raise InputError(
+            f"There seem to be counts in {listed(map(quoted, tallies))}. If they count codes, add --counts, and any "
+            "above 0 is a yes. If they are no categories, name them with --ignore."
+        )
+    every = {name: read_marks(table.frame[name], name in tallies) for name in columns}
     found = {name: each for name, each in every.items() if looks_coded(each)}
     if not found:
         raise InputError(
@@ -128,7 +138,8 @@ def _from_marks(table: Table, marks: Mapping[str, Marks], settings: TextSettings
         if (each == OTHER).any():
             raise InputError(
                 f"{table.cell(int((each == OTHER).argmax()), name)} is not a code. {_SHOWN} Correct the cell, or "
-                "leave the column out with --ignore. If each column is one rater's, give them as --rater A,B."
+                "leave the column out with --ignore. If it holds counts, add --counts. If each column is one rater's, "
+                "give them as --rater A,B."
             )
     table.notes.append(
         f"Took {counted(len(marks), 'column')} for categories: {listed(map(quoted, marks), 30)}."
@@ -204,12 +215,20 @@ def _from_names(table: Table, columns: Sequence[str], rows: Sequence[Names], sep
     return Labels(categories, np.array([codes[names] for names in rows]), known)
 
 
+def _from_answers(table: Table, columns: Sequence[str], rows: Sequence[Answers]) -> Labels:
+    """A text's code is known only for the categories that it was asked about."""
+    asked = _from_names(table, columns, [row.accepted + row.rejected for row in rows], None)
+    keys = [*map(fold, asked.categories)]
+    codes = np.array([np.isin(keys, [*map(fold, row.accepted)]) for row in rows])
+    return Labels(asked.categories, codes, asked.codes)
+
+
 def _by_rater(table: Table, columns: Sequence[str], raters: Sequence[str], settings: TextSettings) -> Labels:
     """Read a column for each rater, or one for each rater and category, such as `hope_anna`."""
     if all(match_column(columns, rater) for rater in raters):
         own = [table.column(rater, "--rater") for rater in raters]
         cells = [table.frame[name] for name in own]
-        marks = [read_marks(each) for each in cells]
+        marks = [read_marks(each, settings.counts) for each in cells]
         if not any((each == OTHER).any() and not looks_coded(each) for each in marks):
             return _stacked(table, {"code": own}, settings)
         if labels := _from_lists(table, cells):
@@ -247,7 +266,7 @@ def _stacked(table: Table, columns: Mapping[str, Sequence[str]], settings: TextS
     """Read each category's columns of marks, which are in the order of the raters."""
     by_rater = zip(*columns.values(), strict=True)
     parts = [
-        _from_marks(table, {name: read_marks(table.frame[name]) for name in own}, settings)
+        _from_marks(table, {name: read_marks(table.frame[name], settings.counts) for name in own}, settings)
         for own in by_rater
     ]
     codes, known = (

@@ -25,11 +25,12 @@ _MARKS = {
 }
 
 
-def read_marks(column: "pd.Series[Any]") -> Marks:
+def read_marks(column: "pd.Series[Any]", counts: bool = False) -> Marks:
+    """Read a column's cells. Among `counts`, any whole number above 0 is a yes."""
     if column.dtype == object:  # These are lists.
         return np.full(len(column), OTHER, np.int8)
     positions, cells = pd.factorize(column)
-    return np.array([mark(cell) for cell in cells], np.int8)[positions]
+    return np.array([YES if counts and _count(cell) else mark(cell) for cell in cells], np.int8)[positions]
 
 
 def mark(cell: str) -> int:
@@ -37,6 +38,19 @@ def mark(cell: str) -> int:
     if number := re.fullmatch(r"([01])([.,]0*)?(e[+-]?0+)?|[.,]0+", folded):
         return YES if number[1] == "1" else NO
     return _MARKS.get(folded.rstrip("\ufe0f.") or cell, OTHER)
+
+
+def _count(cell: str) -> int:
+    return int(number[1]) if (number := re.fullmatch(r"([0-9]{1,9})([.,]0*)?", cell)) else 0
+
+
+def looks_counted(column: "pd.Series[Any]") -> bool:
+    """Say whether a column may count a code's segments: it is often 0 or blank, and else most often 1."""
+    marks = read_marks(column, counts=True)
+    if (marks == OTHER).any() or np.mean(marks != YES) < 0.2:
+        return False
+    times = column[marks == YES].map(_count).clip(lower=1).value_counts()
+    return len(times) > 1 and 2 * times.get(1, 0) >= times.max()
 
 
 def looks_coded(marks: Marks) -> bool:

@@ -1,16 +1,20 @@
 """Cells may name their categories: a class, a list of names, or one name in each of several columns."""
 
+import json
 import re
 from collections import Counter
 from collections.abc import Collection, Sequence
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
+from backthrough.errors import InputError
 from backthrough.tables.columns import as_text
 from backthrough.tables.lookup import fold
 from backthrough.tasks.text.marks import BLANKS, UNKNOWNS
+from backthrough.wording import quoted
 
 Cell = str | tuple[str, ...]
 Names = tuple[str, ...] | None
@@ -22,8 +26,26 @@ SEPARATORS = {";": "semicolons", "|": "bars", "\n": "line breaks", ",": "commas"
 _SLIPS = 0.05  # Of the rows, so many may break a pattern.
 
 
+def _unwrapped(cell: Any) -> Any:
+    """Take the names out of Label Studio's {"choices": [...]}, and refuse any other nested cell."""
+    if isinstance(cell, str) and re.match(r"\{|\[\s*[\[{]", cell):
+        with suppress(ValueError, RecursionError):
+            cell = json.loads(cell if '"' in cell else cell.replace("'", '"'))
+    if isinstance(cell, dict) and [*cell] == ["choices"]:
+        cell = cell["choices"]
+    if any(
+        isinstance(item, dict | list | np.ndarray) for item in (cell if isinstance(cell, list) else ())
+    ) or isinstance(cell, dict):
+        raise InputError(
+            f"The codes {quoted(cell)} (--labels) are nested, as those of spans are. Export a list of names for each "
+            "whole text, such as Label Studio's CSV of choices."
+        )
+    return cell
+
+
 def plain(cell: Any) -> Cell:
     """Give a cell as text or, if it is a list or was printed from one, as its items."""
+    cell = _unwrapped(cell)
     if isinstance(cell, list | tuple | set | np.ndarray):
         items = [
             "" if item is None else as_text(item)
@@ -74,13 +96,19 @@ def are_slots(columns: Sequence[Sequence[Names]]) -> bool:
 
 
 def _separator(cells: Sequence[str]) -> str | None:
-    """Find the separator. A comma is one only if that makes some name come again, as it may be part of a name."""
+    """Find the separator. A comma may be part of a name, so it must make some name come again."""
     for mark in SEPARATORS:
         if any(mark in cell for cell in cells):
             distinct = {fold(cell) for cell in cells}
             names = Counter(name for cell in distinct for name in {*_split(cell, mark)})
             if mark != "," or max(names.values(), default=0) > 1:
                 return mark
+    # These are more often part of a name, so most of what they separate must also come alone.
+    alone = {fold(cell) for cell in cells if cell}
+    for mark in "#+/":
+        parts = {fold(part) for cell in alone - UNKNOWNS if mark in cell for part in cell.split(mark)}
+        if "" not in parts and len(parts & alone) > max(1, len(parts) / 2):
+            return mark
     return None
 
 
