@@ -8,10 +8,9 @@ from backthrough.engine.ir.operations import Pointwise
 
 
 def _power(g: Node, y: Node, a: Node, b: Node) -> tuple[Node, Node]:
-    # The slope in a is b·aᵇ⁻¹. At a = 0, y / a cannot give that power, and PyTorch takes the slope in b as zero.
-    zero = a.equals(0)
-    lowered = zero.select((b > 1).select(0, b.equals(1).select(1, math.inf)), y / a)
-    return g * b.equals(0).select(0, b * lowered), g * zero.select(b >= 0, 0).select(0, y * Pointwise.LOG(a))
+    # The slope in a is b·aᵇ⁻¹, which y / a cannot give at zero or infinity. At a = 0, PyTorch takes that in b as zero.
+    in_a = b.equals(0).select(0, g * (b * Pointwise.POW(a, b - 1)))
+    return in_a, g * a.equals(0).select(b >= 0, 0).select(0, y * Pointwise.LOG(a))
 
 
 CHAIN_RULES: dict[Pointwise, Callable[..., tuple[Node | None, ...]]] = {

@@ -13,8 +13,18 @@ _LARGEST = (2 - 2**-23) * 2.0**127  # It is the largest float32.
 
 
 def _clamp(x: Node, min: Operand | None = None, max: Operand | None = None) -> Node:
-    x = x if min is None else (x < min).select(min, x)
-    return x if max is None else (x > max).select(max, x)
+    if isinstance(min, Node) and isinstance(
+        max, Node
+    ):  # PyTorch gives no gradient to a minimum that is the maximum.
+        min = min.equals(max).select(Pointwise.DETACH(min), min)
+    x = x if min is None else (x < min).select(min, _unless_nan(min, x))
+    return x if max is None else (x > max).select(max, _unless_nan(max, x))
+
+
+def _unless_nan(bound: Operand, x: Node) -> Operand:
+    if isinstance(bound, Node):
+        return bound.equals(bound).select(x, math.nan)
+    return math.nan if math.isnan(bound) else x
 
 
 def _hardtanh(x: Node, min_val: float = -1, max_val: float = 1) -> Node:
@@ -25,6 +35,12 @@ def _hardsigmoid(x: Node) -> Node:
     return _hardtanh(x + 3, 0, 6) * (1 / 6)
 
 
+def _hardswish(x: Node) -> Node:
+    inside = _abs(x) < 3
+    within = inside.select(x, 0)
+    return inside.select(within * (within + 3) * (1 / 6), x * (x > 0))
+
+
 def _softplus(x: Node, beta: float = 1, threshold: float = 20) -> Node:
     linear = x * beta > threshold
     # The branch not taken gets a harmless argument, or its gradient would be 0 · ∞.
@@ -32,7 +48,7 @@ def _softplus(x: Node, beta: float = 1, threshold: float = 20) -> Node:
 
 
 def _elu(x: Node, alpha: float = 1, scale: float = 1, input_scale: float = 1) -> Node:
-    return (x > 0).select(x, Pointwise.EXPM1((x > 0).select(0, x * input_scale)) * alpha) * scale
+    return (x <= 0).select(Pointwise.EXPM1((x <= 0).select(x * input_scale, 0)) * alpha, x) * scale
 
 
 def _gelu(x: Node, approximate: str = "none") -> Node:
@@ -43,10 +59,10 @@ def _gelu(x: Node, approximate: str = "none") -> Node:
 
 def _power(x: Operand, exponent: Operand) -> Node:
     if isinstance(x, Node) and not isinstance(exponent, Node) and 0 < abs(exponent) <= 8:
-        if exponent < 0 and exponent in (-0.5, int(exponent)):
+        if abs(exponent) == 0.5:
+            return Pointwise.SQRT(x) if exponent > 0 else 1 / Pointwise.SQRT(x)
+        if exponent < 0 and exponent == int(exponent):
             return _power(1 / x, -exponent)
-        if exponent == 0.5:
-            return Pointwise.SQRT(x)
         if exponent == int(exponent):
             return x if exponent == 1 else _power(x, exponent - 1) * x
     return Pointwise.POW(x, exponent)
@@ -60,6 +76,18 @@ def _divide(a: Node, b: Operand, rounding_mode: str | None = None) -> Node:
 
 def _sign(x: Node) -> Node:
     return (x > 0) - (x < 0)
+
+
+def _abs(x: Node) -> Node:
+    return x * _sign(x) + 0  # The sum turns −0 into 0.
+
+
+def _lerp(a: Node, b: Node, weight: Operand) -> Node:
+    # Starting from the nearer end, a weight of 0 or 1 gives that end exactly.
+    if not isinstance(weight, Node):
+        return a + (b - a) * weight if abs(weight) < 0.5 else b + (b - a) * (weight - 1)
+    near = _abs(weight) < 0.5
+    return near.select(a, b) + (b - a) * (weight - (1 - near))
 
 
 def _round(x: Node, decimals: int = 0) -> Node:
@@ -89,9 +117,11 @@ def _cosh_of_half(x: Node) -> Node:
 
 
 def _logaddexp(a: Node, b: Node) -> Node:
-    top = Pointwise.DETACH(_extreme(a, b, b, a))
-    top = (top * _sign(top) < math.inf).select(top, 0)
-    return Pointwise.LOG(Pointwise.EXP(a - top) + Pointwise.EXP(b - top)) + top
+    # Two equal infinities have no difference, and an infinite one would make the chain rule's slopes NaN.
+    gap = a.equals(b).select(0, _abs(a - b))
+    value = Pointwise.DETACH((a < b).select(b, a) + Pointwise.LOG1P(Pointwise.EXP(-gap)))
+    value = Pointwise.WITH_SLOPE(value, a, Pointwise.SIGMOID(a - b))
+    return Pointwise.WITH_SLOPE(value, b, Pointwise.SIGMOID(b - a))
 
 
 def _truth(x: Operand) -> Operand:
@@ -158,10 +188,10 @@ FORMULAS: dict[str, Callable[..., Node]] = {
     "pow": _power,
     "addcmul": lambda x, a, b, value=1: x + a * b * value,
     "addcdiv": lambda x, a, b, value=1: x + a / b * value,
-    "lerp": lambda a, b, weight: a + (b - a) * weight,
+    "lerp": _lerp,
     "masked_fill": lambda x, mask, value: mask.select(value, x),
     "where": lambda condition, a, b: condition.select(a, b),
-    "abs": lambda x: x * _sign(x),
+    "abs": _abs,
     **dict.fromkeys(("sign", "sgn"), _sign),
     "round": _round,
     "floor": _floor,
@@ -184,7 +214,7 @@ FORMULAS: dict[str, Callable[..., Node]] = {
     "leaky_relu": lambda x, negative_slope=0.01: (x > 0).select(x, x * negative_slope),
     "hardtanh": _hardtanh,
     "hardsigmoid": _hardsigmoid,
-    "hardswish": lambda x: x * _hardsigmoid(x),
+    "hardswish": _hardswish,
     "silu": lambda x: x * Pointwise.SIGMOID(x),
     "mish": lambda x: x * Pointwise.TANH(_softplus(x)),
     "softplus": _softplus,

@@ -240,6 +240,8 @@ class _Lowering:
         if name == "index_put" and _sets_by_mask(*args):
             name, args = "masked_fill", [args[0], args[1][0], args[2]]
         masks = dtype is torch.bool
+        if masks and name == "constant_pad_nd":
+            args = [*args[:2], *map(bool, args[2:])]
         if formula := (MASK_FORMULAS if masks else FORMULAS).get(name):
             batch = self.broadcast_batch(call.reads, len(whole))
             operands = replaced(args, Ref, lambda ref: self.aligned(ref, whole, batch))

@@ -97,7 +97,11 @@ def _norm(x: View, ord: float | None = 2, dim: Dims = None, *_: Any, **__: Any) 
     if ord is None or ord < 1:
         raise Unsupported(f"takes a norm of order {ord}")
     size = x.map(FORMULAS["abs"])
-    return _amax(size, dim) if ord == math.inf else _sum(size.map(FORMULAS["pow"], ord), dim).map(_root, ord)
+    if ord < math.inf:
+        return _sum(size.map(FORMULAS["pow"], ord), dim).map(_root, ord)
+    # A NaN goes round the maximum, which would give its whole row a gradient of NaN.
+    largest = _amax(size.map(lambda each: each.equals(each).select(each, 0)), dim)
+    return largest.map(add, _sum(size.map(lambda each: each.equals(each).select(0, math.nan)), dim))
 
 
 def _centred(x: View, dim: Dims) -> View:

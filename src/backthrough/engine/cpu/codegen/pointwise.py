@@ -115,10 +115,10 @@ def _round(x: Val) -> Val:
 
 
 def _power(a: Val, b: Val) -> Val:
-    size = _exp(b * _log(_size(a)))
+    size = _size(a).equals(1).select(1, _exp(b * _log(_size(a))))  # even where b is infinite or NaN
     whole = _round(b * 0.5).equals(b * 0.5).select(size, _with_sign_of(size, a))
     result = _round(b).equals(b).select(whole, ((a < 0) & (a > -math.inf)).select(math.nan, size))
-    return (b.equals(0) | a.equals(1)).select(1, result)
+    return b.equals(0).select(1, result)
 
 
 def _sine_over_root(square: float) -> float:
