@@ -121,17 +121,20 @@ class Prologue:
     def _noise(self, steps: int, reverse: bool, device: torch.device) -> dict[Ref, Tensor]:
         """Draw step by step in the loop's order, so that a seed gives the numbers that the loop would get."""
         draws = [call for call in self.calls if call.name == NOISE]
-        noise = {
-            ref: torch.empty(steps, *ref.shape, dtype=ref.dtype, device=device)
-            for call in draws
-            for ref in call.results
-        }
+        noise = {call.results[0]: _room_for(call, steps, device) for call in draws}
         for frames in list(zip(*(each.unbind() for each in noise.values()), strict=True))[
             :: -1 if reverse else 1
         ]:
             for call, frame in zip(draws, frames, strict=True):
-                call.op(frame, *call.args, **call.kwargs)
+                call.op(frame, *call.args, generator=call.kwargs["generator"])
         return noise
+
+
+def _room_for(draw: Call, steps: int, device: torch.device) -> Tensor:
+    """Make room for all steps of a draw. Each has the strides that the step's own tensor had, as they set the order."""
+    (_, shape, dtype, _), strides = draw.results[0], draw.kwargs["strides"]
+    span = 1 + sum(max(size - 1, 0) * stride for size, stride in zip(shape, strides, strict=True))
+    return torch.empty_strided((steps, *shape), (span, *strides), dtype=dtype, device=device)
 
 
 def _run(calls: Sequence[Call], known: dict[Ref, Tensor]) -> None:

@@ -1,6 +1,9 @@
 """Run a step once on stand-in rows, and refuse what it does behind the recorder's back."""
 
+import inspect
 from collections.abc import Callable, Sequence
+from itertools import takewhile
+from traceback import walk_stack
 from typing import Any, NamedTuple
 
 import torch
@@ -9,10 +12,12 @@ from torch.overrides import TorchFunctionMode
 
 from backthrough.engine import torch_private
 from backthrough.engine.ir.graph import Unsupported
-from backthrough.engine.tracing.calls import Recording, Varies, replaced
+from backthrough.engine.tracing.calls import NOISE, Recording, Varies, replaced
 from backthrough.engine.tracing.recorder import Recorder, is_custom_result
 from backthrough.engine.tracing.replay import Script, Writer
 from backthrough.engine.tracing.surrogates import record_surrogates
+
+_APPLY = vars(torch.autograd.Function)["apply"].__func__.__code__
 
 # These functions do their work without an ATen call.
 _EDITS_AUTOGRAD = {"detach_", "requires_grad_", "retain_grad", "register_hook", "__set__", "backward", "grad"}
@@ -28,6 +33,9 @@ _SHARES_MEMORY = {
 }
 _READS_VALUES = {"tolist", "__repr__", "__format__", "__deepcopy__", "tensor", "as_tensor", "asarray"}
 _READS_VALUES |= _SHARES_MEMORY
+# The answers to these change from step to step, or with the caller's tensors, and a stand-in has only one.
+_UNSETTLED = {"requires_grad", "grad_fn", "is_leaf", "grad", "_base", "_version"}
+_UNSETTLED |= {"is_inference", "is_contiguous", "stride", "storage_offset"}
 # PyTorch takes the first two apart in ways that depend on the size of the batch, so they are recorded whole.
 _WATCHED = {"einsum", "matmul", "bernoulli"} | _EDITS_AUTOGRAD | _READS_VALUES
 
@@ -67,6 +75,7 @@ def record(
             with recorder, lookout, writer:
                 returned = function(*rows)
             results = [recorder.find(tensor) for tensor in returned]
+            _check_order_of_noise(recorder, arguments, returned)
             if training and any(map(is_custom_result, recorder.made)):
                 results = record_surrogates(recorder, lookout, results)
         tensors += recorder.checked_strangers()
@@ -76,6 +85,14 @@ def record(
         return recording, writer.script(returned, recording)
     finally:
         recorder.forget()  # Their graph holds the hooks and so the recorder, in a cycle that nothing would collect.
+
+
+def _check_order_of_noise(recorder: Recorder, rows: Sequence[StandIn], returned: Sequence[Tensor]) -> None:
+    """Noise fills memory in its order, so a state that comes back transposed would get other noise at the next step."""
+    if any(call.name == NOISE for call in recorder.calls):
+        for state in returned[: sum(row.varies is Varies.WITH_STATE for row in rows)]:
+            if not torch.empty_like(state).is_contiguous():
+                raise Unsupported("draws noise, and returns a state whose axes are out of order in memory")
 
 
 class _Lookout(TorchFunctionMode):
@@ -91,12 +108,18 @@ class _Lookout(TorchFunctionMode):
             raise Unsupported("opens a dispatch mode, under which autograd and ATen can see different calls")
         if self.copies:
             args, kwargs = replaced((args, kwargs), Tensor, lambda t: self.copies.get(id(t), t))
-        if (name := getattr(func, "__name__", "")) in _WATCHED:
+        name = getattr(func, "__name__", "")
+        asked = func.__self__.__name__ if name == "__get__" else name
+        if asked in _UNSETTLED and self.recorder.varies(args[0]) and not _in_custom_forward():
+            raise Unsupported(f"asks for .{asked}, which can differ from step to step")
+        if name in _WATCHED:
             if name in _EDITS_AUTOGRAD:
                 what = f"sets .{func.__self__.__name__}" if name == "__set__" else f"calls {name}"
                 raise Unsupported(f"{what} on a tensor, which changes autograd's graph or hooks into it")
             if name == "bernoulli" and len(args) == 1 and not kwargs:
-                return (torch.rand_like(args[0]) < args[0]).to(args[0].dtype)
+                return (torch.rand_like(args[0], memory_format=torch.contiguous_format) < args[0]).to(
+                    args[0].dtype
+                )
             read: list[Tensor] = []
             replaced((args, kwargs), Tensor, read.append)
             if any(map(self.recorder.varies, read)):
@@ -111,6 +134,12 @@ class _Lookout(TorchFunctionMode):
             elif name in _READS_VALUES and read:
                 self.recorder.has_read_values = True
         return func(*args, **kwargs) if kwargs else func(*args)
+
+
+def _in_custom_forward() -> bool:
+    """Say whether a custom `autograd.Function` is asking, as one does to learn whether it must save its arguments."""
+    codes = (frame.f_code for frame, _ in walk_stack(inspect.currentframe()))
+    return _APPLY in takewhile(lambda code: code is not record.__code__, codes)
 
 
 def _matmul_equation(left: Tensor, right: Tensor) -> str:

@@ -19,7 +19,8 @@ from backthrough.engine.tracing.operators import Operator, operator
 _LIFT = torch.ops.aten.lift_fresh.default  # torch.tensor(...) or torch.from_numpy(...) inside the step
 
 _MOST_KNOWN_RESULTS = 4096
-_known_results: dict[Hashable, tuple[torch.Size, Tensor]] = {}  # a shape, and a tensor of the type
+_Form = tuple[torch.Size, tuple[int, ...], Tensor]  # a shape, strides, and an empty tensor of the type
+_known_results: dict[Hashable, _Form] = {}
 
 
 def is_custom_result(tensor: Tensor) -> bool:
@@ -125,7 +126,7 @@ class Recorder(torch_private.DispatchMode):
 
         # Nothing may read the rows' values, so a call that was seen before needs only a result of its shape.
         if known := _known_results.get(key):
-            result = args[0] if kind.in_place else known[1].new_empty(known[0])
+            result = args[0] if kind.in_place else known[2].new_empty_strided(*known[:2])
         elif not varies or kind.is_view:
             result = func(*args, **(kwargs or {}))
         else:
@@ -151,11 +152,7 @@ class Recorder(torch_private.DispatchMode):
                 raise Unsupported(f"moves its data to {tensor.device}")
             if not tensor.is_floating_point():
                 tensor.zero_()  # It may serve as an index.
-        if (
-            isinstance(result, Tensor)
-            and result.is_contiguous()
-            and result.dtype in (torch.float32, torch.bool)
-        ):
+        if isinstance(result, Tensor) and result.dtype in (torch.float32, torch.bool):
             _remember(key, result)
         return result
 
@@ -177,9 +174,10 @@ class Recorder(torch_private.DispatchMode):
         named: list[Any] = []
         for value in values:
             if isinstance(value, Tensor):
+                # Noise fills memory in its order, which a result takes from its arguments.
+                literals.append(... if value.is_contiguous() else (..., value.stride()))
                 value = self.find(value)
                 reads.append(value)
-                literals.append(...)
             elif isinstance(value, list):
                 literals.append([])
                 value = self._with_refs(value, reads, literals[-1])
@@ -199,10 +197,12 @@ class Recorder(torch_private.DispatchMode):
 
     def einsum(self, equation: str, operands: Sequence[Tensor]) -> Tensor:
         refs = [self.find(operand) for operand in operands]
-        key, self.paused = (equation, self.setting, *refs), True
+        key, self.paused = (equation, self.setting, *refs, *map(Tensor.stride, operands)), True
         try:
-            shape, like = _known_results.get(key) or _remember(key, torch.einsum(equation, *operands))
-            result: Tensor = like.new_empty(shape)
+            shape, strides, like = _known_results.get(key) or _remember(
+                key, torch.einsum(equation, *operands)
+            )
+            result: Tensor = like.new_empty_strided(shape, strides)
             if torch.is_grad_enabled() and any(operand.requires_grad for operand in operands):
                 result = result.requires_grad_().clone()  # A leaf could not be changed in place.
         finally:
@@ -228,11 +228,11 @@ class Recorder(torch_private.DispatchMode):
         if kind.in_place:
             result: Tensor = args[0]
             self._overwrite(result, kind.name, detached=True)
+        elif kind.name == "bernoulli":
+            result = args[0].new_empty(args[0].shape)
         else:
-            like = (
-                args[0] if isinstance(args[0], Tensor) else torch.empty(args[0], device=kwargs.get("device"))
-            )
-            result = like.new_empty(like.shape, dtype=kwargs.get("dtype"))
+            empty: Any = torch.empty_like if isinstance(args[0], Tensor) else torch.empty
+            result = empty(args[0], **{name: kwargs[name] for name in kwargs.keys() - {"generator"}})
         self.made.append(result)
         self.add(
             NOISE,
@@ -240,6 +240,7 @@ class Recorder(torch_private.DispatchMode):
             args[1:],
             self.name(result, Varies.WITH_TIME),
             generator=kwargs.get("generator"),
+            strides=result.stride(),
         )
         return result
 
@@ -251,7 +252,7 @@ class Recorder(torch_private.DispatchMode):
         return tensor
 
 
-def _remember(key: Hashable, result: Tensor) -> tuple[torch.Size, Tensor]:
+def _remember(key: Hashable, result: Tensor) -> _Form:
     if len(_known_results) >= _MOST_KNOWN_RESULTS:
         _known_results.clear()
-    return _known_results.setdefault(key, (result.shape, result.new_empty(0)))
+    return _known_results.setdefault(key, (result.shape, result.stride(), result.new_empty(0)))

@@ -18,6 +18,7 @@ from types import CellType, CodeType, FunctionType, MethodType, MethodWrapperTyp
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 from numpy.random import BitGenerator, Generator, RandomState
 from torch import Tensor, nn
 
@@ -42,6 +43,7 @@ _IMPLICIT_NAMES = (
     "__enter__",
 )
 _COMPUTED_NAMES = frozenset({"getattr", "setattr", "vars", "__dict__"})
+_READS_FILES = frozenset({"read", "readline", "readlines", "readinto", "next"})
 HOOKED = "has hooks on its modules, which must run at every step"
 _DRAWS = "draws random numbers from Python or NumPy"
 _SETS = "sets attributes, or changes other Python state, at every step"
@@ -101,6 +103,8 @@ class _Search:
                 self.names.update(name for space in own for name in space if not name.startswith("__"))
             named = [space[name] for space in map(vars, self.owners) for name in space.keys() & self.names]
             self.pending = [each for each in named if type(each) not in _IGNORED and id(each) not in seen]
+        if "is_inference_mode_enabled" in self.names and torch.is_inference_mode_enabled():
+            raise Unsupported("asks for inference mode, in which it cannot be recorded")
         self.places += map(_namespace, self.owners)
 
     def follow(self, read: Callable[[], list[Any]], write: Callable[[list[Any]], Any]) -> None:
@@ -194,6 +198,11 @@ class _Search:
         state = get()
         self.places.append(_Place([digest(state)], lambda: [digest(get())], lambda _: put(state), _DRAWS))
 
+    def file(self, file: io.IOBase) -> None:
+        """A file that is open for writing is most often a log, and gives the step nothing."""
+        if not file.closed and not file.writable() and not self.names.isdisjoint(_READS_FILES):
+            raise Unsupported("can read from a file at every step")
+
     def iterator(self, iterator: Any) -> None:
         raise Unsupported(f"can advance an iterator ({type(iterator).__name__}) at every step")
 
@@ -224,7 +233,8 @@ class _Search:
 
 def _find_visitor(kind: type) -> Callable[[_Search, Any], None]:
     visitors: list[tuple[Any, Callable[[_Search, Any], None]]] = [
-        ((Tensor, np.generic, io.IOBase), _Search.ignore),
+        ((Tensor, np.generic), _Search.ignore),
+        (io.IOBase, _Search.file),
         (nn.Module, _Search.network),
         (FunctionType, _Search.function),
         (CellType, _Search.closure),

@@ -15,7 +15,7 @@ from torch.autograd.graph import get_gradient_edge
 
 from backthrough.engine.ir.graph import Unsupported
 from backthrough.engine.ir.operations import WithSlope
-from backthrough.engine.tracing.calls import FILL, Call, Ref, replaced
+from backthrough.engine.tracing.calls import FILL, NOISE, Call, Ref, replaced
 from backthrough.engine.tracing.recorder import Recorder, is_custom_result
 
 # An argument is a multiple of the gradient (g), another function of it (?), zero (0) or free of it (c). These calls
@@ -99,6 +99,9 @@ def _with_slopes(
         ones = torch.ones_like(output)
         gradient = recorder.find(ones)
         returned = type(node).apply(context, ones)
+    if any(call.name == NOISE for call in recorder.calls[start:]):
+        # The slope is found in the forward pass, where the draw would take the place of the step's own.
+        raise Unsupported(f"calls a custom autograd.Function whose {node.name()} draws random numbers")
     proportional = _proportional(gradient, recorder.calls[start:])
     gradients = returned if isinstance(returned, tuple) else (returned,)
     wanted = [each for each, needed in zip(gradients, node.needs_input_grad, strict=False) if needed]
