@@ -4,7 +4,7 @@ BIN := .venv/bin
 export OMP_WAIT_POLICY ?= passive
 PYTEST := -m pytest --numprocesses 2 --dist loadscope
 
-.PHONY: demo test test-slow lint test-lowest test-arm test-gpu
+.PHONY: demo test test-slow lint test-lowest test-arm test-gpu test-tritons
 
 demo: .venv/installed
 	$(BIN)/backthrough demo
@@ -34,6 +34,17 @@ test-arm: .venv-arm/installed
 # Without a GPU these run in Triton's interpreter. `-rP` prints the table of registers and spills.
 test-gpu: .venv-triton/installed
 	BACKTHROUGH_TEST_GPU=1 PYTHONPATH=$(CURDIR)/.venv-triton $(BIN)/python $(PYTEST) -rP tests/gpu
+
+# Every kernel must build on each Triton that the `gpu` extra allows. Each takes a gigabyte, so none is kept.
+TRITONS ?= 3.6 3.7 3.8 3.9
+test-tritons: .venv/installed
+	set -e; folder=$(CURDIR)/.venv-tritons; trap 'rm -rf "$$folder"' EXIT; \
+	for version in $(TRITONS); do \
+		rm -rf "$$folder"; \
+		$(BIN)/python -m pip install --no-deps --no-compile --target "$$folder" "triton==$$version.*"; \
+		BACKTHROUGH_TEST_GPU=1 PYTHONPATH="$(CURDIR)/src:$$folder" TRITON_CACHE_DIR="$$folder/cache" \
+			$(BIN)/python -m pytest tests/gpu/test_builds.py; \
+	done
 
 # TORCH_INDEX names another package index for PyTorch alone, such as the one of its CPU builds.
 define environment

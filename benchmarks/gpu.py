@@ -24,6 +24,8 @@ HIDDEN |= dict.fromkeys(("mingru", "lru", "mlstm", "mamba", "deltanet"), 256)
 STANDARD = dict.fromkeys(
     ("rnn", "lstm", "gru"), 64
 )  # These leave cuDNN only for what it lacks, such as resets.
+# These are built but not timed. A narrow cell keeps more of its step in one kernel.
+NARROW = [("mlstm", 16), ("mlstm", 64), ("deltanet", 32), ("mamba", 32)]
 
 
 def waiting(call):
@@ -95,25 +97,26 @@ def loops():
         row(name, f"{own:.3g}", *(against(rival, own) for rival in rivals))
 
 
-def sources(name):
-    """List the kernels of a cell or loop at the sizes that are timed. They do not depend on the number of steps."""
+def sources(name, hidden):
+    """List the kernels of a cell or loop. They do not depend on the number of steps."""
     if name in LOOPS:
         loop = LOOPS[name](steps=1)
         return sources_of(partial(bt.scan, partial(loop.step, torch, loop.parameters), loop.state, loop.xs))
-    layer, x = bt.nn.Recurrent(name, INPUTS, (STANDARD | HIDDEN)[name]), torch.zeros(1, BATCH, INPUTS)
+    layer, x = bt.nn.Recurrent(name, INPUTS, hidden), torch.zeros(1, BATCH, INPUTS)
     return sources_of(partial(layer, x, resets=torch.zeros(1, BATCH) if name in STANDARD else None))
 
 
 def builds():
     print("The most that any of a step's kernels uses, on compute capabilities 8.0 / 9.0\n")
-    header("Step", "Kernels", "Registers a thread", "Spilled bytes a thread", "Shared bytes")
-    for name in [*STANDARD, *HIDDEN, *LOOPS]:
-        kernels = sources(name)
+    header("Step", "Units", "Kernels", "Registers a thread", "Spilled bytes a thread", "Shared bytes")
+    for name, hidden in [*STANDARD.items(), *HIDDEN.items(), *NARROW, *dict.fromkeys(LOOPS).items()]:
+        kernels = sources(name, hidden)
         uses = [
             zip(*(built(source, capability) for source in kernels), strict=True)
             for capability in CAPABILITIES
         ]
-        row(name, str(len(kernels)), *(f"{max(old)} / {max(new)}" for old, new in zip(*uses, strict=True)))
+        most = [f"{max(old)} / {max(new)}" for old, new in zip(*uses, strict=True)]
+        row(name, str(hidden or ""), str(len(kernels)), *most)
 
 
 if __name__ == "__main__":

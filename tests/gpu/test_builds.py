@@ -16,5 +16,5 @@ def test_every_kernel_builds_within_shared_memory():
     )
     print(table)
     rows = [line.strip("| ").split(" | ") for line in table.splitlines() if line.startswith("|")][2:]
-    assert len(rows) == 16
+    assert len(rows) == 20
     assert [row for row in rows if max(map(int, row[-1].split(" / "))) > SHARED_BYTES] == []

@@ -100,6 +100,17 @@ def test_sums_across_units_that_are_too_many_for_one_program():
     assert_scan_matches(Stepper(partial(loop.step, torch), *loop.parameters), loop.state, loop.xs)
 
 
+def test_a_state_that_is_picked_from_more_often_than_it_has_columns():
+    def step(_, state, x):
+        h, wide = state
+        return (h.flip(-1).tanh() + wide[:, 1::3] * x, wide / 2 + h.roll(1, -1).repeat(1, 3)), h
+
+    torch.manual_seed(0)
+    with kernels_watched() as started:
+        assert_scan_matches(Stepper(step), (torch.randn(3, 4), torch.randn(3, 12)), torch.randn(3, 3, 4))
+    assert any("[LANES * " in source.text and source.lanes > 1 for source in started)
+
+
 @pytest.mark.parametrize("seed", range(int(os.environ.get("BACKTHROUGH_RANDOM_STEPS", 20))))
 def test_a_random_step(seed):
     torch.manual_seed(seed)

@@ -169,8 +169,14 @@ class _Writer:
         index = self.whole(
             text.let(f"tl.where({text.mask(sizes)}, {text.index(places[columns])}, 0)"), columns
         )
-        source, flat = text.shape([math.prod(rooms)]), text.shape([math.prod(padded(sizes))])
-        gather = f"tl.gather(tl.reshape({{}}, {source}), tl.reshape({{}}, {flat}), 1)"
+        held, wanted = math.prod(rooms), math.prod(padded(sizes))
+        source, flat = f"tl.reshape({{}}, {text.shape([held])})", f"tl.reshape({{}}, {text.shape([wanted])})"
+        if (
+            wanted > held
+        ):  # Before 3.9, Triton builds such a gather for several warps only if it has one axis.
+            source = f"tl.reshape({{}}, [LANES * {held}])"
+            flat = f"tl.reshape({flat} + tl.arange(0, LANES)[:, None] * {held}, [LANES * {wanted}])"
+        gather = f"tl.gather({source}, {flat}, {int(wanted <= held)})"
         return text.let(f"tl.reshape({gather}, {text.shape(sizes)})", self.held[node], index)
 
     def summed(self, node: Node) -> Value:
