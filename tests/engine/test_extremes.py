@@ -126,3 +126,9 @@ def test_values_and_slopes_are_pytorchs(functions, axes, gradient):
     wrong, names = ~same[..., 0] | (counts & ~same[..., 1:].all(-1)), list(functions)
     faults = {names[k]: (points[at], found[at, k], right[at, k]) for at, k in wrong.nonzero().tolist()}
     assert not faults, "\n".join(map(str, faults.items()))
+
+
+def test_a_constant_that_would_be_flushed_to_zero_keeps_its_value():
+    with pytest.warns(UserWarning, match="for zero"):
+        last, _ = bt.scan(lambda h, x: ((h * x + 1e-40).log(), None), torch.ones(2), torch.zeros(3, 2))
+    torch.testing.assert_close(last, torch.full((2,), -92.1034))

@@ -29,7 +29,7 @@ def pointwise(functions, x):
 def test_activations_keep_their_relative_accuracy_near_zero_and_in_the_tails():
     sizes = torch.logspace(-30, 1.93, 20_000)  # up to 85
     x = torch.cat([sizes, -sizes, torch.linspace(-10, 10, 20_001)])
-    functions = [torch.sigmoid, torch.tanh, torch.exp, torch.expm1, functional.softplus]
+    functions = [torch.sigmoid, torch.tanh, torch.exp, torch.expm1, torch.erf, functional.softplus]
     functions += [lambda x: x.abs().log(), lambda x: x.abs().log1p()]
     found, expected = (pointwise(functions, each)[0] for each in (x, x.double()))
     torch.testing.assert_close(found, expected, rtol=1e-6, atol=0)

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 
 from backthrough.engine.ir.graph import Graph, Node, Program, Unsupported
-from backthrough.engine.ir.operations import Block, Pointwise, Product, Row, Unit
+from backthrough.engine.ir.operations import Block, Const, Pointwise, Product, Row, Unit
 from backthrough.engine.ir.splitting import split_sliced
 from backthrough.engine.tracing import contractions
 from backthrough.engine.tracing.calls import FILL, NOISE, Call, Recording, Ref, Varies, replaced, without_dead
@@ -24,6 +24,7 @@ from backthrough.engine.tracing.views import AcrossBatch, Batch, View, joined, o
 MAX_MATRICES = 400  # A step may have this many blocks of weights; 320 take about 7 s to compile.
 MAX_NODES = 5000  # A step may have this many operations, which take about a minute.
 
+_TINY = torch.finfo(torch.float32).tiny
 _TYPES = (torch.float32, torch.bool)
 
 
@@ -55,6 +56,8 @@ def lower(recording: Recording, counts: tuple[int, int, int], batching: Batching
         )
     if len(program.nodes) > MAX_NODES:
         raise Unsupported(f"has {len(program.nodes):,} operations, and at most {MAX_NODES:,} are compiled")
+    if any(isinstance(node.op, Const) and 0 < abs(node.op.value) < _TINY for node in program.nodes):
+        raise Unsupported(f"uses a number under {_TINY:.2g}, which the kernels would take for zero")
     return program, prologue
 
 

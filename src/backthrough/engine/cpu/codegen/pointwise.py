@@ -1,4 +1,4 @@
-"""Emit pointwise operations as vector code. All but erf keep their relative accuracy near zero and in the tails."""
+"""Emit pointwise operations as vector code. They keep their relative accuracy near zero and in the tails."""
 
 import math
 import operator
@@ -94,11 +94,15 @@ def _scaled_erfc(t: float) -> float:
     return math.erfc(x) * math.exp(x * x)
 
 
+def _erf_over_root(square: float) -> float:
+    return math.erf(math.sqrt(square)) / math.sqrt(square)
+
+
 def _erf(x: Val) -> Val:
-    # To 3e-7 absolute. In t = 2 / (2 + x), erfc(x) exp(x²) is nearly a low polynomial.
+    # In t = 2 / (2 + x), erfc(x) exp(x²) is nearly a low polynomial. Near zero, 1 − erfc(x) would lose its digits.
     size = _size(x).at_most(4)
     result = 1 - _exp(-(size * size)) * _horner(2 / (size + 2), _fit(_scaled_erfc, 1 / 3, 1, 7))
-    return (x < 0).select(-result, result)
+    return (size < 0.75).select(x * _horner(x * x, _fit(_erf_over_root, 0, 0.75**2, 5)), _with_sign_of(result, x))
 
 
 def _size(x: Val) -> Val:
