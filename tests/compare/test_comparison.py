@@ -16,7 +16,7 @@ from backthrough.tasks import task_class
 
 def test_results_hold_the_mean_over_seeds(finished_run):
     results = json.loads((finished_run / "results.json").read_text())
-    assert (results["format"], results["task"]) == (2, "series")
+    assert (results["format"], results["task"]) == (3, "series")
     baselines = "persistence", "seasonal", "ets", "ridge", "boosted"
     kinds = {name: model["kind"] for name, model in results["models"].items()}
     assert kinds == {"gru": "cell", "blend": "blend"} | dict.fromkeys(baselines, "baseline")

@@ -192,9 +192,9 @@ def test_a_damaged_file_is_named(wave, small, folder, name, damage):
 
 @pytest.mark.parametrize("name", ["settings.json", "results.json"])
 def test_a_newer_format_is_refused(wave, small, folder, name):
-    (folder / name).write_text(json.dumps(json.loads((folder / name).read_text()) | {"format": 3}))
+    (folder / name).write_text(json.dumps(json.loads((folder / name).read_text()) | {"format": 4}))
     for attempt in (lambda: bt.load(folder), lambda: bt.compare_series(wave, **small, out=folder)):
-        with pytest.raises(bt.InputError, match=r"format 3.*Upgrade"):
+        with pytest.raises(bt.InputError, match=r"format 4.*Upgrade"):
             attempt()
 
 

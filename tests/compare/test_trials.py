@@ -1,6 +1,4 @@
 import json
-from dataclasses import replace
-from pathlib import Path
 
 import pytest
 from samples import OPTIONS, QUICK, compare_sample, kind_of, sample, task_of
@@ -59,12 +57,3 @@ def test_a_network_is_rebuilt_with_its_own_settings_and_not_the_runs(tmp_path):
     run, fitter = compare_sample("events", tmp_path, cells="gru"), fitter_for("events", layers=2)
     RunFolder(run.path).write_fit(*fitter.fit(KEY, 1))
     assert bt.load(run.path).network().recurrent.num_layers == 2
-
-
-@pytest.mark.parametrize("task", ["trees", "events"])
-def test_the_command_of_a_format_1_run_still_counts_as_the_same(task):
-    folder = Path(__file__).parents[1] / "runs" / "format-1" / task / "run"
-    manifest = RunFolder(folder).read_manifest()
-    asked = read_request(task, None, QUICK | OPTIONS[task]).settings
-    assert not manifest.changes(replace(manifest, given=asked))
-    assert manifest.changes(replace(manifest, given=replace(asked, epochs=None)))

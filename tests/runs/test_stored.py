@@ -28,8 +28,8 @@ def predictions(folder):
     return pd.concat(run.predict(data, model=name).assign(by=name) for name in run.results["models"])
 
 
-def test_every_task_has_a_folder_in_the_present_format():
-    assert {f"format-{FORMAT}/{task}" for task in KINDS} <= set(STORED)
+def test_every_task_has_a_folder_in_format_2():
+    assert {f"format-2/{task}" for task in KINDS} <= set(STORED)
 
 
 @pytest.mark.parametrize("name", STORED)

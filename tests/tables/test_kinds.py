@@ -151,7 +151,7 @@ def frame_of(calendar):
 def test_calendars(saved, calendar):
     found = prepared(saved(csv(frame_of(calendar))))
     check(found.series[0], CALENDARS[calendar][0])
-    assert msgspec.convert(json.loads(json.dumps(found.recipe.to_dict())), Recipe) == found.recipe
+    assert msgspec.convert(json.loads(msgspec.json.encode(found.recipe)), Recipe) == found.recipe
 
 
 @settings(max_examples=100, deadline=None, derandomize=True, database=None)

@@ -179,7 +179,7 @@ def test_a_short_new_file_is_prepared_as_the_training_file_was(saved):
     frame.loc[[5, 6, 197], "rain"] = 999
     frame.loc[196, "y"] = -200
     found = prepared(frame, missing=(-200,))
-    recipe = msgspec.convert(json.loads(json.dumps(found.recipe.to_dict())), Recipe)
+    recipe = msgspec.convert(json.loads(msgspec.json.encode(found.recipe)), Recipe)
     assert recipe == found.recipe
     # Five rows of 01/02/2024, in other columns' order and case, without what was set aside.
     tail = frame[-5:].drop(columns=["remark", "spare"]).iloc[:, ::-1].rename(columns=str.upper)

@@ -189,7 +189,7 @@ def export(
         Path | None, Parameter(help="The file to write; by default in RUN/export.", metavar="FILE")
     ] = None,
     model: Annotated[
-        str | None, Parameter(help="Which model; by default the best cell.", metavar="NAME")
+        str | None, Parameter(help="Which model; by default the one that the verdict names.", metavar="NAME")
     ] = None,
     seed: Annotated[
         int | None, Parameter(help="Which seed; by default the best on validation data.", metavar="N")

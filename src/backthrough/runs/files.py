@@ -18,7 +18,7 @@ from backthrough.memory import refusing_exhaustion
 from backthrough.tasks import Arrays
 from backthrough.version import __version__
 
-FORMAT = 2
+FORMAT = 3
 SIGNATURE = "backthrough"
 REMEDY = "Delete it if it is there, and repeat the comparison's command to make it again."
 

@@ -14,7 +14,10 @@ import msgspec
 
 from backthrough.errors import InputError
 from backthrough.files import DRAFTS, check_plain, read_plain
+from backthrough.runs.codec import decode, encode
 from backthrough.runs.files import (
+    FORMAT,
+    REMEDY,
     SIGNATURE,
     arrays_path,
     distrusting,
@@ -23,6 +26,7 @@ from backthrough.runs.files import (
     write_document,
 )
 from backthrough.runs.manifest import Manifest
+from backthrough.runs.migrate import Part, Stored, migrate
 from backthrough.runs.results import FitKey, ModelName, check_results
 from backthrough.stats import Score
 from backthrough.tasks import AnyPreparation, Arrays, Fit, Outcome, task_class
@@ -136,7 +140,7 @@ class RunFolder:
     def read_manifest(self) -> Manifest:
         remedy = "Nothing else says what the run was made from, so make it again with --overwrite."
         with distrusting(self.settings):
-            return Manifest.from_dict(read_document(self.settings, remedy))
+            return Manifest.from_dict(self._read("settings", self.settings, remedy)[0])
 
     def write_results(self, results: Mapping[str, Any]) -> None:
         """The last write of a run: it is finished once this file exists."""
@@ -144,18 +148,23 @@ class RunFolder:
 
     def read_results(self) -> dict[str, Any]:
         with distrusting(self.results):
-            check_results(results := read_document(self.results))
+            check_results(results := self._read("results", self.results)[0])
         return results
 
     def write_preparation(self, preparation: AnyPreparation, *, refitted: bool = False) -> None:
-        values, arrays = preparation.save()
+        values, arrays = encode(preparation, without="settings")
         write_document(self.refit if refitted else self.preparation, {"values": values}, arrays)
 
     def read_preparation(self, manifest: Manifest, *, refitted: bool = False) -> AnyPreparation:
-        kind, path = task_class(manifest.task).preparation_class, self.refit if refitted else self.preparation
+        path = self.refit if refitted else self.preparation
         with distrusting(path):
-            document = read_document(path)
-            return kind.restore(manifest.settings, document["values"], read_arrays(path, document))
+            document, arrays = self._read("preparation", path)
+            kind = task_class(manifest.task).preparation_class.stored_as(document["values"])
+            if document.get("legacy"):
+                from backthrough.runs.legacy.preparation import Format1Preparation as kind
+            preparation: AnyPreparation = decode(kind, document["values"], arrays, settings=manifest.settings)
+            preparation.check()
+        return preparation
 
     def has_preparation(self, *, refitted: bool = False) -> bool:
         return _has_both(self.refit if refitted else self.preparation)
@@ -183,15 +192,24 @@ class RunFolder:
         """The inverse of `write_fit`."""
         path = self._fit_path(key)
         with distrusting(path):
-            values = read_document(path)
+            values, arrays = self._read("fit", path)
             groups: dict[str, Arrays] = {"weights": {}, "arrays": {}, "fitted": {}}
-            for full_name, array in sorted(read_arrays(path, values).items()):
+            for full_name, array in sorted(arrays.items()):
                 group, _, name = full_name.partition("/")
                 groups[group][name] = array
             fit = msgspec.convert(values | key._asdict() | {"outcome": None}, Fit)
             if values["outcome"] is not None:
                 fit = replace(fit, outcome=_outcome(values["outcome"], groups["arrays"], groups["fitted"]))
         return fit, groups["weights"]
+
+    def _read(self, part: Part, path: Path, remedy: str = REMEDY) -> tuple[dict[str, Any], Arrays]:
+        """Read a document and its arrays in today's format."""
+        document = read_document(path, remedy)
+        arrays = read_arrays(path, document) if part in ("preparation", "fit") else {}
+        if document["format"] == FORMAT:
+            return document, arrays
+        migrate(part, stored := Stored(path, document, arrays, read_document(self.settings)))
+        return stored.document, stored.arrays
 
     def _fit_path(self, key: FitKey) -> Path:
         seed = "" if key.seed is None else f".seed{key.seed}"

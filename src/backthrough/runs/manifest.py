@@ -79,9 +79,7 @@ class Manifest:
     def from_dict(cls, values: Mapping[str, Any]) -> Self:
         if values["task"] not in TASKS:
             raise InputError(f"This version of Backthrough has no task {values['task']!r}. Upgrade it.")
-        # Format 1 holds only what was given, under "settings".
-        stored = values.get("given", values["settings"]), values["settings"]
-        given, settings = map(settings_class(values["task"]).from_dict, stored)
+        given, settings = map(settings_class(values["task"]).from_dict, (values["given"], values["settings"]))
         names = "checksums", "own_cells", "versions"
         texts = {name: msgspec.convert(values[name], dict[str, str]) for name in names}
         searched = msgspec.convert(values.get("searched", ()), tuple[str, ...])
@@ -101,8 +99,6 @@ class Manifest:
         if UPDATE in self.checksums:
             return ["it is an update of another run"]
         before, after = self._choices(), new._choices()
-        if self.versions.get("backthrough") == "0.1.0":
-            after |= {name: value for name, value in self.given.former_defaults if after[name] is None}
         found = [
             f"{flag(name)} was {_shown(before[name])} and is now {_shown(after[name])}"
             for name in before

@@ -13,7 +13,7 @@ from backthrough.runs.files import distrusting
 from backthrough.runs.folder import RunFolder
 from backthrough.runs.manifest import Manifest
 from backthrough.runs.results import FitKey
-from backthrough.settings import Settings, cell_name
+from backthrough.settings import Settings
 from backthrough.stats import Metric
 from backthrough.tasks import AnyPreparation, Arrays, Fit, SavedModel
 from backthrough.tasks.records import check_shapes
@@ -82,14 +82,11 @@ class ModelStore:
         return self.metric.loss(fit.outcome.validation[self.metric.key])
 
     def members(self, blend: Fit) -> list[FitKey]:
-        """List the fits that a blend is made of. In format 1 they are all the cells of its seed."""
+        """List the fits that a blend is made of."""
         assert blend.outcome is not None
         if len(blend.outcome.members) != len(set(blend.outcome.members)):
             raise ValueError("a blend names a member twice")
-        if blend.outcome.members:
-            return [FitKey(name, blend.fold, seed) for name, seed in blend.outcome.members]
-        keys = [FitKey(cell_name(spec), blend.fold, blend.seed) for spec in self.manifest.settings.cells]
-        return [key for key in keys if self.folder.read_fit(key)[0].outcome]
+        return [FitKey(name, blend.fold, seed) for name, seed in blend.outcome.members]
 
     def _rebuild(self, key: FitKey, refitted: bool, *, in_blend: bool = False) -> SavedModel[nn.Module]:
         fit, state = self.folder.read_fit(key)
@@ -97,25 +94,26 @@ class ModelStore:
         if in_blend and fit.kind == "blend":
             raise ValueError(f"{fit.name} is a blend within a blend")
         members = self.members(fit) if fit.kind == "blend" else []
+        preparation = self._refitted_preparation if refitted else self.preparation
         model = SavedModel(
             name=fit.name,
             kind=fit.kind,
             seed=fit.seed,
             fitted=fit.outcome.fitted,
-            network=self._network(fit, state) if fit.kind == "cell" else None,
+            network=self._network(fit, state, preparation) if fit.kind == "cell" else None,
             members=tuple(self._rebuild(member, refitted, in_blend=True) for member in members),
             refitted=refitted,
         )
-        check_shapes(model.fitted, self.preparation_of(model).fitted_shapes())
+        check_shapes(model.fitted, preparation.fitted_shapes())
         return model
 
     def settings_of(self, fit: Fit) -> Settings:
         """Give the settings that a cell was trained with."""
         return self.manifest.settings.from_dict(self.manifest.settings.to_dict() | fit.settings)
 
-    def _network(self, fit: Fit, state: Arrays) -> nn.Module:
+    def _network(self, fit: Fit, state: Arrays, preparation: AnyPreparation) -> nn.Module:
         """Build a cell's model only if the stored weights can fill it, so that no stored size is trusted."""
-        preparation = replace(self.preparation, settings=self.settings_of(fit))
+        preparation = replace(preparation, settings=self.settings_of(fit))
         cell, hidden = self._cell(fit.name), fit.hidden or 0
         misfit = f"The saved weights do not fit the cell {fit.name}."
         room = sum(array.size for array in state.values())

@@ -21,7 +21,7 @@ from backthrough.runs.samples import sample_files
 from backthrough.settings import PredictOptions, UpdateOptions, flag
 from backthrough.settings.events import SampleOptions
 from backthrough.stats import Metric
-from backthrough.tables import ReadOptions, follow_choices
+from backthrough.tables import follow_choices
 from backthrough.tasks import Samples, SavedModel, task_class
 from backthrough.wording import listed
 
@@ -96,7 +96,7 @@ class Run:
                 raise InputError(f"{flag(name)} does not apply to a run of {self._store.manifest.task}.")
         with torch.no_grad(), distrusting(self.path):
             predictions = follow_choices(
-                chosen, self._reading, lambda each: preparation.predict(data, model, each)
+                chosen, self._store.manifest.settings, lambda each: preparation.predict(data, model, each)
             )
         which = f"seed {model.seed}" if model.seed is not None else "a baseline"
         if model.members and model.seed is None:
@@ -126,7 +126,7 @@ class Run:
         preparation = self._store.preparation_of(model)
         with torch.no_grad(), distrusting(self.path):
             samples = follow_choices(
-                options, self._reading, lambda each: preparation.sample(data, model, each)
+                options, self._store.manifest.settings, lambda each: preparation.sample(data, model, each)
             )
         how = f"a temperature of {options.temperature:g} and the seed {options.seed}"
         samples.table.attrs["notes"].append(f"Drew from {model.name}, with {how}.")
@@ -144,11 +144,6 @@ class Run:
         if choice not in self._predictors:
             self._predictors[choice] = self._store.load(*choice[:2], refit=refit)
         return self._predictors[choice]
-
-    @property
-    def _reading(self) -> ReadOptions:
-        """Give the choices by which a new file is read. Format 1 read each afresh."""
-        return self._store.manifest.settings if self.results["format"] > 1 else ReadOptions()
 
     def totals(self, predictions: pd.DataFrame) -> pd.DataFrame | None:
         """What `predict` returned, summed for each group; `None` if the run has no groups."""
@@ -183,24 +178,20 @@ class Run:
     ) -> Path:
         """Write a model as ONNX, once it has passed a check in ONNX Runtime.
 
-        By default it is the best cell's, in the run's `export` folder.
+        By default it is `best`, as for `predict`, and goes to the run's `export` folder.
         """
         return self._export(out, model, seed, refit)[0]
 
     def _export(
         self, out: str | os.PathLike[str] | None, model: str | None, seed: int | None, refit: bool
     ) -> tuple[Path, list[str]]:
-        saved = self._store.load(model or self._best_cell(), seed, refit=refit)
+        saved = self._store.load(model or self.best, seed, refit=refit)
         path = self._store.folder.exports / f"{saved.name}.onnx" if out is None else Path(out).expanduser()
         if path.suffix.lower() != ".onnx":
             raise InputError(f"--out names the model's file, which ends in .onnx, unlike {path}.")
         self._store.folder.check_no_links(path)
         with distrusting(self.path):
             content, lines = self._store.preparation_of(saved).export(saved)
-        if model is None and saved.name != self.best:
-            lines.append(
-                f"This is a cell, {saved.name}. The run's chosen model is {self.best}: name it with --model."
-            )
         write_outputs({path: content})
         return path, lines
 

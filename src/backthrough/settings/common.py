@@ -24,8 +24,6 @@ class Settings(ReadOptions):
     """By default every cell gets as many weights as the `gru` model with this many units."""
     folder_suffixes: ClassVar[tuple[str, ...]] = ()
     """Data that is given as a folder is the files with these endings, in it and below it."""
-    former_defaults: ClassVar[tuple[tuple[str, int], ...]] = ()
-    """Format 1 stored these values for options that were not given, and that the data now decides."""
 
     cells: tuple[str, ...] = option(
         ("rnn", "lstm", "gru"),

@@ -32,7 +32,6 @@ class EventsSettings(StreamSettings):
     unused = ("missing",)
     gru_units: ClassVar[int] = 96
     folder_suffixes = (".mid", ".midi")
-    former_defaults = (("epochs", 30), ("patience", 15), ("batch_size", 8))
 
     id: tuple[str, ...] = column((), "The column, or columns, that tell the cases of a table apart.")
     event: str | None = column(None, "The column that names each row's event.")

@@ -42,20 +42,22 @@ CellClass = type[nn.Module]
 
 @dataclass(frozen=True)
 class Preparation(ABC, Generic[S, N]):
-    """Scalers, vocabularies and column names lead from a user's file to a model and back."""
+    """Scalers, vocabularies and column names lead from a user's file to a model and back.
+
+    The run folder stores the fields as they are annotated: plain values, arrays, and dataclasses of those.
+    """
 
     settings: S
     predict_options: ClassVar[tuple[str, ...]] = ()
     """`predict` takes these of `PredictOptions.task_specific`."""
 
-    @abstractmethod
-    def save(self) -> tuple[Mapping[str, object], Arrays]:
-        """Return everything but the settings, as JSON values and arrays."""
-
     @classmethod
-    @abstractmethod
-    def restore(cls, settings: S, values: Mapping[str, object], arrays: Arrays) -> Preparation[S, Any]:
-        """Undo `save`. The folder may be a stranger's, so check every type, and bound every size."""
+    def stored_as(cls, values: Mapping[str, Any]) -> type[Preparation[S, N]]:
+        """Name the class of a stored preparation, where a task has several."""
+        return cls
+
+    def check(self) -> None:
+        """Refuse sizes that no run has, as the folder may be a stranger's. The types have been checked."""
 
     @abstractmethod
     def fitted_shapes(self) -> Shapes:

@@ -69,7 +69,7 @@ class Fit:
     history: History = field(default_factory=History)
     flow: dict[str, Any] | None = None
     settings: dict[str, Any] = field(default_factory=dict)
-    """A cell was trained with these resolved values. Format 1 has none, and the run's own stand in."""
+    """A cell was trained with these resolved values. The run's own stand in for any that are missing."""
 
 
 @dataclass(frozen=True, kw_only=True)

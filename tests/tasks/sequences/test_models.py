@@ -11,6 +11,7 @@ from samples import OPTIONS, QUICK, compare_sample, sample
 from sklearn import linear_model, metrics
 
 import backthrough as bt
+from backthrough.runs.codec import encode
 from backthrough.settings.sequences import SequencesSettings
 from backthrough.tasks.sequences import SequencesTask, baselines, features, scores
 from backthrough.tasks.sequences.steps import Steps
@@ -138,7 +139,7 @@ def test_the_test_part_decides_nothing():
     other = table.assign(x=table["x"].mask(tested, 9.0), total=table["total"].mask(tested, 1.0))
     other.loc[tested.idxmax(), "x"] = np.nan
     first, second = (SequencesTask(each, settings).fold(0) for each in (table, other))
-    np.testing.assert_equal(first.preparation.save(), second.preparation.save())
+    np.testing.assert_equal(encode(first.preparation), encode(second.preparation))
     for name in ("summary", "boosted"):
         np.testing.assert_equal(first.baseline(name).fitted, second.baseline(name).fitted)
 

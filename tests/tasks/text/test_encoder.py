@@ -181,7 +181,7 @@ def test_what_a_run_says_of_its_encoder_is_not_acted_on(trained, stored, message
     )
     folder = shutil.copytree(trained[1].path, tmp_path / "run")
     document = read_document(folder / "preparation.json")
-    document["values"]["encoder"] |= stored
+    document["values"]["reader"] |= stored
     write_document(folder / "preparation.json", document)
     with pytest.raises(bt.InputError, match=message):
         bt.load(folder).predict(pd.DataFrame({"story": TEXTS}), model="gru")

@@ -1,9 +1,9 @@
 """A recipe records how a table became series, so that another can be prepared alike."""
 
 import csv
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, Literal
+from typing import Literal
 
 from backthrough.settings.reading import ReadOptions
 from backthrough.tables.times.grid import Grid
@@ -39,7 +39,7 @@ class Recipe:
     time_parts: tuple[str, ...]  # what each of those columns holds, such as 'date' and 'hour'
     dates: str | None
     timezone: str | None
-    id: str | tuple[str, ...] | None  # Format 1 has at most one column.
+    id: str | tuple[str, ...] | None
     missing: tuple[str, ...]
     fill_limit: int  # steps
     sources: tuple[Source, ...]  # targets, then inputs, attributes and known inputs
@@ -82,10 +82,6 @@ class Recipe:
     def read(self) -> tuple[str, ...]:
         """Name the columns that the models read, which are the last of `columns`."""
         return self.columns[0 if self.history else len(self.targets) :]
-
-    def to_dict(self) -> dict[str, Any]:
-        """Return plain values, ready for JSON."""
-        return asdict(self)
 
     def _columns(self, role: str) -> tuple[str, ...]:
         return tuple(name for source in self.sources if source.role == role for name in source.columns)

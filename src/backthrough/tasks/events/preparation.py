@@ -1,16 +1,13 @@
 """Runs on logs and on frames keep the same things, and read and sample in the same way."""
 
 from abc import abstractmethod
-from collections.abc import Mapping
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from functools import partial
-
-import msgspec
 
 from backthrough.errors import InputError
 from backthrough.settings.events import EventsSettings, SampleOptions
 from backthrough.tables import ReadOptions
-from backthrough.tasks import Arrays, Preparation, Samples, SavedModel
+from backthrough.tasks import Preparation, Samples, SavedModel
 from backthrough.tasks.events.corpus import Columns, Corpus, Metre
 from backthrough.tasks.events.layout import Steps
 from backthrough.tasks.events.midi import USUAL, pitches_of
@@ -22,7 +19,7 @@ from backthrough.wording import counted
 
 @dataclass(frozen=True)
 class Learned:
-    """The training data taught this much besides weights. Format 1 holds only the events."""
+    """The training data taught this much besides weights."""
 
     events: list[str]
     is_log: bool = False
@@ -39,15 +36,6 @@ class EventsPreparation(Preparation[EventsSettings, Predictor]):
     @property
     def events(self) -> list[str]:
         return self.learned.events
-
-    def save(self) -> tuple[Mapping[str, object], Arrays]:
-        return asdict(self.learned), {}
-
-    @classmethod
-    def restore(
-        cls, settings: EventsSettings, values: Mapping[str, object], arrays: Arrays
-    ) -> "EventsPreparation":
-        return cls(settings, msgspec.convert(values, Learned))
 
     @abstractmethod
     def encode(self, corpus: Corpus, *, open_ended: bool = False) -> Steps:

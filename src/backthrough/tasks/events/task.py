@@ -1,6 +1,7 @@
 """A user's log or pieces are read, split and described."""
 
 from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 
@@ -8,7 +9,7 @@ from backthrough.errors import InputError
 from backthrough.figures import Section
 from backthrough.settings import flag
 from backthrough.settings.events import EventsSettings
-from backthrough.tasks import Arrays, Results, Task
+from backthrough.tasks import Results, Task
 from backthrough.tasks.events import charts, transitions
 from backthrough.tasks.events.corpus import Corpus
 from backthrough.tasks.events.fold import ENOUGH_SEQUENCES, Batch, EventsFold
@@ -25,15 +26,11 @@ from backthrough.wording import counted
 
 
 class _Stored(FramePreparation):
-    """A stored run says which of the two kinds it is. Those of format 1 are all of frames."""
+    """A stored run says which of the two kinds it is."""
 
     @classmethod
-    def restore(
-        cls, settings: EventsSettings, values: Mapping[str, object], arrays: Arrays
-    ) -> EventsPreparation:
-        return (LogPreparation if values.get("is_log") else FramePreparation).restore(
-            settings, values, arrays
-        )
+    def stored_as(cls, values: Mapping[str, Any]) -> type[EventsPreparation]:
+        return LogPreparation if values["learned"].get("is_log") else FramePreparation
 
 
 class EventsTask(Task[EventsSettings, Predictor, Batch]):

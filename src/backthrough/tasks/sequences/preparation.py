@@ -1,10 +1,8 @@
 """What training taught besides weights, and prediction with it."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import Any, Self
+from typing import Any
 
-import msgspec
 import numpy as np
 import pandas as pd
 from scipy import special
@@ -15,7 +13,7 @@ from backthrough.settings.options import declarations
 from backthrough.settings.reading import ReadOptions
 from backthrough.settings.sequences import SequencesSettings
 from backthrough.tables.notes import by_column
-from backthrough.tasks import Arrays, CellClass, Preparation, SavedModel, Shapes, check_shapes
+from backthrough.tasks import CellClass, Preparation, SavedModel, Shapes, check_shapes
 from backthrough.tasks.sequences import baselines
 from backthrough.tasks.sequences.dataset import MOST_CLASSES
 from backthrough.tasks.sequences.network import Network
@@ -34,30 +32,14 @@ class SequencesPreparation(Preparation[SequencesSettings, Network]):
     layout: Layout
     scaling: Scaling
 
-    def save(self) -> tuple[Mapping[str, object], Arrays]:
-        return msgspec.to_builtins(self.layout), {
-            name: np.atleast_1d(value) for name, value in vars(self.scaling).items()
-        }
-
-    @classmethod
-    def restore(cls, settings: SequencesSettings, values: Mapping[str, object], arrays: Arrays) -> Self:
-        layout = msgspec.convert(values, Layout)
-        if not 0 < len(layout.inputs) <= MOST_INPUTS or len(layout.classes) not in (
-            0,
-            *range(2, MOST_CLASSES + 1),
-        ):
+    def check(self) -> None:
+        inputs, classes, scaling = len(self.layout.inputs), len(self.layout.classes), self.scaling
+        if not 0 < inputs <= MOST_INPUTS or classes == 1 or classes > MOST_CLASSES:
             raise ValueError("no run has so many inputs or classes")
-        check_shapes(
-            arrays,
-            dict.fromkeys(("centre", "factor", "masked"), (len(layout.inputs),))
-            | {"usual_gap": (1,), "timed": (1,)},
-        )
-        masked, usual = arrays["masked"].astype(bool), float(arrays["usual_gap"][0])
-        return cls(
-            settings,
-            layout,
-            Scaling(arrays["centre"], arrays["factor"], masked, usual, bool(arrays["timed"][0])),
-        )
+        arrays = {"centre": scaling.centre, "factor": scaling.factor, "masked": scaling.masked}
+        check_shapes(arrays, dict.fromkeys(arrays, (inputs,)))
+        if scaling.masked.dtype != bool:
+            raise ValueError("a mask holds numbers")
 
     @property
     def outputs(self) -> int:

@@ -1,11 +1,9 @@
 """A framing says how a file's series are cut into windows and scaled, in training and ever after."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass, fields
 from functools import cached_property
 from zoneinfo import ZoneInfo
 
-import msgspec
 import numpy as np
 
 from backthrough.settings.series import SeriesSettings
@@ -106,13 +104,8 @@ def pooled_columns(recipe: Recipe) -> Flags:
     return np.array([name in recipe.static or not recipe.history for name in recipe.columns])
 
 
-def restore_outline(
-    values: Mapping[str, object],
-) -> tuple[Recipe, Layout, tuple[str, ...], tuple[str | None, ...]]:
-    """Read a stored recipe, layout, calendar periods and series. They may be a stranger's."""
-    recipe, layout = msgspec.convert(values["recipe"], Recipe), msgspec.convert(values["layout"], Layout)
-    periods = msgspec.convert(values["periods"], tuple[str, ...])
-    ids = msgspec.convert(values["ids"], tuple[str | None, ...])
+def check_windows(recipe: Recipe, layout: Layout, periods: tuple[str, ...]) -> None:
+    """Refuse a stored recipe, layout or calendar that no run has."""
     grid, first_lead = recipe.grid, layout.leads[0] + (not recipe.history)
     if min(grid.step, layout.lookback, layout.season or 1, first_lead) < 1 or not 0 <= grid.decimals <= 18:
         raise ValueError("a count of steps or of decimals is out of range")
@@ -120,4 +113,3 @@ def restore_outline(
         raise ValueError("the leads are out of order, or a period is unknown")
     if recipe.timezone is not None:
         ZoneInfo(recipe.timezone)  # pandas would open any file that is named after "dateutil/".
-    return recipe, layout, periods, ids

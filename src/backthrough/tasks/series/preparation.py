@@ -1,7 +1,6 @@
 """A series run keeps its framing, and builds, predicts, exports and refits by it."""
 
-from collections.abc import Mapping
-from dataclasses import asdict, dataclass, fields
+from dataclasses import dataclass, fields
 from functools import cached_property
 from typing import Any, Self
 
@@ -12,11 +11,10 @@ from backthrough.settings import PredictOptions
 from backthrough.settings.reading import ReadOptions
 from backthrough.settings.series import SeriesSettings
 from backthrough.tables import prepare_like
-from backthrough.tasks import Arrays, CellClass, Preparation, Shapes, check_shapes
+from backthrough.tasks import CellClass, Preparation, Shapes, check_shapes
 from backthrough.tasks.series import boosted, quantiles, ridge, smoothing
 from backthrough.tasks.series.forecasts import Model
-from backthrough.tasks.series.format1.preparation import Format1Preparation
-from backthrough.tasks.series.framing import Framing, Scaling, restore_outline
+from backthrough.tasks.series.framing import Framing, Scaling, check_windows
 from backthrough.tasks.series.model import Forecaster
 from backthrough.tasks.series.panel import Panel
 from backthrough.tasks.series.predict import predict
@@ -42,19 +40,9 @@ class SeriesPreparation(Framing, Preparation[SeriesSettings, Forecaster]):
     def _head_widths(self) -> tuple[int, int]:
         return head_widths(self)
 
-    def save(self) -> tuple[Mapping[str, object], Arrays]:
-        values = {"recipe": self.recipe.to_dict(), "layout": asdict(self.layout)}
-        return values | {"periods": self.periods, "ids": self.ids}, self.scaling.arrays()
-
-    @classmethod
-    def restore(
-        cls, settings: SeriesSettings, values: Mapping[str, object], arrays: Arrays
-    ) -> Preparation[SeriesSettings, Any]:
-        if "unit" in arrays:  # Only format 1 has a unit for each series.
-            return Format1Preparation.restore(settings, values, arrays)
-        recipe, layout, periods, ids = restore_outline(values)
-        check_shapes(arrays, Scaling.shapes(len(ids), recipe, layout))
-        return cls(settings, recipe, layout, periods, ids, Scaling(**arrays))
+    def check(self) -> None:
+        check_windows(self.recipe, self.layout, self.periods)
+        check_shapes(self.scaling.arrays(), Scaling.shapes(len(self.ids), self.recipe, self.layout))
 
     def fitted_shapes(self) -> Shapes:
         leads, targets = self.scaling.gain.shape

@@ -53,7 +53,7 @@ class Tfidf:
     """Words and pairs of words are one block of features, and character n-grams within words are another."""
 
     terms: list[str]
-    grams: list[str]  # A run in format 1 has none.
+    grams: list[str]
     idf: Floats
 
     @classmethod
@@ -69,8 +69,7 @@ class Tfidf:
 
     @classmethod
     def restore(cls, fitted: Arrays) -> Self:
-        terms = json.loads(fitted["terms"].tobytes())
-        grams = json.loads(fitted["grams"].tobytes()) if "grams" in fitted else []
+        terms, grams = (json.loads(fitted[name].tobytes()) for name in ("terms", "grams"))
         return cls(terms, grams, fitted["idf"])
 
     def arrays(self) -> Arrays:

@@ -1,10 +1,9 @@
 """A run knows its categories and how to read a text, and codes new texts with them."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import ClassVar, Self
+from typing import ClassVar
 
-import msgspec
 import numpy as np
 import pandas as pd
 
@@ -12,11 +11,11 @@ from backthrough.errors import InputError
 from backthrough.settings import PredictOptions
 from backthrough.settings.text import TextSettings, read_threshold
 from backthrough.tables.lookup import match_column
-from backthrough.tasks import Arrays, CellClass, Preparation, SavedModel, Shapes, check_shapes
+from backthrough.tasks import CellClass, Preparation, SavedModel, Shapes
 from backthrough.tasks.shared.arrays import Floats, Logits
 from backthrough.tasks.shared.blending import blended
 from backthrough.tasks.shared.thresholds import Choice, Rule
-from backthrough.tasks.shared.words.growth import check_tokenizer
+from backthrough.tasks.shared.words.pretrained import check_vectors
 from backthrough.tasks.text.baselines import CHANCE, EMBEDDING, Tfidf, chance_logits, linear_logits
 from backthrough.tasks.text.corpus import plain_cells, read_as_written, require_filled
 from backthrough.tasks.text.encoder import Encoder, States
@@ -36,8 +35,6 @@ class TextPreparation(Preparation[TextSettings, Network]):
     reader: Vocabulary | Encoder
     categories: list[str]
     choice: Choice
-    format_1: bool = False
-    """Such a run predicts as it did: it codes an empty text too, and has neither doubts nor expected totals."""
 
     @property
     def rule(self) -> Rule:
@@ -51,24 +48,11 @@ class TextPreparation(Preparation[TextSettings, Network]):
 
     @property
     def sheet(self) -> Sheet:
-        return Sheet(self.settings, self.categories, self.rule.choice, brief=self.format_1)
+        return Sheet(self.settings, self.categories, self.rule.choice)
 
-    def save(self) -> tuple[Mapping[str, object], Arrays]:
-        values, known = {"categories": self.categories, "choice": self.choice}, self.reader
-        if isinstance(known, Encoder):
-            return {**values, "encoder": msgspec.to_builtins(known)}, {}
-        arrays: Arrays = {} if known.vectors is None else {"vectors": known.vectors.astype(np.float16)}
-        words = {"tokens": known.tokens, "learned": known.learned, "tokenizer": known.tokenizer}
-        return {**values, **words, "encoder": None}, arrays
-
-    @classmethod
-    def restore(cls, settings: TextSettings, values: Mapping[str, object], arrays: Arrays) -> Self:
-        reader = msgspec.convert(values.get("encoder"), Encoder | None) or _restore_vocabulary(values, arrays)
-        categories, choice = (
-            msgspec.convert(values["categories"], list[str]),
-            msgspec.convert(values["choice"], Choice),
-        )
-        return cls(settings, reader, categories, choice, format_1="encoder" not in values)
+    def check(self) -> None:
+        if isinstance(known := self.reader, Vocabulary):
+            check_vectors(known.tokens, known.vectors, known.tokenizer)
 
     def fitted_shapes(self) -> Shapes:
         count = len(self.categories)
@@ -121,8 +105,7 @@ class TextPreparation(Preparation[TextSettings, Network]):
         logits = self.new_logits(model, texts, notes)
         written = are_written(texts)[:, None]
         if empty := int((~written).sum()):
-            notes.append(f"Kept {counted(empty, 'empty text')}{'' if self.format_1 else ', with no code'}.")
-        written |= self.format_1
+            notes.append(f"Kept {counted(empty, 'empty text')}, with no code.")
         decisions, probabilities = (
             rule.decide(logits, thresholds) & written,
             rule.probabilities(logits) * written,
@@ -176,24 +159,11 @@ class TextPreparation(Preparation[TextSettings, Network]):
         rule = self.rule if threshold is None else self.rule_for(threshold)
         if rule == self.rule or not isinstance(rule.threshold, str):
             return rule, model.fitted["thresholds"]
-        if self.format_1:
+        if f"thresholds_{rule.threshold}" not in model.fitted:
             raise InputError(
-                f"Version 0.1 made this run, and set no thresholds for {rule.threshold}. Give --threshold a "
-                "probability, or compare again."
+                f"The run holds no thresholds for {rule.threshold}. Give --threshold a probability, or compare again."
             )
         return rule, model.fitted[f"thresholds_{rule.threshold}"]
-
-
-def _restore_vocabulary(values: Mapping[str, object], arrays: Arrays) -> Vocabulary:
-    tokens, tokenizer = (
-        msgspec.convert(values["tokens"], list[str]),
-        msgspec.convert(values["tokenizer"], str | None),
-    )
-    if tokenizer is not None:
-        check_tokenizer(tokenizer)
-    check_shapes(arrays, {"vectors": (len(tokens), None)})
-    vectors = arrays["vectors"].astype(np.float32) if arrays else None
-    return Vocabulary(tokens, msgspec.convert(values["learned"], int), vectors, tokenizer)
 
 
 def length_notes(tokens: Tokens, limit: int) -> list[str]:

@@ -26,7 +26,6 @@ class Sheet:
     settings: TextSettings
     categories: list[str]
     choice: Choice
-    brief: bool  # The columns are then those of format 1.
 
     def coded(
         self, given: pd.DataFrame, texts: Sequence[str], codes: Codes, probabilities: Floats, notes: list[str]
@@ -39,8 +38,7 @@ class Sheet:
         own |= zip(names["probabilities"], probabilities.round(6).T, strict=True)
         if self.choice != "any":
             own[names["class"][0]] = np.where(codes.any(1), np.array(self.categories)[codes.argmax(1)], "")
-        if not self.brief:
-            own[names["doubt"][0]] = doubts(probabilities).mean(1).round(4)
+        own[names["doubt"][0]] = doubts(probabilities).mean(1).round(4)
         if taken := [name for name in given.columns if name in own]:
             notes.append(f"Added '(given)' to the file's own {listed(map(quoted, taken), 3)}.")
         given = given.rename(columns={name: f"{name} (given)" for name in taken})
@@ -53,11 +51,10 @@ class Sheet:
             return None
         names = self._headings
         summed = predictions[[*names["words"], *names["points"]]].copy()
-        if not self.brief:
-            expected = self._points(predictions[names["probabilities"]].to_numpy(np.float64))
-            headings = unique_names([*group, *summed, *(f"expected {name}" for name in names["points"])], [])
-            added = dict(zip(headings[-len(expected) :], expected, strict=True))
-            summed = pd.concat([summed, pd.DataFrame(added, summed.index)], axis=1)
+        expected = self._points(predictions[names["probabilities"]].to_numpy(np.float64))
+        headings = unique_names([*group, *summed, *(f"expected {name}" for name in names["points"])], [])
+        added = dict(zip(headings[-len(expected) :], expected, strict=True))
+        summed = pd.concat([summed, pd.DataFrame(added, summed.index)], axis=1)
         groups = summed.groupby(predictions[group[0]], sort=False)
         count = unique_names([*group, *summed, "texts"], [])[-1]
         return pd.concat([groups.size().rename(count), groups.sum().round(4)], axis=1).reset_index()

@@ -1,10 +1,8 @@
 """A run knows its symbols and its kind of answer, and predicts with them."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Annotated, Any, ClassVar, Self
+from typing import Any, ClassVar
 
-import msgspec
 import numpy as np
 import pandas as pd
 import torch
@@ -16,8 +14,9 @@ from backthrough.structure import LRAAM, Forest
 from backthrough.structure.dag import UNSEEN
 from backthrough.structure.limits import MOST_PLACES, check_nodes
 from backthrough.structure.recursive import load_tree_cell
-from backthrough.tasks import Arrays, CellClass, Preparation, SavedModel, Shapes
-from backthrough.tasks.trees.answers import Answers, Classes, Numbers
+from backthrough.tasks import CellClass, Preparation, SavedModel, Shapes
+from backthrough.tasks.shared.words.pretrained import check_vectors
+from backthrough.tasks.trees.answers import Answers, Classes
 from backthrough.tasks.trees.models import EmbeddedForest, Network, in_parts, runnable
 from backthrough.tasks.trees.nodes import by_word, list_nodes
 from backthrough.tasks.trees.reading import Source, read_source
@@ -35,38 +34,11 @@ class TreesPreparation(Preparation[TreesSettings, Network]):
     groups: bool = False  # It was trained on wider nodes, whose children it read in groups.
     vectors: SymbolVectors | None = None
 
-    def save(self) -> tuple[Mapping[str, object], Arrays]:
-        answers = self.answers
-        kind = (
-            {"classes": answers.names}
-            if isinstance(answers, Classes)
-            else {"numbers": msgspec.to_builtins(answers)}
-        )
-        words, arrays = self.vectors.save() if self.vectors else ({}, {})
-        return {
-            "vocabulary": self.vocabulary,
-            "arity": self.arity,
-            "groups": self.groups,
-            **kind,
-            **words,
-        }, arrays
-
-    @classmethod
-    def restore(cls, settings: TreesSettings, values: Mapping[str, object], arrays: Arrays) -> Self:
-        answers: Answers
-        if "numbers" in values:
-            answers = msgspec.convert(values["numbers"], Numbers)
-        else:
-            answers = Classes(msgspec.convert(values["classes"], list[str]))
-        groups = msgspec.convert(values.get("groups", False), bool)
-        return cls(
-            settings,
-            msgspec.convert(values["vocabulary"], list[str]),
-            answers,
-            msgspec.convert(values["arity"], Annotated[int, msgspec.Meta(ge=2 * groups, le=MOST_PLACES)]),
-            groups,
-            SymbolVectors.restore(values, arrays, settings.embedding) if "tokens" in values else None,
-        )
+    def check(self) -> None:
+        if not 2 * self.groups <= self.arity <= MOST_PLACES:
+            raise ValueError("no run has cells of so many children")
+        if self.vectors:
+            check_vectors(**vars(self.vectors.pretrained), width=self.settings.embedding)
 
     def fitted_shapes(self) -> Shapes:
         outputs = self.answers.outputs

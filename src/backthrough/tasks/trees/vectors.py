@@ -1,16 +1,13 @@
 """A symbol gets its pretrained vector, or else the mean of those of its words or pieces."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Self
 
-import msgspec
 import numpy as np
 from scipy import sparse
 
-from backthrough.tasks import Arrays, check_shapes
-from backthrough.tasks.shared.words.growth import check_tokenizer
 from backthrough.tasks.shared.words.pretrained import Pretrained
 from backthrough.tasks.shared.words.splitting import normalise, split
 from backthrough.tasks.shared.words.vector_files import Vectors
@@ -24,20 +21,6 @@ class SymbolVectors:
     def read(cls, source: str, symbols: Sequence[str], width: int | None) -> Self:
         words = (word for each in split(symbols, None) for word in each)
         return cls(Pretrained.read(source, [*map(normalise, symbols), *words], width))
-
-    def save(self) -> tuple[dict[str, object], Arrays]:
-        known = self.pretrained
-        return {"tokens": known.tokens, "tokenizer": known.tokenizer}, {
-            "vectors": known.vectors.astype(np.float16)
-        }
-
-    @classmethod
-    def restore(cls, values: Mapping[str, object], arrays: Arrays, width: int | None) -> Self:
-        tokens = msgspec.convert(values["tokens"], list[str])
-        if (tokenizer := msgspec.convert(values["tokenizer"], str | None)) is not None:
-            check_tokenizer(tokenizer)
-        check_shapes(arrays, {"vectors": (len(tokens), width)})
-        return cls(Pretrained(tokens, arrays["vectors"].astype(np.float32), tokenizer))
 
     @property
     def width(self) -> int:

@@ -8,6 +8,7 @@ from typing import Self
 import numpy as np
 
 from backthrough.errors import InputError
+from backthrough.tasks import check_shapes
 from backthrough.tasks.shared.words.growth import check_tokenizer
 from backthrough.tasks.shared.words.hub import read_model
 from backthrough.tasks.shared.words.vector_files import Vectors, read_vector_file
@@ -41,6 +42,16 @@ class Pretrained:
         if width is not None and width > vectors.shape[1]:
             raise InputError(f"--embedding is {width}, but the vectors have only {vectors.shape[1]} numbers.")
         return cls(tokens, _reduced(vectors, width or PRETRAINED_WIDTH), tokenizer)
+
+
+def check_vectors(
+    tokens: list[str], vectors: Vectors | None, tokenizer: str | None, width: int | None = None
+) -> None:
+    """Refuse stored vectors that do not fit their tokens, and a tokenizer that could swell a text."""
+    if tokenizer is not None:
+        check_tokenizer(tokenizer)
+    if vectors is not None:
+        check_shapes({"vectors": vectors}, {"vectors": (len(tokens), width)})
 
 
 def _reduced(vectors: Vectors, width: int) -> Vectors:

@@ -5,10 +5,10 @@ from typing import Any
 import numpy as np
 
 from backthrough.errors import InputError
+from backthrough.runs.legacy.forecasts import KNEE, NARROWEST, Forecasts, Framing
+from backthrough.runs.legacy.network import Forecaster
 from backthrough.tasks import SavedModel
 from backthrough.tasks.series.calendar import PERIODS
-from backthrough.tasks.series.format1.forecasts import KNEE, NARROWEST, Forecasts, Framing
-from backthrough.tasks.series.format1.network import Forecaster
 from backthrough.tasks.series.naive import Anchor, seasonal_lags
 from backthrough.tasks.series.onnx_check import Example, checked, metadata, random_walks
 from backthrough.tasks.shared.graph import DOUBLE, FLOAT, INT64, Graph, Model, recurrent

@@ -6,11 +6,11 @@ import numpy as np
 import torch
 from numpy.lib.stride_tricks import sliding_window_view
 
+from backthrough.runs.legacy.network import Forecaster
 from backthrough.settings.series import SeriesSettings
 from backthrough.tables import Recipe
 from backthrough.tasks import Arrays, SavedModel
 from backthrough.tasks.series.calendar import waves
-from backthrough.tasks.series.format1.network import Forecaster
 from backthrough.tasks.series.layout import Layout
 from backthrough.tasks.series.naive import Anchor, Naive
 from backthrough.tasks.series.panel import Panel, Rows
