@@ -1,6 +1,8 @@
 """Files are written whole or not at all, and those of a run folder are never reached through a link."""
 
 import errno
+import hashlib
+import json
 import os
 import shutil
 import stat
@@ -33,6 +35,11 @@ def files_below(folder: Path, suffixes: Collection[str]) -> list[Path]:
         paths = (Path(parent, name) for name in names if not name.startswith("."))
         found += [path for path in paths if path.suffix.lower() in suffixes and path.is_file()]
     return sorted(found)
+
+
+def checksum(document: Mapping[str, object]) -> str:
+    """Hash a JSON document's values and not its text, so that a change of line endings does no harm."""
+    return hashlib.sha256(json.dumps(document, sort_keys=True).encode()).hexdigest()
 
 
 def write_whole(contents: Mapping[Path, bytes]) -> None:

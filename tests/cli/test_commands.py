@@ -138,7 +138,9 @@ def test_report_and_export_need_only_the_folder(run, finished_run, tmp_path):
     assert (moved / "report.html").read_bytes() == (finished_run / "report.html").read_bytes()
     assert run("export", "moved", "--out", "moved/results.json")[0] == 2
     status, out, _ = run("export", "moved")
-    assert status == 0 and "ONNX Runtime" in out and (moved / "export" / "gru.onnx").exists()
+    assert (
+        status == 0 and "ONNX Runtime" in out and (moved / "export" / f"{bt.load(moved).best}.onnx").exists()
+    )
 
 
 @pytest.mark.slow

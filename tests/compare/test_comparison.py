@@ -116,7 +116,8 @@ def test_a_run_in_which_every_cell_diverges_still_has_its_baselines(wave, small,
     run = bt.compare_series(wave, **small | {"learning_rate": 1e20, "seeds": 1}, out=tmp_path)
     assert run.best == "ridge" and len(run.predict(wave)) == 1
     with pytest.raises(bt.InputError, match="every cell diverged"):
-        run.export()
+        run.network()
+    assert run.export().name == "ridge.onnx"
 
 
 def test_opening_a_run_imports_no_cell_unless_it_is_named_again(own_run, wave, own_cells):

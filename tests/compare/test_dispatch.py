@@ -3,6 +3,8 @@ import os
 import shutil
 import signal
 import socket
+import sys
+import time
 from pathlib import Path
 
 import pytest
@@ -78,6 +80,41 @@ def test_a_cluster_agrees_with_no_shared_disk_though_a_worker_is_killed(
         with pytest.raises(bt.InputError, match="Install version 99"):
             bt.compare_series(wave, **options, cluster=cluster.scheduler_address, out=tmp_path / "other")
     assert numbers(run.path) == local
+
+
+class Where:
+    """Each of its fits takes a while, and says where it was made."""
+
+    def __init__(self):
+        self.cells = {}
+
+    def fit(self, job, threads):
+        time.sleep(0.05)
+        return sys.modules["distributed"].get_worker().address
+
+
+@pytest.fixture
+def cluster():
+    local = {"host": "127.0.0.1", "dashboard_address": None, "silence_logs": logging.CRITICAL}
+    local["scheduler_kwargs"] = {"dashboard_address": "127.0.0.1:0"}
+    with pytest.importorskip("distributed").LocalCluster(
+        n_workers=3, threads_per_worker=8, processes=False, protocol="tcp://", **local
+    ) as cluster:
+        yield cluster
+
+
+def test_workers_with_several_threads_share_the_fits(cluster):
+    places = [*dispatch._on_cluster(Where(), range(6), cluster.scheduler_address, 1, print)]
+    assert len(places) == 6 and len(set(places)) == 3
+
+
+def test_a_lost_scheduler_is_reported(cluster, monkeypatch):
+    monkeypatch.setattr(dispatch, "CONNECT_SECONDS", 1)
+    fits = dispatch._on_cluster(Where(), range(9), cluster.scheduler_address, 1, print)
+    next(fits)
+    cluster.close()
+    with pytest.raises(bt.InputError, match="lost its scheduler"):
+        list(fits)
 
 
 def test_a_cluster_that_does_not_answer_is_refused(wave, small, tmp_path, monkeypatch):

@@ -4,6 +4,7 @@ import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
+from backthrough import InputError
 from backthrough.figures import Lines, Page, Section, Table, load_page, save_page
 
 
@@ -29,6 +30,16 @@ def test_numbers_flags_and_clock_times_come_back(tmp_path):
     loaded = round_trip(tmp_path, Table(name="mixed", title="", data=data))
     pd.testing.assert_frame_equal(loaded.drop(columns="at"), data.drop(columns="at"))
     assert list(loaded["at"].dt.hour) == [1, 3, 4]
+
+
+def test_an_edited_index_is_noticed_but_other_line_endings_are_not(tmp_path):
+    round_trip(tmp_path, Table(name="scores", title="The GRU lost", data=pd.DataFrame({"a": [1]})))
+    index = tmp_path / "figures" / "index.json"
+    index.write_bytes(index.read_bytes().replace(b"\n", b"\r\n"))
+    assert load_page(tmp_path).sections[0].figures[0].title == "The GRU lost"
+    index.write_bytes(index.read_bytes().replace(b"lost", b"won"))
+    with pytest.raises(InputError, match=r"index\.json has been changed"):
+        load_page(tmp_path)
 
 
 def test_a_mistaken_figure_fails_where_it_is_made(tmp_path):

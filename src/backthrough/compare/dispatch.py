@@ -6,11 +6,13 @@ the calling process writes to the run folder.
 
 import os
 import pickle
+import queue
 import sys
 import threading
 import time
 import uuid
 import warnings
+from collections import deque
 from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
@@ -40,6 +42,7 @@ R = TypeVar("R")
 Finished = Generator[R, None, None]
 
 CONNECT_SECONDS = 10
+_LOOK_FOR_WORKERS_SECONDS = 1
 
 
 def run_fits(
@@ -146,8 +149,9 @@ def _connect(address: str) -> Iterator[Any]:
 def _on_cluster(
     fitter: Fitter, work: Sequence[Job], address: str, threads: int | None, say: Callable[[str], None]
 ) -> Finished[Any]:
+    """Hand each worker one job at a time. The scheduler would give it one for each of its threads."""
     with _connect(address) as client:
-        from distributed import KilledWorker, as_completed
+        from distributed import KilledWorker
         from distributed.client import FutureCancelledError
 
         if not client.nthreads():
@@ -156,17 +160,20 @@ def _on_cluster(
             warnings.filterwarnings("ignore", "Sending large graph")
             # As a task, and not scattered, the scheduler can hand it out again when its holder dies.
             parcel = client.submit(_hold, _pack(fitter), pure=False)
-        finishing = as_completed(  # type: ignore[no-untyped-call]
-            [
-                client.submit(_fit_on_cluster, parcel, job, threads, pure=False, priority=-order)
-                for order, job in enumerate(work)
-            ],
-            loop=client.loop,
-        )
+        waiting, worker_of, ended = deque(work), dict[Any, str](), queue.SimpleQueue[Any]()
         try:
-            for future in finishing:
-                yield future.result()
-        except (KilledWorker, FutureCancelledError) as error:
+            while waiting or worker_of:
+                for worker in sorted(client.nthreads().keys() - worker_of.values())[: len(waiting)]:
+                    place = {"workers": [worker], "allow_other_workers": True}  # The worker may die.
+                    future = client.submit(
+                        _fit_on_cluster, parcel, waiting.popleft(), threads, pure=False, **place
+                    )
+                    worker_of[future] = worker
+                    future.add_done_callback(ended.put)
+                with suppress(queue.Empty):
+                    del worker_of[future := ended.get(timeout=_LOOK_FOR_WORKERS_SECONDS)]
+                    yield future.result()
+        except (KilledWorker, FutureCancelledError, OSError) as error:
             raise InputError(
                 "The cluster lost its scheduler, or one fit lost worker after worker. "
                 "Finished fits are kept: repeat the command without --overwrite to resume."

@@ -12,7 +12,7 @@ import pandas as pd
 from backthrough.errors import InputError
 from backthrough.figures import kinds
 from backthrough.figures.kinds import Figure, Page, Section
-from backthrough.files import check_plain, read_plain, write_whole
+from backthrough.files import check_plain, checksum, read_plain, write_whole
 
 FOLDER = "figures"
 INDEX = "index.json"
@@ -59,8 +59,9 @@ def save_page(page: Page, run_folder: Path) -> None:
         return spec
 
     sections = [_fields(section) | {"figures": [*map(store, section.figures)]} for section in page.sections]
-    index = json.dumps(_fields(page) | {"sections": sections}, indent=1, ensure_ascii=False)
-    write_whole(files | {folder / INDEX: index.encode()})
+    index = json.loads(json.dumps(_fields(page) | {"sections": sections}))
+    sealed = json.dumps(index | {"sha256": checksum(index)}, indent=1, ensure_ascii=False)
+    write_whole(files | {folder / INDEX: sealed.encode()})
 
 
 def load_page(run_folder: Path) -> Page:
@@ -68,6 +69,8 @@ def load_page(run_folder: Path) -> Page:
     try:
         check_plain(folder)
         index = json.loads(read_plain(folder / INDEX))
+        if index.pop("sha256", None) not in (checksum(index), None):  # Older indexes have no checksum.
+            raise ValueError(f"{INDEX} has been changed")
         _check_names([spec["name"] for section in index["sections"] for spec in section["figures"]])
         sections = [
             Section(**section | {"figures": [_load(spec, folder) for spec in section["figures"]]})

@@ -13,7 +13,7 @@ import numpy as np
 import safetensors.numpy
 
 from backthrough.errors import InputError
-from backthrough.files import read_plain, write_whole
+from backthrough.files import checksum, read_plain, write_whole
 from backthrough.memory import refusing_exhaustion
 from backthrough.tasks import Arrays
 from backthrough.version import __version__
@@ -52,7 +52,7 @@ def write_document(path: Path, values: Mapping[str, Any], arrays: Arrays | None 
         content = safetensors.numpy.save({name: np.asarray(a, order="C") for name, a in arrays.items()})
         write_whole({arrays_path(path): content})
         document["arrays_sha256"] = hashlib.sha256(content).hexdigest()
-    document["sha256"] = _checksum(document)
+    document["sha256"] = checksum(document)
     write_whole({path: json.dumps(document, indent=1, allow_nan=False).encode() + b"\n"})
 
 
@@ -63,7 +63,7 @@ def read_document(path: Path, remedy: str = REMEDY) -> dict[str, Any]:
     try:
         document: dict[str, Any] = msgspec.convert(json.loads(content), dict)
         newer = msgspec.convert(document.get("format"), int) > FORMAT
-        intact = document.pop("sha256", None) == _checksum(document)
+        intact = document.pop("sha256", None) == checksum(document)
     except (ValueError, RecursionError, msgspec.ValidationError) as error:
         raise damaged from error
     if newer:
@@ -95,11 +95,6 @@ def _read(path: Path, remedy: str) -> bytes:
         raise InputError(f"{path} is missing. {remedy}") from error
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}.") from error
-
-
-def _checksum(document: Mapping[str, Any]) -> str:
-    """Of the values and not of the text, so that a change of line endings does no harm."""
-    return hashlib.sha256(json.dumps(document, sort_keys=True).encode()).hexdigest()
 
 
 def _plain(value: Any) -> Any:

@@ -120,7 +120,7 @@ def test_onnx_runtime_gives_what_predict_gives(run_and_new):
     "options", [{"pooling": "mean", "cells": "mingru"}, {"pooling": "max", "cells": "lstm"}]
 )
 def test_other_cells_and_poolings_export(options, tmp_path):
-    assert compare_sample("sequences", tmp_path, **options).export().exists()
+    assert compare_sample("sequences", tmp_path, **options).export(model=options["cells"]).exists()
 
 
 def test_predict_points_out_what_training_did_not_have(run_and_new):

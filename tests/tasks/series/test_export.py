@@ -94,7 +94,7 @@ def test_a_wrong_graph_is_caught_and_not_written(fold, saved, finished_run, tmp_
         fold.preparation.export(saved(fold, "gru"))
     monkeypatch.setattr(graph.Graph, "Log", lambda self, x: self.Neg(x), raising=False)
     with pytest.raises(bt.InputError, match="Nothing was written"):
-        bt.load(finished_run).export(tmp_path / "model.onnx")
+        bt.load(finished_run).export(tmp_path / "model.onnx", model="gru")
     assert not list(tmp_path.iterdir())
 
 

@@ -71,7 +71,7 @@ def test_the_exported_model_gives_the_same_forecast(run, weather):
     (theirs,) = session.run(
         ["forecast"], {"history": recent[["y", "x"]].to_numpy()[None], "clock": clock[None]}
     )
-    np.testing.assert_allclose(theirs.ravel(), run.predict(recent, model="gru")["y"], rtol=0, atol=1e-4)
+    np.testing.assert_allclose(theirs.ravel(), run.predict(recent)["y"], rtol=0, atol=1e-4)
 
 
 def test_predict_says_why_it_cannot(run, weather):
