@@ -74,7 +74,7 @@ def _tanh(x: Val) -> Val:
 
 def _log(x: Val) -> Val:
     # x = 2ⁿ m with m in [√½, √2), and ln m = 2 artanh((m − 1) / (m + 1))
-    bits = x.cast("bitcast", I32)
+    bits = _size(x).cast("bitcast", I32)  # Without the sign, ln a and a power of a share this work.
     n = (bits - int(np.float32(math.sqrt(0.5)).view(np.int32))) >> 23
     m = (bits - (n << 23)).cast("bitcast", FLOAT)
     s = (m - 1) / (m + 1)
