@@ -102,7 +102,8 @@ def _erf(x: Val) -> Val:
     # In t = 2 / (2 + x), erfc(x) exp(x²) is nearly a low polynomial. Near zero, 1 − erfc(x) would lose its digits.
     size = _size(x).at_most(4)
     result = 1 - _exp(-(size * size)) * _horner(2 / (size + 2), _fit(_scaled_erfc, 1 / 3, 1, 7))
-    return (size < 0.75).select(x * _horner(x * x, _fit(_erf_over_root, 0, 0.75**2, 5)), _with_sign_of(result, x))
+    small = x * _horner(x * x, _fit(_erf_over_root, 0, 0.75**2, 5))
+    return (size < 0.75).select(small, _with_sign_of(result, x))
 
 
 def _size(x: Val) -> Val:
