@@ -24,6 +24,23 @@ def pytest_configure(config):
     torch.set_num_threads(min(torch.get_num_threads(), 3))
 
 
+@pytest.fixture
+def new_machine(monkeypatch, tmp_path):
+    """No kernel, plan or outcome of a trial comes from another test, or outlives this one."""
+    from backthrough.engine import plans
+    from backthrough.engine.cpu import backend
+    from backthrough.engine.trial import outcomes
+
+    monkeypatch.setenv("BACKTHROUGH_CACHE", str(tmp_path))
+    for module, name in (
+        (plans, "_histories"),
+        (backend, "_kernels"),
+        (outcomes, "_faults"),
+        (outcomes, "_passed"),
+    ):
+        monkeypatch.setattr(module, name, type(getattr(module, name))())
+
+
 @pytest.fixture(scope="session")
 def data():
     """The folder of large public data sets."""

@@ -5,7 +5,7 @@ import math
 from contextlib import contextmanager, nullcontext
 from functools import partial
 from operator import itemgetter
-from unittest.mock import patch
+from unittest.mock import Mock, patch
 
 import numpy as np
 import torch
@@ -15,9 +15,10 @@ from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
 import backthrough as bt
 from backthrough.engine import plans
-from backthrough.engine.cpu import pool
+from backthrough.engine.cpu import pool, staging
 from backthrough.engine.cpu.launch import Call
 from backthrough.engine.cpu.sequences import SequenceKernels
+from backthrough.engine.trial.outcomes import Trial
 from backthrough.nn import brief
 from backthrough.nn.stepping import find_plan
 
@@ -125,12 +126,31 @@ def however_brief():
 
 @contextmanager
 def launches():
-    """Counts the calls of generated code."""
-    with (
-        however_brief(),
-        patch.object(Call, "run", autospec=True, side_effect=Call.run) as calls,
-    ):
+    """Counts the calls of generated code, but for those of trials."""
+    calls, run = Mock(), Call.run
+
+    def counted(*arguments):
+        if not staging.current.get():
+            calls(*arguments)
+        run(*arguments)
+
+    with however_brief(), patch.object(Call, "run", counted):
         yield calls
+
+
+def untried():
+    """A context in which kernels run without their trial."""
+    return patch.object(Trial, "require", lambda *_: None)
+
+
+@contextmanager
+def real_threads(count, before=torch.get_num_threads):
+    count_before = before()
+    torch.set_num_threads(count)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(count_before)
 
 
 def threads(count):

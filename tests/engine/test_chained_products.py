@@ -11,14 +11,15 @@ class Chained(nn.Module):
         super().__init__()
         self.first, self.second = nn.Linear(inputs, rank), nn.Linear(rank, hidden)
         self.down, self.up = nn.Linear(hidden, rank, bias=False), nn.Linear(rank, hidden)
-        self.head = nn.Linear(hidden, 4)
 
     def forward(self, h, x):
-        return torch.tanh(self.up(self.down(h)) + self.second(self.first(x))), self.head(h)
+        h = torch.tanh(self.up(self.down(h)) + self.second(self.first(x)))
+        return h, h
 
 
 @pytest.mark.parametrize(
-    ("inputs", "hidden", "rank"), [(8, 128, 32), pytest.param(128, 512, 256, marks=pytest.mark.slow)]
+    ("inputs", "hidden", "rank"),
+    [(8, 128, 32), (128, 64, 64), pytest.param(128, 512, 256, marks=pytest.mark.slow)],
 )
 def test_layers_with_nothing_between_them_match_float64(inputs, hidden, rank):
     torch.manual_seed(0)

@@ -19,8 +19,6 @@ import backthrough as bt
 from backthrough import cells
 from backthrough.engine import plans
 from backthrough.engine.cpu import jit
-from backthrough.engine.cpu.codegen.pointwise import EMITTERS
-from backthrough.engine.ir.operations import Pointwise
 from backthrough.engine.tracing import trace
 from backthrough.nn.stepping import find_plan
 from backthrough.structure import Recursive, TreeCell, from_terms
@@ -302,17 +300,6 @@ def test_a_changed_array_takes_effect_under_torch_compile(fullgraph):
         for run.cell.array[:] in 0.5, 0.9:
             assert_close(compiled(X)[0], run.expected())
     assert calls.call_count == (0 if fullgraph else 2)
-
-
-def test_compare_checks_a_users_cell_before_it_trains(wave, small, monkeypatch, tmp_path):
-    class Erring(cells.RNN):
-        def forward(self, x, h):
-            return super().forward(x, h).erf()
-
-    monkeypatch.setenv("BACKTHROUGH_CACHE", str(tmp_path))
-    monkeypatch.setitem(EMITTERS, Pointwise.ERF, EMITTERS[Pointwise.TANH])
-    with pytest.raises(bt.InputError, match="fused output of Erring is off by"):
-        bt.compare_series(wave, **small | {"cells": [Erring]}, out=tmp_path / "run", quiet=True)
 
 
 @pytest.mark.parametrize(

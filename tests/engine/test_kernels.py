@@ -114,6 +114,7 @@ def test_other_processors_get_an_object_file(target, header):
 def test_the_cells_python_runs_only_on_the_reference_loop(cell, monkeypatch):
     layer, x = bt.nn.Recurrent(cell, 7, 33), torch.randn(9, 2, 7, requires_grad=True)
     assert layer.explain().startswith("Fused")
+    layer(x)  # The trial runs it too, once.
     steps = []
     monkeypatch.setattr(
         stepping, "advance", lambda *args, step=stepping.advance: steps.append(1) or step(*args)

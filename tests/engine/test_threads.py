@@ -14,44 +14,36 @@ from layer_checks import (
     guarded,
     plan_of,
     random_state,
+    real_threads,
     results_and_gradients,
     threads,
     twins,
+    untried,
 )
 from random_cells import HIDDEN, INPUTS, random_cell
 
 import backthrough as bt
 from backthrough.engine import disk_cache, plans
-from backthrough.engine.cpu import backend, launch, tiling
-from backthrough.engine.cpu.codegen import crew, levels, step, team, weights
+from backthrough.engine.cpu import backend, staging, tiling
+from backthrough.engine.cpu.codegen import levels, step, weights
 from backthrough.engine.cpu.codegen import threads as kernel_threads
-from backthrough.engine.cpu.codegen.team import Share
+from backthrough.engine.cpu.codegen.team import Order
 from backthrough.engine.cpu.codegen.threads import Backward
 from backthrough.engine.layout import Layout
 from backthrough.structure import Recursive, from_edges
 
 
 @contextmanager
-def real_threads(count, before=torch.get_num_threads):
-    count_before = before()
-    torch.set_num_threads(count)
-    yield
-    torch.set_num_threads(count_before)
-
-
-@contextmanager
 def in_three_parts(last_first):
     """Every job is cut in three however small it is, and one thread does the parts in turn."""
-
-    def share(part, parts):
-        return Share(parts - 1 - part if last_first else part, parts)
-
-    with pytest.MonkeyPatch.context() as changes, real_threads(1), guarded():
+    order = Order.LAST_TO_FIRST if last_first else Order.FIRST_TO_LAST
+    with (
+        pytest.MonkeyPatch.context() as changes,
+        staging.staged(staging.THREADS, order),
+        untried(),
+        guarded(),
+    ):
         for module, name, value in [
-            (torch, "get_num_threads", lambda: 3),
-            (crew, "Share", share),
-            (team, "Share", share),
-            (launch, "_WORK_PER_THREAD", 1),
             (step, "THREADS_WORK", 1),
             (levels, "_WORK_PER_ROUND", 1),
             (weights, "WORTH_A_THREAD", 0),

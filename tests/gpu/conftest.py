@@ -16,21 +16,19 @@ elif not torch.cuda.is_available():
 
 
 @pytest.fixture(autouse=True)
-def launches(monkeypatch, tmp_path):
+def launches(monkeypatch, new_machine):
     """Give each test a new backend and an empty cache, and count the starts of generated kernels."""
     from gpu_checks import INTERPRETED, interpret_libdevice
 
-    from backthrough.engine import backend, plans
+    from backthrough.engine import backend
     from backthrough.engine.gpu import backend as gpu
-    from backthrough.engine.gpu import check, launch
+    from backthrough.engine.gpu import launch, timing
 
-    monkeypatch.setenv("BACKTHROUGH_CACHE", str(tmp_path))
-    monkeypatch.setattr(plans, "_histories", type(plans._histories)())
     if INTERPRETED:
         interpret_libdevice(monkeypatch)
         monkeypatch.setitem(backend._MODULES, "cpu", gpu.__name__)
         monkeypatch.setattr(gpu, "current", lambda: (torch.device("cpu"), "interpreter"))
-        monkeypatch.setattr(check, "seconds", lambda train: 1.0)
+        monkeypatch.setattr(timing, "seconds", lambda train: 1.0)
     backend.backend_for.cache_clear()
     with patch.object(launch, "launch", side_effect=launch.launch) as calls:
         yield calls
@@ -42,7 +40,7 @@ def no_trial(monkeypatch):
     """Skip the trial where a test makes its own comparison, as each is slow in the interpreter."""
     from gpu_checks import INTERPRETED
 
-    from backthrough.engine.gpu import check
+    from backthrough.engine.trial.outcomes import Trial
 
     if INTERPRETED:
-        monkeypatch.setattr(check, "fault", lambda kernels: "")
+        monkeypatch.setattr(Trial, "require", lambda *_: None)

@@ -14,11 +14,12 @@ from torch.utils.checkpoint import checkpoint
 
 import backthrough as bt
 from backthrough.engine import backend, plans
-from backthrough.engine.gpu import check, writer
-from backthrough.engine.gpu.check import seconds
+from backthrough.engine.gpu import timing, writer
 from backthrough.engine.gpu.sequences import TritonKernels
+from backthrough.engine.gpu.timing import seconds
 from backthrough.engine.ir.operations import Pointwise
 from backthrough.engine.layout import Layout
+from backthrough.engine.trial import outcomes
 from backthrough.nn import stepping
 
 
@@ -43,16 +44,24 @@ def warnings_of_two_calls(layer, x):
     return [str(each.message) for each in told if each.category is UserWarning]
 
 
+def start_anew(launches):
+    """A new process has only the cache on disk."""
+    backend.backend_for.cache_clear()
+    outcomes._faults.clear()
+    outcomes._passed.clear()
+    launches.reset_mock()
+
+
 def test_right_kernels_pass_once_and_leave_the_generator_alone(monkeypatch, launches):
-    (layer, x), fault = new_layer(), Mock(side_effect=check.fault)
-    monkeypatch.setattr(check, "fault", fault)
+    (layer, x), fault = new_layer(), Mock(side_effect=outcomes.judge)
+    monkeypatch.setattr(outcomes, "judge", fault)
     drawn = torch.get_rng_state()
     with torch.inference_mode():
         assert warnings_of_two_calls(layer, x) == []
     assert torch.equal(torch.get_rng_state(), drawn) and layer.explain().startswith("Fused: 1 Triton kernel")
-    backend.backend_for.cache_clear()  # A new process has only the cache on disk.
-    launches.reset_mock()
-    new_layer()[0](x)
+    start_anew(launches)
+    with torch.inference_mode():
+        new_layer()[0](x)
     assert (fault.call_count, launches.call_count) == (1, 1)
 
 
@@ -67,8 +76,8 @@ def test_the_trial_stays_out_of_a_checkpoint():
 @pytest.mark.parametrize(
     ("operation", "form", "cause"),
     [
-        (Pointwise.SUB, "{} - {} * 1.01", "differ from the reference loop"),
-        (Pointwise.NEG, "{}", "differ from the reference loop"),  # Only the backward kernel negates.
+        (Pointwise.SUB, "{} - {} * 1.01", "an output differs"),
+        (Pointwise.NEG, "{}", "a gradient differs"),  # Only the backward kernel negates.
         (Pointwise.MUL, "tl.no_such_function({}, {})", "do not build"),
     ],
 )
@@ -77,22 +86,24 @@ def test_a_planted_fault_is_rejected_with_one_warning(operation, form, cause, mo
     layer, x = new_layer()
     (told,) = warnings_of_two_calls(layer, x)
     assert cause in told and cause in layer.explain()
-    backend.backend_for.cache_clear()
-    launches.reset_mock()
-    assert warnings_of_two_calls(*new_layer()) == [told] and not launches.called
+    start_anew(launches)
+    assert warnings_of_two_calls(*new_layer()) == [told]
+    assert launches.called == (cause == "do not build")  # Only a difference is held against them for good.
 
 
 def test_slow_kernels_are_rejected(monkeypatch):
-    monkeypatch.setattr(check, "seconds", Mock(side_effect=[3.0, 2.0]))
+    monkeypatch.setattr(timing, "seconds", Mock(side_effect=[3.0, 2.0]))
     (told,) = warnings_of_two_calls(*new_layer())
     assert "take 1.5 times as long" in told
 
 
-def test_a_lack_of_memory_is_not_held_against_the_kernels(monkeypatch):
-    monkeypatch.setattr(check, "fault", Mock(side_effect=[torch.OutOfMemoryError("no room"), ""]))
+@pytest.mark.parametrize("error", [torch.OutOfMemoryError("no room"), RuntimeError("CUDA error: no room")])
+def test_a_passing_error_is_not_held_against_the_kernels(error, launches):
+    working, launches.side_effect = launches.side_effect, error
     (told,) = warnings_of_two_calls(*new_layer())
-    backend.backend_for.cache_clear()
-    assert "no room" in told and new_layer()[0].explain().startswith("Fused")
+    start_anew(launches)
+    launches.side_effect = working
+    assert "no room" in told and warnings_of_two_calls(*new_layer()) == [] and launches.called
 
 
 def test_the_clock_runs_the_work():
@@ -149,7 +160,7 @@ def test_no_tensor_is_left_behind(cell, launches, no_trial):
     with PretendedDevice():
         kernels, arguments = (
             TritonKernels(program, ELSEWHERE),
-            check._made_up(program, layout, ELSEWHERE, False),
+            timing.made_up(program, layout, ELSEWHERE),
         )
         tape = kernels.new_tape(kernels.tape_size(layout))
         results, _ = kernels.forward(layout, arguments, tape)

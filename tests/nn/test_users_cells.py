@@ -114,10 +114,10 @@ def test_check_cell_names_a_cells_mistake(finish, message):
         bt.check_cell(cell_that(finish), 2, 3)
 
 
-def test_check_cell_catches_a_wrong_kernel(monkeypatch, tmp_path):
-    monkeypatch.setenv("BACKTHROUGH_CACHE", str(tmp_path))
+@pytest.mark.filterwarnings("ignore:.*failed their trial")
+def test_check_cell_catches_a_wrong_kernel(monkeypatch, new_machine):
     monkeypatch.setitem(EMITTERS, Pointwise.ERF, EMITTERS[Pointwise.TANH])
-    with pytest.raises(bt.InputError, match="fused output is off by"):
+    with pytest.raises(bt.InputError, match="failed their trial: an output differs"):
         bt.check_cell(cell_that(torch.erf), 2, 3)
 
 

@@ -16,7 +16,7 @@ from backthrough.compare.fitter import BLEND, Fitter
 from backthrough.compare.progress import Progress, announce_refit, follow, introduce, waiting
 from backthrough.compare.request import Request, read_request
 from backthrough.compare.search import Space, run_search
-from backthrough.compare.sizes import SMALLER, check_memory, check_own_cells, hidden_sizes
+from backthrough.compare.sizes import SMALLER, check_memory, hidden_sizes
 from backthrough.compare.summary import chosen_models, summarise
 from backthrough.console import plain_console, say
 from backthrough.errors import InputError
@@ -91,7 +91,6 @@ def _prepare(task: str, data: Any, request: Request) -> tuple[Fitter, Space | No
     if execution.device == "cpu" and execution.cluster is None:
         largest = space.largest(fitter.hidden) if space else fitter.hidden
         check_memory(fitter.fold(0).preparation, request.cells, largest)
-    check_own_cells(fitter.fold(0).preparation, request.cells, fitter.hidden, request.settings)
     # The cluster's device need not exist here.
     local = fitter if execution.cluster is None else replace(fitter, device="cpu")
     threads = threads_for_a_fit(execution)

@@ -9,7 +9,6 @@ import torch
 
 from backthrough.errors import InputError
 from backthrough.memory import memory_limit, refusing_exhaustion
-from backthrough.nn.conformance import check_kernels
 from backthrough.settings import Settings
 from backthrough.settings.common import MOST_UNITS
 from backthrough.tasks import AnyPreparation
@@ -58,15 +57,6 @@ def check_memory(preparation: AnyPreparation, cells: Mapping[str, Any], hidden: 
                 f"{name} would have {weights:,} weights, and training them takes {needed / 1e9:,.1f} GB of "
                 f"memory, where there is {limit / 1e9:,.1f} GB. Give a smaller --hidden, --weights or --layers."
             )
-
-
-def check_own_cells(
-    preparation: AnyPreparation, cells: Mapping[str, Any], hidden: Mapping[str, int], settings: Settings
-) -> None:
-    """Refuse a user's cell whose kernels disagree with its code, at the size at which it will be trained."""
-    for name in settings.own_cells:
-        with blamed_on(name, settings), torch.random.fork_rng(devices=[]):
-            check_kernels(preparation.build(cells[name], hidden[name]))
 
 
 @contextmanager

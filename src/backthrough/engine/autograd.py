@@ -63,13 +63,15 @@ class Fused(torch.autograd.Function):
         tape, *kept = ctx.saved_tensors
         last, arguments = kept[: len(program.states)], kept[len(program.states) :]
         reached = _reached(program, layout, tuple(gradient is not None for gradient in gradients))
-        wanted = [needs and place in reached for place, needs in enumerate(ctx.needs_input_grad[2:])]
+        needed = ctx.needs_input_grad[2:]
+        wanted = [needs and place in reached for place, needs in enumerate(needed)]
         # The kernels give first derivatives of plain tensors.
         plain = all(_has_memory(gradient) for gradient in gradients if gradient is not None)
         if torch.is_grad_enabled() or not plain:
             found = _gradients_by_replay(program, layout, arguments, gradients, wanted)
         else:
-            found = ctx.kernels.backward(layout, Saved(arguments, last, tape, ctx.split), gradients, wanted)
+            # The forward call has had this machine code tried. To ask for less could pick another.
+            found = ctx.kernels.backward(layout, Saved(arguments, last, tape, ctx.split), gradients, needed)
         return None, None, *(d if want else None for d, want in zip(found, wanted, strict=True))
 
 

@@ -1,7 +1,7 @@
 """A backend runs programs on one kind of device. This file says what it must supply, and picks one for a call."""
 
-import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from functools import cache
 from importlib import import_module
 from importlib.util import find_spec
@@ -10,11 +10,10 @@ from typing import NamedTuple, Protocol, TypeVar
 import torch
 from torch import Tensor
 
-from backthrough.cells.base import is_observed
-from backthrough.engine import torch_private
+from backthrough.engine import places, torch_private
 from backthrough.engine.ir.graph import Program, Unsupported
 from backthrough.engine.layout import Layout, Levels
-from backthrough.engine.reference import reference_requested
+from backthrough.engine.reference import why_reference
 from backthrough.extras import how_to_install
 
 # Each of these modules has a `load()` that returns its backend, or raises if that cannot work here.
@@ -26,6 +25,25 @@ L = TypeVar("L", Layout, Levels, contravariant=True)
 
 class FailedTrial(Unsupported):
     """Kernels were made for the step, but proved wrong or slow. That is always worth a warning."""
+
+    def __str__(self) -> str:
+        return f"has kernels that failed their trial: {self.args[0]}"
+
+
+Way = Callable[
+    [], AbstractContextManager[None]
+]  # Kernels that run in this context divide their work in one way.
+
+
+class Rehearsal(NamedTuple):
+    """To take every path of the kernels, a trial runs so many steps and rows in each of these ways.
+
+    The ways of one group must give the same bits.
+    """
+
+    ways: list[list[Way]]
+    steps: int
+    rows: int
 
 
 class Saved(NamedTuple):
@@ -45,8 +63,11 @@ class Kernels(Protocol[L]):
     """
 
     program: Program
+    machine: str  # A trial's outcome holds on any machine of this kind.
 
     def describe(self) -> str: ...
+
+    def rehearsal(self, layout: L, training: bool) -> Rehearsal: ...
 
     def tape_size(self, layout: L) -> int: ...
 
@@ -79,7 +100,7 @@ def backend_for(device_type: str) -> Backend | str:
     except (ImportError, OSError, AttributeError, RuntimeError) as error:
         found = f"machine code cannot be generated or run here ({type(error).__name__}: {error})"
     if isinstance(found, str):
-        warnings.warn(f"Running without the fused kernels, as {found}.", stacklevel=2)
+        places.warn(f"Running without the fused kernels, as {found}.")
     return found
 
 
@@ -101,12 +122,8 @@ def why_not_fused(tensors: Sequence[Tensor], *, gpu: bool = False) -> str | None
 
     `gpu` says that the caller could use a GPU's kernels too.
     """
-    if reference_requested():
-        return "backthrough.reference() is active"
-    if is_observed():
-        return "the cell's marks are being observed"
-    if torch.jit.is_tracing() or torch.compiler.is_exporting():
-        return "the model is being exported"
+    if cause := why_reference():
+        return cause
     if torch.is_autocast_enabled("cpu"):
         return "autocast is on"
     if not torch_private.MISSING:

@@ -18,7 +18,7 @@ _plans: dict[str, Plan] = {}
 
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
-def register(find_plan: Callable[..., Plan | str], cell: torch.nn.Module, *use: bool) -> str:
+def register(find_plan: Callable[..., Plan | str], cell: torch.nn.Module, *use: Any) -> str:
     """Name the cell's plan by its content, as compiled graphs are cached on disk. Without a plan, return "".
 
     The compiler's guards miss some of what a user's step can read, such as an array. Such a step gets `EAGER`,
@@ -34,7 +34,7 @@ def register(find_plan: Callable[..., Plan | str], cell: torch.nn.Module, *use: 
     prologue = plan.prologue.reordered([order[id(tensor)] for tensor in found.tensors])
     content = f"{plan.kernels.program.text()} {prologue} {plan.kernels.describe()}"
     name = hashlib.sha256(content.encode()).hexdigest()
-    _plans[name] = Plan(plan.kernels, prologue)
+    _plans[name] = plan._replace(prologue=prologue)
     return name
 
 

@@ -1,4 +1,4 @@
-"""This cache keeps CPU kernels, and the outcomes of GPU kernels' trials. A fault here only costs that work again."""
+"""This cache keeps CPU kernels, and the outcomes of trials. A fault here only costs that work again."""
 
 import hashlib
 import os
@@ -7,7 +7,6 @@ from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
-import llvmlite
 from platformdirs import user_cache_path
 
 _SEAL_BYTES = 32
@@ -23,7 +22,7 @@ def _compiler_version() -> str:
     """The engine's source stands for its version, so that no edit can meet a stale kernel."""
     sources = sorted(_ENGINE.rglob("*.py"))
     digest = hashlib.sha256(b"".join(path.read_bytes() for path in sources))
-    return f"{llvmlite.__version__} {digest.hexdigest()}"
+    return digest.hexdigest()
 
 
 def key(*parts: str) -> str:

@@ -19,10 +19,14 @@ from backthrough.cells import Cell
 from backthrough.engine import places, torch_private
 from backthrough.engine.backend import Backend, FailedTrial, Kernels, backend_for, why_not_fused
 from backthrough.engine.ir.graph import Program, Unsupported
+from backthrough.engine.layout import Layout
 from backthrough.engine.reference import why_reference
+from backthrough.engine.tracing.calls import Recording
 from backthrough.engine.tracing.prologue import Prologue
 from backthrough.engine.tracing.side_effects import HOOKED
 from backthrough.engine.tracing.trace import STAND_IN_BATCH, Scripts, Step, trace
+from backthrough.engine.trial.outcomes import Trial
+from backthrough.engine.trial.sequences import Arguments, Loop, case_along_time
 
 MAX_PROGRAMS = 16  # for one module, as each takes about a second to compile
 MAX_PLANS = 256  # for one module; each size of batch has its own, and the oldest is dropped
@@ -37,6 +41,19 @@ _lock = threading.RLock()
 class Plan(NamedTuple):
     kernels: Kernels[Any]
     prologue: Prologue
+    trial: Trial
+
+    def describe(self, otherwise: str = "Reference loop") -> str:
+        failure = self.trial.failure
+        return f"{otherwise}: the step {failure}." if failure else self.kernels.describe()
+
+    def prove(self, layout: Layout, given: Arguments, loop: Callable[[], Loop]) -> None:
+        """Raise `Unsupported` unless the kernels pass their trial for such a call along time."""
+        if layout.rows:
+            # A single sequence cannot show that rows are mixed up, so the first batch of several is tried anew.
+            kind = layout.lengths is None, layout.batch > 1
+            tensors = *given.xs, *given.constants, *given.states, *given.tensors
+            self.trial.require(kind, tensors, lambda: case_along_time(self.kernels, loop(), layout, given))
 
 
 class Survey(NamedTuple):
@@ -59,21 +76,22 @@ class History:
     def plan(
         self,
         key: Hashable,
-        lower: Callable[[], tuple[Program, Prologue]],
+        lower: Callable[[], tuple[Program, Prologue, Recording]],
         make_kernels: Callable[[Program], Kernels[Any]],
     ) -> Plan:
         """Return the plan for this key, or raise `Unsupported`."""
         if (plan := self._plans.get(key)) is None:
             try:
-                program, prologue = lower()
+                program, prologue, recording = lower()
                 alike, text = self._programs[program.signature, program.weight_shapes], program.text()
                 if text not in alike and len(alike) >= MAX_PROGRAMS:
                     raise Unsupported("reads Python values that keep changing; make them buffers or tensors")
                 alike.add(text)
-                plan = Plan(make_kernels(program), prologue)
+                kernels = make_kernels(program)
+                plan = Plan(kernels, prologue, Trial(kernels, recording))
             except Unsupported as cause:
                 # A copy has no traceback, and so keeps no tensor alive.
-                plan = (FailedTrial if isinstance(cause, FailedTrial) else Unsupported)(str(cause))
+                plan = FailedTrial(*cause.args) if isinstance(cause, FailedTrial) else Unsupported(str(cause))
             with _lock:
                 self._plans[key] = plan
                 if len(self._plans) > MAX_PLANS:
@@ -108,7 +126,7 @@ def refusal(step: object, cause: Unsupported, warn: bool = True) -> str:
     place, warned = places.raised_at(cause) or written, history_of(step).warned
     # Steps under one decorator share its code, and so their history.
     key = reason, *(each and each[:2] for each in (written, place))
-    if warn and key not in warned:
+    if (warn or isinstance(cause, FailedTrial)) and key not in warned:
         warned.add(key)
         places.warn(f"Running on the reference loop, as {reason}.", place)
     return f"{reason} ({place})" if place else reason
@@ -190,12 +208,13 @@ def plan_for(
         step = describe() if found.built_in is None else None
         recording = step and step.record(found.tensors, batch or STAND_IN_BATCH, device, history.scripts)
 
-        def lower() -> tuple[Program, Prologue]:
+        def lower() -> tuple[Program, Prologue, Recording]:
             if step and recording and batch is not None:
-                return step.lower(recording)
-            return trace(describe(), found.tensors, recording, device)
+                return *step.lower(recording), recording
+            first = recording or describe().record(found.tensors, STAND_IN_BATCH, device)
+            return *trace(describe(), found.tensors, first, device), first
 
         key = use, device, (recording.key, batch is None) if recording else found.built_in
         return history.plan(key, lower, partial(make_kernels, backend))
     except Unsupported as cause:
-        return refusal(module, cause, warn or isinstance(cause, FailedTrial))
+        return refusal(module, cause, warn)

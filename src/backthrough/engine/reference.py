@@ -40,10 +40,6 @@ def reference() -> Iterator[None]:
         _choice.reference = before
 
 
-def reference_requested() -> bool:
-    return _choice.reference
-
-
 def why_reference() -> str | None:
     """Say why the plain loop is the very thing that is wanted just now, or return None if it is not."""
     if _choice.reference:

@@ -4,15 +4,14 @@ import copy
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from backthrough.cells import Cell
 from backthrough.engine.reference import reference
+from backthrough.engine.trial.judging import TOLERANCE
 from backthrough.errors import InputError
 from backthrough.nn.recurrent import Recurrent
-from backthrough.structure import Recursive, from_nested
 
-TOLERANCE = 1e-4  # of each result's largest value
 _LENGTHS = (6, 3, 0, 6, 1, 5, 2)
 
 
@@ -40,9 +39,10 @@ def check_cell(
             raise
         except Exception as error:
             raise InputError(f"The cell does not run: {type(error).__name__}: {error}") from error
-        if not (explanation := layer.explain()).startswith("Fused"):
+        if layer.explain().startswith("Fused"):
+            fused = _results(layer, x.float(), [state.float() for state in states])
+        if not (explanation := layer.explain()).startswith("Fused"):  # The call may have failed its trial.
             raise InputError(f"The cell runs, but does not compile. {explanation}")
-        fused = _results(layer, x.float(), [state.float() for state in states])
     for name, expected in exact.items():
         if not expected.isfinite().all():
             raise InputError(
@@ -51,39 +51,10 @@ def check_cell(
         _check_close(name, fused[name], expected)
 
 
-def check_kernels(model: nn.Module) -> None:
-    """Raise `InputError` if a layer of a model would train on kernels that disagree with its cell's own code.
-
-    A cell that does not compile passes, as it runs its own code. So do results that are NaN on made-up input.
-    """
-    with torch.random.fork_rng(devices=[]), torch.enable_grad():
-        for layer in model.modules():
-            if isinstance(layer, Recurrent | Recursive) and layer.explain().startswith("Fused"):
-                with reference():
-                    own = _sample_results(layer)
-                for name, fused in _sample_results(layer).items():
-                    if name in own and own[name].isfinite().all():
-                        _check_close(f"{name} of {_cell_name(layer)}", fused, own[name])
-
-
-def _cell_name(layer: Recurrent | Recursive) -> str:
-    return type(layer.cells[0] if isinstance(layer, Recurrent) else layer.cell).__name__
-
-
 def _check_close(name: str, fused: Tensor, expected: Tensor) -> None:
     miss, scale = float((fused - expected).abs().max()), float(expected.abs().max())
     if not miss <= TOLERANCE * max(scale, 1e-2):
         raise InputError(f"The fused {name} is off by {miss:.1e}, where the largest value is {scale:.1e}.")
-
-
-def _sample_results(layer: Recurrent | Recursive) -> dict[str, Tensor]:
-    torch.default_generator.manual_seed(0)
-    if isinstance(layer, Recurrent):
-        output = layer(torch.randn(3, 3, layer.input_size))[0]
-    else:
-        forest = from_nested([("f", ("g", "a"), *["b"] * ((layer.arity or 3) - 1))])
-        output = layer(forest, torch.randn(len(forest.symbols), layer.cell.input_size), all_nodes=True)
-    return _with_gradients({"output": output}, {n: p for n, p in layer.named_parameters() if p.requires_grad})
 
 
 def _results(layer: Recurrent, x: Tensor, states: list[Tensor]) -> dict[str, Tensor]:

@@ -3,7 +3,7 @@
 import copy
 from collections.abc import Sequence
 from functools import cache, partial
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -13,16 +13,17 @@ from torch.nn.utils.rnn import PackedSequence
 
 from backthrough import cells
 from backthrough.engine.autograd import outside_dynamo
-from backthrough.engine.backend import Kernels, are_plain, why_not_fused
-from backthrough.engine.layout import Layout
+from backthrough.engine.backend import are_plain, why_not_fused
+from backthrough.engine.ir.graph import Unsupported
 from backthrough.engine.places import warn
-from backthrough.engine.plans import Plan, survey, warn_of_loop
+from backthrough.engine.plans import Plan, Survey, refusal, survey, warn_of_loop
 from backthrough.engine.reference import unroll
 from backthrough.engine.torch_private import outside_transforms, recurrent_weight_names, recurrent_weights
+from backthrough.engine.trial.sequences import Arguments
 from backthrough.errors import InputError
 from backthrough.nn.brief import is_brief, run_briefly
 from backthrough.nn.stack import Sequences, run_stack
-from backthrough.nn.stepping import Results, Use, filled_states, find_plan, run_kernels, take_step
+from backthrough.nn.stepping import Results, Use, filled_states, find_plan, prove, run_plan, take_step
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -51,9 +52,17 @@ def torch_name(name: str, layer: nn.RNNBase, index: int) -> str:
     return f"{TORCH_NAMES[name]}_l{depth}{'_reverse' if reverse else ''}"
 
 
+class _Standard(NamedTuple):
+    """Layers of one shape share a cell with no weights of its own, and its plan."""
+
+    cell: cells.Cell
+    found: Survey
+    plan: Plan
+    places: list[int]  # The cell's tensors stand here in PyTorch's order.
+
+
 @cache
-def _plan(resets: bool, *shape: Any) -> tuple[Kernels[Layout], list[int]]:
-    """The kernels of a standard cell, and where the weights that they take stand in PyTorch's order."""
+def _standard(resets: bool, *shape: Any) -> _Standard:
     with torch.inference_mode(False):
         cell = blank_cell(*shape).float().to_empty(device="cpu")
     found = survey(cell)
@@ -61,7 +70,7 @@ def _plan(resets: bool, *shape: Any) -> tuple[Kernels[Layout], list[int]]:
     assert isinstance(plan, Plan), plan
     names = {id(weight): name for name, weight in cell.named_parameters()}
     order = [name for name in TORCH_NAMES if name in names.values()]
-    return plan.kernels, [order.index(names[id(weight)]) for weight in plan.prologue(found.tensors)]
+    return _Standard(cell, found, plan, [order.index(names[id(weight)]) for weight in found.tensors])
 
 
 @outside_dynamo
@@ -84,15 +93,22 @@ def _try_fused(layer: nn.RNNBase, given: Any, state: Any, resets: Tensor | None)
         shapes = [sequences.state_shape(layer.num_layers * directions, width) for width in widths]
         if [each.shape for each in states] != shapes:
             return None
-    layout = sequences.layout()
+    layout, use = sequences.layout(), Use(resets=resets is not None)
 
     def run(index: int, inputs: list[Tensor], first: list[Tensor | None], reverse: bool) -> Results:
         shape = layer.mode, inputs[0].shape[-1], layer.hidden_size, layer.bias, layer.proj_size
-        kernels, places = _plan(resets is not None, *shape)
-        start = index * len(places)
-        return run_kernels(kernels, layout, reverse, [*inputs, *first, *(weights[start + k] for k in places)])
+        cell, found, plan, places = _standard(use.resets, *shape)
+        given = Arguments(inputs, (), first, [weights[index * len(places) + k] for k in places])
+        directed = layout._replace(reverse=True) if reverse else layout
+        prove(cell, use, plan, directed, given, found)
+        results = run_plan(plan, directed, given)
+        return results[:1], results[1:]
 
-    return run_stack(layer, sequences, states or [None] * len(widths), sequences.resets(resets), run)
+    try:
+        return run_stack(layer, sequences, states or [None] * len(widths), sequences.resets(resets), run)
+    except Unsupported as cause:
+        refusal(layer, cause)
+        return None
 
 
 def _loop_with_resets(layer: nn.RNNBase, given: Any, state: Any, resets: Tensor) -> tuple[Any, Any]:
@@ -214,5 +230,7 @@ def explain_layer(layer: nn.RNNBase) -> str:
         )
     if cause := why_not_fused([weight for weight in recurrent_weights(layer) if weight is not None]):
         return f"PyTorch's own code: {cause}."
-    kernels, _ = _plan(False, layer.mode, layer.input_size, layer.hidden_size, layer.bias, layer.proj_size)
-    return f"{kernels.describe()} A small call of a few steps goes to PyTorch's operators."
+    plan = _standard(False, layer.mode, layer.input_size, layer.hidden_size, layer.bias, layer.proj_size).plan
+    if plan.trial.failure:
+        return plan.describe("PyTorch's own code")
+    return f"{plan.kernels.describe()} A small call of a few steps goes to PyTorch's operators."

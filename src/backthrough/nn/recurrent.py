@@ -122,7 +122,7 @@ class Recurrent(nn.Module):
             )
             if isinstance(plan, str):
                 return f"Reference loop: {plan}."
-            description = plan.kernels.describe()
+            description = plan.describe()
         return description
 
     def extra_repr(self) -> str:

@@ -13,11 +13,12 @@ from backthrough.engine.autograd import outside_dynamo, run_fused
 from backthrough.engine.backend import backend_for, floating_point, why_not_fused
 from backthrough.engine.ir.graph import Unsupported
 from backthrough.engine.layout import Layout
-from backthrough.engine.plans import history_of, refusal, warn_of_loop
+from backthrough.engine.plans import Plan, history_of, refusal, warn_of_loop
 from backthrough.engine.reference import reference, unroll, without_padding
 from backthrough.engine.tracing.calls import Varies
 from backthrough.engine.tracing.record import StandIn
 from backthrough.engine.tracing.trace import lower_batch, lower_freely, record_step
+from backthrough.engine.trial.sequences import Arguments, Launch, Loop
 from backthrough.engine.watching import FlatScan, Watcher, watcher
 from backthrough.errors import InputError
 from backthrough.nn.nested import filled, leaves
@@ -124,21 +125,16 @@ class _Loop:
             lower = partial(lower_freely, recording, count, len(states))
         else:
             lower = partial(lower_batch, recording, (count, 0, len(states)), len(self.lengths))
-        kernels, prologue = history.plan(
-            (recording.key, self.lengths is None), lower, partial(backend.along_time, device=device)
+        plan = history.plan(
+            (recording.key, self.lengths is None),
+            lambda: (*lower(), recording),
+            partial(backend.along_time, device=device),
         )
-
-        if self.lengths is not None and prologue.works_on_inputs:
-            xs = without_padding(xs, self.lengths)
-        inputs, constants, weights = prologue.arguments(tensors, xs, self.steps, self.reverse, device)
-        first = [
-            port.rows(state, prologue.sequences) for port, state in zip(prologue.states, states, strict=True)
-        ]
-        layout = Layout.padded(self.steps, prologue.sequences, self.lengths)._replace(reverse=self.reverse)
-        results = run_fused(kernels, layout, [*inputs, *constants, *first, *weights])
-        found = [
-            port.tensor(rows) for port, rows in zip(prologue.outputs + prologue.states, results, strict=True)
-        ]
+        sequences, given = plan.prologue.sequences, Arguments(xs, (), states, tensors)
+        layout = Layout.padded(self.steps, sequences, self.lengths)._replace(reverse=self.reverse)
+        fused = partial(_run_plan, plan)
+        plan.prove(layout, given, lambda: Loop(function, fused, tensors))
+        found = fused(layout, given)
         return self._nested(found[-len(states) :], found[: -len(states)])
 
     def _nested(self, states: Sequence[Tensor], ys: Sequence[Tensor]) -> tuple[Any, Any]:
@@ -186,6 +182,20 @@ class _Loop:
                     f"With {len(self.lengths)} lengths, each tensor of the step's {name} needs a first axis of that "
                     f"size, but one has the shape {shape}."
                 )
+
+
+def _run_plan(plan: Plan, layout: Layout, given: Arguments, launch: Launch = run_fused) -> list[Tensor]:
+    """Return (*ys, *last states), in the shapes that the step gives them."""
+    prologue, xs = plan.prologue, given.xs
+    if prologue.works_on_inputs and (lengths := layout.lengths_in_order()) is not None:
+        xs = without_padding(xs, lengths)
+    device = given.states[0].device
+    inputs, constants, weights = prologue.arguments(given.tensors, xs, layout.steps, layout.reverse, device)
+    first = [
+        port.rows(state, layout.batch) for port, state in zip(prologue.states, given.states, strict=True)
+    ]
+    results = launch(plan.kernels, layout, [*inputs, *constants, *first, *weights])
+    return [port.tensor(rows) for port, rows in zip(prologue.outputs + prologue.states, results, strict=True)]
 
 
 def _check_served(tensors: Sequence[Tensor]) -> None:

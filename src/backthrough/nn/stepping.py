@@ -10,11 +10,12 @@ from torch import Tensor
 from backthrough.cells import CANDIDATE, Cell, observe
 from backthrough.engine.autograd import outside_dynamo, run_fused
 from backthrough.engine.backend import Backend, Kernels, floating_point, why_not_fused
-from backthrough.engine.ir.graph import Program, Signature
+from backthrough.engine.ir.graph import Program, Signature, Unsupported
 from backthrough.engine.layout import Layout
-from backthrough.engine.plans import Plan, Survey, plan_for, survey, warn_of_loop
+from backthrough.engine.plans import Plan, Survey, plan_for, refusal, survey, warn_of_loop
 from backthrough.engine.reference import unroll, without_padding
 from backthrough.engine.tracing.trace import Step
+from backthrough.engine.trial.sequences import Arguments, Launch, Loop
 from backthrough.errors import InputError
 from backthrough.nn import brief
 from backthrough.nn.native import is_standard, on_cudnn, run_native
@@ -113,18 +114,46 @@ def find_plan(
     return plan_for(cell, found, use, partial(describe_step, cell, use), make, device=device, **call)
 
 
-def _find_plan_by_flags(cell: Cell, found: Survey, *flags: bool) -> Plan | str:
-    """PyTorch's compiler takes plain flags for constants, but not a `Use`."""
-    return find_plan(cell, found, Use(*flags))
+def _proven_plan(
+    cell: Cell, found: Survey, flags: tuple[bool, bool, bool], ragged: bool, gradients: tuple[bool, ...]
+) -> Plan | str:
+    """PyTorch's compiler has no data for a trial, so it gets made-up rows. `gradients` says which get one."""
+    use = Use(*flags)
+    if isinstance(plan := find_plan(cell, found, use), str):
+        return plan
+    signature, layout = (
+        plan.kernels.program.signature,
+        Layout.padded(5, 5, torch.arange(1, 6) if ragged else None),
+    )
+    shapes: list[tuple[int, ...]] = [(5, 5, width) for width in signature.inputs]
+    shapes += [(5, width) for width in signature.constants + signature.states]
+    rows = [torch.zeros(shape, requires_grad=wanted) for shape, wanted in zip(shapes, gradients, strict=True)]
+    try:
+        prove(cell, use, plan, layout, Arguments(*signature.split(rows)[:3], found.tensors), found)
+    except Unsupported as cause:
+        return refusal(cell, cause)
+    return plan
 
 
-def run_kernels(
-    kernels: Kernels[Layout], layout: Layout, reverse: bool, arguments: Sequence[Tensor | None]
-) -> Results:
-    """Run the kernels on (*inputs, *constants, *states, *weights)."""
-    results = run_fused(kernels, layout._replace(reverse=True) if reverse else layout, arguments)
-    count = len(kernels.program.outputs)
-    return results[:count], results[count:]
+def prove(cell: Cell, use: Use, plan: Plan, layout: Layout, given: Arguments, found: Survey) -> None:
+    """Raise `Unsupported` unless the plan's kernels compute the cell's own step."""
+
+    def loop() -> Loop:
+        step = describe_step(cell, use).function
+        return Loop(step, partial(run_plan, plan), found.tensors, any_batch=found.built_in is not None)
+
+    plan.prove(layout, given, loop)
+
+
+def run_plan(plan: Plan, layout: Layout, given: Arguments, launch: Launch = run_fused) -> Sequence[Tensor]:
+    """Run a cell's kernels, and return (*outputs, *last states)."""
+    (kernels, prologue, _), (inputs, masks, states, tensors) = plan, given
+    if prologue.makes_only_weights:
+        return launch(kernels, layout, [*inputs, *masks, *states, *prologue(tensors)])
+    made, constants, weights = prologue.arguments(
+        tensors, _padded(layout, inputs), layout.steps, layout.reverse, inputs[0].device
+    )
+    return launch(kernels, layout, [*map(layout.unpad, made), *masks, *constants, *states, *weights])
 
 
 def run_cell(
@@ -150,7 +179,12 @@ def run_cell(
     if torch.compiler.is_dynamo_compiling() and why_not_fused([*rows, *floating_point(tensors)]) is None:
         from backthrough.engine.compiled import EAGER, register, run_compiled
 
-        name = register(_find_plan_by_flags, cell, mask is not None, traced, len(inputs) > 1)
+        # The compiler takes plain flags for constants, but not a `Use`.
+        flags, gradients = (
+            (mask is not None, traced, len(inputs) > 1),
+            tuple(row.requires_grad for row in rows),
+        )
+        name = register(_proven_plan, cell, flags, layout is not None, gradients)
         if name == EAGER:
             return _run_eagerly(cell, inputs, mask, states, layout, reverse, traced)
         if name:
@@ -185,15 +219,17 @@ def _run_eagerly(
             cell, found, use, device=x.device, batch=layout.batch, warn=on_cpu or is_standard(cell)
         )
         if isinstance(plan, Plan) and (x.numel() or plan.prologue.makes_only_weights):
-            kernels, prologue = plan
-            if prologue.makes_only_weights:
-                arguments = [*inputs, *masks, *states, *prologue(found.tensors)]
+            directed, given = (
+                layout._replace(reverse=reverse),
+                Arguments(inputs, masks, states, found.tensors),
+            )
+            try:
+                prove(cell, use, plan, directed, given, found)
+            except Unsupported as failure:
+                refusal(cell, failure)
             else:
-                made, constants, weights = prologue.arguments(
-                    found.tensors, _padded(layout, inputs), layout.steps, reverse, x.device
-                )
-                arguments = [*map(layout.unpad, made), *masks, *constants, *states, *weights]
-            return run_kernels(kernels, layout, reverse, arguments)
+                results = run_plan(plan, directed, given)
+                return results[: -len(states)], results[-len(states) :]
     rest = filled_states(cell, x, states, layout.batch), layout.lengths_in_order(), reverse
     if on_cudnn(cell) and x.numel() and not any(use):
         outputs, last = run_native(cell, layout.pad(x), *rest)

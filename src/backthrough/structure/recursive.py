@@ -12,11 +12,12 @@ from backthrough.cells.trees import TREE_CELLS, AnyTreeCell, ChildSumCell, TreeC
 from backthrough.engine.autograd import outside_dynamo, run_fused
 from backthrough.engine.backend import Backend, Kernels, floating_point, why_not_fused
 from backthrough.engine.ir.branching import Branching
-from backthrough.engine.ir.graph import Program
+from backthrough.engine.ir.graph import Program, Unsupported
 from backthrough.engine.layout import Levels
-from backthrough.engine.plans import Plan, plan_for, survey, warn_of_loop
+from backthrough.engine.plans import Plan, plan_for, refusal, survey, warn_of_loop
 from backthrough.engine.reference import NodeStep, fold
 from backthrough.engine.tracing.trace import Step
+from backthrough.engine.trial.trees import case_up_levels
 from backthrough.errors import InputError
 from backthrough.structure.forest import Forest
 from backthrough.structure.limits import check_arity
@@ -69,7 +70,7 @@ class Recursive(nn.Module):
     def explain(self) -> str:
         """Say whether the fused kernels run, and if not, why."""
         plan = self._plan((), warn=False)[0]
-        return f"Reference loop: {plan}." if isinstance(plan, str) else plan.kernels.describe()
+        return f"Reference loop: {plan}." if isinstance(plan, str) else plan.describe()
 
     @outside_dynamo
     def _states(self, forest: Forest, x: Tensor) -> Tensor:
@@ -84,10 +85,21 @@ class Recursive(nn.Module):
                 f"{levels.input_rows, cell.input_size}, not {tuple(x.shape)}."
             )
         plan, tensors = self._plan([x], warn=True)
+        plain = partial(_fold, cell, partial(_step, cell))
         if isinstance(plan, str):
             warn_of_loop(cell)
-            return _fold(cell, partial(_step, cell), x, levels)
-        return run_fused(plan.kernels, levels, [x, *plan.prologue(tensors)])[0]
+            return plain(x, levels)
+
+        def fused(x: Tensor, levels: Levels, tensors: Sequence[Tensor]) -> Tensor:
+            return run_fused(plan.kernels, levels, [x, *plan.prologue(tensors)])[0]
+
+        try:
+            case = partial(case_up_levels, plan.kernels, plain, fused, levels, x, tensors)
+            plan.trial.require(levels.inner_inputs, [x, *tensors], case)
+        except Unsupported as cause:
+            refusal(cell, cause)
+            return plain(x, levels)
+        return fused(x, levels, tensors)
 
     def _plan(self, inputs: Sequence[Tensor], warn: bool) -> tuple[Plan | str, list[Tensor]]:
         """Return the plan, or why there is none, and the cell's tensors."""

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from backthrough.engine.backend import Saved
+from backthrough.engine.backend import Rehearsal, Saved
 from backthrough.engine.cpu.codegen.target import Target
 from backthrough.engine.cpu.launch import Tensors
 from backthrough.engine.cpu.sequences import SequenceKernels
@@ -30,10 +30,16 @@ class GroupedKernels:
         self.apart = SequenceKernels(program, target)
         self.together = SequenceKernels(grouped(program, self.size), target)
         self.rows = len(program.signature.names)
-        self.new_tape = self.apart.new_tape
+        self.new_tape, self.machine = self.apart.new_tape, self.apart.machine
 
     def describe(self) -> str:
         return f"{self.together.describe()} Each lane takes a sequence, so that is for {self.size} of them."
+
+    def rehearsal(self, layout: Layout, training: bool) -> Rehearsal:
+        if layout.lengths is not None:
+            return self.apart.rehearsal(layout, training)
+        groups = self.together.rehearsal(layout, training)
+        return groups._replace(rows=groups.rows * self.size - 1)  # The last group has a spare lane.
 
     def tape_size(self, layout: Layout) -> int:
         if layout.lengths is not None:

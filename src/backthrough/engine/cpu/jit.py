@@ -8,6 +8,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
+import llvmlite
 import llvmlite.binding as llvm
 import torch
 
@@ -23,7 +24,7 @@ class Kernel:
     """`kernel.run(address of the call's array)` runs it, without the interpreter's lock."""
 
     def __init__(self, description: str, target: Target, emit: Callable[[], Module]) -> None:
-        key = disk_cache.key(description, repr(target))
+        key = disk_cache.key(description, machine_name(target))
         with _lock:
             machine_code = disk_cache.read(key)
             if machine_code is None:
@@ -34,6 +35,11 @@ class Kernel:
             self._engine.finalize_object()
             address = self._engine.get_function_address(ENTRY)
         self.run: Callable[[int], None] = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(address)
+
+
+def machine_name(target: Target) -> str:
+    """Name all that decides a program's machine code, but for the engine's own source."""
+    return f"{target!r} {llvmlite.__version__}"
 
 
 def assemble(module: Module) -> bytes:

@@ -8,8 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from backthrough.engine.cpu import pool
+from backthrough.engine.cpu import pool, staging
 from backthrough.engine.cpu.codegen.target import Target
+from backthrough.engine.cpu.codegen.team import Order
 from backthrough.engine.cpu.codegen.threads import Driver, Header, Variant
 from backthrough.engine.cpu.jit import Kernel, parallel_for
 from backthrough.engine.cpu.schedule import Record
@@ -64,7 +65,9 @@ class Call:
     ) -> None:
         driver, self._kernel = launcher.compiled(variant)
         self.variant, self.workers, self._workspace_size = variant, workers, driver.workspace_size(workers)
-        self._fields = array("q", [parallel_for(), threads, workers, 0])
+        staged = staging.current.get()
+        threads, order = (staging.THREADS, staged.order) if staged else (threads, Order.AT_ONCE)
+        self.threads, self._fields = threads, array("q", [parallel_for(), threads, workers, 0, order])
         self._slots: list[tuple[int, int]] = []  # a field, and the tensor whose address it takes
         self._copied: list[int] = []  # These tensors do not lie as a kernel reads them.
         self._samples: Iterator[tuple[int, Tensor | None]] = enumerate(tensors)

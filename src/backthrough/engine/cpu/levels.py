@@ -6,11 +6,12 @@ from itertools import accumulate
 import torch
 from torch import Tensor
 
-from backthrough.engine.backend import Saved
-from backthrough.engine.cpu import pool
-from backthrough.engine.cpu.codegen.levels import LeafInputsDriver, LevelDriver
+from backthrough.engine.backend import Rehearsal, Saved
+from backthrough.engine.cpu import pool, staging
+from backthrough.engine.cpu.codegen.levels import TILE_ROWS, LeafInputsDriver, LevelDriver
 from backthrough.engine.cpu.codegen.target import Target
 from backthrough.engine.cpu.codegen.threads import Backward, Forward, Variant
+from backthrough.engine.cpu.jit import machine_name
 from backthrough.engine.cpu.launch import Call, Launcher, Tensors, new_gradients, workers_for
 from backthrough.engine.cpu.schedule import Record
 from backthrough.engine.ir.branching import Branching, steps_of
@@ -24,6 +25,7 @@ class LevelKernels:
 
     def __init__(self, program: Program, target: Target) -> None:
         self.program, self.target, self.branching = program, target, Branching.of(program)
+        self.machine = machine_name(target)
         self.widths = program.signature.inputs[0], *self.branching.states
         self.launchers, self.tape_widths, whole = {}, {}, derive(program)
         for kind in (LevelDriver, LeafInputsDriver):
@@ -40,6 +42,9 @@ class LevelKernels:
             + (f" and {edge} for each of its children." if edge else ".")
         )
 
+    def rehearsal(self, layout: Levels, training: bool) -> Rehearsal:
+        return Rehearsal(staging.ways(staging.THREADS, 1), steps=4, rows=TILE_ROWS + 2)
+
     def tape_size(self, layout: Levels) -> int:
         return sum(self._tape_sizes(layout))
 
@@ -47,7 +52,8 @@ class LevelKernels:
         return pool.tape(size)
 
     def workers(self, multiplications: int) -> int:
-        return workers_for(multiplications)
+        staged = staging.current.get()
+        return staged.workers if staged else workers_for(multiplications)
 
     def forward(
         self, layout: Levels, arguments: Tensors, tape: Tensor | None = None

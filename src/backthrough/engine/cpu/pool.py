@@ -15,6 +15,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from backthrough.engine.cpu import staging
+
 IDLE_BYTES = 512 << 20
 IDLE_BUFFERS = 32
 _SMALL = 1 << 18  # Any smaller buffer gets this many floats, as pages cost nothing until they are touched.
@@ -35,7 +37,14 @@ _lock = threading.Lock()
 
 
 def take(size: int, slack: int = 8) -> Buffer:
-    """Take a buffer of `size` floats, or up to `slack` times as many. It may hold anything."""
+    """Take a buffer of `size` floats, or up to `slack` times as many. It holds anything, or in a trial NaN."""
+    buffer = _take(size, slack)
+    if staging.current.get():
+        buffer.floats[:size] = np.nan
+    return buffer
+
+
+def _take(size: int, slack: int) -> Buffer:
     if size <= _SMALL:
         try:
             return _idle_small.pop()
@@ -82,8 +91,12 @@ def empty(*shape: int, training: bool = False) -> Tensor:
     A lent tensor cannot grow by `resize_`. Training forbids that anyway, and otherwise only the largest are lent.
     """
     if math.prod(shape) <= (_SMALL if training else _ALWAYS_FRESH):
-        return _FLOAT.new_empty(shape)
+        return _fresh(shape)
     return lend(shape, slack=2)
+
+
+def _fresh(shape: Sequence[int]) -> Tensor:
+    return _FLOAT.new_full(shape, math.nan) if staging.current.get() else _FLOAT.new_empty(shape)
 
 
 def zeros(shape: Sequence[int]) -> Tensor:
@@ -92,7 +105,7 @@ def zeros(shape: Sequence[int]) -> Tensor:
 
 
 def tape(size: int) -> Tensor:
-    return _FLOAT.new_empty(size) if size <= _SMALL else lend((size,), slack=8)
+    return _fresh((size,)) if size <= _SMALL else lend((size,), slack=8)
 
 
 def lend(shape: Sequence[int], slack: int) -> Tensor:

@@ -7,11 +7,12 @@ from itertools import accumulate
 import torch
 from torch import Tensor
 
-from backthrough.engine.backend import Saved
-from backthrough.engine.cpu import pool
-from backthrough.engine.cpu.codegen.sequence import SequenceDriver
+from backthrough.engine.backend import Rehearsal, Saved
+from backthrough.engine.cpu import pool, staging
+from backthrough.engine.cpu.codegen.sequence import WAITING_ROWS, SequenceDriver
 from backthrough.engine.cpu.codegen.target import Target
 from backthrough.engine.cpu.codegen.threads import Backward, Forward, Variant
+from backthrough.engine.cpu.jit import machine_name
 from backthrough.engine.cpu.launch import Call, Launcher, Tensors, forms, new_gradients, workers_for
 from backthrough.engine.cpu.tiling import choose_tiling
 from backthrough.engine.ir.graph import Program
@@ -20,11 +21,13 @@ from backthrough.engine.layout import Layout
 
 _MOST_CALLS = 256  # Each shape of batch has its own.
 _PACKING = 16  # Packing a weight takes as long as so many multiplications.
+_TRIAL_STEPS = 5
+_TRIAL_WORK = 1 << 29  # A trial of a very wide step takes fewer rows, to stay within so many multiplications.
 
 
 class SequenceKernels:
     def __init__(self, program: Program, target: Target) -> None:
-        self.program, self.signature = program, program.signature
+        self.program, self.signature, self.machine = program, program.signature, machine_name(target)
         self.tiling, tiled, derivative = choose_tiling(program, target.lanes)
         self.launcher = Launcher(partial(SequenceDriver, self.tiling), tiled, derivative, target)
         self.work_per_row = sum(self.launcher.weight_sizes) + 64 * max(
@@ -42,6 +45,16 @@ class SequenceKernels:
             f"floats for {target.cpu}. Training saves {saved} bytes for each step of a sequence."
         )
 
+    def rehearsal(self, layout: Layout, training: bool) -> Rehearsal:
+        """A trial must pass the end of a segment and of a tile, and fill the rows that wait for one long product."""
+        tiling = self.tiling
+        steps = max(_TRIAL_STEPS, tiling.segment + 2 if training else 0)
+        # Sequences of unequal length take three fifths of the steps.
+        rows = max(tiling.rows, WAITING_ROWS * 5 // (3 * steps) if self.program.weight_shapes else 0) + 2
+        rows = min(rows, _TRIAL_WORK // (steps * self.work_per_row))
+        ways = staging.ways(1, 2) if tiling.shared else staging.ways(staging.THREADS, 1)
+        return Rehearsal(ways, steps, rows)
+
     def tape_size(self, layout: Layout) -> int:
         rows = self._tape_rows(layout, 1)[0] if self.tiling.segment else layout.rows
         return rows * self.tiling.tape_width
@@ -51,6 +64,8 @@ class SequenceKernels:
 
     def workers(self, layout: Layout) -> int:
         """Count the threads that take sequences of their own. One alone shares its large stages with the rest."""
+        if staged := staging.current.get():
+            return min(staged.workers, layout.batch)
         threads = workers_for(layout.rows * self.work_per_row)
         return 1 if self.tiling.shares_columns(layout, threads) else max(1, min(threads, layout.batch))
 
@@ -104,8 +119,8 @@ class SequenceKernels:
         return [*d_inputs, *d_constants, *d_first[: len(signature.states)], *d_weights]
 
     def _key(self, layout: Layout, task: Hashable, given: Tensors) -> Hashable:
-        """Name all that a call depends on. One on sequences of unequal length has no name, and is not kept."""
-        if layout.lengths is not None:
+        """Name all that a call depends on. One in a trial, or on sequences of unequal length, is not kept."""
+        if layout.lengths is not None or staging.current.get():
             return None
         return layout.steps, layout.batch, layout.reverse, task, torch.get_num_threads(), *forms(given)
 

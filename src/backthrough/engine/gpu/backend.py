@@ -1,4 +1,4 @@
-"""The GPU's backend hands out only kernels that have passed their trial on that kind of GPU."""
+"""The GPU's backend hands out only kernels that build, and are faster than the loop, on that kind of GPU."""
 
 from typing import NoReturn
 
@@ -6,7 +6,7 @@ import torch
 
 from backthrough.engine import disk_cache
 from backthrough.engine.backend import Backend, FailedTrial, Kernels
-from backthrough.engine.gpu import check, launch
+from backthrough.engine.gpu import launch, timing
 from backthrough.engine.gpu.sequences import TritonKernels
 from backthrough.engine.ir.graph import Program, Unsupported
 from backthrough.engine.layout import Layout
@@ -14,15 +14,15 @@ from backthrough.engine.layout import Layout
 
 class Gpu:
     def __init__(self) -> None:
-        self._tried: dict[tuple[str, torch.device], TritonKernels | str] = {}
+        self._timed: dict[tuple[str, torch.device], TritonKernels | str] = {}
 
     def along_time(self, program: Program, device: torch.device) -> Kernels[Layout]:
         with torch.cuda.device(device if device.type == "cuda" else -1):
             device, name = current()
             key = program.text(), device
-            found = self._tried.get(key) or self._tried.setdefault(key, _tried(program, device, name))
+            found = self._timed.get(key) or self._timed.setdefault(key, _timed(program, device, name))
         if isinstance(found, str):
-            raise FailedTrial(f"has GPU kernels that failed their trial: {found}")
+            raise FailedTrial(found)
         return found
 
     def up_levels(self, program: Program) -> NoReturn:
@@ -34,19 +34,24 @@ def current() -> tuple[torch.device, str]:
     return torch.device("cuda", torch.cuda.current_device()), torch.cuda.get_device_name()
 
 
-def _tried(program: Program, device: torch.device, name: str) -> TritonKernels | str:
-    """Return the kernels, or their fault. Raises `Unsupported` for a step that is outside the scope."""
-    key = disk_cache.key(program.text(), name, launch.VERSION, torch.__version__)
+def _timed(program: Program, device: torch.device, name: str) -> TritonKernels | str:
+    """Return the kernels, or their fault. Raises `Unsupported` for a step that is outside the scope.
+
+    Only a pass is kept on disk. An error or a slow run may have a cause that passes, such as another job.
+    """
+    machine = f"{name} {launch.VERSION}"
+    key = disk_cache.key(program.text(), machine, torch.__version__)
     try:
-        kernels = TritonKernels(program, device)
-        if (outcome := disk_cache.read(key)) is None:
-            outcome = check.fault(kernels).encode(errors="replace")
-            disk_cache.write(key, outcome)
+        kernels = TritonKernels(program, device, machine)
+        if disk_cache.read(key) is None:
+            if fault := timing.slowness(kernels):
+                return fault
+            disk_cache.write(key, b"")
     except Unsupported:
         raise
-    except Exception as error:  # A lack of memory may pass, so this outcome is not kept on disk.
-        return f"they could not be tried ({type(error).__name__}: {error})"
-    return outcome.decode() or kernels
+    except Exception as error:
+        return f"they do not build or run ({type(error).__name__}: {str(error).strip()[-300:]})"
+    return kernels
 
 
 def load() -> Backend:

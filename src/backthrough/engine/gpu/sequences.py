@@ -1,11 +1,12 @@
 """These kernels run a program along time on a GPU, as one sweep forwards and one backwards."""
 
 from collections.abc import Sequence
+from contextlib import nullcontext
 
 import torch
 from torch import Tensor
 
-from backthrough.engine.backend import Saved
+from backthrough.engine.backend import Rehearsal, Saved
 from backthrough.engine.gpu.outside import Values, block_of
 from backthrough.engine.gpu.runner import Runner, Time
 from backthrough.engine.gpu.stages import Sweep
@@ -18,8 +19,8 @@ Tensors = Sequence[Tensor | None]
 
 
 class TritonKernels:
-    def __init__(self, program: Program, device: torch.device) -> None:
-        self.program, self.device, self.derivative = program, device, derive(program)
+    def __init__(self, program: Program, device: torch.device, machine: str = "") -> None:
+        self.program, self.device, self.machine, self.derivative = program, device, machine, derive(program)
         derivative, carried = self.derivative, dict(zip(program.states, program.new_states, strict=True))
         plain = Sweep(frozenset(program.inputs), carried, program.outputs)
         self.d_outputs = [
@@ -50,6 +51,9 @@ class TritonKernels:
             f"Fused: {count} Triton kernel{'' if count == 1 else 's'} along time on {self.device}. "
             f"Training saves {4 * self.tape_width} bytes for each step of a sequence."
         )
+
+    def rehearsal(self, layout: Layout, training: bool) -> Rehearsal:
+        return Rehearsal([[nullcontext], [nullcontext]], steps=4, rows=5)
 
     def tape_size(self, layout: Layout) -> int:
         return layout.steps * layout.batch * self.tape_width

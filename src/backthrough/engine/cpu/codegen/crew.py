@@ -63,13 +63,14 @@ class _Desk(NamedTuple):
 class Crew(NamedTuple):
     desks: Val
     size: Val
+    order: Val
 
     @contextmanager
     def sharing(self, worth: Val) -> Iterator[Share]:
         """Emit the block as each thread's share, for as many threads as it is `worth`."""
         code, parts = self.size.code, worth.at_most(self.size).at_least(1)
-        with code.closure() as (task, captured, part, _):
-            yield Share(part, parts)
+        with code.closure() as (task, captured, turn, _):
+            yield Share.at_turn(turn, parts, self.order)
         for desk in self._each_desk(parts):
             desk.post(task, captured)
         code.emit("call", task, [code.integer(0), code.integer(1), captured])
@@ -88,7 +89,7 @@ class Crew(NamedTuple):
 def assembled(team: Team) -> Iterator[Crew]:
     """Emit the block as the leader's work."""
     code, size = team.size.code, team.size.at_most(_MOST_THREADS)
-    crew = Crew(code.stack(INT, _MOST_THREADS * _DESK // 2), size)
+    crew = Crew(code.stack(INT, _MOST_THREADS * _DESK // 2), size, team.order)
     crew.desks.write(0, code.integer(0))
     for desk in crew._each_desk(size):
         desk.set(_State.IDLE)

@@ -33,7 +33,7 @@ from backthrough.engine.ir.graph import Program
 from backthrough.engine.ir.operations import Row
 from backthrough.engine.layout import NONE
 
-_TILE_ROWS = 48
+TILE_ROWS = 48
 _WORK_PER_ROUND = 1 << 17  # multiplications; with fewer, a second worker costs more than it saves
 
 LEAF, INNER, EDGE = range(3)  # These are the kinds of phase, in the order of `steps_of`.
@@ -97,16 +97,16 @@ class LevelDriver(Driver):
         )
         # A worker's memory begins with a tile of sums, and then a row for the shares that nothing takes.
         self.sums = self.states if self.backward else self.messages
-        self.spare = _TILE_ROWS * self.sums.stride
+        self.spare = TILE_ROWS * self.sums.stride
         ends = [self.spare + max(self.x.stride, self.states.stride)]
         self.steps = []
         for each, own, schedule in zip(programs, derivatives, schedules, strict=True):
             self.private = ends[0]  # The steps take turns, so they share the rest.
-            starts = self.reserve(schedule, {name: _TILE_ROWS for name in schedule.records if name != TAPE})
+            starts = self.reserve(schedule, {name: TILE_ROWS for name in schedule.records if name != TAPE})
             self.steps.append(_Step(each, schedule, Record(lanes, own.saved).stride, starts))
             ends.append(self.private)
         self.private = max(ends)
-        self.least_rows = min(_TILE_ROWS, 1 + _WORK_PER_ROUND // (self.layout.packed_size + 64))
+        self.least_rows = min(TILE_ROWS, 1 + _WORK_PER_ROUND // (self.layout.packed_size + 64))
 
     def board_sizes(self, leaves: int, nodes: int, edges: int) -> list[int]:
         """Count the floats of each `Board`."""
@@ -147,7 +147,7 @@ class LevelDriver(Driver):
         start = dag.fields.read(Field.FIRST) + worker * rows
         stop = (start + rows).at_most(dag.fields.read(Field.STOP))
         # The tiles are of one size, with no stub at the end.
-        size = _parts(stop - start, _parts(stop - start, _TILE_ROWS).at_least(1))
+        size = _parts(stop - start, _parts(stop - start, TILE_ROWS).at_least(1))
         for kind, step in enumerate(self.steps):
             with code.when(dag.fields.read(Field.KIND).equals(kind)), code.loop(start, stop, size) as first:
                 count, pointers = (stop - first).at_most(size), dict[str, Val]()
@@ -155,7 +155,7 @@ class LevelDriver(Driver):
                 with code.loop(0, count) as row:
                     own = memory + row * self.sums.stride
                     for name, address in find(dag, kind, first + row, own, memory + self.spare):
-                        pointers[name] = code.stack(POINTER, _TILE_ROWS)
+                        pointers[name] = code.stack(POINTER, TILE_ROWS)
                         pointers[name].write(row, address)
 
                 def tensor_row(name: str, row: Val, pointers: dict[str, Val] = pointers) -> Val:

@@ -38,7 +38,7 @@ from backthrough.engine.cpu.tiling import Tiling
 from backthrough.engine.ir.derive import Derivative
 from backthrough.engine.ir.graph import Program
 
-_WAITING_ROWS = 144  # Rows of several steps are gathered until a product over them is long enough to pay.
+WAITING_ROWS = 144  # Rows of several steps are gathered until a product over them is long enough to pay.
 
 
 class Field(IntEnum):
@@ -85,10 +85,10 @@ class SequenceDriver(Driver):
             self.tensors = [*self.series, *named("constant", constants)]
         super().__init__(program, self.schedules, target)
         rows = dict.fromkeys((BEFORE, AFTER, SCRATCH), tiling.rows)
-        first = rows | {DELTAS if self.backward else AHEAD: _WAITING_ROWS}
+        first = rows | {DELTAS if self.backward else AHEAD: WAITING_ROWS}
         # A second schedule replays a segment, or else makes the hoisted products or their gradients.
         second = (
-            rows | {TAPE: tiling.rows * self.segment} if self.segment else dict.fromkeys(rows, _WAITING_ROWS)
+            rows | {TAPE: tiling.rows * self.segment} if self.segment else dict.fromkeys(rows, WAITING_ROWS)
         )
         self.starts = list(map(self.reserve, self.schedules, [first, second]))
 
@@ -128,7 +128,7 @@ class _Worker:
         self.main, self.schedule = self.passes[0], driver.schedules[0]
         self.sequences, self.lengths, self.times = (code.stack(INT, driver.tiling.rows) for _ in range(3))
         self.hoisted = self.passes[1] if len(self.passes) > 1 and not driver.segment else None
-        self.waiting_sequences, self.waiting_times = (code.stack(INT, _WAITING_ROWS) for _ in range(2))
+        self.waiting_sequences, self.waiting_times = (code.stack(INT, WAITING_ROWS) for _ in range(2))
         # The matrices' gradients are most of the backward pass's products, so the tape is fetched during those.
         self.fetches_in_flush = bool(self.schedule.late_sums)
         self.state_fields = Field.TENSORS + 3 * len(driver.tensors)
@@ -182,7 +182,7 @@ class _Worker:
                     self.checkpoints.set(self.checkpoints.get() + running.get() * self.main.state_stride)
             if self.hoisted:
                 with code.when(step.equals(ready_until.get()) & (running.get() > 0)):
-                    ready_until.set(step + code.integer(_WAITING_ROWS) // running.get())
+                    ready_until.set(step + code.integer(WAITING_ROWS) // running.get())
                     self._work_ahead(self.hoisted, step, ready_until.get(), running.get())
             self._step(self.main, step, running.get())
             self.tape.set(self.tape.get() + running.get() * self.tape_stride)
@@ -219,12 +219,12 @@ class _Worker:
                     start = step // segment * segment
                     with code.when(back.equals(0) | (start + (segment - 1)).equals(step)):
                         self._replay(start, step + 1, count)
-                with code.when(self.waiting.get() + running.get() > _WAITING_ROWS):
+                with code.when(self.waiting.get() + running.get() > WAITING_ROWS):
                     self._flush()
                 self.waiting.set(self.waiting.get() + running.get())
                 if self.hoisted:
                     with code.loop(0, running.get()) as row:
-                        place = _WAITING_ROWS - self.waiting.get() + row
+                        place = WAITING_ROWS - self.waiting.get() + row
                         self.waiting_times.write(place, self._time(row, step))
                         self.waiting_sequences.write(place, self.sequences.read(row))
                 self.tape.set(self.tape.get() + running.get() * -self.tape_stride)
@@ -300,7 +300,7 @@ class _Worker:
         # Deltas are filled in from the end, in step with the tape. Hoisted products are used up from the start.
         backward = self.driver.backward
         space, first = (
-            (DELTAS, _WAITING_ROWS - self.waiting.get()) if backward else (AHEAD, self.waiting.get())
+            (DELTAS, WAITING_ROWS - self.waiting.get()) if backward else (AHEAD, self.waiting.get())
         )
         if space in own.schedule.records:
             records[space] = self.main.records[space] + first * own.schedule.records[space].stride

@@ -5,6 +5,7 @@ No thread may spin on another, as `torch_parallel_for` may run them one after th
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from enum import IntEnum
 from typing import NamedTuple
 
 from llvmlite import ir
@@ -14,11 +15,23 @@ from backthrough.engine.cpu.codegen.builder import I32, INT, POINTER, Code, Numb
 PARALLEL_FOR = ir.FunctionType(I32, [INT, INT, INT, POINTER, POINTER]).as_pointer()
 
 
+class Order(IntEnum):
+    """A job's parts run at once, except in a trial, where the calling thread does them in turn."""
+
+    AT_ONCE = 0
+    FIRST_TO_LAST = 1
+    LAST_TO_FIRST = 2
+
+
 class Share(NamedTuple):
     """One thread does part number `part` of so many `parts`."""
 
     part: Val
     parts: Val
+
+    @staticmethod
+    def at_turn(turn: Val, parts: Val, order: Val) -> "Share":
+        return Share(order.equals(Order.LAST_TO_FIRST).select(parts - 1 - turn, turn), parts)
 
     def span(self, count: Number) -> tuple[Val, Val]:
         return self.part * count // self.parts, (self.part + 1) * count // self.parts
@@ -37,6 +50,7 @@ def taken_by(share: Share | None, item: Number) -> Iterator[None]:
 class Team(NamedTuple):
     parallel_for: Val  # It is the address of torch_parallel_for.
     size: Val
+    order: Val
 
     @contextmanager
     def sharing(self, worth: Val | bool = True) -> Iterator[Share]:
@@ -48,14 +62,15 @@ class Team(NamedTuple):
         with (
             code.closure() as (task, captured, begin, end),
             _denormals_flushed(code),
-            code.loop(begin, end) as part,
+            code.loop(begin, end) as turn,
         ):
-            yield Share(part, parts)
-        with code.when(parts > 1):
+            yield Share.at_turn(turn, parts, self.order)
+        at_once = (parts > 1) & self.order.equals(Order.AT_ONCE)
+        with code.when(at_once):
             arguments = [code.integer(0), parts, code.integer(1), task, captured]
             code.emit("call", self.parallel_for, arguments)
-        with code.when(parts <= 1):
-            code.emit("call", task, [code.integer(0), code.integer(1), captured])
+        with code.when(at_once ^ 1):
+            code.emit("call", task, [code.integer(0), parts, captured])
 
 
 @contextmanager

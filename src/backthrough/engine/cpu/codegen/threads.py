@@ -28,11 +28,14 @@ class Header(IntEnum):
         2  # So many threads take rows of their own. If that is one, it may share its products with the rest.
     )
     WORKSPACE = 3  # the packed weights, then each worker's sums and private memory
-    WEIGHTS = 4  # from here: each weight's address, then each gradient's
+    ORDER = 4
+    WEIGHTS = 5  # from here: each weight's address, then each gradient's
 
 
 def team_of(call: Val) -> Team:
-    return Team(call.read(Header.PARALLEL_FOR, PARALLEL_FOR), call.read(Header.THREADS))
+    return Team(
+        call.read(Header.PARALLEL_FOR, PARALLEL_FOR), call.read(Header.THREADS), call.read(Header.ORDER)
+    )
 
 
 class Forward(NamedTuple):

@@ -1,0 +1,220 @@
+"""Compare the kernels' results and gradients on a small case with those of the user's own step."""
+
+from collections.abc import Callable, Iterator, Sequence
+from functools import cached_property, partial
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from backthrough.engine.backend import Way
+from backthrough.engine.ir.graph import Unsupported
+from backthrough.engine.tracing.calls import Recording
+from backthrough.engine.trial.plain import InFloat64, Swapped, escaped, same_noise
+
+TOLERANCE = 1e-4  # of each result's largest value
+_ROUNDING = (
+    8  # A step that blows rounding errors up may miss by this many times the loop's own miss in float32.
+)
+_ATTEMPTS = (
+    3  # A value within rounding of a kink or a threshold may fall on either side, but not in each attempt.
+)
+
+Run = Callable[[Sequence[Tensor], Sequence[Tensor]], Sequence[Tensor]]  # (rows, tensors) -> results
+
+
+class Case(NamedTuple):
+    """`plain` runs the user's step, which reads `originals`. Each group of `fused` must give the same bits."""
+
+    rows: Sequence[Tensor]
+    tensors: Sequence[Tensor]
+    originals: Sequence[Tensor]
+    plain: Callable[[Sequence[Tensor]], Sequence[Tensor]]
+    fused: Sequence[tuple[Run, Sequence[Way]]]
+    compared: Run  # Its results are not zero at the elements that `fused` makes.
+
+
+class Outcome(NamedTuple):
+    fault: str
+    lasting: bool  # It would be the same in another process, so it may be kept on disk.
+
+
+def judge(case: Case, recording: Recording) -> Outcome:
+    """Raises `Unsupported` if the user's step itself fails. The plain loop then raises the error that it deserves."""
+    generator = torch.Generator().manual_seed(0)
+    sample = _first_in_domain(case, recording, generator)
+    for attempt in range(_ATTEMPTS):
+        if attempt:
+            rows = [_shaken(row, generator) for row in sample.rows]
+            sample = _Sample(case, recording, rows, sample.tensors)
+        try:
+            if not (fault := sample.fault()):
+                return Outcome("", lasting=sample.in_domain)
+        except Unsupported:
+            raise
+        except Exception as error:  # The cause may pass, as a lack of memory or a device's error does.
+            return Outcome(f"they do not build or run ({_told(error)})", lasting=False)
+    return Outcome(
+        f"{fault}. That is a fault of Backthrough, so please report it with the step", lasting=True
+    )
+
+
+def _first_in_domain(case: Case, recording: Recording, generator: torch.Generator) -> "_Sample":
+    """Find values on which the step gives no NaN. Failing that, the call's own are compared where they give none."""
+    rows = [_livened(row, generator) for row in case.rows]
+    # A weight that the step has read into Python is part of the program, and must keep its value.
+    tensors = [
+        t if recording.reads_values or not t.requires_grad else _livened(t, generator) for t in case.tensors
+    ]
+    own = _Sample(case, recording, case.rows, case.tensors)
+
+    def candidates() -> Iterator[_Sample]:
+        yield _Sample(case, recording, rows, tensors)
+        yield own
+        yield _Sample(case, recording, [_positive(row, generator) for row in case.rows], case.tensors)
+
+    return next((sample for sample in candidates() if sample.in_domain), own)
+
+
+class _Sample:
+    """A sample is one set of values for a case."""
+
+    def __init__(
+        self, case: Case, recording: Recording, rows: Sequence[Tensor], tensors: Sequence[Tensor]
+    ) -> None:
+        self.case, self.rows, self.tensors = case, rows, tensors
+        self.same_noise = partial(same_noise, recording, rows[0].device)
+        self.unseen: set[int] = (
+            set()
+        )  # The step got round the copies of these tensors, which so lack gradients.
+
+    @cached_property
+    def in_domain(self) -> bool:
+        try:
+            return not any(each.isnan().any() for each in self._expected)
+        except Unsupported:
+            return False
+
+    def fault(self) -> str:
+        for run, ways in self.case.fused:
+            found = []
+            for way in ways:
+                with way():
+                    found.append(self._trained(run))
+            if fault := self._difference(found[0]):
+                return fault
+            if not all(_same_bits(a, b) for other in found[1:] for a, b in zip(found[0], other, strict=True)):
+                return "their results depend on the order in which threads work"
+        return ""
+
+    def _difference(self, found: Sequence[Tensor]) -> str:
+        expected = self._expected
+        for k, (ours, theirs) in enumerate(zip(found, expected, strict=True)):
+            if k - len(expected) + len(self.tensors) in self.unseen or not theirs.numel():
+                continue
+            scale = max(float(theirs.nan_to_num(0, 0, 0).abs().max()), 1e-2)
+            if (miss := _gap(ours, theirs)) <= TOLERANCE * scale:
+                continue
+            truth = self._exact[k]
+            if not _gap(ours, truth) <= max(TOLERANCE * scale, _ROUNDING * _gap(theirs, truth, finite=True)):
+                what = "a gradient" if k >= len(self._masks) else "an output"
+                return f"{what} differs from the plain loop's by {miss / scale:.1e} of its largest value"
+        return ""
+
+    @cached_property
+    def _expected(self) -> list[Tensor]:
+        try:
+            return self._trained(self._plain)
+        except Exception as error:
+            raise Unsupported(f"fails in a plain loop ({_told(error)})") from error
+
+    @cached_property
+    def _exact(self) -> list[Tensor]:
+        try:
+            with InFloat64():  # type: ignore[no-untyped-call]
+                return self._trained(self._plain, torch.float64)
+        except Exception:  # Not every step runs in float64. Such a step is allowed no rounding of its own.
+            return self._expected
+
+    def _plain(self, rows: Sequence[Tensor], tensors: Sequence[Tensor]) -> Sequence[Tensor]:
+        with Swapped(self.case.originals, tensors):
+            results = self.case.plain(rows)
+        self.unseen = escaped(results, self.case.originals)
+        return results
+
+    @cached_property
+    def _masks(self) -> Sequence[Tensor]:
+        with torch.no_grad(), self.same_noise():
+            return [each != 0 for each in self.case.compared(self.rows, self.tensors)]
+
+    def _trained(self, run: Run, dtype: torch.dtype = torch.float32) -> list[Tensor]:
+        """Return the results, and each argument's gradient for a loss in which no element can stand for another."""
+        leaves = [_leaf(each, dtype) for each in (*self.rows, *self.tensors)]
+        with self.same_noise():
+            results = run(leaves[: len(self.rows)], leaves[len(self.rows) :])
+            results = [torch.where(mask, y, 0) for mask, y in zip(self._masks, results, strict=True)]
+            terms = [(y * _uneven(y, k)).sum() for k, y in enumerate(results) if y.requires_grad]
+            sources = [leaf for leaf in leaves if leaf.requires_grad] if terms else []
+            found = (
+                torch.autograd.grad(torch.stack(terms).sum(), sources, allow_unused=True) if sources else ()
+            )
+        gradients = dict(zip(map(id, sources), found, strict=True))
+        nothing = torch.zeros((), device=self.rows[0].device)
+        return [
+            *(y.detach() if y.is_floating_point() else y.float() for y in results),
+            *(nothing if (d := gradients.get(id(leaf))) is None else d.to_dense() for leaf in leaves),
+        ]
+
+
+def _leaf(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    copy = tensor.detach().clone() if tensor.is_inference() else tensor.detach()
+    return copy.to(dtype).requires_grad_(tensor.requires_grad) if tensor.is_floating_point() else copy
+
+
+def _uneven(like: Tensor, phase: int) -> Tensor:
+    return torch.arange(phase, phase + like.numel(), device=like.device).float().cos().view(like.shape)
+
+
+def _gap(found: Tensor, expected: Tensor, finite: bool = False) -> float:
+    """Find the largest miss. Equal infinities do not miss, and nothing is expected where `expected` is NaN."""
+    misses = (found - expected).abs()
+    if (largest := float(misses.max())) < torch.inf:
+        return largest
+    excused = ~misses.isfinite() if finite else expected.isnan() | (found == expected)
+    return float(misses.masked_fill(excused, 0).max())
+
+
+def _same_bits(one: Tensor, other: Tensor) -> bool:
+    return torch.equal(one, other) or torch.allclose(one, other, rtol=0, atol=0, equal_nan=True)
+
+
+def _draw(like: Tensor, generator: torch.Generator) -> Tensor:
+    return torch.rand(like.shape, generator=generator, dtype=torch.float32, device="cpu").to(like.device)
+
+
+def _changed(tensor: Tensor, change: Callable[[Tensor], Tensor]) -> Tensor:
+    if not tensor.is_floating_point():
+        return tensor
+    return change(tensor.detach()).requires_grad_(tensor.requires_grad)
+
+
+def _livened(tensor: Tensor, generator: torch.Generator) -> Tensor:
+    """A tensor of one value, such as a zero state or a fresh gain, would hide faults. Half of it gains a little."""
+    if not tensor.is_floating_point() or not tensor.numel() or not torch.equal(*tensor.detach().aminmax()):
+        return tensor
+    if tensor.numel() == 1:
+        return _changed(tensor, lambda each: each + 0.1 * (each == 0))
+    size = tensor.shape[-1] if isinstance(tensor, torch.nn.Parameter) and tensor.dim() > 1 else 1
+    return _changed(tensor, lambda each: each + (_draw(each, generator) - 0.5).relu() / size**0.5)
+
+
+def _positive(tensor: Tensor, generator: torch.Generator) -> Tensor:
+    return _changed(tensor, lambda each: 0.1 + 0.8 * _draw(each, generator))
+
+
+def _shaken(tensor: Tensor, generator: torch.Generator) -> Tensor:
+    return _changed(tensor, lambda each: each * (1 - 1e-3 * _draw(each, generator)))
+
+
+def _told(error: Exception) -> str:
+    return f"{type(error).__name__}: {str(error).strip()[-300:]}"
