@@ -126,7 +126,7 @@ def cyclic_list():
         (lambda: from_brackets("(1 a)\n(1 a))"), "Line 2, position 6: this ')' closes nothing"),
         (lambda: from_brackets("(1 (2 a b c))", arity=2), "Line 1, position 4: this node has 3 children"),
         (lambda: from_brackets("((a b) c)"), "position 1: a bracket holds its target"),
-        (lambda: from_brackets("(1 (a))"), "position 4: a bracket holds its target"),
+        (lambda: from_brackets("(1 (a) (2 b))"), "position 4: a bracket holds its target"),
         (lambda: from_brackets("f(a)"), "'f' is outside any bracket"),
         (lambda: from_nested(cyclic_list()), "At [1][1][2]: this closes a cycle"),
         (lambda: from_nested([("f", "a", ("g", 1, 2, 3))], arity=2), "At [0][2]: this node has 3 children"),

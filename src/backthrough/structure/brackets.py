@@ -15,9 +15,17 @@ Tags = Literal["targets", "symbols", "symbols below the root"]  # A tag is what 
 
 # Only ASCII white space separates: some treebanks join the parts of a word with a no-break space.
 _WORD = r"[^\s()]++"
-_TOKEN = re.compile(
-    rf"(?P<open>\(\s*+(?P<target>{_WORD})?+(?:\s++(?P<leaf>{_WORD})\s*+\))?)|(?P<close>\))|(?P<word>{_WORD})",
-    re.ASCII,
+_STRING = (
+    r'"[^"\s()](?:[^"\\\n]|\\.)*+"(?=[\s)])'  # An S-expression may hold one, with spaces and brackets in it.
+)
+_TOKEN, _TOKEN_WITH_STRINGS = (
+    re.compile(
+        rf"(?P<open>\(\s*+(?:(?P<target>{word})"
+        rf"(?:\s++(?P<leaf>{word})\s*+\)|\s*+\(\s*+(?P<wrapped>{word})\s*+\)\s*+\))?)?)"  # (NN cat) or (NN (cat))
+        rf"|(?P<close>\))|(?P<word>{word})",
+        re.ASCII,
+    )
+    for word in (_WORD, f"(?>{_STRING}|{_WORD})")
 )
 
 
@@ -47,7 +55,7 @@ def read_brackets(text: str, arity: int | None, lowercase: bool, line_word: str,
 def read_tagged_cells(
     cells: list[str], arity: int | None, lowercase: bool, where: Callable[[int], str]
 ) -> Forest:
-    """Read one tree from each cell, with its tags as symbols. `where` names a cell's place in a refusal."""
+    """Read a tree or an S-expression from each cell, with its tags as symbols. `where` names a cell's place."""
     limits.check_nodes(sum(cell.count("(") for cell in cells))
     merger = Merger()
     for at, cell in enumerate(cells):
@@ -55,7 +63,10 @@ def read_tagged_cells(
         def within(offset: int, at: int = at) -> str:
             return f"{where(at)}, position {offset + 1}"
 
-        _parse(cell.replace("\n", " "), merger, arity, lowercase, "symbols", within)
+        if re.fullmatch(_WORD, leaf := cell.strip(), re.ASCII):
+            merger.finish_structure(merger.node(leaf.lower() if lowercase else leaf))
+        else:
+            _parse(cell.replace("\n", " "), merger, arity, lowercase, "symbols", within)
         if merger.structures != at + 1:
             raise InputError(f"{where(at)} must hold one tree, and has {merger.structures - at}.")
     return merger.forest()
@@ -76,13 +87,13 @@ def _parse(
             return tags == "targets"
         return not unclosed or (len(unclosed) == 1 and unclosed[0][1] is None)
 
-    for token in _TOKEN.finditer(text):
-        opens, target, leaf, closes, word = token.groups()
+    for token in (_TOKEN_WITH_STRINGS if tags == "symbols" else _TOKEN).finditer(text):
+        opens, target, leaf, wrapped, closes, word = token.groups()
         start = token.start()
         if opens and unclosed and text[start - 1] == "\n":
             cause = "this '(' is not closed before the next tree begins. Indent a line that continues a tree"
             raise fault(unclosed[-1][0], cause)
-        if leaf:
+        if leaf := leaf or wrapped:
             node = merger.node(cased(leaf))
             node = node if is_target() else merger.node(target, [node])
         elif opens:
@@ -97,12 +108,17 @@ def _parse(
             node = merger.node(cased(word))
         else:
             start, target, children = unclosed.pop()
-            if not children or (target is None and len(children) > 1):
-                raise fault(start, f"a bracket holds its target, or {NO_TARGET}, and then a word or brackets")
+            wrapper = target is None and len(children) == 1 and (is_target() or not unclosed)
             if arity is not None and len(children) > arity:
                 raise fault(start, limits.too_many_children(len(children), arity))
-            # The Penn Treebank wraps each tree in one more pair of brackets.
-            node = children[0] if target is None else merger.node(None if is_target() else target, children)
+            if wrapper:  # The Penn Treebank wraps each tree in one more pair of brackets.
+                node = children[0]
+            elif not children and target and not is_target():
+                node = merger.node(cased(target))
+            elif is_target() and (not children or target is None):
+                raise fault(start, f"a bracket holds its target, or {NO_TARGET}, and then a word or brackets")
+            else:
+                node = merger.node(None if is_target() else target, children)
         if target not in (None, NO_TARGET) and is_target():
             merger.mark(node, target)
         if unclosed:

@@ -10,8 +10,9 @@ from backthrough.errors import InputError
 from backthrough.structure.forest import Forest
 from backthrough.structure.unfolding import Expansion, unfold
 
-COLUMNS = ("id", "form", "lemma", "upos", "xpos", "feats", "head", "deprel", "deps", "misc")
-_HEAD = COLUMNS.index("head")
+_COLUMNS = ("id", "form", "lemma", "upos", "xpos", "feats", "head", "deprel", "deps", "misc")
+_OWN_COLUMNS = re.compile(r"\s*+#\s*+global\.columns\s*+=(.*)")  # CoNLL-U Plus begins so.
+_FIRST_WORD = re.compile(r"(?:\s*+#.*+)*+\s*+[01](?:[-.]\d+)?+[ \t]++[^\s(]")
 _NOT_A_WORD = re.compile(
     r"[0-9]+[-.][0-9]+"
 )  # A token that spans words, and an empty node, are outside the tree.
@@ -22,7 +23,7 @@ _COMMENT = re.compile(r"#([^=]*)=(.*)")
 class _Word:
     line: int
     number: int  # It is 0 for the node above the roots.
-    cells: list[str]
+    cells: dict[str, str]
     children: list["_Word"] = field(default_factory=list)
     target: str | None = None
 
@@ -44,27 +45,40 @@ def from_conllu(
     return read_conllu(whole, symbol, target, lowercase, arity, "Line")[0]
 
 
+def columns_of(text: str) -> tuple[str, ...]:
+    """Name the columns of a text in CoNLL-U or CoNLL-U Plus. Any other text has none."""
+    if named := _OWN_COLUMNS.match(text):
+        return tuple(named[1].lower().split())
+    return _COLUMNS if _FIRST_WORD.match(text) else ()
+
+
 def read_conllu(
     text: str, symbol: str, target: str | None, lowercase: bool, arity: int | None, line_word: str
 ) -> tuple[Forest, list[int]]:
     """Return the forest, and the number of each word in its sentence, with heads before their dependents."""
     symbol, target = symbol.lower(), target and target.lower()
-    if symbol not in COLUMNS:
-        raise InputError(f"CoNLL-U has no column {symbol!r}. It has {', '.join(COLUMNS)}.")
+    columns = columns_of(text) or _COLUMNS
+    for needed in (symbol, "head"):
+        if needed not in columns:
+            raise InputError(f"CoNLL-U has no column {needed!r}. It has {', '.join(columns)}.")
     if symbol == target:
         raise InputError(f"The column {symbol} cannot be both the symbol and the target.")
     text, numbers = unicodedata.normalize("NFC", text), []
 
     def expand(word: _Word) -> Expansion:
         numbers.append(word.number)
-        name = word.cells[COLUMNS.index(symbol)] if word.cells else None
+        name = word.cells.get(symbol)
         return name.lower() if name and lowercase else name, word.children, word.target
 
-    roots = (_tree(words, comments, target, line_word) for words, comments in _sentences(text, line_word))
+    roots = (
+        _tree(words, comments, target, line_word) for words, comments in _sentences(text, columns, line_word)
+    )
     return unfold(roots, expand, lambda _, path: f"{line_word} {path[-1].line}", arity), numbers
 
 
-def _sentences(text: str, line_word: str) -> Iterator[tuple[list[_Word], dict[str, str]]]:
+def _sentences(
+    text: str, columns: tuple[str, ...], line_word: str
+) -> Iterator[tuple[list[_Word], dict[str, str]]]:
     words, comments = list[_Word](), dict[str, str]()
     for number, line in enumerate([*text.split("\n"), ""], 1):
         if not line.strip():
@@ -74,29 +88,29 @@ def _sentences(text: str, line_word: str) -> Iterator[tuple[list[_Word], dict[st
         elif line.startswith("#") and not words:
             if comment := _COMMENT.match(line):
                 comments[comment[1].strip().lower()] = comment[2].strip()
-        elif len(cells := [cell.strip(" \r") for cell in line.rstrip().split("\t")]) != len(COLUMNS):
-            cause = f"a word has {len(COLUMNS)} cells with tabs between them, and this line has {len(cells)}"
+        elif len(cells := [cell.strip(" \r") for cell in line.rstrip().split("\t")]) != len(columns):
+            cause = f"a word has {len(columns)} cells with tabs between them, and this line has {len(cells)}"
             hint = ". Comments go before a sentence, after an empty line" if line.startswith("#") else ""
             raise InputError(f"{line_word} {number}: {cause}{hint}.")
-        elif cells[0] == str(len(words) + 1):
-            words.append(_Word(number, len(words) + 1, cells))
-        elif not _NOT_A_WORD.fullmatch(cells[0]):
-            cause = f"expected word {len(words) + 1}, but found {reprlib.repr(cells[0])}"
+        elif (named := dict(zip(columns, cells, strict=True))).get("id") in (None, str(len(words) + 1)):
+            words.append(_Word(number, len(words) + 1, named))
+        elif not _NOT_A_WORD.fullmatch(named["id"]):
+            cause = f"expected word {len(words) + 1}, but found {reprlib.repr(named['id'])}"
             raise InputError(f"{line_word} {number}: {cause}. An empty line ends a sentence.")
 
 
 def _tree(words: list[_Word], comments: dict[str, str], target: str | None, line_word: str) -> _Word:
     """Join the words to their heads. Several roots, as older treebanks have, get a node above them."""
-    top = _Word(words[0].line, 0, [])
+    top = _Word(words[0].line, 0, {})
     heads = {str(word.number): word for word in [top, *words]}
     for word in words:
-        if (head := word.cells[_HEAD]) not in heads:
+        if (head := word.cells["head"]) not in heads:
             cause = (
                 f"the head must be 0 or one of the sentence's {len(words)} words, not {reprlib.repr(head)}"
             )
             raise InputError(f"{line_word} {word.line}: {cause}.")
         heads[head].children.append(word)
-        if target in COLUMNS and (given := word.cells[COLUMNS.index(target)]) not in ("_", ""):
+        if (given := word.cells.get(target or "", "")) not in ("_", ""):
             word.target = given
     reached = [top]
     for word in reached:
@@ -105,6 +119,6 @@ def _tree(words: list[_Word], comments: dict[str, str], target: str | None, line
         first = min(word.line for word in set(words).difference(reached))
         raise InputError(f"{line_word} {first}: this word's heads lead into a cycle, and never to the root.")
     root = top.children[0] if len(top.children) == 1 else top
-    if target is not None and target not in COLUMNS:
+    if target is not None and target not in words[0].cells:
         root.target = comments.get(target) or None
     return root

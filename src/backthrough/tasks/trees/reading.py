@@ -13,17 +13,17 @@ import pandas as pd
 from backthrough.errors import InputError
 from backthrough.settings.trees import BOTH_COLUMNS, TreesSettings
 from backthrough.structure import Forest
-from backthrough.structure.brackets import Tags, read_brackets, read_tagged_cells
-from backthrough.structure.conllu import COLUMNS, read_conllu
+from backthrough.structure.brackets import Tags, read_brackets
+from backthrough.structure.conllu import columns_of, read_conllu
 from backthrough.structure.documents import has_below, parse_json, read_documents
-from backthrough.structure.terms import read_terms
+from backthrough.structure.notations import WITH_COMMAS, read_cells
 from backthrough.tables import ReadOptions, Table, load_table, read_text
 from backthrough.tables.codes import mask_codes
 from backthrough.tables.read import convert_cells
 from backthrough.wording import counted, quoted
 
 _FOR_A_TABLE = "For a table of terms, name its columns with --term and --label."
-_CONLLU = re.compile(r"(?:\s*+#.*+)*+\s*+[01](?:[-.]\d+)?+[ \t]++[^\s(]")
+_AS_INPUTS = {"brackets": ", whose tags are inputs", "Newick": ", without branch lengths or support values"}
 _JSON = re.compile(r"(?:\s*+(?:#|//|```).*+)*+\s*+[\[{]")
 
 
@@ -75,30 +75,32 @@ def read_source(
 def _from_file(
     path: Any, settings: TreesSettings, options: ReadOptions, labelled: bool, arity: int | None
 ) -> Source:
-    term, name, text = settings.term, Path(path).name, ""
+    term, name, text, notes = settings.term, Path(path).name, "", list[str]()
     if term is None:
-        text = read_text(path, options.encoding)
+        text = read_text(path, options.encoding, notes)
     elif Path(path).expanduser().is_file():  # A pipe can be read only once, and is taken for a table.
         with suppress(InputError):
-            text = read_text(path, options.encoding)
+            text = read_text(path, options.encoding, notes)
     source = None
-    if _CONLLU.match(text) and (term or "form").lower() in COLUMNS:
+    if (columns := columns_of(text)) and (term is None or term.lower() in columns):
         source = _from_conllu(text, name, settings, labelled, arity)
     elif _JSON.match(text):
         source = _from_json(text, name, settings, labelled, arity)
     if source is None and term is not None:
-        source = _from_table(path, settings, options, labelled, arity)
+        return _from_table(path, settings, options, labelled, arity)
     if source is None:
-        return _from_brackets(text, name, settings, labelled, arity)
-    if settings.tags and source.terms is None:
+        source = _from_brackets(text, name, settings, labelled, arity)
+    elif settings.tags:
         raise InputError(f"--tags is for brackets, which {name} does not hold.")
-    return source
+    return replace(source, notes=[*notes, *source.notes])
 
 
 def _from_brackets(
     text: str, name: str, settings: TreesSettings, labelled: bool, arity: int | None
 ) -> Source:
     bracketed = text.lstrip().startswith("(")
+    if WITH_COMMAS.match(text.lstrip().partition("\n")[0]):
+        raise InputError(f"{name} holds tuples or Newick, which have no place for a target. {_FOR_A_TABLE}")
     if settings.outcome is not None and text.strip():
         leave_out = f"The brackets in {name} begin with their own targets, so leave out --label and --target."
         raise InputError(
@@ -186,16 +188,15 @@ def _from_table(
     def where(at: int) -> str:
         return f"{table.name}, {table.where(rows[at])}, column {quoted(column)}"
 
-    # No term begins with a bracket.
-    if tagged := all(isinstance(each, str) for each in terms) and terms[0].lstrip().startswith("("):
-        forest = read_tagged_cells(terms, arity, not settings.keep_case, where)
-        notes.append(f"Read column {quoted(column)} as brackets, whose tags are inputs.")
-    else:
-        forest = read_terms(terms, arity, where)
+    forest, notation = read_cells(terms, arity, not settings.keep_case, where)
+    if notation != "terms":
+        notes.append(f"Read column {quoted(column)} as {notation}{_AS_INPUTS.get(notation, '')}.")
     if given is None:
         return Source(forest, notes, terms)
     targets = [labels[row] for row in rows]
-    if tagged and targets == [forest.vocabulary[at] for at in forest.dag.symbols[forest.dag.roots]]:
+    if notation == "brackets" and targets == [
+        forest.vocabulary[at] for at in forest.dag.symbols[forest.dag.roots]
+    ]:
         raise InputError(
             f"Each tree in column {quoted(column)} begins with its target, which would be an input. Put the "
             "trees alone in a file, one to a line, and their tags are read as targets."
