@@ -3,6 +3,7 @@
 import io
 import zipfile
 from fractions import Fraction
+from pathlib import Path
 
 import mido
 import numpy as np
@@ -19,6 +20,7 @@ from backthrough.tasks.events.corpus import Metre
 from backthrough.tasks.events.midi import midi_bytes, read_midi
 from backthrough.tasks.events.reading import read_training
 
+CASES = Path(__file__).with_name("cases")
 QUICK = {"cells": "gru", "seeds": 1, "hidden": 8, "epochs": 2, "step": "1/4"}
 
 
@@ -145,6 +147,45 @@ def test_a_collection_past_a_limit_is_refused_unread(tmp_path, monkeypatch, pack
     monkeypatch.setattr(midi, "_piece", lambda *_: pytest.fail("a file was parsed"))
     with pytest.raises(bt.InputError, match=message):
         read_midi(pack(tmp_path, {f"{at}.mid": scale() for at in range(3)}), "1/4", [])
+
+
+@pytest.mark.parametrize("name", ["hanging_note", "late_marker", "riff_midi"])
+def test_the_stored_tunes_have_one_note_a_beat(name):
+    corpus = read_midi(CASES / f"{name}.zip", "1/4", notes := [])
+    assert corpus.lengths.tolist() == [16] * 20 and 0.2 < corpus.on[:, [60]].mean() < 0.3
+    assert max(map(len, frames(corpus))) == 1 and ("20 notes with no end" in notes[-1]) == (
+        name == "hanging_note"
+    )
+
+
+def test_notes_without_an_end_leave_the_others_as_they_are(tmp_path):
+    file = mido.MidiFile(ticks_per_beat=1)
+    # Pitch 60 is twice struck and not let go, and two true notes of pitch 64 overlap.
+    changes = {
+        2: [(1, 0), (1, 1), (0, 2), (1, 4), (1, 5), (0, 7), (1, 8), (0, 9)],
+        3: [(1, 0), (1, 1), (0, 2), (0, 3)],
+    }
+    for (channel, each), pitch in zip(changes.items(), (60, 64), strict=True):
+        track, now = file.add_track(), 0
+        for on, at in each:
+            track.append(mido.Message("note_on", note=pitch, channel=channel, velocity=on, time=at - now))
+            now = at
+    file.save(tmp_path / "a.mid")
+    content = (tmp_path / "a.mid").read_bytes()
+    chunks = b"RMIDINFO\x01\0\0\0x\0data" + len(content).to_bytes(4, "little") + content
+    (tmp_path / "a.rmi").write_bytes(b"RIFF" + len(chunks).to_bytes(4, "little") + chunks)
+    for name in ("a.mid", "a.rmi"):
+        assert frames(read_midi(tmp_path / name, "1/4", [])) == [
+            [64],
+            [60, 64],
+            [64],
+            [],
+            [],
+            [60],
+            [60],
+            [],
+            [60],
+        ]
 
 
 def test_small_files_that_would_fill_the_memory_are_refused(tmp_path):

@@ -15,6 +15,7 @@ from backthrough.settings.events import note_value
 from backthrough.tasks.events.corpus import Corpus, Metre, flags
 from backthrough.tasks.events.layout import Layout
 from backthrough.tasks.events.midi_files import MidiFile, midi_files
+from backthrough.tasks.events.midi_repairs import paired_notes, without_wrapper
 from backthrough.tasks.shared.arrays import Codes, Indices
 from backthrough.tasks.shared.splits import PART_NAMES
 from backthrough.wording import counted, listed, quoted
@@ -27,6 +28,7 @@ MOST_SOUNDING = 50_000_000  # This counts each note once for every frame that it
 
 _TEMPOS = 4, 1000  # MIDI cannot store a slower one.
 _VELOCITY = 80
+_END = "end"  # This marker keeps the closing rest of a roll that we wrote.
 
 
 class _Unreadable(Exception):
@@ -43,6 +45,7 @@ class _Piece:
     tempo: float
     moved: int  # These notes began over a quarter of a frame from the grid.
     drums: int
+    unended: int  # These notes had no end, though their pitch came again.
 
 
 def read_midi(path: Path, step: str, notes: list[str]) -> Corpus:
@@ -64,6 +67,8 @@ def read_midi(path: Path, step: str, notes: list[str]) -> Corpus:
         )
     if drums := sum(piece.drums for piece in pieces):
         notes.append(f"Left out {counted(drums, 'drum note')}.")
+    if unended := sum(piece.unended for piece in pieces):
+        notes.append(f"Left out {counted(unended, 'note')} with no end.")
     return Corpus(
         layout.lengths,
         events=PITCHES,
@@ -91,7 +96,7 @@ def midi_bytes(roll: Codes, pitches: Sequence[int], metre: Metre) -> bytes:
     track.notes = symusic.Note.from_numpy(*(field[order] for field in fields))
     score.tracks.append(track)
     score.tempos.append(symusic.Tempo(0, qpm=float(np.clip(metre.tempo, *_TEMPOS))))
-    score.markers.append(symusic.TextMeta(len(roll) * frame, "end"))  # It keeps a closing rest.
+    score.markers.append(symusic.TextMeta(len(roll) * frame, _END))
     return bytes(score.dumps_midi())
 
 
@@ -136,13 +141,17 @@ def _pieces(files: list[MidiFile], step: Fraction, notes: list[str]) -> Iterator
 
 
 def _piece(name: str, content: bytes, step: Fraction) -> _Piece:
+    content = without_wrapper(content)
     score = _score(content)
-    tracks = [track.notes.numpy() for track in score.tracks if not track.is_drum]
+    tracks, unended = paired_notes(content, score, _score)
     begins, lasts, pitch = (
         np.concatenate([np.empty(0, np.intp), *(track[field] for track in tracks)])
         for field in ("time", "duration", "pitch")
     )
-    marked = max((marker.time for marker in score.markers), default=0)
+    ours = len(score.markers) == 1 >= len(score.tracks) and all(
+        (each["velocity"] == _VELOCITY).all() for each in tracks
+    )
+    marked = score.markers[0].time if ours and score.markers[0].text == _END else 0
     if not len(begins) and (score.note_num() or not marked):  # A silent roll has only its end.
         raise _Unreadable("has no notes other than drums")
     frame = float(4 * step * score.ticks_per_quarter)
@@ -161,7 +170,8 @@ def _piece(name: str, content: bytes, step: Fraction) -> _Piece:
         frames,
         tempo=60e6 / opening if opening > 0 else USUAL.tempo,
         moved=int(np.count_nonzero(np.abs(begins / frame - first) > 0.25)),
-        drums=score.note_num() - len(first),
+        drums=sum(len(track.notes) for track in score.tracks if track.is_drum),
+        unended=unended,
     )
 
 
