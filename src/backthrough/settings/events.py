@@ -23,20 +23,27 @@ def note_value(text: str) -> Fraction:
 class EventsSettings(StreamSettings):
     """Predict the next event of a log, or the next frame of a piano roll.
 
-    The data is a table with a row for each event, which needs --id and --event. Or it is a folder or zip of
-    MIDI files. Or it is JSON: a list of cases, each a list of events (whole numbers or names), or a list of
+    The data is a table with a row for each event, which needs --id and --event, or a log in XES. Or it is a
+    folder or zip of MIDI files.
+    Or it is JSON: a list of cases, each a list of events (whole numbers or names), or a list of
     pieces, each a list of frames, each a list of events. To fix the split, give three such lists under
     "train", "valid" and "test".
     """
 
     unused = ("missing",)
     gru_units: ClassVar[int] = 96
-    folder_suffixes = (".mid", ".midi")
+    folder_suffixes = (".mid", ".midi", ".rmi")
 
     id: tuple[str, ...] = column((), "The column, or columns, that tell the cases of a table apart.")
     event: str | None = column(None, "The column that names each row's event.")
     time: tuple[str, ...] = column(
         (), "The column, or columns, that give the time, if they are not found; or none for the rows' order."
+    )
+    timezone: str | None = option(
+        None, "The zone of the file's clock, such as Europe/Berlin.", placeholder="NAME"
+    )
+    keep_rows: bool = option(
+        False, "Take every row as an event: duplicates, the starts of activities, and ties that look sorted."
     )
     sets: bool = option(False, "Take a case's rows of one time as one frame, such as a basket.")
     top: int | None = option(
@@ -80,8 +87,6 @@ class EventsSettings(StreamSettings):
 
     def check(self) -> None:
         super().check()
-        if (self.id or self.event or self.time or self.sets) and not (self.id and self.event):
-            raise InputError("A table of events needs both --id and --event.")
         if self.step is not None:
             note_value(self.step)
 

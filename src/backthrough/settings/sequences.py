@@ -8,6 +8,12 @@ from backthrough.errors import InputError
 from backthrough.settings.common import StreamSettings
 from backthrough.settings.options import column, input_file, option
 
+# The last six are known only in order to say that they must be converted first.
+SOUND_SUFFIXES = (
+    ".wav", ".wave", ".flac", ".ogg", ".oga", ".opus", ".mp3", ".aif", ".aiff", ".au", ".caf", ".w64", ".rf64",
+    ".m4a", ".aac", ".wma", ".webm", ".mp4", ".amr",
+)  # fmt: skip
+
 
 class Arrays(NamedTuple):
     """Sequences in memory come with the options that were given as arrays, and not as names."""
@@ -31,16 +37,27 @@ class SequencesSettings(StreamSettings):
     """Compare cells at giving a class or a number to each sequence, or to each of its steps.
 
     The file is a table with a row for each step (--id), a table that names a sound or CSV file in each
-    row (--files), or in the .ts format of the UEA archive.
+    row (--files), a folder of such files for each class, or a .ts, .tsv or .arff file of the UEA and UCR archives.
     """
 
     gru_units: ClassVar[int] = 64
+    folder_suffixes = (*SOUND_SUFFIXES, ".csv", ".tsv", ".txt", ".dat", ".xlsx", ".parquet")
 
     id: tuple[str, ...] = column((), "The column, or columns, that tell the sequences of a long table apart.")
     time: tuple[str, ...] = column(
         (), "The column, or columns, that give the time, if they are not found; or none."
     )
+    timezone: str | None = option(
+        None, "The zone of the file's clock, such as Europe/Berlin.", placeholder="NAME"
+    )
     files: str | None = column(None, "The column that names a sound or CSV file for each sequence.")
+    clips: tuple[str, ...] = column(
+        (), "The columns of each sound's start and end within its file, if they are not found; or none."
+    )
+    wide: bool = option(False, "Each row is a sequence, with a numbered column for each step.")
+    channels: Literal["first", "last"] | None = option(
+        None, "For arrays, whether a sequence is (channels, steps) or, as by default, (steps, channels)."
+    )
     label: str | None = column(None, "The column of classes.")
     target: str | None = column(None, "The column of numbers to predict.")
     each_step: bool = option(

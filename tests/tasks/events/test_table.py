@@ -79,7 +79,7 @@ def test_time_none_keeps_the_order_of_the_rows_and_two_columns_can_name_a_case(f
 def test_what_was_dropped_or_assumed_is_noted(file):
     read(file(LOG + "B1,Open,2024-03-15 09:30:00\nB1,late,\n"), notes := [])
     for words in (
-        "no readable time, first at line 8",
+        "no readable time: a blank at line 8",
         "the one before, first at line 5",
         "'open' and 'Open'",
     ):
@@ -100,7 +100,11 @@ def test_what_was_dropped_or_assumed_is_noted(file):
             r"2 rows have no case, such as a blank \(line 4",
         ),
         (LOG.replace("open", ""), {}, r"2 rows have no event, such as a blank \(line 2"),
-        (LOG + "B1,x,soon\nB1,y,later\n", {}, r"2 rows have no readable time, such as 'soon' \(line 7"),
+        (
+            LOG + "B1,x,soon\nB1,y,later\n",
+            {},
+            r"2 rows have no readable time in 'when', such as 'soon' at line 7",
+        ),
         (LOG.replace("2024-03-13", "01/02/2024").replace("2024-03-14", "01/02/2024"), {}, "Add --dates"),
     ],
 )

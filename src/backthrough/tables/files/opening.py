@@ -16,8 +16,9 @@ from backthrough.tables.files.delimited import split_cells
 from backthrough.tables.files.frames import from_frame, read_parquet, read_spss
 from backthrough.tables.files.records import is_json, read_json
 from backthrough.tables.files.separators import ONE_COLUMN, SEPARATORS
-from backthrough.tables.files.unpacking import read_bytes
+from backthrough.tables.files.unpacking import read_blocks, read_bytes
 from backthrough.tables.files.workbooks import read_sheet
+from backthrough.tables.files.xes import is_xes, read_xes
 from backthrough.tables.table import Data, Table
 
 
@@ -34,9 +35,13 @@ def _open(data: Data, options: ReadOptions, expected: Sequence[str]) -> Table:
     if not isinstance(data, str | os.PathLike):
         raise InputError(f"The data must be a file's path or a DataFrame, not {type(data).__name__}.")
     path = Path(data).expanduser()
+    if path.is_file() and is_xes(next(read_blocks(path), b"")):  # Such logs are large, and mostly markup.
+        return read_xes(read_blocks(path), path.name)
     name, content = path.name, read_bytes(path)
     if not content:
         raise InputError(f"{name} is empty.")
+    if is_xes(content):
+        return read_xes((content[at : at + 2**20] for at in range(0, len(content), 2**20)), name)
     if content.startswith(b"PAR1\x15"):
         return read_parquet(content, name)
     if content.startswith((b"$FL2", b"$FL3")):

@@ -6,20 +6,20 @@ import io
 import lzma
 import zipfile
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path, PurePosixPath
-from typing import Any
+from typing import IO, Any
 
 from backthrough.errors import InputError
 from backthrough.tables.limits import check_bytes
 from backthrough.wording import listed, quoted
 
-_OPENERS: dict[bytes, Callable[[io.BytesIO], Any]] = {
+_OPENERS: dict[bytes, Callable[[IO[bytes]], Any]] = {
     b"\x1f\x8b": gzip.open,
     b"BZh91AY": bz2.open,
     b"\xfd7zXZ": lzma.open,
 }
-TABLE_SUFFIXES = {".csv", ".tsv", ".xlsx", ".xls", ".ods", ".parquet", ".jsonl", ".sav"}
+TABLE_SUFFIXES = {".csv", ".tsv", ".xlsx", ".xls", ".ods", ".parquet", ".jsonl", ".sav", ".xes"}
 _DAMAGE = (EOFError, OSError, zlib.error, lzma.LZMAError, zipfile.BadZipFile)
 _BLOCK = 2**24
 
@@ -41,6 +41,21 @@ def read_bytes(path: Path) -> bytes:
         raise InputError(
             f"{path.name} is cut off or damaged, and cannot be unpacked ({error}). Fetch or save it again."
         ) from None
+
+
+def read_blocks(path: Path) -> Iterator[bytes]:
+    """Read a file that may be too large to hold, a block at a time."""
+    try:
+        with path.open("rb") as file:
+            head = file.peek(8)
+            opener = next((opener for magic, opener in _OPENERS.items() if head.startswith(magic)), None)
+            stream, size = file if opener is None else opener(file), 0
+            check_bytes(path.stat().st_size, path.name)
+            while block := stream.read(2**20):
+                check_bytes(size := size + len(block), path.name)
+                yield block
+    except _DAMAGE as error:
+        raise InputError(f"{path.name} is cut off or damaged, and cannot be unpacked ({error}).") from None
 
 
 def _unpack(content: bytes, name: str) -> bytes:

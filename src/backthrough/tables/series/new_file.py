@@ -18,9 +18,9 @@ from backthrough.tables.series.rows import empty_rows, series_keys, trim
 from backthrough.tables.series.values import build_series
 from backthrough.tables.series.wide import lengthen
 from backthrough.tables.table import Data, Table
+from backthrough.tables.times.finding import find_time
 from backthrough.tables.times.grid import Grid
 from backthrough.tables.times.hints import DateHints
-from backthrough.tables.times.parts import find_time
 from backthrough.tables.times.reading import TimeReading, read_timeline
 from backthrough.tables.times.spacing import infer_grid
 from backthrough.tables.times.timeline import Timeline
@@ -61,7 +61,7 @@ def prepare_like(
     parts, trained = dict(zip(recipe.time, recipe.time_parts, strict=True)), DateHints.parse(recipe.dates)
     if not set(parts) <= set(table.frame.columns):
         spare = [*(source.name for source in recipe.sources), *text]
-        parts, trained = find_time(table, spare, keys, recipe.dates), replace(trained, fiscal=None)
+        parts, trained = find_time(table, (), spare, keys, recipe.dates), replace(trained, fiscal=None)
         if not parts or ("number" in parts.values()) != ("number" in recipe.time_parts):
             find_columns(table.frame.columns, recipe.time, "the time in training")
     hints = DateHints.parse(options.dates).after(trained)

@@ -27,8 +27,9 @@ from backthrough.tables.series.rows import empty_rows, series_keys, trim
 from backthrough.tables.series.values import build_series
 from backthrough.tables.series.wide import lengthen, refuse_wide
 from backthrough.tables.table import Data, Table
+from backthrough.tables.times.finding import find_time
 from backthrough.tables.times.hints import DateHints
-from backthrough.tables.times.parts import TimeParts, find_time, name_time
+from backthrough.tables.times.parts import TimeParts
 from backthrough.tables.times.reading import TimeReading, read_timeline
 from backthrough.tables.times.spacing import close_times, infer_grid, suggest_every
 from backthrough.tables.times.timeline import Timeline
@@ -63,12 +64,9 @@ def prepare_table(table: Table, options: SeriesOptions, *, train_until: float | 
     targets = find_columns(names, options.target, "--target")
     key = find_columns(names, options.id, "--id")
     keys, ids = series_keys(table, key)
-    if options.time:
-        parts = name_time(table, options.time, options.dates)
-    else:
-        parts = find_time(table, [*targets, *key], keys, options.dates)
-        if not parts:
-            refuse_wide(table)
+    parts = find_time(table, options.time, [*targets, *key], keys, options.dates)
+    if not (parts or options.time):
+        refuse_wide(table)
     wanted, named = _wanted_columns(table, options, targets, key, parts)
 
     codes = mask_codes(table, [source.name for source in wanted if source.name not in parts])

@@ -41,7 +41,7 @@ def assemble(table: Table, parts: TimeParts, hints: DateHints) -> Stamps:
             clocks = pc.struct_field(pieces, "clock").fill_null("99:99")
             within_day = added(within_day, each_distinct(clocks, parse_clock))
             zones = pc.struct_field(pieces, "zone").fill_null("")
-        elif part in ("hour", "hhmm", "minute", "second") or part.startswith("period/"):
+        elif part in ("hour", "hhmm", "hhmmss", "minute", "second") or part.startswith("period/"):
             within_day = added(within_day, _within_day(part, numbers_of(table, name)))
 
     if "date" in column:
@@ -83,6 +83,9 @@ def numbers_of(table: Table, name: str) -> np.ndarray:
 def _within_day(part: str, values: np.ndarray) -> Integers:
     if part == "hhmm":
         values = np.where(values % 100 < 60, values // 100 * 60 + values % 100, np.nan)
-    lengths = {"hour": HOUR, "hhmm": MINUTE, "minute": MINUTE, "second": SECOND}
+    if part == "hhmmss":
+        hours, minutes, seconds = values // 10**4, values // 100 % 100, values % 100
+        values = np.where((minutes < 60) & (seconds < 61), 3600 * hours + 60 * minutes + seconds, np.nan)
+    lengths = {"hour": HOUR, "hhmm": MINUTE, "hhmmss": SECOND, "minute": MINUTE, "second": SECOND}
     length = lengths.get(part) or DAY // int(part.removeprefix("period/"))
     return scaled(np.where((values >= 0) & (values * length <= DAY + HOUR), values, np.nan), length)

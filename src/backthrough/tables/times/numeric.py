@@ -25,6 +25,14 @@ def numeric_form(values: np.ndarray) -> str | None:
     return "serial" if low >= 10_000 and high < 80_000 else None
 
 
+def is_recent_unix(values: np.ndarray) -> bool:
+    """Tell whether numbers could be Unix time from 1995 to 2039, in seconds or a thousandth power of them."""
+    if numeric_form(values) != "unix":
+        return False
+    low, high = np.quantile(values[np.isfinite(values)], [0.02, 0.98])
+    return any(low / scale >= 7.9e8 and high / scale < 2.2e9 for scale in (1, 1e3, 1e6, 1e9))
+
+
 def read_numeric(values: np.ndarray) -> Integers:
     present = np.isfinite(values)
     numbers = np.where(present, values, 0)

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Collection, Iterable, Sequence
 from string import ascii_letters
+from typing import Literal
 
 import numpy as np
 import pandas as pd
@@ -13,14 +14,16 @@ from backthrough.tables.lookup import find_columns, fold
 from backthrough.tables.numbers import first_word
 from backthrough.tables.table import Table
 from backthrough.tables.times.hints import DateHints
-from backthrough.tables.times.numeric import numeric_form
+from backthrough.tables.times.numeric import is_recent_unix, numeric_form
 from backthrough.tables.times.periods import WEEK_NAME, parse_number, read_periods
 from backthrough.tables.times.stamps import holds_dates
 from backthrough.tables.times.written import DOTTED_CLOCK, looks_like_clock, parse_month, parse_zone
 from backthrough.wording import listed, quoted
 
-# Column name -> 'date', 'clock', 'zone', 'number', 'hhmm', 'period/48' or one of the calendar parts.
+# Column name -> 'date', 'clock', 'zone', 'number', 'hhmm', 'hhmmss', 'period/48' or one of the calendar parts.
 TimeParts = dict[str, str]
+# A series' rows lie on a grid, a sequence's are steps at any times, and a log's are events that may share one.
+Rows = Literal["grid", "steps", "events"]
 
 _CALENDAR_PARTS = {
     "year": "(iso|epi|mmwr|fiscal|financial|water)? ?year|yr|yy|yyyy|fy|jahr|année|año",
@@ -35,6 +38,8 @@ _CALENDAR_PARTS = {
 }
 _DATE_NAME = re.compile(r"\b(date|datum|fecha|datetime|timestamp|yyyymm(dd)?(hh)?|unix(time)?|epoch)\b")
 _TIME_NAME = re.compile(r"time|time ?(stamp|step|idx|index)|elapsed( time)?|(uhr)?zeit|ds|ts|step")
+_MOMENT_NAME = re.compile(r"time|stamp|ed ?(at|on)\b|\b(ts|when|created|occurred)\b")
+_LENGTH_NAME = re.compile("duration|dauer|elapsed|spent|length|dwell|wait|delay|total")
 _COUNTER_NAME = re.compile(
     rf"t|index|period|cycle|sample|frame|tick|day|month|year|fy|hour|minute|second|dt|{WEEK_NAME}"
 )
@@ -46,37 +51,53 @@ def calendar_part(name: str, taken: Collection[str] = ()) -> str | None:
     return next((part for part in parts if part not in taken), None)
 
 
-def find_time(table: Table, spare: Collection[str], keys: np.ndarray, dates: str | None) -> TimeParts:
-    """Find the time without flags, if there is one. `spare` are targets and such, and `keys` the series."""
-    frame = table.frame
-    names = [name for name in frame.columns if name not in spare and frame[name].notna().any()]
-    numeric = [name for name in names if frame[name].dtype.kind in "iuf"]
-    clock = next((name for name in names if _holds_clocks(frame, name)), None)
-    by_name = _named_parts(frame, names)
-    time_names = [n for n in names if _DATE_NAME.search(fold(n)) or _TIME_NAME.fullmatch(_bare(n))]
+def is_time_name(name: str) -> bool:
+    return bool(_DATE_NAME.search(fold(name)) or _TIME_NAME.fullmatch(_bare(name)))
 
-    dated = [name for name in names if name != clock and holds_dates(frame[name])]
-    dated = dated or [name for name in numeric if _is_numeric_date(name, frame[name])]
+
+def names_time_or_counter(name: str) -> bool:
+    return is_time_name(name) or bool(_COUNTER_NAME.fullmatch(_bare(name)))
+
+
+def time_candidates(
+    table: Table, names: list[str], keys: np.ndarray, dates: str | None, rows: Rows
+) -> list[TimeParts]:
+    """List the ways in which the columns in `names` may hold the time. `keys` numbers the series."""
+    frame = table.frame
+    numeric = [name for name in names if frame[name].dtype.kind in "iuf"]
+    clocks = [name for name in names if _holds_clocks(frame, name)]
+    by_name = _named_parts(frame, names)
+    time_names = list(filter(is_time_name, names))
+
+    dated = [name for name in names if name not in clocks and holds_dates(frame[name])]
+    dated += [name for name in numeric if _is_numeric_date(name, frame[name], beside_dates=bool(dated))]
     if not dated and not by_name:  # Numbers such as 199001 count in the first column or an unnamed one.
         free = (n for n in numeric if n == frame.columns[0] or re.fullmatch(r"column \d+", n))
         packed = (n for n in free if numeric_form(frame[n].to_numpy(np.float64)) == "digits")
         dated = [name for name in packed if _is_ordered(frame[name], keys)][:1]
     if not dated and dates is not None and "%" in dates:
         dated = [name for name in time_names or names if name not in numeric][:1]
+    # Beside a date of eight digits, 200115 is a time of day and not a month.
+    dated = [
+        name
+        for name in dated
+        if not (dated[1:] and name in numeric and _bare(name) == "time" and frame[name].max() < 250_000)
+    ]
     if dated:
-        # Of several, the finest: 'issued' or 'month' beside the time itself has fewer values.
-        parts = {max(dated, key=lambda name: frame[name].nunique()) if dated[1:] else dated[0]: "date"}
-        if not _has_time_of_day(frame[next(iter(parts))]):
-            parts |= _time_of_day(frame, clock, by_name, numeric, keys, list(parts))
+        days = [{name: "date"} for name in dated]
     elif "year" in by_name and {"quarter", "month", "week", "day", "day of year"} & set(by_name):
-        parts = _date_parts(frame, by_name)
-        parts |= _time_of_day(frame, clock, by_name, numeric, keys, list(parts))
-    elif clock is not None:
-        return {clock: "clock"}
+        days = [_date_parts(frame, by_name)]
+    elif clocks:
+        return [{clocks[0]: "clock"}]
     else:
-        return _find_counter(table, names, time_names, numeric, keys)
-    zone = next((name for name in names if name not in parts and _holds_zones(frame[name])), None)
-    return parts if zone is None else parts | {zone: "zone"}
+        return [counter] if (counter := _find_counter(table, names, time_names, numeric, keys)) else []
+    zone = {name: "zone" for name in names if _holds_zones(frame[name])}
+    numeric = [name for name in numeric if name not in dated]
+    for parts in days:
+        if not (dated and _has_time_of_day(frame[next(iter(parts))])):
+            parts |= _time_of_day(frame, clocks, by_name, numeric, keys, list(parts), rows)
+        parts |= dict([*zone.items()][:1])
+    return days
 
 
 def name_time(table: Table, typed: Sequence[str], dates: str | None) -> TimeParts:
@@ -97,7 +118,9 @@ def name_time(table: Table, typed: Sequence[str], dates: str | None) -> TimePart
             if part == "date" and not holds_dates(column) and "%" not in (dates or ""):
                 raise _unreadable(table, name)
         elif not taken and (
-            _is_numeric_date(name, column) or (names[1:] and numeric_form(column.to_numpy(float)))
+            _is_numeric_date(name, column)
+            or is_recent_unix(column.to_numpy(float))
+            or (names[1:] and numeric_form(column.to_numpy(float)))
         ):
             part = "date"
         elif len(names) == 1:
@@ -158,27 +181,34 @@ def _date_parts(frame: pd.DataFrame, by_name: dict[str, str]) -> TimeParts:
 
 def _time_of_day(
     frame: pd.DataFrame,
-    clock: str | None,
+    clocks: list[str],
     by_name: dict[str, str],
     numeric: list[str],
     keys: np.ndarray,
     day: list[str],
+    rows: Rows,
 ) -> TimeParts:
-    """Find the columns that tell a day's rows apart. Where no day repeats, 'hours' is a measurement."""
-    if clock is not None and _TIME_NAME.fullmatch(_bare(clock)):
-        return {clock: "clock"}
+    """Find the columns that tell a day's rows apart. Where no day of a grid repeats, 'hours' is a measurement."""
     parts: TimeParts = {}
 
     def repeats() -> bool:
-        return _repeated(frame[[*day, *parts]], keys) > 0.2
+        return _repeated(frame[[*day, *parts]], keys) > (0.2 if rows == "grid" else 0)
 
-    if clock is not None:
-        return {clock: "clock"} if repeats() else {}
+    def belongs(name: str) -> bool:
+        """'Event Time' belongs to 'Event Date'."""
+        own = re.sub("date|datum|day", "time", _bare(day[0])) == re.sub(
+            "(uhr)?zeit|clock", "time", _bare(name)
+        )
+        return own or _bare(name) in ("time", "zeit", "uhrzeit", "hhmmss", "time of day")
+
+    if clocks := [name for name in clocks if not _LENGTH_NAME.search(fold(name)) or is_time_name(name)]:
+        clock = max(clocks, key=belongs)
+        named = is_time_name(clock) or (rows != "grid" and (belongs(clock) or "time" in fold(clock)))
+        return {clock: "clock"} if named or repeats() else {}
     hour = by_name.get("hour") or next(
-        (name for name in numeric if name not in day and (_bare(name) == "time" or _is_hhmm(frame[name]))),
-        None,
+        (name for name in numeric if name not in day and (belongs(name) or _is_hhmm(frame[name]))), None
     )
-    if hour is not None and repeats():
+    if hour is not None and (repeats() or (rows != "grid" and _hour_form(frame[hour]) == "hhmmss")):
         parts[hour] = _hour_form(frame[hour])
         for part in ("minute", "second"):
             if part in by_name and (repeats() or frame[by_name[part]].nunique() == 1):
@@ -197,12 +227,17 @@ def _has_time_of_day(column: pd.Series) -> bool:
 
 
 def _hour_form(column: pd.Series) -> str:
-    """Tell hours from clock readings such as 1330, and from the numbered periods of a day."""
+    """Tell hours from clock readings such as 1330 or 133005, and from the numbered periods of a day."""
     highest = column.quantile(0.995, interpolation="higher")
     if _is_hhmm(column):
         return "hhmm"
     if highest <= 25:
         return "hour"
+    if highest > 2400:
+        values = column.dropna()
+        if highest <= 240_000 and ((values % 100 <= 60) & (values // 100 % 100 < 60)).mean() >= 0.98:
+            return "hhmmss"
+        return "period/86400" if highest <= 86_400 else "period/86400000"  # seconds, or milliseconds
     periods = next((count for count in (48, 96, 144, 288) if count - 1 <= highest <= count + 4), None)
     return "hhmm" if periods is None else f"period/{periods}"
 
@@ -248,11 +283,12 @@ def _is_year(name: str, column: pd.Series) -> bool:
     return whole_years and (calendar_part(name) == "year" or bool(_DATE_NAME.search(fold(name))))
 
 
-def _is_numeric_date(name: str, column: pd.Series) -> bool:
+def _is_numeric_date(name: str, column: pd.Series, *, beside_dates: bool = False) -> bool:
     """Numbers are dates only under a name that says so: 45000 may be a step as well as a day."""
     dated = bool(_DATE_NAME.search(fold(name)))
-    if not (dated or _TIME_NAME.fullmatch(_bare(name)) or _COUNTER_NAME.fullmatch(_bare(name))):
-        return False
+    if beside_dates or not names_time_or_counter(name):
+        moment = (dated or _MOMENT_NAME.search(fold(name))) and not _LENGTH_NAME.search(fold(name))
+        return bool(moment) and is_recent_unix(column.to_numpy(np.float64))
     if read_periods(column, DateHints(), []):
         return True
     form = numeric_form(column.to_numpy(np.float64))

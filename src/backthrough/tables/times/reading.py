@@ -13,7 +13,7 @@ from backthrough.tables.times.coordinates import NO_TIME, added, scaled
 from backthrough.tables.times.grid import Grid
 from backthrough.tables.times.hints import DateHints
 from backthrough.tables.times.mending import mend
-from backthrough.tables.times.parts import TimeParts
+from backthrough.tables.times.parts import Rows, TimeParts
 from backthrough.tables.times.summer_time import apply_zone
 from backthrough.tables.times.timeline import Timeline
 from backthrough.wording import counted, listed, quoted
@@ -27,7 +27,7 @@ class TimeReading:
     hints: DateHints
     timezone: str | None = None  # as --timezone
     decimals: int | None = None  # A numeric time keeps the training file's decimals.
-    gridded: bool = True  # The rows will lie on a grid, which one time far from the rest would stretch.
+    rows: Rows = "grid"
 
 
 def read_timeline(table: Table, reading: TimeReading, keys: Integers, empty: np.ndarray) -> Timeline:
@@ -46,7 +46,9 @@ def read_timeline(table: Table, reading: TimeReading, keys: Integers, empty: np.
     held = listed(quoted(name) + f" ({part})" * (len(parts) > 1) for name, part in parts.items())
     table.notes.append(f"The time is in {held}.")
     if "number" in parts.values():
-        values = numbers_of(table, next(iter(parts)))
+        if table.frame[name := next(iter(parts))].dtype.kind == "M":
+            raise InputError(f"Column {quoted(name)} holds dates, where the run was trained on numbers.")
+        values = numbers_of(table, name)
         largest = np.abs(values[np.isfinite(values)]).max(initial=1)
         if decimals is None:
             decimals = int(np.clip(15 - np.ceil(np.log10(largest)), 0, 9)) if np.nansum(values % 1) else 0
@@ -55,20 +57,22 @@ def read_timeline(table: Table, reading: TimeReading, keys: Integers, empty: np.
         hints = reading.hints
         stamps = assemble(table, parts, hints)
         if "date" in parts.values() or "year" in parts.values():
-            stamps.wall, fiscal = mend(stamps, keys, hints, table.notes)
+            # A log's rows may come in any order, which then says nothing against its dates.
+            trusted = hints.as_written or (reading.rows == "events" and not stamps.half_swapped)
+            stamps.wall, fiscal = mend(stamps, keys, replace(hints, as_written=trusted), table.notes)
             hints = replace(hints, form=hints.form or stamps.order, fiscal=fiscal)
         line = Timeline("time", rows, keys, stamps.wall, dates=str(hints) or None)
         if stamps.offsets is not None:
             at = added(stamps.wall, -stamps.offsets)
             line = replace(line, at=at, offsets=stamps.offsets, zone=stamps.zone, zoned=True)
-    line = _drop_untimed(table, parts, line, training=reading.decimals is None)
-    if line.kind == "time":
-        line = apply_zone(table, parts, line, reading.timezone, empty)
+    line = _drop_untimed(table, parts, line, reading.rows, training=reading.decimals is None)
+    if line.kind == "time" and len(line.at):
+        line = apply_zone(table, parts, line, reading.timezone, empty, gridded=reading.rows == "grid")
     line = _sort(table, line)
-    return _drop_stragglers(table, line, next(iter(parts)), empty) if reading.gridded else line
+    return _drop_stragglers(table, line, next(iter(parts)), empty) if reading.rows == "grid" else line
 
 
-def _drop_untimed(table: Table, parts: TimeParts, line: Timeline, *, training: bool) -> Timeline:
+def _drop_untimed(table: Table, parts: TimeParts, line: Timeline, rows: Rows, *, training: bool) -> Timeline:
     untimed = (line.at == NO_TIME) & (line.keys >= 0)
     if count := int(untimed.sum()):
         blank = table.frame[list(parts)].isna().all(axis=1).to_numpy()
@@ -78,7 +82,9 @@ def _drop_untimed(table: Table, parts: TimeParts, line: Timeline, *, training: b
         example = (
             f"{quoted(written)} at {table.where(row)}" if unread.any() else f"a blank at {table.where(row)}"
         )
-        if unread.sum() > max(1, len(untimed) / 100) or count > len(untimed) / 2:
+        # A blank row leaves a gap in a grid, but among events it would leave a case that did not happen.
+        lost = count if rows == "events" else unread.sum()
+        if lost > max(1, len(untimed) / 100) or count > len(untimed) / 2:
             raise InputError(
                 f"{counted(count, 'row has', 'rows have')} no readable time in {listed(map(quoted, parts))}, "
                 f"such as {example}. Write every time in one form, or give that form with --dates."
@@ -93,8 +99,9 @@ def _sort(table: Table, line: Timeline) -> Timeline:
     by_series = line.select(np.argsort(line.keys, kind="stable"))
     changes = np.diff(by_series.at)[np.diff(by_series.keys) == 0]
     if backwards := int((changes < 0).sum()):
-        if backwards > 0.9 * len(changes):
+        if backwards > 0.9 * np.count_nonzero(changes):
             table.notes.append("The rows ran newest first, and were reversed.")
+            by_series = by_series.select(np.arange(len(line.at))[::-1])  # So are the rows of one time.
         else:
             table.notes.append(f"Sorted the rows by time: it ran backwards in {counted(backwards, 'place')}.")
     return by_series.sorted() if backwards else by_series

@@ -26,12 +26,12 @@ _SUMMER_TIME_RULES = {
 
 
 def apply_zone(
-    table: Table, parts: TimeParts, line: Timeline, zone: str | None, empty: np.ndarray
+    table: Table, parts: TimeParts, line: Timeline, zone: str | None, empty: np.ndarray, *, gridded: bool
 ) -> Timeline:
     """Follow the changes of the named zone, the file's own offsets, or a rule that its times show."""
     if zone is None:
         if line.offsets is None:
-            return _guess_summer_time(table, line, empty)
+            return _guess_summer_time(table, line, empty, gridded)
         if (count := len(np.unique(line.offsets))) > 1:
             text = f"The times have {count} different UTC offsets; steps are counted in elapsed time."
             table.notes.append(text)
@@ -43,7 +43,7 @@ def apply_zone(
     if line.offsets is not None:
         wall = pd.DatetimeIndex(line.at.view("M8[us]"), tz="UTC").tz_convert(zone).tz_localize(None)
         return replace(line, offsets=wall.to_numpy("M8[us]").view(np.int64) - line.at, zone=zone)
-    local = _in_zone(line, zone, empty)
+    local = _in_zone(line, zone, empty, gridded)
     if (local.at == NO_TIME).any():
         row = int(local.rows[(local.at == NO_TIME).argmax()])
         raise InputError(
@@ -54,17 +54,37 @@ def apply_zone(
     return replace(local, zoned=True)
 
 
-def _in_zone(line: Timeline, zone: str, empty: np.ndarray) -> Timeline:
-    """Of two rows with one wall-clock time, the earlier in the file's direction is summer time."""
-    newest_first = np.mean(np.diff(line.at, prepend=line.at[0]) < 0) > 0.5
-    again = pd.DataFrame({"key": line.keys, "at": line.at}).duplicated(
-        keep="last" if newest_first else "first"
-    )
-    local = pd.DatetimeIndex(line.at.view("M8[us]")).tz_localize(
-        zone, ambiguous=~again.to_numpy(), nonexistent="NaT"
-    )
+def _in_zone(line: Timeline, zone: str, empty: np.ndarray, gridded: bool) -> Timeline:
+    """The hour that comes twice is summer time until, in the file's direction, its clock repeats or goes back."""
+    wall = pd.DatetimeIndex(line.at.view("M8[us]"))
+    back, forward = _moves(line)
+    again = np.zeros(len(wall), bool)
+    twice = np.flatnonzero(wall.tz_localize(zone, ambiguous="NaT", nonexistent="shift_forward").isna())
+    twice = twice[::-1] if back > forward else twice
+    rows = pd.DataFrame({"day": line.at[twice] // DAY, "key": line.keys[twice], "at": line.at[twice]})
+    if gridded:
+        again[twice] = rows.duplicated()
+    elif _in_order(line, len(twice)):
+        # If the whole file is in order, it also places the cases whose own clocks did not go back.
+        whole = (rows.groupby("day")["at"].diff() < 0).groupby(rows["day"]).sum().eq(1).all()
+        whole &= np.mean(np.diff(line.at) * (forward - back) >= 0) > 0.98 if len(wall) > 1 else False
+        by = [rows["day"]] if whole else [rows["day"], rows["key"]]
+        again[twice] = (rows["at"].groupby(by).diff() < 0).groupby(by).cummax()
+    local = wall.tz_localize(zone, ambiguous=~again, nonexistent="NaT")
     at = local.tz_convert(None).to_numpy("M8[us]").view(np.int64)
     return replace(line, at=at, offsets=line.at - at, zone=zone).select((at != NO_TIME) | ~empty[line.rows])
+
+
+def _moves(line: Timeline) -> tuple[int, int]:
+    """Count the places where a series' time goes back from one row to the next, and where it goes on."""
+    order = np.argsort(line.keys, kind="stable")
+    changes = np.diff(line.at[order])[np.diff(line.keys[order]) == 0]
+    return int(np.count_nonzero(changes < 0)), int(np.count_nonzero(changes > 0))
+
+
+def _in_order(line: Timeline, doubtful: int) -> bool:
+    """Tell whether the rows run one way, but for a few slips and the rows in a repeated hour."""
+    return min(_moves(line)) <= doubtful / 2 + len(line.at) / 100
 
 
 def _note_skipped(table: Table, line: Timeline, local: Timeline) -> None:
@@ -74,27 +94,32 @@ def _note_skipped(table: Table, line: Timeline, local: Timeline) -> None:
         )
 
 
-def _guess_summer_time(table: Table, line: Timeline, empty: np.ndarray) -> Timeline:
-    """Adopt a rule of summer time if it explains the gaps and repeats, and adds none of its own."""
-    ordered = line.sorted()
-    step = ordered.usual_gap() or DAY
+def _guess_summer_time(table: Table, line: Timeline, empty: np.ndarray, gridded: bool) -> Timeline:
+    """Adopt a rule of summer time if it explains a grid's gaps and repeats, or the turns of other rows."""
 
-    def faults(candidate: Timeline) -> int:
-        return int(np.count_nonzero(np.diff(candidate.at)[np.diff(candidate.keys) == 0] != step))
+    def arranged(rows: Timeline) -> Timeline:
+        return rows.sorted() if gridded else rows.select(np.argsort(rows.keys, kind="stable"))
+
+    ordered = arranged(line)
+    step = ordered.usual_gap() or DAY
+    direction = 1 if gridded or np.less(*_moves(line)) else -1
+
+    def faults(rows: Timeline) -> np.ndarray:
+        changes = np.diff(rows.at)
+        return np.asarray(
+            (changes != step if gridded else changes * direction < 0) & (np.diff(rows.keys) == 0)
+        )
 
     # Clocks change on a Sunday before 05:00, and 4 January 1970 was a Sunday.
-    irregular = (np.diff(ordered.at) != step) & (np.diff(ordered.keys) == 0)
-    suspects = ordered.at[1:][irregular]
-    if (
-        step > HOUR
-        or not ((suspects - 3 * DAY) % (7 * DAY) <= 5 * HOUR).any()
-        or ordered.repeats().mean() > 0.2
-    ):
+    suspects = ordered.at[1:][faults(ordered)]
+    if not ((suspects - 3 * DAY) % (7 * DAY) <= 5 * HOUR).any():
         return line
-    best, fewest = line, faults(ordered)
+    if gridded and (step > HOUR or ordered.repeats().mean() > 0.2):
+        return line
+    best, fewest = line, len(suspects)
     for zone in _SUMMER_TIME_RULES:
-        candidate = _in_zone(line, zone, empty)
-        if (candidate.at != NO_TIME).all() and (count := faults(candidate.sorted())) < fewest:
+        candidate = _in_zone(line, zone, empty, gridded)
+        if (candidate.at != NO_TIME).all() and (count := int(faults(arranged(candidate)).sum())) < fewest:
             best, fewest = candidate, count
     if best.zone is not None:
         region = _SUMMER_TIME_RULES[best.zone]

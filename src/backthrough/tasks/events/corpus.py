@@ -22,6 +22,8 @@ class Columns:
     event: str
     time: dict[str, str]  # Each column has its part of the time, such as "date".
     dates: str | None = None  # This is --dates, with what was guessed filled in.
+    timezone: str | None = None
+    keep_rows: bool = True  # Runs that did not store this took every row as an event.
 
 
 @dataclass(frozen=True)

@@ -28,10 +28,12 @@ _LISTS = (list, tuple, np.ndarray, pd.Series)
 _FRAMES = (*_LISTS, set, frozenset)
 
 
-def read_lists(data: Any, encoding: str | None = None, is_log: bool | None = None) -> Corpus:
+def read_lists(
+    data: Any, encoding: str | None = None, is_log: bool | None = None, notes: list[str] | None = None
+) -> Corpus:
     """Read cases or pieces. Unless `is_log` says which to expect, the first step does."""
     if isinstance(data, str | os.PathLike):
-        data = _parse(read_text(data, encoding), os.fspath(data))
+        data = _parse(read_text(data, encoding, notes), os.fspath(data))
     given = _parts(data)
     if is_log is None:
         steps = (step for each in given.values() for one in each if _is_list(one) for step in one)

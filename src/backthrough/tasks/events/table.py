@@ -9,35 +9,34 @@ from backthrough.errors import InputError
 from backthrough.settings.events import EventsSettings
 from backthrough.tables import Data, ReadOptions, Table, find_columns
 from backthrough.tables.columns import TEXT, matches
+from backthrough.tables.files import xes
 from backthrough.tables.files.opening import open_table
+from backthrough.tables.lookup import match_column
 from backthrough.tables.read import convert_cells
 from backthrough.tables.series.rows import series_keys
-from backthrough.tables.times.assembly import assemble, numbers_of
-from backthrough.tables.times.coordinates import NO_TIME, added
 from backthrough.tables.times.durations import SECOND
+from backthrough.tables.times.finding import find_time
 from backthrough.tables.times.hints import DateHints
-from backthrough.tables.times.parts import find_time, name_time
-from backthrough.tables.times.stamps import in_calendar_years
+from backthrough.tables.times.reading import TimeReading, read_timeline
 from backthrough.tasks.events.corpus import Columns, Corpus, flags
-from backthrough.tasks.shared.arrays import Codes, Floats, Indices
+from backthrough.tasks.events.rows import refuse_sorted_ties, surplus_rows
+from backthrough.tasks.shared.arrays import Codes, Indices
 from backthrough.wording import counted, listed, quoted
 
 
 def read_log(data: Data, settings: EventsSettings, notes: list[str]) -> Corpus:
     """Read a training table, and find its time unless the settings name it."""
-    assert settings.event is not None
     table, key, event = _load(data, settings, list(settings.id), settings.event, notes)
     keys, ids = _cases(table, key)
-    if settings.time:
-        time = name_time(table, settings.time, settings.dates)
-    else:
-        time = find_time(table, [*key, event], keys, settings.dates)
+    typed = settings.time or match_column(table.frame.columns, xes.TIME)
+    time = find_time(table, typed, [*key, event], keys, settings.dates, "events")
     if twice := [name for name in time if name in (*key, event)]:
         raise InputError(f"Column {quoted(twice[0])} cannot be --time as well as --id or --event.")
     if settings.sets and not time:
         raise InputError("--sets joins the rows of one time, so name that column with --time.")
+    columns = Columns(key, event, time, timezone=settings.timezone, keep_rows=settings.keep_rows)
     return _corpus(
-        table, keys, ids, Columns(key, event, time), DateHints.parse(settings.dates), settings.sets
+        table, keys, ids, columns, DateHints.parse(settings.dates), sets=settings.sets, training=True
     )
 
 
@@ -46,15 +45,21 @@ def read_like(data: Data, options: ReadOptions, trained: Columns, sets: bool, no
     table, key, event = _load(data, options, trained.id, trained.event, notes)
     time = {table.column(name, "the run's time"): part for name, part in trained.time.items()}
     hints = DateHints.parse(options.dates).after(DateHints.parse(trained.dates))
-    return _corpus(table, *_cases(table, key), Columns(key, event, time), hints, sets)
+    return _corpus(
+        table, *_cases(table, key), replace(trained, id=key, event=event, time=time), hints, sets=sets
+    )
 
 
 def _load(
-    data: Data, options: ReadOptions, key: list[str], event: str, notes: list[str]
+    data: Data, options: ReadOptions, key: list[str], event: str | None, notes: list[str]
 ) -> tuple[Table, list[str], str]:
-    """Open the table with its cases and events as text, and find their columns."""
+    """Open the table with its cases and events as text, and find their columns. XES has standard names for them."""
+    standard = [xes.CASE] * (not key) + [xes.EVENT] * (event is None)
+    key, event = key or [xes.CASE], event or xes.EVENT
     text = [*(part for name in key for part in (name, *name.split(","))), event]
     table = convert_cells(open_table(data, options, text), options, text)
+    if not all(match_column(table.frame.columns, name) for name in standard):
+        raise InputError("A table of events needs both --id and --event.")
     notes += table.notes
     table.notes = notes
     key, event = find_columns(table.frame.columns, key, "--id"), table.column(event, "--event")
@@ -91,31 +96,35 @@ def _refuse_many(table: Table, faulty: Codes, column: str, lacking: str, remedy:
 
 
 def _corpus(
-    table: Table, keys: Indices, ids: list[str], columns: Columns, hints: DateHints, sets: bool
+    table: Table,
+    keys: Indices,
+    ids: list[str],
+    columns: Columns,
+    hints: DateHints,
+    *,
+    sets: bool,
+    training: bool = False,
 ) -> Corpus:
     cells = table.frame[columns.event]
     unnamed = (cells == "").to_numpy() & (keys >= 0)
     _refuse_many(table, unnamed, columns.event, "event", "Name every row's event, or delete those rows.")
     table.note_rows(np.flatnonzero(unnamed), f"Dropped {{}} with no {quoted(columns.event)}")
-    rows = np.flatnonzero((keys >= 0) & ~unnamed)
-    rows, times = rows[np.argsort(keys[rows], kind="stable")], None
-    if columns.time:
-        times, dates = _times(table, columns, hints)
-        rows, columns = _in_time_order(table, rows, keys, times, columns), replace(columns, dates=dates)
-        times = times[rows]
-    else:
-        table.notes.append("There is no time column, so each case's rows are taken as oldest first.")
-    if not len(rows):
+    keys = np.where(unnamed, -1, keys)
+    if not columns.keep_rows:
+        keys[surplus_rows(table, keys, columns)] = -1
+    reading = TimeReading(columns.time, hints, columns.timezone, rows="events")
+    line = read_timeline(table, reading, keys, np.zeros(len(keys), bool))
+    if not len(rows := line.rows):
         raise InputError(f"No row of {table.name} has a case, an event and a time.")
+    times = line.at / (SECOND if line.kind == "time" else 10**line.decimals) if columns.time else None
 
-    keys, opens = keys[rows], np.ones(len(rows), bool)
-    if times is not None:
-        tied = (np.diff(keys) == 0) & (np.diff(times) == 0)
-        if sets:
-            opens[1:] = ~tied
-        else:
-            _note_ties(table, rows[1:][tied], len(rows))
+    keys, tied = line.keys, line.repeats()
+    opens = ~tied if sets else np.ones(len(rows), bool)
     codes, events = pd.factorize(cells.iloc[rows])
+    if not sets:
+        if training and not columns.keep_rows:
+            refuse_sorted_ties(list(events), codes, tied[1:], (np.diff(keys) == 0) & ~tied[1:])
+        _note_ties(table, rows[tied], len(rows))
     _note_spellings(table, list(events))
     cases, lengths = np.unique(keys[opens], return_counts=True)
     return Corpus(
@@ -123,45 +132,11 @@ def _corpus(
         events=list(events),
         on=flags(np.cumsum(opens) - 1, codes, (int(opens.sum()), len(events))),
         is_log=not sets,
+        others=_of_cases(table.frame.drop(columns=[columns.event, *columns.time]).iloc[rows], keys),
         names=pd.Series(ids).iloc[cases],
         times=None if times is None else times[opens],
-        columns=columns,
+        columns=replace(columns, dates=line.dates),
     )
-
-
-def _times(table: Table, columns: Columns, hints: DateHints) -> tuple[Floats, str | None]:
-    """Give each row's time, or NaN, and the --dates that would read it so."""
-    table.notes.append(f"The time is in {listed(map(quoted, columns.time))}.")
-    if "number" in columns.time.values():
-        name = next(iter(columns.time))
-        if table.frame[name].dtype.kind == "M":
-            raise InputError(f"Column {quoted(name)} holds dates, where the run was trained on numbers.")
-        return numbers_of(table, name), None
-    stamps = assemble(table, columns.time, hints)
-    at = in_calendar_years(stamps, hints.fiscal)
-    at = at if stamps.offsets is None else added(at, -stamps.offsets)
-    hints = replace(hints, form=hints.form or stamps.order)
-    return np.where(at == NO_TIME, np.nan, at / SECOND), str(hints) or None
-
-
-def _in_time_order(table: Table, rows: Indices, keys: Indices, times: Floats, columns: Columns) -> Indices:
-    """Sort each case's `rows` by time. Those of one time keep the direction in which the file runs."""
-    untimed = np.zeros(len(keys), bool)
-    untimed[rows] = ~np.isfinite(times[rows])
-    remedy = "Write every time in one form, or give that form with --dates."
-    _refuse_many(table, untimed, next(iter(columns.time)), "readable time", remedy)
-    table.note_rows(np.flatnonzero(untimed), "Dropped {} with no readable time")
-    rows = rows[~untimed[rows]]
-    changes = np.diff(times[rows])[np.diff(keys[rows]) == 0]
-    backwards, forwards = np.count_nonzero(changes < 0), np.count_nonzero(changes > 0)
-    if backwards > 9 * forwards:
-        table.notes.append("The rows ran newest first, and were reversed.")
-        rows = rows[::-1]
-    elif backwards:
-        table.notes.append(
-            f"Sorted the cases by time, which ran backwards in {counted(int(backwards), 'place')}."
-        )
-    return np.asarray(rows[np.lexsort((times[rows], keys[rows]))])
 
 
 def _note_ties(table: Table, tied: Indices, total: int) -> None:
@@ -175,3 +150,9 @@ def _note_spellings(table: Table, events: list[str]) -> None:
     pairs = ((first.setdefault(event.casefold(), event), event) for event in events)
     if twins := [f"{quoted(one)} and {quoted(other)}" for one, other in pairs if one != other]:
         table.notes.append(f"Kept apart events that differ only in capitals: {listed(twins, 3)}.")
+
+
+def _of_cases(frame: pd.DataFrame, keys: Indices) -> pd.DataFrame:
+    """Keep the columns that have one value for each case, with a row for each case."""
+    cells = frame.loc[:, frame.dtypes != "object"].replace("", None).groupby(keys)
+    return cells.first().loc[:, cells.nunique().max() <= 1]

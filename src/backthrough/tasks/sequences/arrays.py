@@ -22,7 +22,7 @@ from backthrough.wording import counted
 _SHAPES = "Give an array of (sequences, steps, channels), or a list of arrays of (steps, channels)."
 
 
-def read_arrays(data: Any, settings: SequencesSettings) -> Recordings:
+def read_arrays(data: Any, settings: SequencesSettings, *, labelled: bool) -> Recordings:
     sequences, given = data if isinstance(data, Arrays) else (data, {})
     if isinstance(sequences, pd.DataFrame | str | os.PathLike):
         raise InputError(
@@ -33,8 +33,16 @@ def read_arrays(data: Any, settings: SequencesSettings) -> Recordings:
     about = Table(
         pd.DataFrame({"sequence": range(1, len(sequences) + 1)}), "the arrays", line_word="sequence"
     )
-    arrays = [_as_steps(each, about.where(at)) for at, each in enumerate(sequences)]  # type: ignore[arg-type, var-annotated]
-    recordings = _recordings(about, arrays, settings)
+    arrays = [_as_steps(each, about.where(at), settings) for at, each in enumerate(sequences)]  # type: ignore[arg-type, var-annotated]
+    if labelled and settings.channels is None and len({len(each) for each in arrays}) == 1:
+        length, width = arrays[0].shape
+        if width > length:
+            raise InputError(
+                f"The axes look swapped: a sequence would have {counted(length, 'step')} of {width:,} channels. For "
+                'arrays of (channels, steps), as aeon and MNE have them, transpose each or give channels="first". '
+                'If this is meant, give channels="last".'
+            )
+    recordings = from_arrays(about, arrays, settings)
     for name, values in given.items():
         if name == "test":
             continue
@@ -55,14 +63,14 @@ def read_arrays(data: Any, settings: SequencesSettings) -> Recordings:
     return recordings
 
 
-def _as_steps(sequence: Any, where: str) -> Floats:
+def _as_steps(sequence: Any, where: str, settings: SequencesSettings) -> Floats:
     try:
         steps = np.asarray(sequence, np.float64)
     except (TypeError, ValueError, RuntimeError) as error:
         raise InputError(f"In {where}, the values are not an array of numbers ({error}). {_SHAPES}") from None
     if steps.ndim not in (1, 2):
         raise InputError(f"In {where}, the values have the shape {steps.shape}. {_SHAPES}")
-    return steps[:, None] if steps.ndim == 1 else steps
+    return steps[:, None] if steps.ndim == 1 else steps.T if settings.channels == "first" else steps
 
 
 def read_ts(path: Path, settings: SequencesSettings, *, labelled: bool) -> Recordings:
@@ -91,6 +99,13 @@ def read_ts(path: Path, settings: SequencesSettings, *, labelled: bool) -> Recor
             if "@targetlabel" in flags
             else replace(settings, label="class")
         )
+    declared = next(
+        (line.lower().split()[2:] for _, line in lines[:start] if line.lower().startswith("@classlabel")), []
+    )
+    if cases and declared and cases[-1][1].rpartition(":")[2].strip().lower() not in [*declared, "?"]:
+        raise InputError(
+            f"{path.name}, line {cases[-1][0]}, is cut off: it ends in no class that the header names."
+        )
     arrays, targets = [], list[Any]()
     for number, line in cases:
         channels = line.split(":")
@@ -106,10 +121,10 @@ def read_ts(path: Path, settings: SequencesSettings, *, labelled: bool) -> Recor
             raise InputError(f"{path.name}, line {number}, cannot be read: {str(error)[:100]}.") from None
     if labelled:
         frame[settings.label or settings.target] = targets
-    return _recordings(about, arrays, settings)
+    return from_arrays(about, arrays, settings)
 
 
-def _recordings(about: Table, arrays: list[Floats], settings: SequencesSettings) -> Recordings:
+def from_arrays(about: Table, arrays: list[Floats], settings: SequencesSettings) -> Recordings:
     """Steps at the end of a sequence that have no value at all are padding."""
     if not arrays:
         raise InputError(f"There is no sequence in {about.name}.")

@@ -6,22 +6,23 @@ import zipfile
 import zlib
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, field
-from pathlib import Path
+from dataclasses import dataclass, field, replace
+from pathlib import Path, PurePosixPath
 from typing import Any
 
 import pandas as pd
 
 from backthrough.errors import InputError
-from backthrough.settings.sequences import SequencesSettings
+from backthrough.files import files_below
+from backthrough.settings.sequences import SOUND_SUFFIXES, SequencesSettings
 from backthrough.tables import ReadOptions, Table, load_table
-from backthrough.tables.files.unpacking import table_in
-from backthrough.tasks.sequences.sound import OTHER_SUFFIXES, SUFFIXES
-from backthrough.wording import quoted
+from backthrough.tables.files.unpacking import TABLE_SUFFIXES, table_in
+from backthrough.tasks.shared.splits import PART_NAMES
+from backthrough.wording import listed, quoted
 
 
 def is_sound(name: str) -> bool:
-    return name.lower().endswith(SUFFIXES + OTHER_SUFFIXES)
+    return name.lower().endswith(SOUND_SUFFIXES)
 
 
 @dataclass
@@ -31,6 +32,9 @@ class Listing:
     folder: Path
     archive: zipfile.ZipFile | None = None
     inside: str = ""  # The table lies in this folder of the archive.
+    folders: list[str] = field(
+        default_factory=list
+    )  # These columns were made of the names of the files' folders.
     names: list[str] = field(init=False)
 
     def __post_init__(self) -> None:
@@ -67,8 +71,16 @@ def open_listing(data: Any, settings: SequencesSettings, text: list[str]) -> Ite
     assert settings.files is not None
     path = None if isinstance(data, pd.DataFrame) else Path(data).expanduser()
     if path is not None and path.is_dir():
-        names = sorted(each.name for each in path.iterdir() if each.is_file() and each.name[0] != ".")
-        yield _listing_of([name for name in names if is_sound(name)] or names, path, settings.files)
+        top = sorted(each.name for each in path.iterdir() if each.is_file() and each.name[0] != ".")
+        below = [each.relative_to(path).as_posix() for each in files_below(path, settings.folder_suffixes)]
+        nested = [name for name in below if "/" in name and "readme" not in name.lower()]
+        beside = [name for name in top if not name.lower().startswith(("readme", "licen"))]
+        names = [*filter(is_sound, top)] or [*filter(is_sound, nested)] or beside or nested
+        yield _listing_of(names, path, settings.files)
+        return
+    if path is not None and (names := packed_sounds(path)):
+        with zipfile.ZipFile(path) as archive:
+            yield replace(_listing_of(names, path.parent, settings.files), archive=archive)
         return
     if path is not None and is_sound(path.name):
         yield lone_file(path, settings.files)
@@ -83,6 +95,19 @@ def open_listing(data: Any, settings: SequencesSettings, text: list[str]) -> Ite
         yield listing
 
 
+def packed_sounds(path: Path) -> list[str]:
+    """List the sounds of a zip that holds no table to name them."""
+    if path.suffix.lower() != ".zip":
+        return []
+    try:
+        with zipfile.ZipFile(path) as archive:
+            members = [name for name in archive.namelist() if not PurePosixPath(name).name.startswith(".")]
+    except (OSError, ValueError, NotImplementedError, zipfile.BadZipFile):
+        return []  # The reader of tables says what is wrong with it.
+    tabled = any(PurePosixPath(name.lower()).suffix in TABLE_SUFFIXES for name in members)
+    return [] if tabled else sorted(filter(is_sound, members))
+
+
 def lone_file(path: Path, column: str) -> Listing:
     return _listing_of([path.name], path.parent, column)
 
@@ -90,7 +115,31 @@ def lone_file(path: Path, column: str) -> Listing:
 def _listing_of(names: list[str], folder: Path, column: str) -> Listing:
     if not names:
         raise InputError(f"There is no file in {folder}.")
-    return Listing(Table(pd.DataFrame({column: names}), "the files", line_word="file"), column, folder)
+    # Each level of folders that tells the files apart becomes a column.
+    levels = pd.DataFrame([name.split("/")[:-1] for name in names]).fillna("")
+    varied = [cells for _, cells in levels.items() if cells.nunique() > 1]
+    parts = [cells for cells in varied if cells.str.casefold().isin(list(PART_NAMES)).all()][:1]
+    others = [cells for cells in varied if not any(cells is part for part in parts)]
+    columns = {f"folder {at}" if others[1:] else "folder": cells for at, cells in enumerate(others, 1)}
+    columns |= {"part": parts[0]} if parts else {}
+    table = Table(pd.DataFrame({**columns, column: names}), "the files", line_word="file")
+    return Listing(table, column, folder, folders=list(columns))
+
+
+def roles_from_folders(listing: Listing, settings: SequencesSettings) -> SequencesSettings:
+    """Take the folders' names as classes, and train and test folders as the split, unless flags say otherwise."""
+    frame, levels = listing.table.frame, [name for name in listing.folders if name != "part"]
+    if "part" in listing.folders and not (settings.folds or settings.test or settings.split_column):
+        settings = replace(settings, split_column="part")
+    if settings.label or settings.target or not levels:
+        return settings
+    if levels[1:]:
+        examples = listed(f"{quoted(name)} (such as {quoted(frame[name].iloc[0])})" for name in levels)
+        raise InputError(
+            f"The files lie in several levels of folders: {examples}. Name the classes' with --label."
+        )
+    listing.table.notes.append("Took the name of each file's folder as its class.")
+    return replace(settings, label="folder")
 
 
 def named_files(data: Any, settings: SequencesSettings) -> list[Path]:

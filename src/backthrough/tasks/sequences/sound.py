@@ -16,8 +16,6 @@ from backthrough.errors import InputError
 from backthrough.extras import how_to_install
 from backthrough.tasks.shared.arrays import Floats
 
-SUFFIXES = (".wav", ".wave", ".flac", ".ogg", ".oga", ".opus", ".mp3", ".aif", ".aiff", ".au", ".caf", ".w64")
-OTHER_SUFFIXES = (".m4a", ".aac", ".wma", ".webm", ".mp4", ".amr")  # These must be converted first.
 USUAL_RATE = 16_000
 RATES = 1000, 768_000  # A file's own rate lies between these.
 MOST_SAMPLES = 200_000_000  # of one file, over all its channels, before and after resampling
@@ -78,11 +76,12 @@ def header(source: Path | bytes, name: str) -> tuple[int, int]:
     """Check a file without decoding it, and give its number of samples and its rate."""
     with _opened(source, name) as file:
         # libsndfile reads what there is of a file that was cut off, and says so only in its log.
-        for declared, found in re.findall(r"(?:data|SSND) +: (\d+) \(should be (\d+)\)", file.extra_info):
+        sizes = r"(?:data|SSND|Data Size|riff|Riff size) +: (\d+) \(should be (\d+)\)"
+        for declared, found in re.findall(sizes, file.extra_info):
             if int(found) < int(declared) < _UNKNOWN_SIZE:
-                raise InputError(
-                    f"{name} is cut off: it holds {int(found):,} of {int(declared):,} bytes of sound."
-                )
+                raise InputError(f"{name} is cut off: it holds {int(found):,} of {int(declared):,} bytes.")
+        if "lacks an end-of-stream bit" in file.extra_info:
+            raise InputError(f"{name} is cut off: its last page does not end the stream.")
         if not file.frames:
             raise InputError(f"{name} holds no sound.")
         if not RATES[0] <= file.samplerate <= RATES[1]:
@@ -97,7 +96,9 @@ def header(source: Path | bytes, name: str) -> tuple[int, int]:
 def samples_of(source: Path | bytes, name: str, rate: int) -> Floats:
     """Decode a file that `header` has passed, as the mean of its channels at `rate`."""
     with _opened(source, name) as file:
-        samples, own = file.read(dtype="float32", always_2d=True).mean(1, dtype=np.float64), file.samplerate
+        # Some codings, such as GSM, cannot seek, and so must be told how much to read.
+        samples = file.read(file.frames, dtype="float32", always_2d=True).mean(1, dtype=np.float64)
+        own = file.samplerate
         # The length in an MP3's header may be an estimate.
         if len(samples) < (file.frames if file.format != "MP3" else 0.9 * file.frames):
             raise InputError(f"{name} is cut off: it holds {len(samples):,} of {file.frames:,} samples.")

@@ -20,8 +20,8 @@ from backthrough.tables.limits import check_shape
 from backthrough.tables.lookup import find_columns, match_column
 from backthrough.tables.read import convert_cells
 from backthrough.tables.series.rows import series_keys
+from backthrough.tables.times.finding import find_time
 from backthrough.tables.times.hints import DateHints
-from backthrough.tables.times.parts import find_time, name_time
 from backthrough.tables.times.reading import TimeReading, read_timeline
 from backthrough.tables.times.timeline import Timeline
 from backthrough.tasks.sequences.columns import changes
@@ -124,15 +124,14 @@ def _in_order(
 ) -> tuple[Integers, Recordings]:
     """Sort a table's rows by their sequences, which `keys` numbers, and then by their times."""
     frame, hints = table.frame, DateHints.parse(settings.dates).after(DateHints.parse(known.dates))
-    if settings.time:
-        parts = name_time(table, settings.time, settings.dates or known.dates)
-    else:
-        taken = [*words(settings), *filter(None, [settings.target]), *settings.ignore]
-        spare = {found for name in taken for found in match_column(frame.columns, name)}
-        spare |= {name for name in frame.columns if not changes(frame[name], keys).any()}
-        parts = find_time(table, spare, keys, settings.dates)
+    taken = [*words(settings), *filter(None, [settings.target]), *settings.ignore]
+    spare = {found for name in taken for found in match_column(frame.columns, name)}
+    spare |= {name for name in frame.columns if not (settings.time or changes(frame[name], keys).any())}
+    parts = find_time(table, settings.time, spare, keys, settings.dates or known.dates, "steps")
     found = mask_codes(table, [name for name in frame.columns if name not in parts], known.codes)
-    line = read_timeline(table, TimeReading(parts, hints, gridded=False), keys, np.zeros(len(keys), bool))
+    line = read_timeline(
+        table, TimeReading(parts, hints, settings.timezone, rows="steps"), keys, np.zeros(len(keys), bool)
+    )
     if not len(line.rows):
         raise InputError(f"{table.name} has no rows.")
     _check_order(table, keys, line, next(iter(parts), None), guessed=not settings.time)
@@ -163,7 +162,7 @@ def _check_order(table: Table, keys: Integers, line: Timeline, time: str | None,
         return
     # A coarse clock repeats a time in rows that follow each other. Two sequences of one name do not.
     moves = np.diff(pd.Series(keys).groupby(keys).cumcount().to_numpy()[line.rows], prepend=0)
-    if (clashes := line.repeats() & (moves != 1)).any():
+    if (clashes := line.repeats() & (np.abs(moves) != 1)).any():
         row, earlier = line.rows[clashes.argmax()], line.rows[clashes.argmax() - 1]
         raise InputError(
             f"The time {table.cell(int(row), time)} is also at {table.where(int(earlier))}, in the same sequence. "

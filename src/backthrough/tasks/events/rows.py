@@ -1,0 +1,98 @@
+"""Not every row of a log is an event of its own, and not every order of rows is that of the events."""
+
+import numpy as np
+import pandas as pd
+
+from backthrough.errors import InputError
+from backthrough.tables import Table
+from backthrough.tables.columns import is_text
+from backthrough.tables.lookup import fold
+from backthrough.tables.series.rows import natural
+from backthrough.tasks.events.corpus import Columns
+from backthrough.tasks.shared.arrays import Codes, Indices
+from backthrough.wording import quoted
+
+# These are the transitions of the XES standard, and their everyday forms.
+_UNDER_WAY = {"schedule", "assign", "reassign", "start", "suspend", "resume", "scheduled", "started", "begin"}
+_OVER = {
+    "complete",
+    "ate abort",
+    "pi abort",
+    "withdraw",
+    "autoskip",
+    "manualskip",
+    "completed",
+    "end",
+    "finish",
+}
+_OVER |= {"ended", "finished", "stop"}
+_FEWEST_PAIRS = 8  # So many different pairs of events are all in order by chance under 1% of the time.
+
+
+def surplus_rows(table: Table, keys: Indices, columns: Columns) -> Codes:
+    """Mark the copies of other rows, and the start of each activity whose end has a row too."""
+    frame = table.frame.loc[:, table.frame.dtypes != "object"]
+    others = [name for name in frame.columns if name not in (*columns.id, columns.event)]
+    copies = _copies(frame, others, list(columns.time))
+    table.note_rows(np.flatnonzero(copies), "Dropped {} (--keep-rows keeps them)", "duplicate row")
+    for name in others:
+        if (begun := _begun(frame[name], frame[columns.event], keys)).any():
+            sentence = (
+                f"Took each activity at its end, by {quoted(name)}, and dropped {{}} (--keep-rows keeps them)"
+            )
+            table.note_rows(np.flatnonzero(begun & ~copies), sentence, "earlier row")
+            return copies | begun
+    return copies
+
+
+def _copies(frame: pd.DataFrame, others: list[str], time: list[str]) -> Codes:
+    """Two like items on one day are two events. Rows are copies only if an id or a fine time tells the rest apart."""
+    copies = frame.duplicated().to_numpy()
+    if copies.any():
+        rest = frame[~copies]
+        tellers = [[name] for name in others if rest[name].dtype.kind != "f"] + [time] * bool(time)
+        if any(rest[names].duplicated().mean() <= 0.1 for names in tellers):
+            return np.asarray(copies)
+    return np.zeros(len(frame), bool)
+
+
+def _begun(column: pd.Series, events: pd.Series, keys: Indices) -> Codes:
+    none = np.zeros(len(keys), bool)
+    if not is_text(column) or column.iloc[:1000].nunique() > 20:
+        return none
+    codes, written = pd.factorize(column.fillna(""))
+    words = [fold(word) for word in written]
+    if not {*words} <= {*_UNDER_WAY, *_OVER, "", "unknown"}:
+        return none
+    under_way, over = (np.isin(words, list(kind))[codes] for kind in (_UNDER_WAY, _OVER))
+    begun = under_way & pd.Series(over).groupby([keys, events.to_numpy()]).transform("any").to_numpy()
+    # A status that only says how far each event has got pairs few rows.
+    paired = "lifecycle" in fold(str(column.name)) or 2 * begun.sum() > under_way.sum()
+    return np.asarray(begun) if paired else none
+
+
+def refuse_sorted_ties(events: list[str], codes: Indices, tied: Codes, later: Codes) -> None:
+    """Refuse a log in which only a sort can have ordered the events of one time.
+
+    `tied` and `later` mark each step that follows one of its case at the same time, or after it.
+    """
+    pairs, differ = np.column_stack([codes[:-1], codes[1:]]), np.diff(codes) != 0
+    ties, others = pairs[tied & differ], pairs[later & differ]
+    if len(ties) < 30:
+        return
+    for key in (natural, str, str.casefold):
+        rank = np.argsort(sorted(range(len(events)), key=lambda at: key(events[at])))
+        rising, usually = (np.mean(np.diff(rank[each]) > 0) if len(each) else 0.5 for each in (ties, others))
+        if abs(rising - 0.5) < 0.49 or abs(rising - usually) < 0.1:
+            continue
+        # Fewer pairs tell as much if they go against the places that those events have over time.
+        frames = pd.Series(np.append(0, later)).groupby(np.append(0, ~tied & ~later).cumsum()).cumsum()
+        places = frames.groupby(codes).mean().to_numpy()
+        against = np.mean(np.diff(places[ties]) < 0) > 0.1
+        if len(np.unique(ties, axis=0)) >= _FEWEST_PAIRS / (1 + against):
+            first, second = (quoted(events[at]) for at in ties[0])
+            raise InputError(
+                f"The events of one time are sorted by name, as {first} before {second}, so a model would learn "
+                "the sort. If they happen together, give --sets. If another column orders them, add it to --time. "
+                "If this is their true order, give --keep-rows."
+            )
