@@ -73,7 +73,7 @@ def testing_methods(task: AnyTask, fits: Sequence[Fit], verdict: Verdict) -> str
     over = listed(["seeds"] * seeded + ["folds"] * (task.folds > 1) or [""])
     sentences = [
         f"The model to hand over, {verdict.best}, was chosen by the {spelled(verdict.metric.label)} on "
-        "validation data alone.",
+        f"validation data{', averaged over folds that share their cases' if task.folds > 1 else ' alone'}.",
         *([f"Test scores are means over {over}."] if over else []),
     ]
     if tested := [each for each in verdict.comparisons if each.tested]:

@@ -73,9 +73,17 @@ def _choice(verdict: Verdict, models: Models) -> list[str]:
     if len(values) < 2:
         return []
     first, second, *_ = values
+    # A baseline has one fit on each fold.
+    folded = any(model["kind"] == "baseline" and model.get("fits", 1) > 1 for model in models.values())
+    say = (
+        "No fit saw its own test cases. But one fold's validation cases may be test cases of another, so the choice "
+        "among close models may flatter the winner's test score a little."
+        if folded
+        else "Test data had no say in that, so the test scores are the ones to quote."
+    )
     return [
         f"{first} was chosen by its validation {metric.label} of {values[first]}. Next came {second}, with "
-        f"{values[second]}. Test data had no say in that, so the test scores are the ones to quote."
+        f"{values[second]}. {say}"
     ]
 
 

@@ -6,7 +6,7 @@ from fractions import Fraction
 from typing import ClassVar
 
 from backthrough.errors import InputError
-from backthrough.settings.common import StreamSettings
+from backthrough.settings.common import CaseSettings, StreamSettings
 from backthrough.settings.options import column, option
 from backthrough.settings.reading import ReadOptions
 
@@ -20,7 +20,7 @@ def note_value(text: str) -> Fraction:
 
 
 @dataclass(frozen=True, kw_only=True)
-class EventsSettings(StreamSettings):
+class EventsSettings(StreamSettings, CaseSettings):
     """Predict the next event of a log, or the next frame of a piano roll.
 
     The data is a table with a row for each event, which needs --id and --event, or a log in XES. Or it is a

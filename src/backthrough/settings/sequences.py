@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any, ClassVar, Literal, NamedTuple
 
 from backthrough.errors import InputError
-from backthrough.settings.common import StreamSettings
+from backthrough.settings.common import CaseSettings, StreamSettings
 from backthrough.settings.options import column, input_file, option
 
 # The last six are known only in order to say that they must be converted first.
@@ -33,7 +33,7 @@ class Arrays(NamedTuple):
 
 
 @dataclass(frozen=True, kw_only=True)
-class SequencesSettings(StreamSettings):
+class SequencesSettings(StreamSettings, CaseSettings):
     """Compare cells at giving a class or a number to each sequence, or to each of its steps.
 
     The file is a table with a row for each step (--id), a table that names a sound or CSV file in each
@@ -67,9 +67,6 @@ class SequencesSettings(StreamSettings):
         None, "The columns to read; by default all numbers that change within a sequence, except clocks."
     )
     ignore: tuple[str, ...] = column((), "Columns to leave out.")
-    group: str | None = column(
-        None, "The column of the subject, or whatever else makes sequences alike. A group is never split."
-    )
     folds: int | None = option(None, "Parts for cross-validation; by default 5.", at_least=2)
     split_column: str | None = column(None, "A column of train, validation and test, in place of folds.")
     test: str | None = input_file(None, "A file like the first, to score the models on, in place of folds.")

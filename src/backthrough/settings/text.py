@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import ClassVar, Literal
 
 from backthrough.errors import InputError
-from backthrough.settings.common import SequenceSettings
+from backthrough.settings.common import CaseSettings, SequenceSettings
 from backthrough.settings.options import REQUIRED, column, input_file, option
 
 DEFAULT_FOLDS = 10
@@ -22,7 +22,7 @@ def read_threshold(typed: str) -> Literal["f1", "prevalence"] | float:
 
 
 @dataclass(frozen=True, kw_only=True)
-class TextSettings(SequenceSettings):
+class TextSettings(SequenceSettings, CaseSettings):
     """Compare cells at coding texts into categories.
 
     The file has a row for each text. Its codes are in a column for each category (0/1, yes/no or
@@ -47,9 +47,6 @@ class TextSettings(SequenceSettings):
         None,
         "What a long run of rows with only blanks for codes means; at the sheet's end, by default uncoded.",
     )
-    group: str | None = column(
-        None, "The column of the person, or whatever else makes texts alike. A group is never split."
-    )
     stratum: str | None = column(None, "A column by which to break the scores down, such as the picture.")
     rater: str | None = column(
         None,
@@ -65,14 +62,14 @@ class TextSettings(SequenceSettings):
     split_column: str | None = column(None, "A column of train, validation and test, in place of folds.")
     threshold: str | None = option(
         None,
-        "Set each threshold for the best f1 (the default), to match the prevalence, or at a probability.",
+        "Set each threshold to match the prevalence (the default), for the best f1, or at a probability.",
         placeholder="RULE",
     )
     sensitivity: float | None = option(
-        None, "Set each threshold to reach this sensitivity, and not the best F1.", above=0, at_most=1
+        None, "Set each threshold to reach this sensitivity.", above=0, at_most=1
     )
     specificity: float | None = option(
-        None, "Set each threshold to reach this specificity, and not the best F1.", above=0, at_most=1
+        None, "Set each threshold to reach this specificity.", above=0, at_most=1
     )
     encoder: str | None = input_file(
         None, "Let the cells read a frozen Hugging Face encoder, by name or folder.", placeholder="MODEL"

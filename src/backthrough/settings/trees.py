@@ -4,14 +4,14 @@ from dataclasses import dataclass
 from typing import ClassVar, Literal
 
 from backthrough.errors import InputError
-from backthrough.settings.common import Settings
+from backthrough.settings.common import CaseSettings
 from backthrough.settings.options import column, input_file, option
 
 BOTH_COLUMNS = "A table of terms needs both --term and --label."
 
 
 @dataclass(frozen=True, kw_only=True)
-class TreesSettings(Settings):
+class TreesSettings(CaseSettings):
     """Compare cells at predicting classes or numbers for trees and terms, or for their nodes.
 
     The file holds labelled brackets, as in (3 (2 good) (2 film)), CoNLL-U or nested JSON. Or it is a table with

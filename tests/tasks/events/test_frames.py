@@ -86,7 +86,11 @@ def test_the_baselines_by_hand():
 
 @pytest.mark.parametrize("truncate", [None, 7])
 def test_padding_and_truncation_leave_the_loss_as_it_is(truncate, monkeypatch):
-    split = fold({"train": PARTS["valid"], "valid": PARTS["valid"], "test": PARTS["test"]}, truncate=truncate)
+    split = fold(
+        {"train": PARTS["valid"], "valid": PARTS["valid"], "test": PARTS["test"]},
+        truncate=truncate,
+        keep_copies=True,
+    )
     model = split.new_model("gru", 8)
     with torch.no_grad():
         losses = [loss.item() for loss in split.losses(model, Batch(np.arange(6)))]
@@ -138,7 +142,7 @@ def test_note_frequencies_score_as_published_on_the_chorales(data):
 
 def test_transitions_looks_two_frames_back_and_reads_in_stretches(monkeypatch):
     piece = [["a", "x"], ["b"], ["c"], ["b"]] * 20
-    split = fold({"train": [piece] * 3, "valid": [piece], "test": [piece]})
+    split = fold({"train": [piece] * 3, "valid": [piece], "test": [piece]}, keep_copies=True)
     whole = split.baseline("transitions").arrays["nll"]
     assert whole[2:].max() < 0.05  # After b alone, a and c would be even.
     monkeypatch.setattr(predictor, "_INPUTS_AT_ONCE", 15)

@@ -34,7 +34,7 @@ def tickets(count, seed=0):
     rng, rows = np.random.default_rng(seed), []
     for ticket, (called, slow) in enumerate(rng.integers(2, size=(count, 2))):
         events = ["call" if called else "mail", "wait", "reply", "escalate" if slow else "wait", "close"]
-        minutes = 10 * ticket + np.cumsum([0, 1, 900 if slow else 2, 1, 1, 1])
+        minutes = 100 * ticket + np.cumsum([0, 1, 900 if slow else 2, 1, 1, 1])
         rows += [(ticket, *step) for step in zip(events + ["thanks"] * called, minutes, strict=False)]
     frame = pd.DataFrame(rows, columns=["ticket", "activity", "at"])
     return frame.assign(at=pd.Timestamp("2024-03-13") + pd.to_timedelta(frame["at"], unit="min"))
@@ -147,7 +147,7 @@ def test_transitions_follows_its_formula():
 
 def test_the_training_loss_is_exact_for_few_events_and_an_unbiased_sum_for_many(monkeypatch):
     cases = (np.random.default_rng(0).zipf(1.3, (60, 10)) % 50).tolist()
-    split = fold({"train": cases, "valid": cases[:4], "test": cases[:1]}, embedding=8)
+    split = fold({"train": cases, "valid": cases[:4], "test": cases[:1]}, embedding=8, keep_copies=True)
     torch.manual_seed(0)
     model = split.new_model("gru", 8).requires_grad_(False)
     (loss,) = split.losses(model, Batch(np.arange(4)))

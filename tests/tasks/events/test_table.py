@@ -123,12 +123,13 @@ def test_with_sets_the_rows_of_one_time_are_a_frame(file):
 @pytest.mark.parametrize("dated", [True, False])
 def test_the_cases_that_begin_last_are_held_out_if_the_time_orders_them(dated):
     began = np.random.default_rng(0).permutation(20)
-    rows = [(case, "x", at * dated + step) for case, at in enumerate(began) for step in range(2 + at)]
+    rows = [(case, "x", 30 * at * dated + step) for case, at in enumerate(began) for step in range(2 + at)]
     task = EventsTask(
         pd.DataFrame(rows, columns=["id", "event", "time"]), EventsSettings(id="id", event="event")
     )
     held = [sorted(part.lengths - 3) for part in (task.split.validation, task.split.test)]
-    assert (held == [[14, 15, 16], [17, 18, 19]]) == dated
+    # The very last case is still open, and so has no row for its end.
+    assert (held == [[14, 15, 16], [17, 18, 18]]) == dated
     assert ("at random" in " ".join(task.notes)) != dated
 
 

@@ -202,3 +202,8 @@ def test_scores_are_scikit_learns_and_intervals_hold_their_share():
     # Between two uniform errors lies the share that is their difference.
     held = [np.ptp(scores.interval(rng.random(39), 0.9)) for _ in range(2000)]
     assert np.mean(held) == pytest.approx(0.9, abs=0.005)
+
+
+def test_too_few_cases_give_no_interval():
+    assert np.isnan(scores.interval(np.arange(18.0), 0.9)).all()
+    assert scores.interval(np.arange(19.0), 0.9).tolist() == [0, 18]

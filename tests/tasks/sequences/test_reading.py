@@ -94,10 +94,15 @@ def test_missing_values_and_uneven_times_become_inputs():
         (trial, time, value) for trial in range(8) for time, value in ((0, None), (2, 1), (4, 3), (900, None))
     ]
     table = pd.DataFrame(rows, columns=["trial", "time", "x"]).eval("y = trial % 2")
-    steps = task(table, id="trial", target="y").fold(0).train.steps
+    steps = task(table, id="trial", target="y", keep_copies=True).fold(0).train.steps
     expected = [[0, 1, 0], [-1, 0, 0], [1, 0, 0], [1, 1, np.log((1 + 896 / 2) / 2)]]
     np.testing.assert_allclose(steps.values[-4:], expected, atol=1e-3)
-    assert task(table.query("time < 9"), id="trial", target="y").fold(0).train.steps.values.shape[1] == 2
+    assert (
+        task(table.query("time < 9"), id="trial", target="y", keep_copies=True)
+        .fold(0)
+        .train.steps.values.shape[1]
+        == 2
+    )
 
 
 def test_a_label_that_changes_in_few_sequences_is_named_by_its_line(table, tmp_path):
@@ -119,19 +124,24 @@ def test_a_label_may_be_written_once_and_a_sequence_without_one_is_left_out(tabl
 def test_a_class_too_rare_for_the_folds_is_named_by_its_line(table, tmp_path):
     table.loc[table["trial"].isin([2, 5]), "kind"] = "rose"
     line = table["trial"].tolist().index(2) + 2
-    message = rf"'rose' \(in 2 sequences, first at rare.csv, line {line}\).*--folds 2"
+    message = rf"'rose' at rare.csv, line {line} \(in 2 groups\).*--folds 2"
     refused(message, saved(table, tmp_path / "rare.csv"), **LONG)
 
 
-def test_groups_stay_whole_and_one_that_was_not_named_is_pointed_out(table):
+def test_groups_stay_whole_and_one_that_was_not_named_is_found(table):
     spelled = table["trial"].mod(2).map({0: "p", 1: "P"}) + table["person"].astype(str)
     grouped = task(table.assign(person=spelled), **LONG, group="person")
-    people = grouped.dataset.groups.to_numpy()
+    people = grouped.division.group.str.lower().to_numpy()
     for index in range(grouped.folds + 1):
         parts = [set(people[part]) for part in grouped.division.split(index)]
         assert sum(map(len, parts)) == len(set.union(*parts)) == 7
-    assert not grouped.warnings and "`--group person`" in task(table, **LONG).warnings[0]
-    assert not task(table.assign(person=table["kind"].str.upper()), **LONG).warnings
+    assert task(table, **LONG).settings.group == "person"
+    assert (
+        task(
+            table.assign(person=table["kind"].str.upper()).rename(columns={"person": "code"}), **LONG
+        ).division.suspect
+        is None
+    )
 
 
 def test_a_test_file_is_read_like_the_first_and_may_share_no_group(table, tmp_path):
@@ -139,11 +149,11 @@ def test_a_test_file_is_read_like_the_first_and_may_share_no_group(table, tmp_pa
     test = saved(
         table.query("person >= 4").iloc[:, ::-1].rename(columns=str.upper), tmp_path / "test.csv", sep=";"
     )
-    found = task(first, **LONG, test=test)
+    found = task(first, **LONG, test=test, group="none")
     tested = found.dataset.steps.take(found.division.tests[0])
     np.testing.assert_array_equal(tested.values, table.query("person >= 4")[["x", "y"]])
-    assert "exact copy" in found.warnings[-1]
-    refused(r"'12' \(test.csv, line 2\).* group '4'", first, **LONG, test=test, group="person")
+    assert "left 3 sequences out of training" in " ".join(found.notes)
+    refused("group '4' in two parts", first, **LONG, test=test, group="person")
     refused("test.csv: There is no column 'y'", first, **LONG, test=saved(table.drop(columns="y"), test))
 
 

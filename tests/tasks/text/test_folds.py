@@ -48,7 +48,7 @@ def test_every_text_is_tested_once_and_parts_share_no_group(stories):
 
 def test_the_test_part_has_no_say_in_what_is_fitted(stories):
     stories = stories.assign(story=stories["story"] + " " + stories.index.astype(str))  # None is a copy.
-    marked = stories.assign(part=np.repeat(["train", "dev", "Test"], [140, 50, 50]))
+    marked = stories.drop(columns="person").assign(part=np.repeat(["train", "dev", "Test"], [140, 50, 50]))
     changed = marked.copy()
     changed.loc[190:, "story"] = "neu neu die prüfung"
     changed.loc[190:, ["hope", "work", "fear"]] = 1 - changed.loc[190:, ["hope", "work", "fear"]]
@@ -65,21 +65,20 @@ def test_a_split_without_validation_gets_one_from_training(stories):
 
 
 def test_too_little_data_for_the_folds_is_explained(stories):
-    rare = stories.assign(praise=(stories.index % 100 == 0).astype(int))
+    rare = stories.drop(columns="person").assign(praise=(stories.index % 100 == 0).astype(int))
     with pytest.raises(
-        bt.InputError, match=r"Too rare for 10 folds.*'praise' \(in 3 texts\).*--ignore.*--folds 3"
+        bt.InputError, match=r"Too rare for 10 folds.*'praise' \(in 3 distinct texts\).*--ignore.*--folds 3"
     ):
         task(rare)
     assert task(rare, folds=3).folds == 3
     assert task(rare, ignore="praise").corpus.categories == ["hope", "work", "fear"]
     with pytest.raises(bt.InputError, match=r"'praise' \(in 2 groups\)"):
         task(stories.assign(praise=(stories.index < 8).astype(int)), group="person")
-    with pytest.raises(bt.InputError, match=r"Too common.*'praise' \(absent from 3 texts\)"):
+    with pytest.raises(bt.InputError, match=r"Too common.*'praise' \(absent from 3 distinct texts\)"):
         task(rare.assign(praise=1 - rare["praise"]))
-    with pytest.raises(
-        bt.InputError, match=r"'picture' \(--group\) has only 4 groups.* 10 folds. Give --folds 4"
-    ):
-        task(stories, group="picture")
+    with pytest.raises(bt.InputError, match=r"only 4 groups.* 10 folds. Give --folds 4.*'picture'"):
+        task(stories, group="picture", folds=10)
+    assert task(stories, group="picture").folds == 4
     with pytest.raises(bt.InputError, match="No word comes twice"):
         task(stories.assign(story=[f"id{row}" for row in stories.index]))
 

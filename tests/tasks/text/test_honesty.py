@@ -39,7 +39,9 @@ def test_a_doubled_file_of_random_codes_teaches_nothing(quick, tmp_path):
     assert "No model of this run is usable" in run.verdict and "--encoder" in run.verdict
 
 
-@pytest.mark.parametrize("options", [{"group": "person", "folds": 3}, {"split_column": "part"}])
+@pytest.mark.parametrize(
+    "options", [{"group": "person", "folds": 3}, {"split_column": "part", "group": "none"}]
+)
 def test_no_copy_of_a_test_text_is_trained_on_even_if_everyone_wrote_it(options):
     frame = noise(240).assign(person=np.arange(240) // 4, part=np.tile(["train", "train", "test"], 80))
     frame.loc[::4, "story"] = "no idea"
@@ -51,7 +53,7 @@ def test_no_copy_of_a_test_text_is_trained_on_even_if_everyone_wrote_it(options)
         assert len(test) == pytest.approx(80, abs=8) and len(train) > 80
     if task.refits:
         assert any({1, 101} <= set(test) for test in task.tests)
-        assert sum(map(len, task.fold(3).split)) == 240
+        assert set(frame["story"][np.concatenate(task.fold(3).split)]) == set(frame["story"])
 
 
 def test_unknown_codes_count_for_nothing(stories):
@@ -115,6 +117,25 @@ def test_matched_thresholds_give_as_many_codes_as_were_given(choice):
     assert rule.decide(logits, rule.thresholds(truth, logits)).sum(0) == pytest.approx(truth.sum(0), abs=2)
 
 
+def test_by_default_a_weak_model_gives_about_as_many_codes_as_the_raters():
+    rng = np.random.default_rng(0)
+    codes = rng.random((2400, 3)) < [0.2, 0.15, 0.1]
+    cued = rng.random(codes.shape) < np.where(codes, 0.6, 0.25)
+    texts = [
+        " ".join([*np.compress(row, CATEGORIES), text])
+        for row, text in zip(cued, noise(2400)["story"], strict=True)
+    ]
+    frame = pd.DataFrame(codes, columns=CATEGORIES).assign(
+        story=texts, part=["train", "validation", "test"] * 800
+    )
+
+    def ratio(**options):
+        fold = TextTask(frame, TextSettings(text="story", split_column="part", **options)).fold(0)
+        return fold.baseline("tfidf").arrays["decisions"].sum() / codes[2::3].sum()
+
+    assert ratio() == pytest.approx(1, abs=0.2) and ratio(threshold="f1") > 1.5
+
+
 @pytest.fixture(scope="module")
 def mixed(stories, quick, tmp_path_factory):
     """Only `hope` can be learned, 40 texts wait to be coded, and one is empty."""
@@ -122,7 +143,9 @@ def mixed(stories, quick, tmp_path_factory):
     frame.loc[0, "story"] = " "
     waiting = pd.DataFrame({"person": "new", "story": [f"der mann {word}" for word in range(40)]})
     out = tmp_path_factory.mktemp("mixed")
-    return frame, bt.compare_text(pd.concat([frame, waiting]), **quick, group="person", out=out)
+    return frame, bt.compare_text(
+        pd.concat([frame, waiting]), **quick, group="person", threshold="f1", out=out
+    )
 
 
 def test_the_verdict_and_tables_follow_from_the_out_of_fold_file(mixed):

@@ -119,17 +119,6 @@ def test_a_slip_in_a_column_of_marks_is_named_and_not_passed_over():
             {"group": "who"},
             "empty in 2 rows, first at line 3",
         ),
-        (
-            {"a": [0, 1, 0, 1, 0], "part": ["train"] * 4 + ["tset"]},
-            {"split_column": "part"},
-            "'tset' .* is not train",
-        ),
-        ({"a": [0, 1, 0, 1, 0], "part": ["train"] * 5}, {"split_column": "part"}, "No row says 'test'"),
-        (
-            {"a": [0, 1, 0, 1, 0], "part": ["train"] * 4 + ["test"], "who": list("ppqqq")},
-            {"split_column": "part", "group": "who"},
-            "puts the group 'q' .* in two parts",
-        ),
         ({"a": [0, 1, 0, 1, 0], "by": list("ppqqq")}, {"rater": "by"}, "two raters"),
     ],
 )

@@ -89,7 +89,7 @@ def test_the_verdict_sets_the_model_beside_the_raters(stories, quick, tmp_path):
     slips = np.random.default_rng(0).random((2, len(stories))) < 0.1
     anna, ben = stories["hope"].to_numpy() ^ slips
     frame = stories[["story", "person"]].assign(anna=anna, ben=ben)
-    run = bt.compare_text(frame, **quick, rater="anna,ben", group="person", out=tmp_path)
+    run = bt.compare_text(frame, **quick, rater="anna,ben", group="person", threshold="f1", out=tmp_path)
     (row,) = pd.read_csv(run.path / "figures/usability.csv").to_dict("records")
     assert row["Raters' kappa"] == pytest.approx(cohen_kappa_score(anna, ben))
     assert f"kappa with each other is {cohen_kappa_score(anna, ben):.2f}" in run.verdict

@@ -83,7 +83,17 @@ def test_brackets_from_the_command_line(tmp_path, monkeypatch, capsys):
         "compare trees train.txt --validation dev.txt --test test.gz --cells rnn,lraam --seeds 1 --hidden 12"
     )
     assert (
-        main([*command.split(), "--embedding=4", "--epochs=60", "--learning-rate=0.05", "--mode=batch"]) == 0
+        main(
+            [
+                *command.split(),
+                "--keep-copies",
+                "--embedding=4",
+                "--epochs=60",
+                "--learning-rate=0.05",
+                "--mode=batch",
+            ]
+        )
+        == 0
     )
     run = bt.load("runs/train")
     assert run.scores.loc["rnn"].tolist() == pytest.approx([12 / 13, 4 / 5])
@@ -147,7 +157,12 @@ def test_structures_too_large_to_expand(tmp_path):
 def test_labels_as_people_save_them(tmp_path):
     (tmp_path / "t.csv").write_text("Term;Label\nf(a,b);1,0\nNA;0\nf(b,a);\n007; 1\nf(a,a);0\nf(b,b);1\n")
     made = task(
-        tmp_path / "t.csv", term="term", label="label", test=tmp_path / "t.csv", validation=tmp_path / "t.csv"
+        tmp_path / "t.csv",
+        term="term",
+        label="label",
+        test=tmp_path / "t.csv",
+        validation=tmp_path / "t.csv",
+        keep_copies=True,
     )
     assert made.fold(0).preparation.vocabulary == ["007", "NA", "a", "b", "f"]
     assert made.fold(0).train.targets.tolist() == [1, 0, 1, 0, 1]

@@ -9,7 +9,7 @@ import pandas as pd
 from scipy import sparse
 
 from backthrough.tasks.events.layout import Layout
-from backthrough.tasks.shared.arrays import Floats, Indices
+from backthrough.tasks.shared.arrays import Codes, Floats, Indices
 
 END = "(end)"  # This marks the end of a case.
 
@@ -48,6 +48,8 @@ class Corpus(Layout):
     """Each sequence has its entry of `PARTS`, if the data says."""
     times: Floats | None = None
     """Each step has its time, in seconds or in the file's own numbers."""
+    is_open: Codes | None = None
+    """These cases of a log have not ended yet."""
     others: pd.DataFrame | None = None
     """These unused columns of a table have one value for each sequence, so one of them may be a group."""
     columns: Columns | None = None
@@ -77,7 +79,17 @@ class Corpus(Layout):
             names=self.names.iloc[members],
             parts=None if self.parts is None else self.parts.iloc[members],
             times=None if self.times is None else self.times[rows],
+            is_open=None if self.is_open is None else self.is_open[members],
+            others=None if self.others is None else self.others.iloc[members],
         )
+
+    def before(self, time: float) -> Self:
+        """Keep the steps before a time at which every sequence has begun. One that goes on is then open."""
+        assert self.times is not None
+        kept = self.times < time
+        lengths = np.bincount(self.owner[kept], minlength=len(self.lengths))
+        on = self.on[np.flatnonzero(kept)]
+        return replace(self, lengths=lengths, on=on, times=self.times[kept], is_open=lengths < self.lengths)
 
     def codes(self, known: Sequence[str]) -> Indices:
         """Give each entry of `on` its event's place in `known`, or else the place after the last."""

@@ -12,6 +12,7 @@ from backthrough.settings.events import EventsSettings
 from backthrough.tasks import Results, Task
 from backthrough.tasks.events import charts, transitions
 from backthrough.tasks.events.corpus import Corpus
+from backthrough.tasks.events.division import Parts
 from backthrough.tasks.events.fold import ENOUGH_SEQUENCES, Batch, EventsFold
 from backthrough.tasks.events.frames.fold import FrameFold
 from backthrough.tasks.events.frames.preparation import FramePreparation
@@ -20,7 +21,7 @@ from backthrough.tasks.events.logs.preparation import LogPreparation
 from backthrough.tasks.events.predictor import Predictor
 from backthrough.tasks.events.preparation import EventsPreparation
 from backthrough.tasks.events.reading import read_training
-from backthrough.tasks.events.splits import split
+from backthrough.tasks.shared.division import for_reading
 from backthrough.tasks.shared.optimisers import WITH_EMBEDDINGS
 from backthrough.wording import counted
 
@@ -38,9 +39,10 @@ class EventsTask(Task[EventsSettings, Predictor, Batch]):
 
     def __init__(self, data: object, settings: EventsSettings) -> None:
         self.notes = []
-        corpus = read_training(data, settings, self.notes)
+        corpus = read_training(data, for_reading(settings), self.notes)
         _check_options(corpus, settings)
-        parts, self.how_split = split(corpus, self.notes)
+        self.parts = Parts(corpus, settings, self.notes)
+        parts = self.parts.judged
         self.split: EventsFold = (LogFold if corpus.is_log else FrameFold).of(parts, settings)
         self.settings = self.split.settings
 
@@ -75,13 +77,13 @@ class EventsTask(Task[EventsSettings, Predictor, Batch]):
 
     def pooling(self) -> str:
         steps = counted(self.split.test.size, f"test {self.step_noun}")
-        ends = ": every event, and the end of every case" * self.is_log
+        ends = ": every event, and the end of every case that had ended" * self.is_log
         return f"A fit's scores pool the {steps}{ends}."
 
     def methods(self, results: Results[Predictor]) -> str:
         step, enough = self.step_noun, len(self.split.test.lengths) >= ENOUGH_SEQUENCES
         return (
-            f"{self.sizes}, {self.how_split}. There were {counted(self.distinct, 'distinct event')}. "
+            f"{self.sizes}, {self.parts.how}. There were {counted(self.distinct, 'distinct event')}. "
             f"{self.split.methods()} The score is the negative log-likelihood of a {step}, averaged over all test "
             f"{step}s, with {f'{self.noun}s' if enough else f'stretches of {step}s'} as blocks."
         )
@@ -98,7 +100,7 @@ class EventsTask(Task[EventsSettings, Predictor, Batch]):
             "With `--joint`, each event is scored given the frame's earlier ones. So this NLL is not comparable with "
             "that of a run without it, or with published figures for independent notes."
         )
-        return [joint] if self.settings.joint else []
+        return self.parts.division.warnings + [joint] * self.settings.joint
 
 
 def _check_options(corpus: Corpus, settings: EventsSettings) -> None:
@@ -108,7 +110,7 @@ def _check_options(corpus: Corpus, settings: EventsSettings) -> None:
         "a log": (corpus.is_log, ("top", "embedding")),
         "frames": (not corpus.is_log, ("transpose", "joint")),
         "MIDI": (corpus.metre is not None, ("step",)),
-        "a table": (corpus.columns is not None, ("dates", "decimal", "sheet")),
+        "a table": (corpus.columns is not None, ("dates", "decimal", "sheet", "group")),
     }
     for kind, (suited, names) in suits.items():
         for name in names:

@@ -1,6 +1,6 @@
 """The report shows where the chosen model goes wrong: by class or size of target, by group, and case by case."""
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Mapping
 from typing import Any
 
 import numpy as np
@@ -15,6 +15,7 @@ from backthrough.tasks.sequences.dataset import Dataset
 from backthrough.tasks.sequences.network import Network
 from backthrough.tasks.sequences.sound import HOP
 from backthrough.tasks.shared.arrays import Indices
+from backthrough.tasks.shared.division import Division
 from backthrough.wording import counted
 
 _MOST_POINTS, _MOST_CLASSES, _MOST_GROUPS, _LISTED = 2000, 20, 20, 20
@@ -22,8 +23,9 @@ _DRAWN, _DRAWN_INPUTS, _DRAWN_STEPS = 3, 5, 400
 
 
 def sections(
-    results: Results[Network], dataset: Dataset, tests: Sequence[Indices], metric: Metric
+    results: Results[Network], dataset: Dataset, division: Division, metric: Metric
 ) -> list[Section]:
+    tests = division.tests
     every = pd.concat(_cases(fit, dataset, tests[fit.fold]) for fit in results.fits)
     own = every[every["model"] == results.best]
     # Each fold gives the seed that `predict` takes, or else its first.
@@ -32,7 +34,8 @@ def sections(
     )
     own = own[own["seed"] == seeds].reset_index(drop=True)
     overall = _confusion(own, dataset) if dataset.classes else _against_truth(own, dataset)
-    figures = [overall, *_by_group(every, dataset, metric), *_worst(own, dataset)]
+    groups = division.suspect if division.group is None else division.group
+    figures = [overall, *_by_group(every, dataset, groups, metric), *_worst(own, dataset)]
     about = f"These are the test predictions of {results.best}" + (
         ", each from the fold that held its sequence out." if tests[1:] else "."
     )
@@ -97,9 +100,10 @@ def _against_truth(own: pd.DataFrame, dataset: Dataset) -> Points:
     )
 
 
-def _by_group(every: pd.DataFrame, dataset: Dataset, metric: Metric) -> list[Figure]:
+def _by_group(
+    every: pd.DataFrame, dataset: Dataset, groups: pd.Series | None, metric: Metric
+) -> list[Figure]:
     """Break the score down by `--group`, by the column that looks like one, or else by length."""
-    groups = dataset.likely_groups if dataset.groups is None else dataset.groups
     if groups is None:
         lengths = pd.Series(dataset.steps.lengths)
         bins = lengths.groupby((lengths.rank(method="min") - 1) * 4 // len(lengths))

@@ -9,7 +9,6 @@ import pandas as pd
 from backthrough.errors import InputError
 from backthrough.settings.sequences import Arrays, SequencesSettings
 from backthrough.tables import follow_choices
-from backthrough.tables.lookup import fold
 from backthrough.tables.series.rows import natural
 from backthrough.tasks.sequences import columns
 from backthrough.tasks.sequences.reading import read
@@ -17,6 +16,8 @@ from backthrough.tasks.sequences.recordings import Joined, Recordings
 from backthrough.tasks.sequences.steps import Steps
 from backthrough.tasks.sequences.tabular import LAYOUT, Known
 from backthrough.tasks.shared.arrays import Floats, Indices
+from backthrough.tasks.shared.division import for_reading
+from backthrough.tasks.shared.giveaways import set_aside, tells_class, tells_number
 from backthrough.tasks.shared.splits import PARTS, read_split_column
 from backthrough.wording import counted, listed, quoted
 
@@ -38,8 +39,7 @@ class Dataset:
     classes: list[str]  # There are none if the target is a number.
     places: list[str]  # Each class is first written here.
     names: list[str]  # of the sequences
-    groups: pd.Series | None
-    likely_groups: pd.Series | None  # An unused column looks as if it should have been `--group`.
+    others: pd.DataFrame  # Each sequence has its group, or else its value of each unused column.
     parts: Indices | None  # Each sequence has its place in `PARTS`.
     notes: list[str]
 
@@ -52,6 +52,7 @@ class Dataset:
 
 
 def read_dataset(data: Any, settings: SequencesSettings) -> Dataset:
+    group, settings = settings.group, for_reading(settings)
     recordings = first = read(data, settings, Known())
     given, settings, notes = settings, first.settings, list(first.about.notes)
     if settings.label is None and settings.target is None:
@@ -63,8 +64,9 @@ def read_dataset(data: Any, settings: SequencesSettings) -> Dataset:
     inputs, unused = columns.choose_inputs(first, notes)
     if (test := _test_data(data, str(target.name)) or settings.test) is not None:
         alike = replace(settings, **{name: getattr(given, name) for name in (*LAYOUT, "dates")})
-        known = Known(first.codes, settings.dates)
-        second = follow_choices(alike, settings, lambda each: read(test, each, known))
+        second = follow_choices(
+            alike, settings, lambda each: read(test, each, Known(first.codes, settings.dates))
+        )
         notes += [note for note in second.about.notes if note not in notes]
         roles = [str(first.column(name).name) for name in (target.name, settings.group) if name]  # type: ignore[arg-type]
         recordings = Joined(first, second, [*inputs, *roles])
@@ -77,24 +79,26 @@ def read_dataset(data: Any, settings: SequencesSettings) -> Dataset:
     if truth.nunique() < 2:
         raise InputError(f"The target {quoted(target.name)} never changes, so there is nothing to learn.")
     classes = _classes(target, notes) if settings.label else {}
-    groups = None if settings.group is None else _groups(recordings, settings.group)
-    likely = columns.likely_groups(recordings, unused, whole) if groups is None else None
-    parts = _parts(recordings, groups, unused, notes)
+    others = _others(recordings, [name for name in unused if [name] != recordings.ids])
+    parts = _parts(recordings, unused, notes)
+    values = np.asarray(truth.map({name: at for at, name in enumerate(classes)}) if classes else truth, float)
+    steps = steps.take(kept)
+    if settings.inputs is None:
+        taught = np.ones(len(kept), bool) if parts is None else parts[kept] != PARTS.index("test")
+        known = np.where(taught[steps.owner], values if each_step else values[steps.owner], np.nan)
+        steps, inputs = _without_giveaways(steps, inputs, first.channels, known, bool(classes), notes)
     return Dataset(
-        settings=replace(settings, each_step=each_step),
-        steps=steps.take(kept),
+        settings=replace(settings, each_step=each_step, group=group),
+        steps=steps,
         inputs=inputs,
         channels=first.channels,
         codes={name: first.codes[name] for name in inputs if name in first.codes},
         target=str(target.name),
-        truth=np.asarray(
-            truth.map({name: at for at, name in enumerate(classes)}) if classes else truth, float
-        ),
+        truth=values,
         classes=list(classes),
         places=[recordings.where(row, str(target.name)) for row in classes.values()],
         names=[recordings.names[at] for at in kept],
-        groups=None if groups is None else groups.iloc[kept],
-        likely_groups=None if likely is None else likely.iloc[kept],
+        others=others.iloc[kept],
         parts=None if parts is None else parts[kept],
         notes=list(map(str, notes)),
     )
@@ -173,28 +177,40 @@ def _classes(target: pd.Series, notes: list[str]) -> dict[str, int]:
     return classes
 
 
-def _groups(recordings: Recordings, name: str) -> pd.Series:
+def _without_giveaways(
+    steps: Steps, inputs: list[str], channels: int, truth: Floats, classes: bool, notes: list[str]
+) -> tuple[Steps, list[str]]:
+    """Set aside the columns that tell the `truth` of the training steps. Channels are no columns."""
+    found = [
+        name
+        for name, values in zip(inputs[channels:], steps.values.T[channels:], strict=True)
+        if (tells_class(values, truth, steps.owner) if classes else tells_number(values, truth))
+    ]
+    if not (kept := set_aside(inputs, found, notes)):
+        raise InputError(f"No input is left. {notes[-1]}")
+    return replace(steps, values=steps.values[:, np.isin(inputs, kept)]) if found else steps, kept
+
+
+def _others(recordings: Recordings, unused: list[str]) -> pd.DataFrame:
+    if (name := recordings.settings.group) is None:
+        shared = [name for name in unused if name in recordings.columns]
+        return pd.DataFrame(
+            {
+                name: columns.as_words(recordings, name, "").groupby(recordings.owner).first()
+                for name in shared
+            },
+            range(len(recordings.lengths)),
+        )
     groups = columns.one_each(recordings, columns.as_words(recordings, name, "--group"), "--group")
     if groups.isna().any():
         sequence = recordings.name_of(int(groups.isna().argmax()))
         raise InputError(f"The sequence {sequence} has no value in column {quoted(groups.name)} (--group).")
-    names = groups.astype(str)
-    return names.groupby(names.map(fold)).transform(
-        "first"
-    )  # Ann and ANN must not lie on both sides of a test.
+    return groups.to_frame()
 
 
-def _parts(
-    recordings: Recordings, groups: pd.Series | None, unused: list[str], notes: list[str]
-) -> Indices | None:
+def _parts(recordings: Recordings, unused: list[str], notes: list[str]) -> Indices | None:
     if isinstance(recordings, Joined):
         tested = np.arange(len(recordings.lengths)) >= len(recordings.first.lengths)
-        if groups is not None and (shared := tested & groups.isin(groups[~tested])).any():
-            raise InputError(
-                f"The sequence {recordings.name_of(int(shared.argmax()))} of --test is in the group "
-                f"{quoted(groups[shared].iloc[0])}, which training has too. That would flatter every model. Use "
-                "--folds, or leave out --group."
-            )
         return np.where(tested, PARTS.index("test"), PARTS.index("train"))
     if (name := recordings.settings.split_column) is None:
         for other in unused:
@@ -204,7 +220,5 @@ def _parts(
     parts = columns.one_each(
         recordings, columns.as_words(recordings, name, "--split-column"), "--split-column"
     )
-    frame = pd.concat([parts.astype(object).fillna(""), groups], axis=1)
-    if frame.columns.has_duplicates:
-        raise InputError("--group and --split-column name the same column.")
-    return read_split_column(replace(recordings.about, frame=frame, strays={}), str(parts.name), groups)
+    frame = parts.astype(object).fillna("").to_frame()
+    return read_split_column(replace(recordings.about, frame=frame, strays={}), str(parts.name))

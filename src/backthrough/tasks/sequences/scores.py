@@ -37,7 +37,7 @@ def of(truth: Floats, answers: Floats, fitted: Arrays) -> dict[str, float]:
         "rmse": math.sqrt(squared),
         "mae": float(np.abs(misses).mean()),
         "r2": float(1 - classification.ratio(squared, truth.var())),
-        "coverage": float(np.mean((low <= misses) & (misses <= high))),
+        "coverage": math.nan if np.isnan(low) else float(np.mean((low <= misses) & (misses <= high))),
     }
 
 
@@ -50,8 +50,13 @@ def with_blocks(truth: Floats, answers: Floats, blocks: Indices) -> Score:
 
 
 def interval(misses: Floats, share: float) -> Floats:
-    """Give what to add to a prediction for each end of its interval, by split conformal ranks of truth − prediction."""
-    rank = min(math.ceil((len(misses) + 1) * (1 + share) / 2 - 1e-9), len(misses))
+    """Give what to add to a prediction for each end of its interval, by split conformal ranks of truth − prediction.
+
+    Too few cases have no rank that holds the share, and then there is no interval.
+    """
+    rank = math.ceil((len(misses) + 1) * (1 + share) / 2 - 1e-9)
+    if rank > len(misses):
+        return np.full(2, np.nan)
     return np.sort(misses)[[-rank, rank - 1]]
 
 

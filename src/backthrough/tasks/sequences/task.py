@@ -13,7 +13,7 @@ from backthrough.settings.sequences import SequencesSettings
 from backthrough.tasks import Results, Task
 from backthrough.tasks.sequences import baselines, charts, scores, sound
 from backthrough.tasks.sequences.dataset import Dataset, read_dataset
-from backthrough.tasks.sequences.division import divide, leaks
+from backthrough.tasks.sequences.division import divide_sequences
 from backthrough.tasks.sequences.fold import SequencesFold
 from backthrough.tasks.sequences.listing import named_files
 from backthrough.tasks.sequences.network import Network
@@ -45,16 +45,16 @@ class SequencesTask(Task[SequencesSettings, Network, Indices]):
     def __init__(self, data: object, settings: SequencesSettings) -> None:
         self.dataset = dataset = read_dataset(data, settings)
         self.notes = [*dataset.notes, self._what_is_predicted()]
-        self.division = divide(dataset, self.notes)
-        self.folds, self.refits = len(self.division.tests), self.division.given is None
+        self.division = divide_sequences(dataset, self.notes)
+        self.folds, self.refits = len(self.division.tests), dataset.parts is None
         train = self.division.split(0).train
-        self.settings = _with_defaults(dataset, train)
+        group = None if self.division.group is None else str(self.division.group.name)
+        self.settings = replace(_with_defaults(dataset, train), group=group)
         self.metrics = scores.FOR_CLASSES if dataset.classes else scores.FOR_NUMBERS
         self.baselines = baselines.names(self.settings.each_step, bool(dataset.classes))
         self.loss_name = scores.loss_name(dataset.classes)
         self.extra_inputs = _extra_inputs(Scaling.of(dataset.steps.take(train)), dataset.inputs)
-        self.warnings = leaks(dataset, self.division)
-        self.notes += [f"The models read {self._inputs()}.", f"{self.division}.", *self.warnings]
+        self.notes += [f"The models read {self._inputs()}.", self.division.sentence, *self.division.warnings]
 
     @staticmethod
     def named_files(data: object, settings: SequencesSettings) -> list[Path]:
@@ -65,9 +65,7 @@ class SequencesTask(Task[SequencesSettings, Network, Indices]):
         return found
 
     def fold(self, index: int) -> SequencesFold:
-        return SequencesFold(
-            self.settings, self.dataset, self.division.split(index), self.division.cases.groups
-        )
+        return SequencesFold(self.settings, self.dataset, self.division.split(index), self.division.blocks)
 
     def title(self) -> str:
         dataset = self.dataset
@@ -120,30 +118,30 @@ class SequencesTask(Task[SequencesSettings, Network, Indices]):
         rivals = [_BASELINES[name].format(features=features) for name in self.baselines]
         interval = f" The {settings.interval:.0%} intervals came from the errors on validation data."
         lone = (
-            self.folds > 1
-            and min(len(set(self.division.cases.groups[test])) for test in self.division.tests) == 1
+            self.folds > 1 and min(len(set(self.division.blocks[test])) for test in self.division.tests) == 1
         )
         return (
             f"There were {counted(len(lengths), 'sequence')} of {span}, with {target} for each {self._case}. "
-            f"{self.division}. The models read {self._inputs()}, in the standard units of the training part. {network} "
-            f"The baselines were {', '.join(rivals[:-1])} and {rivals[-1]}, each tuned on validation data."
-            f"{interval * (not dataset.classes)} The blocks of test cases were {self.division.cases.unit}s."
+            f"{self.division.sentence} The models read {self._inputs()}, in the standard units of the training part. "
+            f"{network} The baselines were {', '.join(rivals[:-1])} and {rivals[-1]}, each tuned on validation data."
+            f"{interval * (not dataset.classes)} The blocks of test cases were {self.division.unit}s."
             + " As a fold held only one of those, the variance between folds stood in for theirs."
             * lone
         )
 
     def sections(self, results: Results[Network]) -> list[Section]:
-        return charts.sections(results, self.dataset, self.division.tests, self.metrics[0])
+        return charts.sections(results, self.dataset, self.division, self.metrics[0])
 
     def findings(self, results: Results[Network]) -> list[str]:
         if self.dataset.classes:
-            return self.warnings
+            return self.division.warnings
         held = np.mean([fit.outcome.test["coverage"] for fit in results.of(results.best) if fit.outcome])
-        share = f"{self.settings.interval:.0%}"
-        return [
-            *self.warnings,
-            f"The {share} intervals of {results.best} held {held:.0%} of the test values.",
-        ]
+        share = self.settings.interval
+        finding = f"The {share:.0%} intervals of {results.best} held {held:.0%} of the test values."
+        if math.isnan(held):
+            fewest = math.ceil((1 + share) / (1 - share) - 1e-9)
+            finding = f"A {share:.0%} interval takes {fewest} validation cases, and with fewer `predict` gives none."
+        return [*self.division.warnings, finding]
 
 
 def _extra_inputs(scaling: Scaling, inputs: list[str]) -> list[str]:

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -14,7 +14,7 @@ from backthrough.tables import ReadOptions, Table, load_table
 from backthrough.tables.files.opening import open_table
 from backthrough.tables.lookup import fold, match_column, unique_names
 from backthrough.tasks.shared.arrays import Codes, Floats, Indices
-from backthrough.tasks.shared.splits import Cases, read_split_column
+from backthrough.tasks.shared.splits import read_split_column
 from backthrough.tasks.text.exports import row_for_each_text
 from backthrough.tasks.text.labels import read_codes
 from backthrough.tasks.text.raters import Ratings, Truth, describe_truth
@@ -28,14 +28,18 @@ _ROLES = ("text", "group", "stratum", "rater", "split_column")
 
 
 @dataclass(frozen=True, kw_only=True)
-class Corpus(Cases):
+class Corpus:
     """A corpus holds the texts that have been coded. A code that is not `known` is false in `codes`."""
 
-    noun: ClassVar[str] = "text"
-
     texts: list[str]
+    categories: list[str]
+    codes: Codes
     known: Codes  # Only these codes are scored. An empty text has none.
     targets: Floats  # The models learn these: 0, 1, a share of the raters, or NaN where nothing is known.
+    groups: Indices  # They are numbered from 0. Without `--group`, each text is a group of its own.
+    parts: Indices | None  # `--split-column` gives each text's place in `PARTS`.
+    columns: dict[str, str]  # The file spells the column in each role, such as "group", in this way.
+    others: pd.DataFrame  # These are the group's column and those with no role.
     strata: "pd.Categorical | None"
     ratings: Ratings | None
     places: pd.DataFrame  # This gives each text's line, group and stratum as the file has them, and the text.
@@ -43,7 +47,12 @@ class Corpus(Cases):
     notes: list[str]
 
     @property
+    def grouped(self) -> bool:
+        return "group" in self.columns
+
+    @property
     def absent(self) -> Codes:
+        """Mark the texts that are known to lack each category."""
         return self.known & ~self.codes
 
 
@@ -66,7 +75,7 @@ def read_corpus(data: Any, settings: TextSettings, derived: Collection[str] = ()
     labels = read_codes(table, settings, [*columns.values(), *computed], raters)
     parts = None
     if "split_column" in columns:
-        parts = read_split_column(table, columns["split_column"], cells.get("group"))
+        parts = read_split_column(table, columns["split_column"])
     notes = list(table.notes)
 
     # Each row of `labels` is one coding of a text. A text is known by its first row in the table.
@@ -106,6 +115,10 @@ def read_corpus(data: Any, settings: TextSettings, derived: Collection[str] = ()
             f"Set aside {counted(len(waiting), 'text')} with no known code as not yet coded, first at "
             f"{table.where(int(waiting[0]))}."
         )
+    taken = [*(name for role, name in columns.items() if role != "group"), *computed, *raters]
+    others = _others(
+        table, [*taken, *labels.categories, *settings.labels, *settings.ignore], columns.get("group")
+    )
     return Corpus(
         texts=texts,
         categories=labels.categories,
@@ -119,8 +132,17 @@ def read_corpus(data: Any, settings: TextSettings, derived: Collection[str] = ()
         places=places.iloc[rows].reset_index(drop=True),
         uncoded=places.iloc[waiting].reset_index(drop=True),
         columns=columns,
+        others=others.iloc[rows],
         notes=notes,
     )
+
+
+def _others(table: Table, taken: Sequence[str], group: str | None) -> pd.DataFrame:
+    roles = {fold(part) for name in taken for part in (name, *name.split(","))}
+    free = [
+        name for name, cells in table.frame.items() if fold(str(name)) not in roles and cells.dtype != object
+    ]
+    return table.frame[free if group is None else [group]]
 
 
 def _places(table: Table, columns: Sequence[str]) -> pd.DataFrame:

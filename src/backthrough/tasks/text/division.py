@@ -1,68 +1,75 @@
-"""Texts are divided so that neither a group nor a copy of a text lies on both sides of a test."""
+"""Texts are divided by the common rule, and every part must be able to teach or judge the categories."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
+import regex
 
 from backthrough.errors import InputError
-from backthrough.tasks.shared.splits import Division, Split, hold_out
-from backthrough.tasks.text.copies import join_groups, without_copies, wordings
+from backthrough.settings.text import DEFAULT_FOLDS, TextSettings
+from backthrough.tasks.shared.arrays import Indices
+from backthrough.tasks.shared.copies import numbered
+from backthrough.tasks.shared.division import Cases, Division, Need, divide
+from backthrough.tasks.shared.groups import numbers_of
+from backthrough.tasks.shared.splits import Split
+from backthrough.tasks.shared.words.splitting import normalise
 from backthrough.tasks.text.corpus import Corpus
-from backthrough.wording import counted
+from backthrough.wording import listed, quoted
 
-LEAK = (
-    "Most training texts are copies of test texts, too many to leave out, so the scores flatter every model."
-)
+_SLIGHT = regex.compile(r"[\s\p{P}]+")
+_REMEDY = "Each fold needs texts with and without a category, so leave such a one out with --ignore"
 
 
-class TextDivision(Division):
-    def __init__(self, corpus: Corpus, folds: int, notes: list[str]) -> None:
-        self._wording, self._taught = wordings(corpus.texts), np.asarray(np.isfinite(corpus.targets).any(1))
-        copies = len(corpus.texts) - int(self._wording.max()) - 1
-        self.blocks = self._wording
-        if corpus.grouped:
-            self.blocks = join_groups(corpus.groups, self._wording, len(corpus.texts) // (2 * folds))
-        try:
-            super().__init__(replace(corpus, groups=self.blocks), folds, notes)
-        except InputError as error:
-            if self.blocks.max() < corpus.groups.max():
-                raise InputError(f"{error} Texts with the same words count as one here.") from None
-            raise
-        self.cases, self._dealt = corpus, self.cases
-        self._purges = self.leaks = False
-        if copies:
-            notes.append(self._settle_copies(copies))
+def divide_texts(corpus: Corpus, settings: TextSettings, notes: list[str]) -> tuple[Corpus, Division]:
+    """Divide the texts. The corpus comes back with any groups that were found."""
+    names = list(map(quoted, corpus.categories))
+    cases = Cases(
+        noun="text",
+        strata=corpus.codes,
+        content=wordings(corpus.texts),
+        columns=corpus.others,
+        parts=corpus.parts,
+        usable=np.asarray(np.isfinite(corpus.targets).any(1)),
+        needs=[
+            Need(names, corpus.codes, "rare", "in", _REMEDY),
+            Need(names, corpus.absent, "common", "absent from", _REMEDY),
+        ],
+    )
+    division = divide(cases, settings, notes, folds=settings.folds, usual=DEFAULT_FOLDS)
+    if corpus.parts is not None:
+        _check_parts(corpus, division.splits[0], notes)
+    if (group := division.group) is not None and not corpus.grouped:
+        places = corpus.places.copy()
+        places.insert(1, group.name, group, allow_duplicates=True)
+        columns = corpus.columns | {"group": str(group.name)}
+        corpus = replace(corpus, groups=numbers_of(group), columns=columns, places=places)
+    return corpus, division
 
-    def _settle_copies(self, copies: int) -> str:
-        """Decide what becomes of the copies that blocks could not hold together, and say so."""
-        opening = f"Found {counted(copies, 'text')} with the same words as an earlier one."
-        splits = [self.split(index) for index in range(len(self.tests))]
-        pairs = [
-            (len(a), len(b))
-            for each in splits
-            for a, b in zip(each, without_copies(each, self._wording), strict=True)
-        ]
-        if all(before == after for before, after in pairs):
-            return f"{opening} Copies of a text are in one {'part' if self.given else 'fold'}."
-        self._purges = all(after > before / 4 for before, after in pairs)
-        if not self._purges:
-            self.leaks = True
-            return f"{opening} {LEAK}"
-        most = max(
-            sum(map(len, each)) - sum(map(len, without_copies(each, self._wording))) for each in splits
+
+def wordings(texts: Sequence[str]) -> Indices:
+    """Give texts one number if they differ only in case, spacing or punctuation. An empty one is no copy."""
+    plain = (normalise(text).strip() for text in texts)
+    return numbered(
+        np.array([_SLIGHT.sub("", text) or text or row for row, text in enumerate(plain)], object)
+    )
+
+
+def _check_parts(corpus: Corpus, split: Split, notes: list[str]) -> None:
+    def one_sided(rows: Indices) -> str:
+        both = corpus.codes[rows].any(0) & corpus.absent[rows].any(0)
+        return listed(quoted(corpus.categories[at]) for at in np.flatnonzero(~both))
+
+    if names := one_sided(split.train):
+        raise InputError(
+            f"Too rare or too common to learn, being in none or all of the training texts: {names}. "
+            "Leave that out with --ignore."
         )
-        return (
-            f"{opening} Left {'' if self.given else 'up to '}{counted(most, 'copy', 'copies')} of test texts out of "
-            "training and validation."
-        )
-
-    def split(self, index: int) -> Split:
-        """Return a fold's parts. A text with no known code, such as an empty one, is only ever tested."""
-        test = self.tests[index] if index < len(self.tests) else np.empty(0, np.intp)
-        parts = self.given or hold_out(self._dealt, np.setdiff1d(np.arange(len(self.blocks)), test), test)
-        train, held, _ = without_copies(parts, self._wording) if self._purges else parts
-        if not (self._taught[train].any() and self._taught[held].any()):
-            raise InputError(
-                "Too few texts have words and codes to spare some for validation. Is --text right?"
-            )
-        return Split(train[self._taught[train]], held[self._taught[held]], parts.test)
+    for rows, part, effect in (
+        (split.validation, "validation", "no threshold can be tuned"),
+        (split.test, "test", "some scores are undefined"),
+    ):
+        if not corpus.codes[rows].any():
+            raise InputError(f"No {part} text has any category. Check that those rows have been coded.")
+        if names := one_sided(rows):
+            notes.append(f"In none or all of the {part} texts, so that {effect}: {names}.")

@@ -8,10 +8,11 @@ import torch
 
 from backthrough.errors import InputError
 from backthrough.figures import Section
-from backthrough.settings.text import DEFAULT_FOLDS, TextSettings, read_threshold
+from backthrough.settings.text import TextSettings, read_threshold
 from backthrough.tasks import Results, Task
 from backthrough.tasks.shared.arrays import Floats, Indices
 from backthrough.tasks.shared.classification import METRICS
+from backthrough.tasks.shared.division import for_reading
 from backthrough.tasks.shared.optimisers import WITH_EMBEDDINGS
 from backthrough.tasks.shared.thresholds import Rule, choice_of
 from backthrough.tasks.shared.words.pretrained import PRETRAINED_WIDTH, Pretrained
@@ -19,7 +20,7 @@ from backthrough.tasks.shared.words.splitting import split
 from backthrough.tasks.text.baselines import EMBEDDING, TFIDF, TRIVIAL
 from backthrough.tasks.text.coded import Coded
 from backthrough.tasks.text.corpus import read_corpus
-from backthrough.tasks.text.division import LEAK, TextDivision
+from backthrough.tasks.text.division import divide_texts
 from backthrough.tasks.text.encoder import Encoder, States
 from backthrough.tasks.text.fold import TextFold
 from backthrough.tasks.text.hypotheses import Duel, conclusions
@@ -51,7 +52,7 @@ class TextTask(Task[TextSettings, Network, Indices]):
 
     def __init__(self, data: object, settings: TextSettings) -> None:
         self.settings = settings
-        self.corpus = corpus = read_corpus(data, settings, derived_columns(settings.scales))
+        corpus = read_corpus(data, for_reading(settings), derived_columns(settings.scales))
         self.notes = list(corpus.notes)
         self.scales = read_scales(settings.scales, corpus.categories)
         # A text with unknown codes may have more than it shows, so it counts only if it shows several.
@@ -59,11 +60,16 @@ class TextTask(Task[TextSettings, Network, Indices]):
         self.choice = (
             choice_of(corpus.codes[telling]) if telling.sum() > corpus.known.any(1).sum() / 2 else "any"
         )
-        threshold = read_threshold(settings.threshold or "f1")
+        # With one class a text, the likeliest class already gives as many codes as the raters did.
+        aimed = settings.sensitivity or settings.specificity
+        self.threshold = settings.threshold or (
+            None if aimed else "f1" if self.choice == "one" else "prevalence"
+        )
+        threshold = read_threshold(self.threshold or "f1")
         self.rule = Rule.of(self.choice, settings.sensitivity, settings.specificity, threshold)
-        self.division = TextDivision(corpus, settings.folds or DEFAULT_FOLDS, self.notes)
+        self.corpus, self.division = divide_texts(corpus, settings, self.notes)
         self.tests = self.division.tests
-        self.folds, self.refits = len(self.tests), self.division.given is None
+        self.folds, self.refits = len(self.tests), corpus.parts is None
         self.baselines = (TFIDF, *([EMBEDDING] if settings.encoder is not None else []), *TRIVIAL)
         if settings.encoder is None and not settings.freeze_vectors:
             self.optimiser = WITH_EMBEDDINGS
@@ -81,7 +87,7 @@ class TextTask(Task[TextSettings, Network, Indices]):
             self.states = self._open_encoder(settings.encoder)
         if self.rule.choice != "any":
             self.notes.append("No text has two categories, so no model gives two.")
-        self.notes.append(f"{self.division}.")
+        self.notes.append(self.division.sentence)
 
     def _check_texts(self) -> None:
         counts = np.bincount(self.tokens.ids)
@@ -122,6 +128,8 @@ class TextTask(Task[TextSettings, Network, Indices]):
         settings = replace(
             given,
             folds=self.folds if self.refits else None,
+            group=self.corpus.columns.get("group"),
+            threshold=self.threshold,
             embedding=width,
             revision=revision,
             max_tokens=self.limit,
@@ -145,21 +153,19 @@ class TextTask(Task[TextSettings, Network, Indices]):
             self.states.encoder if self.states else None,
         )
         described = describe_methods(
-            self.corpus, str(self.division), settings, self.rule, encoder, results.blended
+            self.corpus, self.division.sentence, settings, self.rule, encoder, results.blended
         )
         return described + describe_duel(Duel.of(self._coded(results)))
 
     def conclusions(self, results: Results[Network]) -> list[str]:
         usability = Usability.of(self._coded(results))
         sentences = usability.sentences() if usability else []
-        if self.division.leaks:
-            sentences.append(LEAK)
         return sentences if self.states else [*sentences, _TRY_AN_ENCODER]
 
     def findings(self, results: Results[Network]) -> list[str]:
         coded = self._coded(results)
         duel, worst = Duel.of(coded), [] if results.learned is False else worst_categories(coded)
-        return worst + (conclusions(duel.hypotheses(), duel.names) if duel else [])
+        return self.division.warnings + worst + (conclusions(duel.hypotheses(), duel.names) if duel else [])
 
     def sections(self, results: Results[Network]) -> list[Section]:
         @torch.no_grad()

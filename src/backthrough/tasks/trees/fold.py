@@ -13,7 +13,7 @@ from torch import Tensor
 from backthrough.settings.trees import TreesSettings
 from backthrough.structure import Forest
 from backthrough.tasks import Arrays, Fold, Outcome, SavedModel
-from backthrough.tasks.shared.arrays import Codes
+from backthrough.tasks.shared.arrays import Codes, Indices
 from backthrough.tasks.shared.optimisers import FROM_SCRATCH, PRETRAINED, with_embeddings
 from backthrough.tasks.trees.answers import Numbers, all_scores
 from backthrough.tasks.trees.baselines import candidates
@@ -31,6 +31,7 @@ class TreesFold(Fold[TreesSettings, Network, Forest]):
     train: Forest
     validation: Forest
     test: Forest
+    blocks: Indices  # Each test structure has one.
 
     def batches(self, rng: np.random.Generator) -> Batches:
         order = rng.permutation(len(self.train))
@@ -64,9 +65,7 @@ class TreesFold(Fold[TreesSettings, Network, Forest]):
             return validated
         answers = self.preparation.answers
         test, results = self._score(runnable(model), self.test)
-        # Copies of one structure share a block.
-        _, first, copy_of = np.unique(self.test.dag.roots, return_index=True, return_inverse=True)
-        score = answers.with_blocks(results, first[copy_of][self.test.marks.owners()])
+        score = answers.with_blocks(results, self.blocks[self.test.marks.owners()])
         return replace(validated, test=test, score=score, arrays={answers.results_name: results})
 
     def _score(self, model: Model, forest: Forest) -> tuple[dict[str, float], NDArray[Any]]:

@@ -3,17 +3,20 @@
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from itertools import pairwise
 from typing import Self
 
 import numpy as np
+import pandas as pd
 from numpy.typing import NDArray
 
 from backthrough.errors import InputError
 from backthrough.settings.trees import TreesSettings
 from backthrough.structure import Forest
-from backthrough.structure.dag import Targets
+from backthrough.structure.dag import Dag, Targets, starts_of
+from backthrough.structure.forest import encode_classes
 from backthrough.tables.numbers import MISSING_WORDS
-from backthrough.tasks.shared.arrays import Floats
+from backthrough.tasks.shared.arrays import Floats, Indices
 from backthrough.tasks.trees.answers import MOST_CLASSES
 from backthrough.tasks.trees.reading import Source, read_source
 from backthrough.wording import counted, quoted
@@ -28,6 +31,8 @@ class Pool:
 
     forest: Forest
     numbers: Floats | None
+    others: pd.DataFrame | None = None
+    """A table has these further columns, with a row for each structure."""
 
     @classmethod
     def read(cls, data: object, settings: TreesSettings, kind: str | None, notes: list[str]) -> Self:
@@ -54,16 +59,64 @@ class Pool:
         if len(marked) < len(forest):
             notes.append(f"Left out {counted(len(forest) - len(marked), 'structure')} with no target.")
             forest = forest[marked]
-        return cls(forest, numbers)
+        return cls(forest, numbers, None if source.others is None else source.others.iloc[marked])
+
+    @classmethod
+    def joined(cls, pools: Sequence[Self]) -> Self:
+        """Put several files' structures in one forest, so that a copy has one root whichever file it is in."""
+        if not pools[1:]:
+            return pools[0]
+        forests = [pool.forest for pool in pools]
+        names = [name for forest in forests for name in forest.classes]
+        classes, places = encode_classes(names) if pools[0].numbers is None else (names, range(len(names)))
+        vocabulary = tuple(dict.fromkeys(symbol for forest in forests for symbol in forest.vocabulary))
+        dag, numbers = _merged([forest.recoded(vocabulary).dag for forest in forests])
+        firsts = np.cumsum([0, *(len(forest.classes) for forest in forests)])
+        marks = Targets.of(
+            np.concatenate([forest.marks.counts() for forest in forests]),
+            np.concatenate(
+                [number[forest.marks.nodes] for forest, number in zip(forests, numbers, strict=True)]
+            ),
+            np.array(places)[
+                np.concatenate([f.marks.codes + at for f, at in zip(forests, firsts, strict=False)])
+            ],
+        )
+        values = [pool.numbers for pool in pools if pool.numbers is not None]
+        others = [pool.others for pool in pools if pool.others is not None]
+        return cls(
+            Forest(vocabulary, tuple(classes), dag, marks),
+            np.concatenate(values) if values else None,
+            pd.concat(others) if len(others) == len(pools) else None,
+        )
 
     def __getitem__(self, rows: object) -> Self:
-        return replace(self, forest=self.forest[rows])
+        return replace(self, forest=self.forest[rows], others=None)
 
     @property
     def values(self) -> Floats:
         """Give each target as a number."""
         assert self.numbers is not None
         return self.numbers[self.forest.marks.codes]
+
+
+def _merged(dags: Sequence[Dag]) -> tuple[Dag, list[Indices]]:
+    """Make one DAG with a node for each distinct subtree, and give each old node its new number."""
+    nodes: dict[tuple[int, ...], int] = {}  # A node is its height, its symbol and its children.
+    numbers = []
+    for dag in dags:
+        number: list[int] = []
+        children, spans = dag.children.tolist(), pairwise(dag.starts.tolist())
+        for height, symbol, (start, end) in zip(
+            dag.heights.tolist(), dag.symbols.tolist(), spans, strict=True
+        ):
+            node = (height, symbol, *(number[child] for child in children[start:end]))
+            number.append(nodes.setdefault(node, len(nodes)))
+        numbers.append(np.array(number))
+    heights, symbols, counts = np.array([(*node[:2], len(node) - 2) for node in nodes]).T
+    below = np.array([child for node in nodes for child in node[2:]], np.int64)
+    roots = np.concatenate([number[dag.roots] for dag, number in zip(dags, numbers, strict=True)])
+    merged, place = Dag(symbols, starts_of(counts), below, heights, roots).in_order()
+    return merged, [place[number] for number in numbers]
 
 
 def _numbers(source: Source, settings: TreesSettings, kind: str | None, notes: list[str]) -> Floats | None:

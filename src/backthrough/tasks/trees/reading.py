@@ -34,6 +34,7 @@ class Source:
     terms: list[str] | None = None  # as they were written
     labels: Table | None = None  # This is a table's column of targets alone, as text.
     word_numbers: list[int] | None = None  # In CoNLL-U each node has one. Parents come before their children.
+    others: pd.DataFrame | None = None  # These are a table's further columns.
 
     def numbers(self, options: ReadOptions) -> tuple[list[float], list[str]]:
         """Read each of the forest's classes as a number, or else as NaN. Also say what that took."""
@@ -201,7 +202,13 @@ def _from_table(
             f"Each tree in column {quoted(column)} begins with its target, which would be an input. Put the "
             "trees alone in a file, one to a line, and their tags are read as targets."
         )
-    return Source(forest.with_targets(targets), notes, terms, given)
+    return Source(
+        forest.with_targets(targets),
+        notes,
+        terms,
+        given,
+        others=table.frame.drop(columns=[column, label]).iloc[rows],
+    )
 
 
 def _class_name(value: Any) -> str:

@@ -11,12 +11,13 @@ from backthrough.figures import Section
 from backthrough.settings.trees import TreesSettings
 from backthrough.structure import Forest
 from backthrough.tasks import Results, Task
+from backthrough.tasks.shared.arrays import Indices
+from backthrough.tasks.shared.division import Cases, Division, divide, for_reading
 from backthrough.tasks.shared.optimisers import WITH_EMBEDDINGS
-from backthrough.tasks.shared.splits import PARTS
+from backthrough.tasks.shared.splits import PARTS, quarters
 from backthrough.tasks.trees import charts
 from backthrough.tasks.trees.answers import MOST_CLASSES, Answers, Classes, Numbers
 from backthrough.tasks.trees.baselines import BAG
-from backthrough.tasks.trees.division import Parts, folds_of, one_split
 from backthrough.tasks.trees.fold import TreesFold, at_root, updates_an_epoch
 from backthrough.tasks.trees.models import Network
 from backthrough.tasks.trees.pool import Pool
@@ -26,6 +27,8 @@ from backthrough.wording import counted, listed, quoted
 
 MANY_SYMBOLS = 1000  # From here on they are like words: most are rare, and a model can learn them by heart.
 MOST_UNGROUPED, GROUP = 8, 4  # A cell's weights grow with the square of its places for children.
+
+Parts = dict[str, Pool]
 
 _LRAAM = "The LRAAM instead had fixed embeddings, a reconstruction loss, and gradients of one step. "
 _MODES = {
@@ -40,32 +43,20 @@ class TreesTask(Task[TreesSettings, Network, Forest]):
 
     def __init__(self, data: object, settings: TreesSettings) -> None:
         self.settings, self.notes = settings, []
-        self.pool = Pool.read(data, settings, "numbers" if settings.target else settings.kind, self.notes)
-        kind = "classes" if self.pool.numbers is None else "numbers"
-        files = {"validation": settings.validation, "test": settings.test}
-        self.given = {"train": self.pool} | {
-            part: Pool.read(path, settings, kind, self.notes)
-            for part, path in files.items()
-            if path is not None
-        }
-        forests = [each.forest for each in self.given.values()]
-        self.widest = max(forest.arity for forest in forests)
-        self.roots_only = all(at_root(forest).all() for forest in forests)
-        self.vectors = self._read_vectors(forests)
+        self.pool, given = _read(data, settings, self.notes)
+        self.widest, self.roots_only = self.pool.forest.arity, bool(at_root(self.pool.forest).all())
+        self.vectors = self._read_vectors()
         if not settings.freeze_vectors:
             self.optimiser = WITH_EMBEDDINGS
-        self.division = None
-        if settings.folds is None:
-            self.given = one_split(self.given, self.notes)
-        else:
-            _answers(self.pool)
-            self.division = folds_of(self.pool, settings.folds, self.notes)
-            self.folds, self.refits = settings.folds, True
-
+        _answers(self.pool)
+        self.division = _divide(self.pool, given, settings, self.notes)
+        self.folds = len(self.division.splits)
+        self.refits = self.folds > 1
         folds = [self._parts(index) for index in range(self.folds + self.refits)]
         self.settings = self._with_defaults(folds[0]["train"].forest)
         preparations = [self._prepare(parts) for parts in folds]
         self.symbols, self.answers = len(preparations[-1].vocabulary), preparations[-1].answers
+        self.first = preparations[0]
         self.tests = [parts["test"] for parts in folds[: self.folds]]
         answers = self.answers
         self.baselines, self.trivial, self.loss_name = (
@@ -76,10 +67,10 @@ class TreesTask(Task[TreesSettings, Network, Forest]):
         self.metrics = answers.overall if self.roots_only else (*answers.overall, answers.at_roots)
         self._describe(folds, preparations)
 
-    def _read_vectors(self, forests: list[Forest]) -> SymbolVectors | None:
+    def _read_vectors(self) -> SymbolVectors | None:
         if (source := self.settings.vectors) is None:
             return None
-        symbols = sorted({symbol for forest in forests for symbol in symbols_of(forest)})
+        symbols = sorted(symbols_of(self.pool.forest))
         vectors = SymbolVectors.read(source, symbols, self.settings.embedding)
         if not (found := int(vectors.of(symbols).any(1).sum())):
             raise InputError(f"No symbol has a vector in {source} (--vectors).")
@@ -87,8 +78,6 @@ class TreesTask(Task[TreesSettings, Network, Forest]):
         return vectors
 
     def _parts(self, index: int) -> Parts:
-        if self.division is None:
-            return self.given
         return {part: self.pool[rows] for part, rows in zip(PARTS, self.division.split(index), strict=True)}
 
     def _with_defaults(self, train: Forest) -> TreesSettings:
@@ -112,25 +101,27 @@ class TreesTask(Task[TreesSettings, Network, Forest]):
     def _prepare(self, parts: Parts) -> TreesPreparation:
         if not (vocabulary := symbols_of(parts["train"].forest)):
             raise InputError("No node has a symbol. Give the leaves one, even if it is the same for all.")
-        groups = self.widest > MOST_UNGROUPED
-        arity = GROUP if groups else self.widest
+        # The training part sets the places. A wider node elsewhere is read in groups, which takes two.
+        widest = parts["train"].forest.arity
+        arity = GROUP if widest > MOST_UNGROUPED else max(widest, min(2, self.widest))
+        groups = self.widest > arity
         return TreesPreparation(
             self.settings, vocabulary, _answers(parts["train"]), arity, groups, self.vectors
         )
 
     def _describe(self, folds: list[Parts], preparations: list[TreesPreparation]) -> None:
         """Add the notes on the parts, and refuse one that cannot judge a model."""
-        self.notes.append(f"{self._sizes()}.")
+        self.notes.append(self._sizes(folds[0]))
         if isinstance(self.answers, Classes):
             self.notes.append(f"The classes are {listed(map(quoted, self.answers.names), 12)}.")
         if preparations[0].groups:
             self.notes.append(
                 f"Nodes have up to {self.widest:,} children. The cell child-sum takes any number, and the others "
-                f"read more than {GROUP} in groups."
+                f"read more than {preparations[0].arity} in groups."
             )
         for part in ("validation", "test"):
-            if self.division is None:
-                self.notes += preparations[0].note_unseen(self.given[part].forest, f"{part} structure")
+            if self.folds == 1:
+                self.notes += preparations[0].note_unseen(folds[0][part].forest, f"{part} structure")
             missed = sum(
                 _missed(parts[part].forest, each.answers, part)
                 for parts, each in zip(folds, preparations, strict=True)
@@ -139,19 +130,17 @@ class TreesTask(Task[TreesSettings, Network, Forest]):
                 count = counted(missed, f"{part} target")
                 self.notes.append(f"Counted as missed {count} of a class that training does not have.")
 
-    def _sizes(self) -> str:
-        if self.division is not None:
-            return str(self.division)
-        train, validation, test = (
-            counted(len(forest), "structure")
-            + ("" if self.roots_only else f" ({len(forest.targets):,} targets)")
-            for forest in (self.given[part].forest for part in PARTS)
-        )
-        return f"Training has {train}, validation {validation} and test {test}"
+    def _sizes(self, parts: Parts) -> str:
+        if self.roots_only or self.folds > 1:
+            return self.division.sentence
+        train, validation, test = (len(parts[part].forest.targets) for part in PARTS)
+        return f"{self.division.sentence} They hold {train:,}, {validation:,} and {test:,} targets."
 
     def fold(self, index: int) -> TreesFold:
         preparation = self._prepare(parts := self._parts(index))
-        return TreesFold(self.settings, preparation, *(_encoded(parts[part], preparation) for part in PARTS))
+        train, validation, test = (_encoded(parts[part], preparation) for part in PARTS)
+        blocks = self.division.blocks[self.division.split(index).test]
+        return TreesFold(self.settings, preparation, train, validation, test, blocks)
 
     def title(self) -> str:
         what, answers = "structure" if self.roots_only else "node", self.answers
@@ -180,21 +169,52 @@ class TreesTask(Task[TreesSettings, Network, Forest]):
         if settings.vectors is not None:
             start = f", {'fixed at' if settings.freeze_vectors else 'which started from'} pretrained vectors"
         groups = ""
-        if self.widest > MOST_UNGROUPED:
+        if self.first.groups:
             groups = (
-                f"A cell with places for children had {GROUP}, and read more as a balanced tree of groups. "
+                f"A cell with places for children had {self.first.arity}, and read more as a tree of groups. "
             )
         return (
-            f"{self._sizes()}. {targets}. Each of the {counted(self.symbols, 'symbol')} had an embedding of "
-            f"{settings.embedding} numbers{start}. A cell made each node's state from its symbol and its children's "
-            f"states, {head}, and the gradient came from backpropagation through structure (Goller and Küchler 1996). "
-            f"{groups}{lraam}{_MODES[settings.mode]} The score is the {self.metrics[0].label} over all test targets, "
-            f"with structures as blocks. The baselines were {baselines} on the counts of the symbols under a node "
-            f"(bag), with {chosen} chosen on validation data."
+            f"{self._sizes(self._parts(0))} {targets}. Each of the {counted(self.symbols, 'symbol')} had an "
+            f"embedding of {settings.embedding} numbers{start}. A cell made each node's state from its symbol "
+            f"and its children's states, {head}, and the gradient came from backpropagation through structure (Goller "
+            f"and Küchler 1996). {groups}{lraam}{_MODES[settings.mode]} The score is the "
+            f"{self.metrics[0].label} over all test targets, with {self.division.unit}s as blocks. The baselines were "
+            f"{baselines} on the counts of the symbols under a node (bag), with {chosen} chosen on validation data."
         )
+
+    def findings(self, results: Results[Network]) -> list[str]:
+        return self.division.warnings
 
     def sections(self, results: Results[Network]) -> list[Section]:
         return charts.sections(results, self.fold(self.folds - 1 + self.refits), self.tests)
+
+
+def _read(data: object, settings: TreesSettings, notes: list[str]) -> tuple[Pool, Indices | None]:
+    """Read every file into one pool. With several, each structure's file gives it its place in `PARTS`."""
+    settings = for_reading(settings)
+    pools = {0: Pool.read(data, settings, "numbers" if settings.target else settings.kind, notes)}
+    kind = "classes" if pools[0].numbers is None else "numbers"
+    for place, path in enumerate([settings.validation, settings.test], 1):
+        if path is not None:
+            pools[place] = Pool.read(path, settings, kind, notes)
+    parts = np.repeat([*pools], [len(pool.forest) for pool in pools.values()])
+    return Pool.joined([*pools.values()]), parts if parts.any() else None
+
+
+def _divide(pool: Pool, parts: Indices | None, settings: TreesSettings, notes: list[str]) -> Division:
+    """Deal the structures by their last target, which is the root's if that has one.
+
+    A class may be rare, as some tags always are. Where training lacks one, it counts as missed.
+    """
+    marks, last = pool.forest.marks, pool.forest.marks.starts[1:] - 1
+    if pool.numbers is None:
+        strata = marks.codes[last, None] == np.unique(marks.codes[last])
+    else:
+        strata = quarters(pool.values[last], parts)
+    cases = Cases(
+        noun="structure", strata=strata, content=pool.forest.dag.roots, columns=pool.others, parts=parts
+    )
+    return divide(cases, settings, notes, folds=settings.folds)
 
 
 def _answers(train: Pool) -> Answers:

@@ -19,7 +19,7 @@ _INPUT_WIDTH = 128  # An event becomes an embedding of about this size.
 
 @dataclass(frozen=True)
 class Cases(Steps):
-    """Each case has a row for each event and one for its end. The blank row holds the marker too."""
+    """A case has a row for each event and, unless it is open, for its end. The blank row holds the marker too."""
 
     codes: Indices
     gaps: Floats
@@ -27,9 +27,10 @@ class Cases(Steps):
 
     @classmethod
     def of(cls, corpus: Corpus, events: Sequence[str]) -> Self:
-        lengths, width = corpus.lengths + 1, len(events) + 2
+        ends = np.ones_like(corpus.lengths) if corpus.is_open is None else ~corpus.is_open
+        lengths, width = corpus.lengths + ends, len(events) + 2
         codes, gaps = np.full(lengths.sum() + 1, width + MARKER), np.full(lengths.sum() + 1, np.nan)
-        rows = np.arange(corpus.size) + corpus.owner
+        rows = np.arange(corpus.size) + (ends.cumsum() - ends)[corpus.owner]
         codes[rows], gaps[rows] = corpus.codes(events), gaps_of(corpus)
         return cls(lengths, width, int(np.count_nonzero(codes == width + OTHER)), codes, gaps)
 

@@ -27,7 +27,7 @@ from backthrough.tasks.events.fold import (
     EventsFold,
 )
 from backthrough.tasks.events.layout import Inputs, Steps
-from backthrough.tasks.events.logs.cases import OTHER, Cases, gap_scale
+from backthrough.tasks.events.logs.cases import MARKER, OTHER, Cases, gap_scale
 from backthrough.tasks.events.logs.charts import guesses_by_event
 from backthrough.tasks.events.logs.models import RIVALS, LogModel, Network
 from backthrough.tasks.events.logs.preparation import LogPreparation
@@ -85,6 +85,7 @@ class LogFold(EventsFold):
         """A new event is taken to be as common as those that came just once, together (Good and Turing)."""
         counts = self._counts.astype(np.float64)
         counts[OTHER] = np.count_nonzero(counts == 1) + 0.5
+        counts[MARKER] = max(counts[MARKER], 0.5)  # Every training case may be open.
         return np.asarray(np.log(counts / counts.sum()), np.float32)
 
     def start(self, model: Predictor) -> None:
@@ -183,7 +184,8 @@ class LogFold(EventsFold):
         )
         sampled = f" In training the softmax was estimated from about {RIVALS:,} sampled events; every score used all."
         return (
-            "Each event, the first included, and the end of each case were predicted from the events before, by "
+            "Each event, the first included, and the end of each case that was not still open were "
+            "predicted from the events before, by "
             f"embeddings of {self.settings.embedding} numbers, a recurrent layer and a softmax over the same "
             f"embeddings.{timed * (self.preparation.learned.gap_scale is not None)}"
             f"{sampled * (self.train.width > RIVALS)} The baselines were each event's frequency, and a table of what "

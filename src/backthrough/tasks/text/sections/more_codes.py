@@ -10,7 +10,7 @@ from backthrough.tables.lookup import unique_names
 from backthrough.tasks.shared.arrays import Floats
 from backthrough.tasks.text.baselines import CHANCE, RIVALS
 from backthrough.tasks.text.coded import Coded, array
-from backthrough.tasks.text.copies import wordings
+from backthrough.tasks.text.division import wordings
 from backthrough.tasks.text.sheet import doubts
 from backthrough.tasks.text.tokens import are_written
 
