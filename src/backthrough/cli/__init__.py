@@ -78,6 +78,7 @@ def _app(tokens: Sequence[str]) -> App:
         commands.update,
         commands.report,
         commands.export,
+        commands.clear_cache,
     ]
     for order, command in enumerate(others, 2):
         app.command(command, sort_key=order)

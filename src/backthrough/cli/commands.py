@@ -12,7 +12,7 @@ from cyclopts import Parameter
 from backthrough.cli.flags import RUNNING, with_flags
 from backthrough.console import plain_console, say
 from backthrough.errors import InputError
-from backthrough.files import write_outputs
+from backthrough.files import cache_folder, write_outputs
 from backthrough.settings import Execution, PredictOptions, StreamSettings, UpdateOptions, settings_class
 from backthrough.settings.events import SampleOptions
 from backthrough.settings.options import declarations
@@ -206,6 +206,15 @@ def export(
     path, lines = load(run, cells=_split(cells))._export(out, model, seed, refit)
     for line in (*lines, f"Model: {path}"):
         say(plain_console(), line)
+
+
+def clear_cache() -> None:
+    """Delete the texts that --encoder has cached. A later comparison encodes them again."""
+    folder, freed = cache_folder("encoders"), 0
+    for path in folder.glob("*.sqlite*"):
+        freed += path.stat().st_size
+        path.unlink()
+    say(plain_console(), f"Deleted {freed / 1e6:,.1f} MB of encoded texts from {folder}")
 
 
 def _print_csv(table: Any) -> None:

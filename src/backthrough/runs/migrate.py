@@ -83,6 +83,12 @@ def _thresholds_were_for_f1(stored: Stored) -> None:
         settings["threshold"] = "f1"
 
 
+@_step(2, "settings", "text")
+def _the_length_had_one_default(stored: Stored) -> None:
+    if stored.document["given"]["max_tokens"] == 400:
+        stored.document["given"]["max_tokens"] = None
+
+
 @_step(2, "preparation", "series")
 def _series_arrays_lay_flat(stored: Stored) -> None:
     stored.nest("scaling")
@@ -91,7 +97,8 @@ def _series_arrays_lay_flat(stored: Stored) -> None:
 @_step(2, "preparation", "text")
 def _a_reader_lay_flat(stored: Stored) -> None:
     stored.nest("reader", "tokens", "learned", "tokenizer")
-    stored.document["values"]["reader"] |= stored.document["values"].get("encoder") or {}
+    if encoder := stored.document["values"].get("encoder"):
+        stored.document["values"]["reader"] = encoder | {"older_keys": False}
 
 
 @_step(2, "preparation", "trees")

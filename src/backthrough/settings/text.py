@@ -88,7 +88,11 @@ class TextSettings(SequenceSettings, CaseSettings):
     pooling: Literal["max", "mean", "last"] = option(
         "max", "How the layer's outputs along a text become one vector."
     )
-    max_tokens: int = option(400, "The cells read this many tokens of a text, and no more.", at_least=1)
+    max_tokens: int | None = option(
+        None,
+        "The cells read this many tokens of a text; by default 400, or the encoder's own length.",
+        at_least=1,
+    )
     batches: Literal["length", "group", "random"] = option(
         "length", "Fill each batch with texts of like length, with whole groups, or at random."
     )
@@ -97,6 +101,10 @@ class TextSettings(SequenceSettings, CaseSettings):
     )
     epochs: int = 4
     dropout: float = option(0.15, "Dropout on the embeddings and on the pooled vector.")
+
+    @property
+    def token_limit(self) -> int:
+        return self.max_tokens or 400
 
     def check(self) -> None:
         super().check()

@@ -2,6 +2,8 @@ import json
 import shutil
 import sqlite3
 import sys
+import time
+from dataclasses import replace
 
 import numpy as np
 import pandas as pd
@@ -10,14 +12,17 @@ import torch
 from tokenizers import Tokenizer, models, pre_tokenizers, processors
 
 import backthrough as bt
+from backthrough.cli import main
 from backthrough.runs.files import read_document, write_document
 from backthrough.settings.text import TextSettings
 from backthrough.tasks.shared.optimisers import at_paces
 from backthrough.tasks.text.encoder import Encoder, States
+from backthrough.tasks.text.encoder import cache as caching
 from backthrough.tasks.text.encoder import states as serving
 from backthrough.tasks.text.encoder.cache import Cache
 from backthrough.tasks.text.encoder.transformer import Transformer
 from backthrough.tasks.text.network import PACES
+from backthrough.tasks.text.task import TextTask
 
 transformers = pytest.importorskip("transformers")
 
@@ -48,10 +53,8 @@ def words(stories):
 @pytest.fixture
 def cache(tmp_path, monkeypatch):
     """A cache that knows no encoder, as on another machine. The compiled kernels stay where they are."""
-    for module in ("identity", "cache"):
-        monkeypatch.setattr(
-            f"backthrough.tasks.text.encoder.{module}.cache_folder", lambda name: tmp_path / "cache"
-        )
+    for module in ("tasks.text.encoder.identity", "tasks.text.encoder.cache", "cli.commands"):
+        monkeypatch.setattr(f"backthrough.{module}.cache_folder", lambda name: tmp_path / "cache")
     return tmp_path / "cache"
 
 
@@ -78,7 +81,7 @@ def trained(stories, quick, words, tmp_path_factory):
 
 def open_states(folder, texts):
     encoder = Encoder.named(str(folder))
-    return States(encoder, encoder.load().tokenise(texts, 400)[0])
+    return States.of(encoder, encoder.load().tokenise(texts, 400)[0])
 
 
 def test_the_states_are_those_of_the_model_on_each_text_alone(words, tmp_path, cache):
@@ -97,6 +100,120 @@ def test_the_states_are_those_of_the_model_on_each_text_alone(words, tmp_path, c
         np.testing.assert_allclose(states.means()[row], mean / mean.norm(), atol=1e-3)
 
 
+def test_older_spellings_in_a_config_build_the_network_that_transformers_builds(words, tmp_path, cache):
+    _, tokenizer = save_model(tmp_path, words)
+    config = {
+        "vocab_size": len(words) + 4,
+        "hidden_size": 16,
+        "intermediate_size": 16,
+        "initializer_range": 0.5,
+    }
+    config |= {"num_hidden_layers": 4, "num_attention_heads": 2, "local_attention": 4, "pad_token_id": 0}
+    config |= {"cls_token_id": 2, "bos_token_id": 2, "sep_token_id": 3, "eos_token_id": 3}
+    transformers.ModernBertModel(transformers.ModernBertConfig(**config)).save_pretrained(tmp_path)
+
+    def theirs(**older):
+        (tmp_path / "config.json").write_text(json.dumps(config | older | {"model_type": "modernbert"}))
+        model = transformers.AutoModel.from_pretrained(tmp_path)
+        mean = model(torch.tensor([tokenizer.encode(TEXTS[3]).ids])).last_hidden_state[0].mean(0).detach()
+        return (mean / mean.norm()).numpy()
+
+    without, right = theirs(), theirs(global_rope_theta=10.0, local_rope_theta=10.0)
+    assert np.abs(without - right).max() > 0.02
+    states = open_states(tmp_path, TEXTS[3:])
+    np.testing.assert_allclose(states.means()[0], right, atol=1e-3)
+    # A stored run goes on reading the network that it was trained on, and the cache keeps the two apart.
+    stored = States.of(replace(states.encoder, older_keys=False), states.tokens)
+    np.testing.assert_allclose(stored.means()[0], without, atol=1e-3)
+
+
+def as_sentence_model(folder, pooling, prompt=None):
+    (folder / "1_Pooling").mkdir()
+    modules = {"": "Transformer", "1_Pooling": "Pooling"}
+    files = {
+        "modules.json": [
+            {"path": k, "type": f"sentence_transformers.models.{v}"} for k, v in modules.items()
+        ],
+        "sentence_bert_config.json": {"max_seq_length": 10, "do_lower_case": True},
+        "config_sentence_transformers.json": {
+            "prompts": {"a": prompt},
+            "default_prompt_name": prompt and "a",
+        },
+        "1_Pooling/config.json": pooling,
+    }
+    for name, content in files.items():
+        (folder / name).write_text(json.dumps(content))
+
+
+@pytest.mark.parametrize(
+    ("pooling", "expected"),
+    [
+        ({"pooling_mode_cls_token": True, "pooling_mode_mean_tokens": False}, lambda h: h[0]),
+        ({"pooling_mode": ["lasttoken", "max"]}, lambda h: torch.cat([h[-1], h.amax(0)])),
+        ({"pooling_mode": "mean", "include_prompt": False}, lambda h: h[3:].mean(0)),
+        ({"pooling_mode": "weightedmean"}, lambda h: torch.arange(1.0, len(h) + 1) @ h),
+    ],
+)
+def test_a_sentence_model_gets_its_own_prompt_case_and_pooling(pooling, expected, words, tmp_path, cache):
+    model, tokenizer = save_model(tmp_path, words)
+    as_sentence_model(tmp_path, pooling, prompt="der tisch ")
+    states = open_states(tmp_path, ["Mann hofft", "", "übt " * 5])
+    last = model(torch.tensor([tokenizer.encode("der tisch mann hofft").ids])).last_hidden_state[0].detach()
+    np.testing.assert_allclose(states.means()[0], expected(last) / expected(last).norm(), atol=1e-3)
+    assert states.lengths.tolist() == [6, 0, 9]
+    assert states.transformer().spans("Mann hofft", 400)[2:5].tolist() == [[0, 0], [0, 4], [5, 10]]
+
+
+@pytest.mark.parametrize(("given", "length"), [(None, 10), (14, 14), (400, 20)])
+def test_a_sentence_model_sets_the_default_length(given, length, words, stories, tmp_path, cache):
+    save_model(tmp_path, words)
+    as_sentence_model(tmp_path, {})
+    settings = TextSettings(text="story", encoder=str(tmp_path), max_tokens=given)
+    task = TextTask(stories.assign(story=stories["story"] + " der" * 30), settings)
+    assert task.fold(0).settings.max_tokens == task.states.lengths.max() == length
+
+
+def test_a_run_in_format_2_reads_its_encoder_as_it_was_trained(trained, tmp_path):
+    folder = shutil.copytree(trained[1].path, tmp_path / "run")
+    values = read_document(folder / "preparation.json")["values"]
+    encoder = {k: v for k, v in values.pop("reader").items() if k not in ("conventions", "older_keys")}
+    write_document(folder / "preparation.json", {"format": 2, "values": values | {"encoder": encoder}}, {})
+    assert bt.load(folder)._store.preparation.reader == replace(
+        trained[1]._store.preparation.reader, older_keys=False
+    )
+
+
+def test_the_cache_drops_old_texts_and_can_be_emptied(words, tmp_path, cache, monkeypatch):
+    save_model(tmp_path / "model", words)
+
+    def use(*texts):
+        states = open_states(tmp_path / "model", texts)
+        [*states.fill()]
+        return states
+
+    def held():
+        return [not each for each in every.cache.lacking([*map(every._key, range(3))])]
+
+    every = open_states(tmp_path / "model", ["der mann", "die prüfung", "der tisch"])
+    (earlier_layout := cache / f"{every.encoder.checksum}.1.sqlite").touch()
+    use("der mann", "die prüfung")
+    assert held() == [True, True, False] and not earlier_layout.exists()
+    dropped = every.padded(np.array([1]), 400)[0][0, 1].tobytes()
+    assert dropped in every.cache.path.read_bytes()
+    monkeypatch.setattr(caching, "MOST_BYTES", 1300)  # Each text takes 624.
+    use("der mann")
+    use("der tisch")
+    assert held() == [True, False, True] and dropped not in every.cache.path.read_bytes()
+    use("der mann", "die prüfung", "der tisch")
+    assert held() == [True] * 3
+    monkeypatch.setattr(caching, "MOST_BYTES", 10**9)
+    with monkeypatch.context() as later:
+        later.setattr(time, "time", lambda now=time.time: now() + 31 * 86_400)
+        use("der tisch")
+    assert held() == [False, False, True]
+    assert main(["clear-cache"]) == 0 and not [*cache.glob("*.sqlite*")] and every.encoder.is_here
+
+
 def test_encoding_goes_on_where_it_stopped(words, stories, tmp_path, cache, encoded, monkeypatch):
     monkeypatch.setattr(serving, "_TOKENS_AT_ONCE", 200)
     save_model(tmp_path / "model", words)
@@ -106,7 +223,7 @@ def test_encoding_goes_on_where_it_stopped(words, stories, tmp_path, cache, enco
     assert [*states.fill()][-1] == 1
     states.padded(np.arange(480), 400)
     assert sum(encoded) == len(set(texts))
-    Cache(states.encoder).path.write_bytes(b"damaged" * 100)
+    states.cache.path.write_bytes(b"damaged" * 100)
     with pytest.raises(bt.InputError, match="delete it"):
         states.means()
 
@@ -225,7 +342,15 @@ def test_a_hub_model_is_pinned_to_its_commit(words, stories, quick, tmp_path, ca
         (home / "refs").mkdir(exist_ok=True)
         (home / "refs/main").write_text(commit)
 
+    def record_no_modules(commit):
+        (home / ".no_exist" / commit).mkdir(parents=True)
+        (home / ".no_exist" / commit / "modules.json").touch()
+
     publish("a" * 40, 0)
+    with pytest.raises(bt.InputError, match=r"modules\.json is not in the cache"):  # It may have a prompt.
+        bt.compare_text(stories, **options)
+    record_no_modules("a" * 40)
+    record_no_modules("b" * 40)
     run = bt.compare_text(stories, **options)
     expected = run.predict(stories, model="gru")
     assert run.settings["revision"] == "a" * 40

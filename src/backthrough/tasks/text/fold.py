@@ -54,7 +54,7 @@ class TextFold(SequenceFold[TextSettings, Network, Indices]):
     blocks: Indices  # Texts of one block are alike: they share a group or their words.
 
     def __post_init__(self) -> None:
-        self.lengths = np.minimum(self.inputs.lengths, self.settings.max_tokens)
+        self.lengths = np.minimum(self.inputs.lengths, self.settings.token_limit)
         self.steps = max(1, int(np.median(self.lengths[self.split.train])))
 
     def start(self, model: Network) -> None:
@@ -81,12 +81,12 @@ class TextFold(SequenceFold[TextSettings, Network, Indices]):
         return [rows[each] for each in chosen]
 
     def losses(self, model: Network, batch: Indices) -> Iterator[Tensor]:
-        logits = model(*as_inputs(model, *self.inputs.padded(batch, self.settings.max_tokens)))
+        logits = model(*as_inputs(model, *self.inputs.padded(batch, self.settings.token_limit)))
         yield self._errors(logits, batch).mean()
 
     def validation_loss(self, model: Network) -> float:
         rows = self.split.validation
-        logits = network_logits(model, self.inputs.take(rows), self.settings.max_tokens)
+        logits = network_logits(model, self.inputs.take(rows), self.settings.token_limit)
         return self._errors(torch.from_numpy(logits), rows).mean().item()
 
     def fit_baseline(self, name: str) -> Arrays:
@@ -133,7 +133,7 @@ class TextFold(SequenceFold[TextSettings, Network, Indices]):
         if not len(rows):
             return None
         rows = rows[:: -(-len(rows) // _ABLATION_CASES)]
-        few, limit = rows[:: -(-len(rows) // _PROBE_CASES)], self.settings.max_tokens
+        few, limit = rows[:: -(-len(rows) // _PROBE_CASES)], self.settings.token_limit
 
         def ablate(model: Network, last: int) -> Tensor:
             parts = np.array_split(rows, -(-len(rows) // _PROBE_CASES))
@@ -198,7 +198,7 @@ class TextFold(SequenceFold[TextSettings, Network, Indices]):
 
     def _omit_words(self, network: Network, row: int) -> Logits:
         """Compute the logits of a test text, and then of that text without each of its first words."""
-        row, limit, reader = int(self.split.test[row]), self.settings.max_tokens, self.preparation.reader
+        row, limit, reader = int(self.split.test[row]), self.settings.token_limit, self.preparation.reader
         text = self.corpus.texts[row]
         if isinstance(reader, Vocabulary):
             return network_logits(network, omissions(text, reader.encode, limit), limit)

@@ -30,7 +30,7 @@ def describe_methods(
         else ""
     )
     direction = "both directions" if settings.bidirectional else "one direction"
-    embedding = ", logistic regression on the encoder's mean last state (embedding)" if encoder else ""
+    embedding = ", logistic regression on the encoder's pooled last states (embedding)" if encoder else ""
     return (
         f"{_data(corpus, settings)} {division} {_inputs(settings, encoder)} A recurrent layer read up to "
         f"{settings.max_tokens:,} tokens in {direction}, followed by {settings.pooling} pooling and a logistic output "

@@ -119,7 +119,7 @@ class TextPreparation(Preparation[TextSettings, Network]):
 
     def new_logits(self, model: SavedModel[Network], texts: Sequence[str], notes: list[str]) -> Logits:
         """Run a model on texts that the run has not read."""
-        reader, limit = self.reader, self.settings.max_tokens
+        reader, limit = self.reader, self.settings.token_limit
         if isinstance(reader, Vocabulary):
             tokens = reader.encode(texts)
             notes += length_notes(tokens, limit)
@@ -132,7 +132,7 @@ class TextPreparation(Preparation[TextSettings, Network]):
         notes += cut_notes(cut, limit)
         logits, order = np.empty((len(texts), len(self.categories)), np.float32), np.argsort(tokens.lengths)
         for rows in np.array_split(order, -(-len(order) // _STATES_AT_ONCE)):
-            states = States(reader, tokens.take(rows), held={})
+            states = States.of(reader, tokens.take(rows), kept=False)
             logits[rows] = self.logits(model, [texts[row] for row in rows], states)
         return logits
 
@@ -143,7 +143,7 @@ class TextPreparation(Preparation[TextSettings, Network]):
             return np.empty((0, len(self.categories)), np.float32)
         if model.network is not None:
             assert inputs is not None
-            return network_logits(model.network, inputs, self.settings.max_tokens)
+            return network_logits(model.network, inputs, self.settings.token_limit)
         if model.kind == "blend":
             return blended(fitted["blend"], [self.logits(each, texts, inputs) for each in model.members])
         if "terms" in fitted:

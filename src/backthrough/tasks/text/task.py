@@ -74,7 +74,7 @@ class TextTask(Task[TextSettings, Network, Indices]):
         if settings.encoder is None and not settings.freeze_vectors:
             self.optimiser = WITH_EMBEDDINGS
 
-        self.pretrained, self.states, self.limit = None, None, settings.max_tokens
+        self.pretrained, self.states, self.limit = None, None, settings.token_limit
         if settings.vectors is not None:
             words = (word for text in split(corpus.texts, None) for word in text)
             self.pretrained = Pretrained.read(settings.vectors, words, settings.embedding)
@@ -103,9 +103,11 @@ class TextTask(Task[TextSettings, Network, Indices]):
 
     def _open_encoder(self, name: str) -> States:
         encoder = Encoder.named(name, self.settings.revision)
-        self.limit = min(self.limit, encoder.most_tokens)
+        self.limit = min(
+            self.settings.max_tokens or encoder.conventions.length or self.limit, encoder.most_tokens
+        )
         tokens, cut = encoder.load().tokenise(self.corpus.texts, self.limit)
-        states = States(encoder, tokens, named=True)
+        states = States.of(encoder, tokens, named=True)
         self.notes.append(f"The cells read {len(tokens.ids):,} tokens through the frozen encoder {encoder}.")
         self.notes += cut_notes(cut, self.limit)
         return states

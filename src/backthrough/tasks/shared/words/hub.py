@@ -59,6 +59,8 @@ class Source:
         try:
             return Path(hf_hub_download(self.name, file, revision=self.revision))
         except errors.LocalEntryNotFoundError as error:
+            if isinstance(why := error.__cause__, errors.HfHubHTTPError) and why.response.status_code == 404:
+                raise absent from None  # A mirror answers so, without the hub's own error code.
             raise _Missing(
                 f"{nothing}. If that is a model on the Hugging Face hub, the hub cannot be reached and its "
                 f"{file} is not in the cache. Connect once, or copy the model's folder here and name that."
@@ -68,6 +70,18 @@ class Source:
         except (OSError, ValueError) as error:
             cause = str(error).strip().splitlines()[0]
             raise InputError(f"{nothing}, and the Hugging Face hub gave no such model: {cause}") from error
+
+    def fetch_if_any(self, file: str) -> Path | None:
+        """Find a file that a model need not have. While the hub cannot be reached, its absence must be on record."""
+        try:
+            return self.fetch(file)
+        except _Missing as missing:
+            if missing.__cause__ is not None:
+                from huggingface_hub import try_to_load_from_cache
+
+                if try_to_load_from_cache(self.name, file, revision=self.revision) is None:
+                    raise
+            return None
 
     def weights(self, wanted: Callable[[list[str]], list[str]] = list) -> list[Path]:
         """Fetch the model's one file of weights, or the shards that hold the `wanted` of its tensors."""

@@ -10,8 +10,8 @@ import json
 import re
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
-from functools import lru_cache
+from dataclasses import dataclass, field, replace
+from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Annotated, Self
 
@@ -20,6 +20,7 @@ import msgspec
 from backthrough.errors import InputError
 from backthrough.files import cache_folder, write_outputs
 from backthrough.tasks.shared.words.hub import CONFIG, TOKENIZER, Source
+from backthrough.tasks.text.encoder.conventions import Conventions, read_conventions
 from backthrough.tasks.text.encoder.transformer import Transformer, require_transformers
 
 _FLAG = "--encoder"
@@ -37,26 +38,26 @@ class Encoder:
     layers: tuple[int, ...]  # The cells read these. The embeddings are layer 0.
     width: _Size
     most_tokens: _Size
+    conventions: Conventions = field(default_factory=Conventions)
+    older_keys: bool = True
+    """A stored run may have been trained on a network that ignored the older spellings in `config.json`."""
 
     @classmethod
     def named(cls, name: str, revision: str | None = None) -> Self:
         """Fetch the model that the user has named, and list its files for later commands."""
-        require_transformers()
-        source, commit = Source(name, _FLAG, revision), None
-        config = source.fetch(CONFIG)
-        if not source.is_folder:
-            commit = config.parent.name  # The hub's cache has a folder for each commit.
-            source = replace(source, revision=commit)
-        files = tuple(path.absolute() for path in (config, source.fetch(TOKENIZER), *source.weights()))
-        checksum = _checksum(files)
-        model = _load(checksum, files)
-        cache_folder("encoders").mkdir(mode=0o700, parents=True, exist_ok=True)
-        write_outputs({_list_path(checksum): json.dumps([*map(str, files)]).encode()})
-        return cls(name, commit, checksum, model.layers, model.width, model.most_tokens)
+        source, files = _fetch(name, revision)
+        checksum, conventions = _checksum(files), read_conventions(source)
+        model = _load(checksum, files, conventions, True)
+        return cls(name, source.revision, checksum, model.layers, model.width, model.most_tokens, conventions)
+
+    @cached_property
+    def identity(self) -> bytes:
+        """Encoders of one identity give the same states for the same tokens."""
+        return msgspec.json.encode([self.checksum, self.conventions, self.older_keys])
 
     def confirm(self, name: str) -> None:
         """Fetch the model that the user says is this one, at this revision, and refuse any other."""
-        if self.named(name, self.revision).checksum != self.checksum:
+        if _checksum(_fetch(name, self.revision)[1]) != self.checksum:
             raise InputError(
                 f"The files of {name} ({_FLAG}) are not those that the run was trained with, so its models "
                 f"would give wrong codes. The run names {self}."
@@ -76,7 +77,7 @@ class Encoder:
                 f"moved or changed. Nothing is fetched on a run's word alone: give {_FLAG} {name} once, or use "
                 "--model tfidf, which needs no encoder."
             )
-        model = _load(self.checksum, files)
+        model = _load(self.checksum, files, self.conventions, self.older_keys)
         if (model.layers, model.width, model.most_tokens) != (self.layers, self.width, self.most_tokens):
             raise ValueError("the encoder's sizes are not those of its files")
         return model
@@ -92,6 +93,19 @@ class Encoder:
 
     def __str__(self) -> str:
         return self.name[:200] + (f" (revision {self.revision[:12]})" if self.revision else "")
+
+
+def _fetch(name: str, revision: str | None) -> tuple[Source, tuple[Path, ...]]:
+    """Give a model at its commit, and its config, tokenizer and weights, which are listed under their checksum."""
+    require_transformers()
+    source = Source(name, _FLAG, revision)
+    config = source.fetch(CONFIG)
+    # The hub's cache has a folder for each commit.
+    source = replace(source, revision=None if source.is_folder else config.parent.name)
+    files = tuple(path.absolute() for path in (config, source.fetch(TOKENIZER), *source.weights()))
+    cache_folder("encoders").mkdir(mode=0o700, parents=True, exist_ok=True)
+    write_outputs({_list_path(_checksum(files)): json.dumps([*map(str, files)]).encode()})
+    return source, files
 
 
 def _list_path(checksum: str) -> Path:
@@ -111,5 +125,5 @@ def _digest(path: Path, size: int, changed: int) -> bytes:
 
 
 @lru_cache(maxsize=1)
-def _load(checksum: str, files: tuple[Path, ...]) -> Transformer:
-    return Transformer(*files)
+def _load(checksum: str, files: tuple[Path, ...], conventions: Conventions, older_keys: bool) -> Transformer:
+    return Transformer(files, conventions, older_keys)
