@@ -10,6 +10,8 @@ from functools import cached_property
 from itertools import accumulate
 from typing import Any, NamedTuple, TypeVar
 
+import torch
+
 from backthrough.engine.ir.nest import Nest
 from backthrough.engine.ir.operations import Const, Gather, Operation, Pointwise, Product, Scatter, Unit
 
@@ -179,6 +181,7 @@ class Program:
     weight_shapes: tuple[tuple[int, int], ...]
     # For each new state and output, these are the places among (*arguments, *weights) that its gradient reaches.
     gradient_paths: tuple[tuple[int, ...], ...]
+    dtype: torch.dtype = torch.float32  # Every node, argument and weight is held in it.
 
     @property
     def _ports(self) -> tuple[tuple[Node, ...], ...]:
@@ -220,7 +223,7 @@ class Program:
         number = {node: position for position, node in enumerate(nodes)}
         lines = [f"{n.op!r} {n.width} {[number[arg] for arg in n.args]}" for n in nodes]
         lines += [str([number[node] for node in port]) for port in self._ports]
-        return "\n".join([*lines, str(self.weight_shapes), str(self.gradient_paths)])
+        return "\n".join([*lines, str(self.weight_shapes), str(self.gradient_paths), str(self.dtype)])
 
 
 class Unsupported(Exception):

@@ -9,8 +9,6 @@ from collections.abc import Callable
 from backthrough.engine.ir.graph import Node, Operand, Unsupported
 from backthrough.engine.ir.operations import Pointwise
 
-_LARGEST = (2 - 2**-23) * 2.0**127  # It is the largest float32.
-
 
 def _clamp(x: Node, min: Operand | None = None, max: Operand | None = None) -> Node:
     if isinstance(min, Node) and isinstance(
@@ -100,11 +98,8 @@ def _floor(x: Node) -> Node:
     return Pointwise.ROUND(x) - (Pointwise.ROUND(x) > x)
 
 
-def _nan_to_num(
-    x: Node, nan: float | None = None, posinf: float | None = None, neginf: float | None = None
-) -> Node:
-    high, low = _LARGEST if posinf is None else posinf, -_LARGEST if neginf is None else neginf
-    return x.equals(x).select(x.equals(math.inf).select(high, x.equals(-math.inf).select(low, x)), nan or 0)
+def _nan_to_num(x: Node, nan: float, high: float, low: float) -> Node:
+    return x.equals(x).select(x.equals(math.inf).select(high, x.equals(-math.inf).select(low, x)), nan)
 
 
 def _sinh(x: Node) -> Node:

@@ -12,6 +12,7 @@ import torch
 from backthrough.engine.ir.graph import Graph, Node, Program, Unsupported
 from backthrough.engine.ir.operations import Block, Const, Pointwise, Product, Row, Unit
 from backthrough.engine.ir.splitting import split_sliced
+from backthrough.engine.precision import float_types
 from backthrough.engine.tracing import contractions
 from backthrough.engine.tracing.calls import FILL, NOISE, Call, Recording, Ref, Varies, replaced, without_dead
 from backthrough.engine.tracing.contractions import EQUATIONS, WITH_BIAS, Labelled
@@ -23,9 +24,6 @@ from backthrough.engine.tracing.views import AcrossBatch, Batch, View, joined, o
 
 MAX_MATRICES = 400  # A step may have this many blocks of weights; 320 take about 7 s to compile.
 MAX_NODES = 5000  # A step may have this many operations, which take about a minute.
-
-_TINY = torch.finfo(torch.float32).tiny
-_TYPES = (torch.float32, torch.bool)
 
 
 class Batching(NamedTuple):
@@ -56,8 +54,9 @@ def lower(recording: Recording, counts: tuple[int, int, int], batching: Batching
         )
     if len(program.nodes) > MAX_NODES:
         raise Unsupported(f"has {len(program.nodes):,} operations, and at most {MAX_NODES:,} are compiled")
-    if any(isinstance(node.op, Const) and 0 < abs(node.op.value) < _TINY for node in program.nodes):
-        raise Unsupported(f"uses a number under {_TINY:.2g}, which the kernels would take for zero")
+    tiny = torch.finfo(program.dtype).tiny
+    if any(isinstance(node.op, Const) and 0 < abs(node.op.value) < tiny for node in program.nodes):
+        raise Unsupported(f"uses a number under {tiny:.2g}, which the kernels would take for zero")
     return program, prologue
 
 
@@ -69,6 +68,11 @@ class _Lowering:
         self.calls = without_dead(recording.calls, recording.results)
         self.makers = {ref: call for call in self.calls for ref in call.results}
         self.graph = Graph()
+        states = [
+            ref for ref in recording.rows if ref.varies is Varies.WITH_STATE and ref.dtype.is_floating_point
+        ]
+        self.dtype, self.floats = float_types(ref.dtype for ref in states or recording.rows)
+        self.types = {*self.floats, torch.bool}
         self.views: dict[Ref, View] = {}
         self.ports: dict[str, dict[Port, Node]] = {"input": {}, "constant": {}, "state": {}}
         self.weights: dict[tuple[Ref, tuple[int, int]], int] = {}
@@ -79,7 +83,7 @@ class _Lowering:
         rows, results, batching = self.recording.rows, self.recording.results, self.batching
         kinds = ["input"] * inputs + ["constant"] * constants + ["state"] * states
         for kind, ref in zip(kinds, rows, strict=True):
-            if ref.dtype is torch.float32 or (kind == "state" and ref.dtype is torch.bool):
+            if ref.dtype in self.floats or (kind == "state" and ref.dtype is torch.bool):
                 axis = batching.axis if kind == "state" and batching.axis else 0
                 self.views[ref] = self.argument(kind, Port(ref, batching.of(ref, axis), ref.shape))
             elif kind == "state":
@@ -93,8 +97,12 @@ class _Lowering:
             ends.append(
                 Port(ref, found.batch if found and not batching.strict else batching.of(ref, 0), ref.shape)
             )
-        if any(port.ref.dtype not in _TYPES for port in ends):
-            raise Unsupported("returns a value that is not float32")
+        if any(port.ref.dtype not in self.types for port in ends):
+            raise Unsupported(f"returns a value that is not {self.dtype}")
+        if any(
+            old.ref.dtype is not new.ref.dtype for old, new in zip(self.ports["state"], ends, strict=False)
+        ):
+            raise Unsupported("changes the type of its state")
         nodes = [self.result(port) for port in ends]
 
         def graph_ports(kind: str) -> tuple[Node, ...]:
@@ -111,6 +119,7 @@ class _Lowering:
             tuple(nodes[states:]),
             tuple(shape for _, shape in self.weights),
             tuple(tuple(sorted(map(places.index, self.sources[ref]))) for ref in results),
+            self.dtype,
         )
         return program, self.prologue(rows[:inputs], constants, ends[:states], ends[states:])
 
@@ -125,7 +134,16 @@ class _Lowering:
         )
         calls = noise + [call for call in calls if call.name != NOISE]
         prologue = Prologue(
-            self.recording.tensors, xs, calls, self.sequences, inputs, added, weights, states, outputs
+            self.recording.tensors,
+            xs,
+            calls,
+            self.sequences,
+            inputs,
+            added,
+            weights,
+            states,
+            outputs,
+            self.dtype,
         )
         if self.batching.any_size and not prologue.makes_only_weights:
             raise Unsupported(
@@ -214,7 +232,7 @@ class _Lowering:
         # Left to the prologue, `zeros_like(h)` and what follows from it would be made for one size of batch.
         if (
             call.name == FILL
-            and first.dtype in _TYPES
+            and first.dtype in self.types
             and self.batching.any_size
             and self.batching.of(first, 0)
         ):
@@ -228,7 +246,7 @@ class _Lowering:
                     raise Unsupported(f"makes a tensor with no elements in {call.name}")
                 view = view.map(Pointwise.DETACH) if call.detached else view
                 self.views[ref] = view.reshape_whole(tuple(ref.shape), self.sequences)
-                if ref.dtype is torch.float32 and call.name != "detach" and not call.detached:
+                if ref.dtype.is_floating_point and call.name != "detach" and not call.detached:
                     self.sources[ref] = set().union(*(self.sources[read] for read in call.reads))
         except Unsupported:
             if varies is Varies.WITH_STATE or self.batching.any_size:
@@ -236,12 +254,16 @@ class _Lowering:
 
     def apply(self, call: Call) -> View | list[View]:
         name, args, (_, whole, dtype, _) = call.name, call.args, call.results[0]
-        if dtype not in _TYPES:
-            raise Unsupported(f"leaves float32 in {name}")
+        if dtype not in self.types:
+            raise Unsupported(f"leaves {str(self.dtype).removeprefix('torch.')} in {name}")
         if call.op is torch.ops.aten.view.dtype:
             raise Unsupported("reads the bits of one type as another")
         if name == "index_put" and _sets_by_mask(*args):
             name, args = "masked_fill", [args[0], args[1][0], args[2]]
+        if name == "nan_to_num":  # Its default bounds are those of its type.
+            x, nan, high, low = [*args, None, None, None][:4]
+            largest = torch.finfo(dtype).max if dtype.is_floating_point else 1
+            args = [x, nan or 0, largest if high is None else high, -largest if low is None else low]
         masks = dtype is torch.bool
         if masks and name == "constant_pad_nd":
             args = [*args[:2], *map(bool, args[2:])]

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from backthrough.engine.precision import without_autocast
 from backthrough.engine.tracing.calls import NOISE, Call, Ref, replaced, tensors_in
 from backthrough.engine.tracing.views import Batch
 
@@ -24,9 +25,9 @@ class Port(NamedTuple):
     batch: Batch | None
     shape: tuple[int, ...]  # The tensor is broadcast to this shape along its batch axis.
 
-    def rows(self, tensor: Tensor, sequences: int) -> Tensor:
+    def rows(self, tensor: Tensor, sequences: int, dtype: torch.dtype = torch.float32) -> Tensor:
         lead, size = tensor.shape[: tensor.dim() - len(self.shape)], math.prod(self.shape)
-        tensor = tensor.float()
+        tensor = tensor.to(dtype)
         if self.batch is None:
             return tensor.reshape(*lead, 1, size).expand(*lead, sequences, size)
         if self.shape != self.ref.shape:
@@ -65,6 +66,7 @@ class Prologue:
     weights: list[Ref]
     states: list[Port]
     outputs: list[Port]
+    dtype: torch.dtype  # It is the program's.
 
     @cached_property
     def makes_only_weights(self) -> bool:
@@ -98,10 +100,10 @@ class Prologue:
                 frames = map(one_step, *(each.unbind() for each in series.values()))
                 made = [torch.stack(each) for each in zip(*frames, strict=True)]
             series |= dict(zip(later, made, strict=True))
-        inputs = [port.rows(series[port.ref], self.sequences) for port in self.inputs]
+        inputs = [port.rows(series[port.ref], self.sequences, self.dtype) for port in self.inputs]
         return (
             inputs,
-            [port.rows(known[port.ref], self.sequences) for port in self.constants],
+            [port.rows(known[port.ref], self.sequences, self.dtype) for port in self.constants],
             self._weights(known),
         )
 
@@ -116,7 +118,7 @@ class Prologue:
         return known
 
     def _weights(self, known: dict[Ref, Tensor]) -> list[Tensor]:
-        return [known[ref] if ref.dtype is torch.float32 else known[ref].float() for ref in self.weights]
+        return [known[ref] if ref.dtype is self.dtype else known[ref].to(self.dtype) for ref in self.weights]
 
     def _noise(self, steps: int, reverse: bool, device: torch.device) -> dict[Ref, Tensor]:
         """Draw step by step in the loop's order, so that a seed gives the numbers that the loop would get."""
@@ -140,7 +142,8 @@ def _room_for(draw: Call, steps: int, device: torch.device) -> Tensor:
 def _run(calls: Sequence[Call], known: dict[Ref, Tensor]) -> None:
     for call in calls:
         args, kwargs = replaced((call.args, call.kwargs), Ref, known.__getitem__)
-        made = tensors_in(_result(call, args, kwargs))
+        with without_autocast():  # Its casts are among the calls.
+            made = tensors_in(_result(call, args, kwargs))
         known.update(zip(call.results, map(torch.detach, made) if call.detached else made, strict=True))
 
 

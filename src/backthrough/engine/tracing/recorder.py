@@ -13,6 +13,7 @@ from torch.autograd.function import BackwardCFunction
 
 from backthrough.engine import torch_private
 from backthrough.engine.ir.graph import Unsupported
+from backthrough.engine.precision import autocast_type
 from backthrough.engine.tracing.calls import FILL, NOISE, Call, Ref, Varies, tensors_in
 from backthrough.engine.tracing.operators import Operator, operator
 
@@ -36,7 +37,7 @@ class Recorder(torch_private.DispatchMode):
     def __init__(self, training: bool, device: torch.device, closed: bool) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.training, self.device, self.closed = training, device, closed
-        self.setting, self.paused = (torch.get_default_dtype(), device), False
+        self.setting, self.paused = (torch.get_default_dtype(), device, autocast_type()), False
         self.calls: list[Call] = []
         self.keys: list[Hashable] = []
         self.count = 0
@@ -152,7 +153,7 @@ class Recorder(torch_private.DispatchMode):
                 raise Unsupported(f"moves its data to {tensor.device}")
             if not tensor.is_floating_point():
                 tensor.zero_()  # It may serve as an index.
-        if isinstance(result, Tensor) and result.dtype in (torch.float32, torch.bool):
+        if isinstance(result, Tensor) and (result.is_floating_point() or result.dtype is torch.bool):
             _remember(key, result)
         return result
 

@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.overrides import has_torch_function
 
 from backthrough.engine.ir.graph import Program, Signature, Unsupported
+from backthrough.engine.precision import autocast_type, without_kept_casts
 from backthrough.engine.tracing.calls import Recording, Ref, Varies, replaced
 from backthrough.engine.tracing.lower import Batching, lower
 from backthrough.engine.tracing.prologue import Prologue
@@ -33,15 +34,14 @@ class Step(NamedTuple):
     function: Callable[..., Sequence[Tensor]]
     owner: object
     signature: Signature
+    dtype: torch.dtype = torch.float32  # It is that of every argument.
 
     def record(
         self, tensors: list[Tensor], batch: int, device: torch.device = _CPU, scripts: Scripts | None = None
     ) -> Recording:
         """Record the step on `batch` rows."""
         kinds = zip(self.signature, (Varies.WITH_TIME, Varies.WITH_STATE, Varies.WITH_STATE), strict=True)
-        rows = [
-            StandIn((batch, width), torch.float32, varies) for widths, varies in kinds for width in widths
-        ]
+        rows = [StandIn((batch, width), self.dtype, varies) for widths, varies in kinds for width in widths]
         return record_step(self.function, self.owner, rows, tensors, device, scripts)
 
     def lower(self, recording: Recording, any_size: bool = False) -> tuple[Program, Prologue]:
@@ -59,7 +59,7 @@ def record_step(
     closed: bool = True,
 ) -> Recording:
     """Record one step, unless it follows its script. Raises `Unsupported` if the next step might be another."""
-    key = (*rows, device, closed, torch.is_grad_enabled())
+    key = (*rows, device, closed, torch.is_grad_enabled(), autocast_type())
     if scripts is None or has_torch_function(_PLAIN_TENSOR):  # A mode of the caller's may change any call.
         scripts = {}
     with _failure_is_unsupported("on stand-in rows"):
@@ -67,7 +67,7 @@ def record_step(
             with no_side_effects(owner):
                 if follows(script, function, tensors, device):
                     return script.recording
-        with no_side_effects(owner):
+        with no_side_effects(owner), without_kept_casts():
             recording, script = record(function, rows, tensors, device=device, closed=closed)
     if len(scripts) >= _MOST_SCRIPTS:
         scripts.clear()

@@ -1,6 +1,7 @@
 """Compare the kernels' results and gradients on a small case with those of the user's own step."""
 
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from functools import cached_property, partial
 from typing import NamedTuple
 
@@ -9,8 +10,8 @@ from torch import Tensor
 
 from backthrough.engine.backend import Way
 from backthrough.engine.ir.graph import Unsupported
-from backthrough.engine.tracing.calls import Recording
-from backthrough.engine.trial.plain import InFloat64, Swapped, escaped, same_noise
+from backthrough.engine.tracing.calls import NOISE, Recording
+from backthrough.engine.trial.plain import InPrecision, Swapped, escaped, same_noise
 
 TOLERANCE = 1e-4  # of each result's largest value
 _ROUNDING = (
@@ -84,6 +85,13 @@ class _Sample:
     ) -> None:
         self.case, self.rows, self.tensors = case, rows, tensors
         self.same_noise = partial(same_noise, recording, rows[0].device)
+        self.noise_type = next(
+            (c.results[0].dtype for c in recording.calls if c.name == NOISE), torch.float32
+        )
+        # The loop's own error is the gap between these two. A step in float64 is allowed that of float32 too.
+        doubles = any(row.dtype is torch.float64 for row in rows)
+        self.precisions = (torch.float32, None) if doubles else (None, torch.float64)
+        self._converted: dict[torch.dtype | None, list[Tensor]] = {}
         self.unseen: set[int] = (
             set()
         )  # The step got round the copies of these tensors, which so lack gradients.
@@ -112,11 +120,14 @@ class _Sample:
         for k, (ours, theirs) in enumerate(zip(found, expected, strict=True)):
             if k - len(expected) + len(self.tensors) in self.unseen or not theirs.numel():
                 continue
+            if k >= len(self._masks):  # A gradient that meets 0 · ∞ depends on the order of the chain rule.
+                theirs = theirs.masked_fill(theirs.isinf(), torch.nan)
             scale = max(float(theirs.nan_to_num(0, 0, 0).abs().max()), 1e-2)
             if (miss := _gap(ours, theirs)) <= TOLERANCE * scale:
                 continue
-            truth = self._exact[k]
-            if not _gap(ours, truth) <= max(TOLERANCE * scale, _ROUNDING * _gap(theirs, truth, finite=True)):
+            rounded, exact = (self._in(dtype)[k] for dtype in self.precisions)
+            truth = exact.masked_fill(theirs.isnan(), torch.nan)
+            if not _gap(ours, truth) <= max(TOLERANCE * scale, _ROUNDING * _gap(rounded, truth, finite=True)):
                 what = "a gradient" if k >= len(self._masks) else "an output"
                 return f"{what} differs from the plain loop's by {miss / scale:.1e} of its largest value"
         return ""
@@ -128,13 +139,13 @@ class _Sample:
         except Exception as error:
             raise Unsupported(f"fails in a plain loop ({_told(error)})") from error
 
-    @cached_property
-    def _exact(self) -> list[Tensor]:
-        try:
-            with InFloat64():  # type: ignore[no-untyped-call]
-                return self._trained(self._plain, torch.float64)
-        except Exception:  # Not every step runs in float64. Such a step is allowed no rounding of its own.
-            return self._expected
+    def _in(self, dtype: torch.dtype | None) -> list[Tensor]:
+        """Run the plain loop in this precision, or with None in its own."""
+        if dtype and dtype not in self._converted:
+            # Not every step runs in another precision. Such a step is allowed no rounding of its own.
+            with suppress(Exception), InPrecision(dtype, self.noise_type):
+                self._converted[dtype] = self._trained(self._plain, dtype)
+        return self._converted.get(dtype, self._expected)
 
     def _plain(self, rows: Sequence[Tensor], tensors: Sequence[Tensor]) -> Sequence[Tensor]:
         with Swapped(self.case.originals, tensors):
@@ -147,7 +158,7 @@ class _Sample:
         with torch.no_grad(), self.same_noise():
             return [each != 0 for each in self.case.compared(self.rows, self.tensors)]
 
-    def _trained(self, run: Run, dtype: torch.dtype = torch.float32) -> list[Tensor]:
+    def _trained(self, run: Run, dtype: torch.dtype | None = None) -> list[Tensor]:
         """Return the results, and each argument's gradient for a loss in which no element can stand for another."""
         leaves = [_leaf(each, dtype) for each in (*self.rows, *self.tensors)]
         with self.same_noise():
@@ -166,9 +177,13 @@ class _Sample:
         ]
 
 
-def _leaf(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+def _leaf(tensor: Tensor, dtype: torch.dtype | None) -> Tensor:
     copy = tensor.detach().clone() if tensor.is_inference() else tensor.detach()
-    return copy.to(dtype).requires_grad_(tensor.requires_grad) if tensor.is_floating_point() else copy
+    return (
+        copy.to(dtype or copy.dtype).requires_grad_(tensor.requires_grad)
+        if tensor.is_floating_point()
+        else copy
+    )
 
 
 def _uneven(like: Tensor, phase: int) -> Tensor:
@@ -177,7 +192,7 @@ def _uneven(like: Tensor, phase: int) -> Tensor:
 
 def _gap(found: Tensor, expected: Tensor, finite: bool = False) -> float:
     """Find the largest miss. Equal infinities do not miss, and nothing is expected where `expected` is NaN."""
-    misses = (found - expected).abs()
+    misses = (found - expected.to(torch.promote_types(expected.dtype, torch.float32))).abs()
     if (largest := float(misses.max())) < torch.inf:
         return largest
     excused = ~misses.isfinite() if finite else expected.isnan() | (found == expected)
@@ -195,7 +210,7 @@ def _draw(like: Tensor, generator: torch.Generator) -> Tensor:
 def _changed(tensor: Tensor, change: Callable[[Tensor], Tensor]) -> Tensor:
     if not tensor.is_floating_point():
         return tensor
-    return change(tensor.detach()).requires_grad_(tensor.requires_grad)
+    return change(tensor.detach()).to(tensor.dtype).requires_grad_(tensor.requires_grad)
 
 
 def _livened(tensor: Tensor, generator: torch.Generator) -> Tensor:

@@ -10,6 +10,7 @@ from torch.autograd.graph import get_gradient_edge, saved_tensors_hooks
 from torch.overrides import TorchFunctionMode
 
 from backthrough.engine import torch_private
+from backthrough.engine.precision import without_kept_casts
 from backthrough.engine.tracing.calls import NOISE, Recording, replaced
 
 
@@ -19,6 +20,7 @@ def apart() -> Iterator[None]:
     training = torch.is_grad_enabled()
     with (
         torch_private.without_dispatch_modes(),
+        without_kept_casts(),
         torch.inference_mode(False),
         torch.set_grad_enabled(training),
         saved_tensors_hooks(Tensor.detach, lambda tensor: tensor),
@@ -71,16 +73,20 @@ def escaped(results: Sequence[Tensor], originals: Sequence[Tensor]) -> set[int]:
     return found
 
 
-class InFloat64(torch_private.DispatchMode):
-    """This mode computes in float64 what the step asks for in float32, but draws the same noise."""
+class InPrecision(torch_private.DispatchMode):
+    """This mode computes in one type whatever the step asks for, but draws the noise that the step would get."""
+
+    def __init__(self, dtype: torch.dtype, noise_type: torch.dtype) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self.dtype, self.noise_type = dtype, noise_type
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         draws = torch.Tag.nondeterministic_seeded in func.tags
-        given, options = _converted((args, kwargs or {}), torch.float32 if draws else torch.float64)
+        given, options = _converted((args, kwargs or {}), self.noise_type if draws else self.dtype)
         result = func(*given, **options)
         if draws and torch_private.mutates(func):
             return args[0].copy_(result)
-        return _converted(result, torch.float64)
+        return _converted(result, self.dtype)
 
 
 def _converted(nested: Any, dtype: torch.dtype) -> Any:
