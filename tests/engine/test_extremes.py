@@ -132,3 +132,28 @@ def test_a_constant_that_would_be_flushed_to_zero_keeps_its_value():
     with pytest.warns(UserWarning, match="for zero"):
         last, _ = bt.scan(lambda h, x: ((h * x + 1e-40).log(), None), torch.ones(2), torch.zeros(3, 2))
     torch.testing.assert_close(last, torch.full((2,), -92.1034))
+
+
+@pytest.mark.parametrize(
+    ("step", "used"),
+    [
+        (lambda h, z: ((z, h[1]), z.sqrt()), lambda last, ys: last[0]),
+        (lambda h, z: ((z, h[1]), (z - nan).square()), lambda last, ys: last[0]),
+        (lambda h, z: ((z, z.log()), z), lambda last, ys: ys),
+        (lambda h, z: (((z + 2.9).sqrt(), h[1]), z), lambda last, ys: ys),
+        (lambda h, z: ((z, (z * z).sqrt()), z), lambda last, ys: ys + last[1]),
+    ],
+    ids=["an output", "a missing target", "a state", "the last state", "a state before its last step"],
+)
+def test_what_the_loss_does_not_use_cannot_spoil_its_gradient(step, used):
+    weight, xs = torch.full((2,), 0.5, requires_grad=True), torch.tensor([[0.0, 0], [2, 2], [-5, -5]])
+
+    def gradient():
+        results = bt.scan(lambda h, x: step(h, weight * h[0] + x), (torch.zeros(2),) * 2, xs)
+        return torch.autograd.grad(used(*results).sum(), weight)
+
+    with launches() as calls:
+        found = gradient()
+    assert calls.call_count == 2
+    with bt.reference():
+        torch.testing.assert_close(found, gradient())

@@ -1,8 +1,10 @@
 """One autograd function makes any backend's kernels differentiable, to any order."""
 
+import math
 import sys
 from collections.abc import Callable, Sequence
 from functools import wraps
+from itertools import compress
 from typing import Any, ParamSpec, TypeVar
 
 import torch
@@ -10,7 +12,7 @@ from torch import Tensor
 
 from backthrough.engine import torch_private
 from backthrough.engine.backend import PLAIN_TENSORS, Kernels, Saved
-from backthrough.engine.ir.derive import reached_along_time
+from backthrough.engine.ir.derive import differentiates_in_vain, reached_along_time
 from backthrough.engine.ir.graph import Program
 from backthrough.engine.layout import Layout, Levels
 from backthrough.engine.reference import replay
@@ -62,7 +64,8 @@ class Fused(torch.autograd.Function):
         program, layout = ctx.kernels.program, ctx.layout
         tape, *kept = ctx.saved_tensors
         last, arguments = kept[: len(program.states)], kept[len(program.states) :]
-        reached = _reached(program, layout, tuple(gradient is not None for gradient in gradients))
+        given = tuple(gradient is not None for gradient in gradients)
+        reached = _reached(program, layout, given)
         needed = ctx.needs_input_grad[2:]
         wanted = [needs and place in reached for place, needs in enumerate(needed)]
         # The kernels give first derivatives of plain tensors.
@@ -72,6 +75,9 @@ class Fused(torch.autograd.Function):
         else:
             # The forward call has had this machine code tried. To ask for less could pick another.
             found = ctx.kernels.backward(layout, Saved(arguments, last, tape, ctx.split), gradients, needed)
+            # A result that the loss does not use can spoil the gradients only with NaN, which the loop avoids.
+            if differentiates_in_vain(program, given) and any(map(_has_nan, compress(found, wanted))):
+                found = _gradients_by_replay(program, layout, arguments, gradients, wanted)
         return None, None, *(d if want else None for d, want in zip(found, wanted, strict=True))
 
 
@@ -83,6 +89,10 @@ def _reached(program: Program, layout: Layout | Levels, given: tuple[bool, ...])
     # The program takes the children's states and messages as arguments, and the kernels do not.
     children = len(program.inputs) + len(program.constants) - 1
     return {max(k - children, 0) for path in program.gradient_paths for k in path if not 0 < k <= children}
+
+
+def _has_nan(gradient: Tensor | None) -> bool:
+    return gradient is not None and math.isnan(gradient.sum().item())
 
 
 def _has_memory(gradient: Tensor) -> bool:

@@ -20,6 +20,14 @@ from backthrough.engine.ir.operations import (
     Unit,
 )
 
+_FLAT = (
+    Pointwise.DETACH,
+    Pointwise.LESS,
+    Pointwise.AT_MOST,
+    Pointwise.EQUAL,
+    Pointwise.ROUND,
+)  # They have no slope.
+
 
 class WeightGradient(NamedTuple):
     """A block's gradient is Σ operandᵀ · delta over all rows and steps, or Σ delta for a vector."""
@@ -140,6 +148,25 @@ def reached_along_time(program: Program, given: tuple[bool, ...], steps: int, ra
         found |= now.difference(states)
         live = now.intersection(states) | (live if ragged or step > count else set())
     return found | live
+
+
+@lru_cache(1024)
+def differentiates_in_vain(program: Program, given: tuple[bool, ...]) -> bool:
+    """Say whether the backward step sends zeros through operations that autograd would leave out. They can meet an
+    infinite slope there, and turn to NaN.
+
+    `given` says which outputs, and then which last states, have a gradient.
+    """
+    has = dict(enumerate(given))
+    flat = {node for node in program.nodes if node.op in _FLAT}
+    outputs = [node for k, node in enumerate(program.outputs) if has.get(k)]
+    # A state has a gradient at every step if it has one at the last, and each step gives it one again.
+    pairs = enumerate(zip(program.states, program.new_states, strict=True), len(program.outputs))
+    states = {before: after for k, (before, after) in pairs if has.get(k)}
+    while not states.keys() <= (reached := set(needed([*outputs, *states.values()], flat))):
+        states = {before: after for before, after in states.items() if before in reached}
+    idle = set(needed(program.results, flat)) - reached - flat
+    return any(isinstance(node.op, Pointwise | Product | Largest) for node in idle)
 
 
 def _is_costly(node: Node) -> bool:
