@@ -4,7 +4,7 @@ BIN := .venv/bin
 export OMP_WAIT_POLICY ?= passive
 PYTEST := -m pytest --numprocesses 2 --dist loadscope
 
-.PHONY: demo test test-slow lint test-lowest test-arm test-gpu test-tritons
+.PHONY: demo test test-slow fuzz lint test-lowest test-arm test-gpu test-tritons
 
 demo: .venv/installed
 	$(BIN)/backthrough demo
@@ -15,6 +15,10 @@ test: .venv/installed
 # These start processes or a browser, compile many kernels, or run a comparison of every task.
 test-slow: .venv/installed
 	$(BIN)/python $(PYTEST) -m slow
+
+# A thousand fresh random programs take about a quarter of an hour.
+fuzz: .venv/installed
+	$(BIN)/python tests/fuzz.py $(FUZZ)
 
 lint: .venv/installed
 	$(BIN)/ruff check .

@@ -10,6 +10,7 @@ from hypothesis import HealthCheck, settings
 from samples import KINDS, compare_sample
 
 import backthrough as bt
+from backthrough.engine import precision
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=[HealthCheck.too_slow]
@@ -22,6 +23,14 @@ def pytest_configure(config):
     os.environ["BACKTHROUGH_CACHE"] = str(config.rootpath / ".pytest_cache")
     # With more threads, a comparison would send its fits to other processes, where tests cannot watch them.
     torch.set_num_threads(min(torch.get_num_threads(), 3))
+
+
+@pytest.fixture(autouse=True)
+def float64_is_the_judge(request, monkeypatch):
+    """Tests compare with float64, so that must run in PyTorch, unless a test is marked as one of its kernels."""
+    if not request.node.get_closest_marker("float64_kernels"):
+        for name in "WIDE", "SERVED":
+            monkeypatch.setattr(precision, name, getattr(precision, name) - {torch.float64})
 
 
 @pytest.fixture

@@ -16,6 +16,7 @@ from functools import partial
 import torch
 from layer_checks import assert_close, launches, real_threads, scan_results, untried
 from random_programs import PAIRS, STRATEGIES, RandomProgram, strategies
+from torch.utils._pytree import tree_map
 
 import backthrough as bt
 
@@ -26,7 +27,11 @@ def reached_by(seed):
     step = RandomProgram(random.Random(seed))
     scan = partial(bt.scan, reverse=step.reverse, lengths=step.lengths)
     train = partial(scan_results, scan, step, step.first, step.xs)
-    infer = torch.no_grad()(partial(scan, step, step.first, step.xs))
+
+    @torch.no_grad()
+    def infer():
+        return scan(step.to(step.dtype), *tree_map(lambda each: each.to(step.dtype), (step.first, step.xs)))
+
     exact = train(torch.float64, plain=True)
     try:
         assert_close(train(plain=True), exact, 2e-5)
@@ -34,11 +39,11 @@ def reached_by(seed):
         exact = None
     with real_threads(step.threads), warnings.catch_warnings(action="error", category=UserWarning):
         with untried(), strategies() as reached:
-            found = train(), infer()
+            found = train(step.dtype), infer()
         if exact:
-            assert_close(found, (exact, exact[0]))
+            assert_close(found, (exact, exact[0]), 1e-4 if step.dtype is torch.float32 else 1e-12)
         with launches() as calls:
-            train(), infer()
+            train(step.dtype), infer()
     assert calls.call_count == 3
     return exact and reached
 

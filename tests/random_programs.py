@@ -22,7 +22,7 @@ BOUNDED = SMOOTH[:4]
 
 STRATEGIES = (
     *("hoisting", "alternation", "crew", "workers", "checkpoints", "lanes", "carried"),
-    *("chains", "constants", "tiles", "flushes", "lengths", "reverse"),
+    *("chains", "constants", "tiles", "flushes", "lengths", "reverse", "float64"),
 )
 _LARGE_WEIGHTS = "hoisting", "alternation", "crew"
 _EXCLUSIVE = {
@@ -55,6 +55,7 @@ class RandomProgram(nn.Module):
         getattr(self, f"_draw_{self.family}")()
         self.xs = tuple(map(self._input, self.inputs))
         self.first = tuple(torch.randn(self.batch, *shape) / 2 for shape in self.states)
+        self.dtype = torch.float64 if random.random() < 0.15 else torch.float32
         del self.random
 
     def forward(self, states, xs):
@@ -188,12 +189,13 @@ class RandomProgram(nn.Module):
         random = self.random
         width, count = random.randint(1, 2), random.randint(1, 3)
         self.states, self.inputs = [(width,)] * count, [width] * random.randint(1, 2)
-        spread = self._weight(random.randint(20, 32)) if random.random() < 0.3 else None
+        spread = self._weight(32 // width) if random.random() < 0.4 else None
 
         def update(own, other, gain, squash, values):
             drive = values[other] * gain + values[count]
             if spread is not None:
-                drive = (drive[..., None] * spread).tanh().exp().sigmoid().mean(-1)
+                bands = drive[..., None] * spread
+                drive = torch.cat([bands.tanh(), bands.sin()], -1).sigmoid().mean(-1)
             return squash(0.7 * values[own] + drive)
 
         for own in range(count):
@@ -232,6 +234,7 @@ def strategies():
             "flushes": backward and products and layout.rows > workers * WAITING_ROWS,
             "lengths": layout.lengths is not None,
             "reverse": layout.reverse,
+            "float64": kernels.program.dtype is torch.float64,
         }
         if not staging.current.get():
             reached.update(name for name, is_taken in taken.items() if is_taken)

@@ -12,7 +12,7 @@ def test_each_layer_gets_a_line_with_its_path_and_the_cause():
     model = nn.ModuleDict(
         {
             "fast": bt.nn.LSTM(8, 4),
-            "precise": bt.nn.GRU(8, 4).double(),
+            "absent": bt.nn.GRU(8, 4, device="meta"),
             "plain": nn.GRU(8, 4),
             "mine": Mine(8, 4),
             "any": bt.nn.Recurrent("lstm", 8, 4),
@@ -27,7 +27,7 @@ def test_each_layer_gets_a_line_with_its_path_and_the_cause():
     assert lines["fast"] == f"{lines['any']} A small call of a few steps goes to PyTorch's operators."
     assert lines["tree"] == model["tree"].explain()
     for name, words in {
-        "precise": "float64",
+        "absent": "not on meta",
         "plain": "not converted",
         "mine": "subclass",
         "cell": "step",

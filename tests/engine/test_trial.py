@@ -10,8 +10,8 @@ from engine.test_chained_products import Chained
 from layer_checks import assert_close, launches, plain_scan, results_and_gradients, scan_results, twins
 from paper_steps import Spike
 from torch import nn
-from torch.utils.checkpoint import checkpoint
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.checkpoint import checkpoint
 
 import backthrough as bt
 from backthrough.engine import plans

@@ -86,7 +86,7 @@ def test_a_mode_that_keeps_the_kernels_out_is_named_once(mode, cause):
         lambda x: drop_in(x, resets=torch.zeros(4, 2))[0],
         lambda x: tree(forest, x[0]),
     ]
-    for call in calls:
+    for call in calls[-1:] if mode is under_autocast else calls:  # Only trees have no kernels for it.
         with bt.reference(), lines_warned_at() as asked_for:
             mode(call, x)
         with pytest.warns(UserWarning, match=cause) as first:

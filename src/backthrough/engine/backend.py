@@ -1,6 +1,6 @@
 """A backend runs programs on one kind of device. This file says what it must supply, and picks one for a call."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from contextlib import AbstractContextManager
 from functools import cache
 from importlib import import_module
@@ -10,7 +10,7 @@ from typing import NamedTuple, Protocol, TypeVar
 import torch
 from torch import Tensor
 
-from backthrough.engine import places, torch_private
+from backthrough.engine import places, precision, torch_private
 from backthrough.engine.ir.graph import Program, Unsupported
 from backthrough.engine.layout import Layout, Levels
 from backthrough.engine.reference import why_reference
@@ -18,6 +18,7 @@ from backthrough.extras import how_to_install
 
 # Each of these modules has a `load()` that returns its backend, or raises if that cannot work here.
 _MODULES = {"cpu": "backthrough.engine.cpu.backend", "cuda": "backthrough.engine.gpu.backend"}
+_FLOAT32 = frozenset({torch.float32})
 PLAIN_TENSORS = (Tensor, torch.nn.Parameter)
 
 L = TypeVar("L", Layout, Levels, contravariant=True)
@@ -104,27 +105,28 @@ def backend_for(device_type: str) -> Backend | str:
     return found
 
 
-def are_plain(tensors: Sequence[object]) -> bool:
-    """Say quickly whether these are all ordinary tensors of float32 on the CPU."""
+def are_plain(tensors: Sequence[object], types: Container[torch.dtype]) -> bool:
+    """Say quickly whether these are all ordinary tensors on the CPU, of these types."""
     for tensor in tensors:
         if not (
             type(tensor) in PLAIN_TENSORS
             and isinstance(tensor, Tensor)
-            and tensor.dtype is torch.float32
+            and tensor.dtype in types
             and tensor.is_cpu
         ):
             return False
     return True
 
 
-def why_not_fused(tensors: Sequence[Tensor], *, gpu: bool = False) -> str | None:
+def why_not_fused(tensors: Sequence[Tensor], *, gpu: bool = False, narrow: bool = True) -> str | None:
     """Say why no kernel can serve a call on these tensors just now, or return None if one can.
 
-    `gpu` says that the caller could use a GPU's kernels too.
+    `gpu` says that the caller could use a GPU's kernels too, and `narrow` that it takes bfloat16, float16 and autocast.
     """
     if cause := why_reference():
         return cause
-    if torch.is_autocast_enabled("cpu"):
+    compiling = torch.compiler.is_compiling()
+    if (compiling or not narrow) and torch.is_autocast_enabled("cpu"):
         return "autocast is on"
     if not torch_private.MISSING:
         if torch_private.has_global_hooks():
@@ -133,15 +135,17 @@ def why_not_fused(tensors: Sequence[Tensor], *, gpu: bool = False) -> str | None
             return "a torch.func transform or forward-mode differentiation is active"
     if not tensors:
         return torch_private.MISSING
-    compiling, device = torch.compiler.is_compiling(), tensors[0].device
+    device = tensors[0].device
     kind = "cpu" if tensors[0].is_cpu else device.type  # Asking for the type takes a microsecond.
     on_gpu = gpu and kind != "cpu" and kind in _MODULES
     if on_gpu and torch.is_autocast_enabled("cuda"):
         return "autocast is on"
+    types = _FLOAT32 if on_gpu or compiling else precision.SERVED if narrow else precision.WIDE
     for tensor in tensors:
-        if tensor.dtype is not torch.float32 or not (kind == "cpu" or on_gpu) or tensor.device != device:
-            place = device if on_gpu else "the CPU"
-            return f"the kernels take float32 on {place}, not {tensor.dtype} on {tensor.device}"
+        if not (kind == "cpu" or on_gpu) or tensor.device != device:
+            return f"the kernels take tensors on {device if on_gpu else 'the CPU'}, not on {tensor.device}"
+        if tensor.dtype not in types:
+            return f"the kernels do not take {tensor.dtype} here"
         if not compiling and type(tensor) not in PLAIN_TENSORS:
             return f"the kernels take plain tensors, not {type(tensor).__name__}"
     backend = None if compiling else backend_for(kind)

@@ -20,6 +20,7 @@ from backthrough.engine import places, torch_private
 from backthrough.engine.backend import Backend, FailedTrial, Kernels, backend_for, why_not_fused
 from backthrough.engine.ir.graph import Program, Unsupported
 from backthrough.engine.layout import Layout
+from backthrough.engine.precision import autocast_type
 from backthrough.engine.reference import why_reference
 from backthrough.engine.tracing.calls import Recording
 from backthrough.engine.tracing.prologue import Prologue
@@ -136,7 +137,7 @@ def warn_of_loop(step: object, cause: str | None = None) -> None:
     """Warn of this cause, or of a mode such as autocast, unless the reference loop was asked for."""
     if torch.compiler.is_compiling() or why_reference() or torch_private.MISSING:
         return
-    if cause := cause or why_not_fused([]):
+    if cause := cause or why_not_fused([], narrow=False):
         refusal(step, Unsupported(f"cannot be compiled: {cause}"))
 
 
@@ -191,30 +192,39 @@ def plan_for(
     make_kernels: Callable[[Backend, Program], Kernels[Any]],
     *,
     device: torch.device = _CPU,
+    dtype: torch.dtype | None = None,
     batch: int | None = None,
     warn: bool = True,
 ) -> Plan | str:
     """Return the plan for this use of the module, or why it has none. Each reason is given once as a warning.
 
     A user's step is recorded on `batch` rows, since it may ask how many there are. Without that number, the plan
-    serves any.
+    serves any. Its arguments are of the type `dtype`, or else of that of the module's weights.
     """
     if isinstance(backend := backend_for(device.type), str):
         return backend
     history = history_of(module)
+    dtype = dtype or next((t.dtype for t in found.tensors if t.is_floating_point()), torch.float32)
     try:
         if found.hooked:
             raise Unsupported(HOOKED)
-        step = describe() if found.built_in is None else None
+        step = describe()._replace(dtype=dtype) if found.built_in is None else None
         recording = step and step.record(found.tensors, batch or STAND_IN_BATCH, device, history.scripts)
 
         def lower() -> tuple[Program, Prologue, Recording]:
             if step and recording and batch is not None:
                 return *step.lower(recording), recording
-            first = recording or describe().record(found.tensors, STAND_IN_BATCH, device)
-            return *trace(describe(), found.tensors, first, device), first
+            own = step or describe()._replace(dtype=dtype)
+            first = recording or own.record(found.tensors, STAND_IN_BATCH, device)
+            return *trace(own, found.tensors, first, device), first
 
-        key = use, device, (recording.key, batch is None) if recording else found.built_in
+        key = (
+            use,
+            device,
+            dtype,
+            autocast_type(),
+            (recording.key, batch is None) if recording else found.built_in,
+        )
         return history.plan(key, lower, partial(make_kernels, backend))
     except Unsupported as cause:
         return refusal(module, cause, warn)

@@ -7,7 +7,8 @@ from typing import Any
 import torch
 
 NARROW = frozenset({torch.bfloat16, torch.float16})
-SERVED = frozenset({torch.float32, torch.float64, *NARROW})
+WIDE = frozenset({torch.float32, torch.float64})
+SERVED = WIDE | NARROW
 
 
 def autocast_type() -> torch.dtype | None:

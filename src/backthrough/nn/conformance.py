@@ -29,7 +29,10 @@ def check_cell(
             x = torch.randn(max(_LENGTHS), len(_LENGTHS), input_size)
             states = [torch.randn(2, len(_LENGTHS), width) / 2 for width in layer.cells[0].state_sizes]
             drawn = torch.get_rng_state()
-            exact = _results(copy.deepcopy(layer).double(), x.double(), [state.double() for state in states])
+            with reference():
+                exact = _results(
+                    copy.deepcopy(layer).double(), x.double(), [state.double() for state in states]
+                )
             if not torch.equal(torch.get_rng_state(), drawn):  # The same seed gives other noise in float64.
                 torch.set_rng_state(drawn)
                 with reference():

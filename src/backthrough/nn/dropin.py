@@ -12,16 +12,19 @@ from torch.nn.utils.parametrize import type_before_parametrizations
 from torch.nn.utils.rnn import PackedSequence
 
 from backthrough import cells
+from backthrough.engine import precision
 from backthrough.engine.autograd import outside_dynamo
 from backthrough.engine.backend import are_plain, why_not_fused
 from backthrough.engine.ir.graph import Unsupported
 from backthrough.engine.places import warn
 from backthrough.engine.plans import Plan, Survey, refusal, survey, warn_of_loop
+from backthrough.engine.precision import NARROW, autocast_type, without_autocast
 from backthrough.engine.reference import unroll
 from backthrough.engine.torch_private import outside_transforms, recurrent_weight_names, recurrent_weights
 from backthrough.engine.trial.sequences import Arguments
 from backthrough.errors import InputError
 from backthrough.nn.brief import is_brief, run_briefly
+from backthrough.nn.narrow import run_widened
 from backthrough.nn.stack import Sequences, run_stack
 from backthrough.nn.stepping import Results, Use, filled_states, find_plan, prove, run_plan, take_step
 
@@ -62,11 +65,12 @@ class _Standard(NamedTuple):
 
 
 @cache
-def _standard(resets: bool, *shape: Any) -> _Standard:
+def _standard(resets: bool, dtype: torch.dtype, *shape: Any) -> _Standard:
     with torch.inference_mode(False):
-        cell = blank_cell(*shape).float().to_empty(device="cpu")
+        cell = blank_cell(*shape).to(dtype).to_empty(device="cpu")
     found = survey(cell)
-    plan = find_plan(cell, found, Use(resets=resets))
+    with without_autocast():
+        plan = find_plan(cell, found, Use(resets=resets))
     assert isinstance(plan, Plan), plan
     names = {id(weight): name for name, weight in cell.named_parameters()}
     order = [name for name in TORCH_NAMES if name in names.values()]
@@ -76,18 +80,34 @@ def _standard(resets: bool, *shape: Any) -> _Standard:
 @outside_dynamo
 def _try_fused(layer: nn.RNNBase, given: Any, state: Any, resets: Tensor | None) -> tuple[Any, Any] | None:
     """None for a call that the kernels do not serve. That includes mistakes, so PyTorch's errors are raised."""
-    is_lstm = layer.mode == "LSTM"
-    widths = [layer.proj_size or layer.hidden_size, layer.hidden_size] if is_lstm else [layer.hidden_size]
-    states = () if state is None else state if is_lstm else (state,)
     data = given.data if isinstance(given, PackedSequence) else given
-    if not are_plain([data, *states]) or why_not_fused([data]) or data.dim() not in (2, 3):
+    if not are_plain([data], precision.SERVED) or why_not_fused([data]) or data.dim() not in (2, 3):
         return None
+    mixed = autocast_type() and data.dtype is not torch.float64
+    types, weights = {torch.float32, *NARROW} if mixed else (data.dtype,), recurrent_weights(layer)
     if (
         data.shape[-1] != layer.input_size
         or not data.numel()
-        or not are_plain(weights := recurrent_weights(layer))
+        or not are_plain([*_states(layer, state), *weights], types)
     ):
         return None
+    if mixed or data.dtype in NARROW:
+        results: tuple[Any, Any] | None = run_widened(
+            partial(_run_fused, layer, resets), layer, given, state, weights
+        )
+        return results
+    return _run_fused(layer, resets, given, state, weights)
+
+
+def _states(layer: nn.RNNBase, state: Any) -> Any:
+    return () if state is None else state if layer.mode == "LSTM" else (state,)
+
+
+def _run_fused(
+    layer: nn.RNNBase, resets: Tensor | None, given: Any, state: Any, weights: Sequence[Tensor]
+) -> tuple[Any, Any] | None:
+    states, hidden = _states(layer, state), layer.hidden_size
+    widths = [layer.proj_size or hidden, hidden] if layer.mode == "LSTM" else [hidden]
     sequences, directions = Sequences(given, layer.batch_first), 2 if layer.bidirectional else 1
     if state is not None:
         shapes = [sequences.state_shape(layer.num_layers * directions, width) for width in widths]
@@ -97,7 +117,7 @@ def _try_fused(layer: nn.RNNBase, given: Any, state: Any, resets: Tensor | None)
 
     def run(index: int, inputs: list[Tensor], first: list[Tensor | None], reverse: bool) -> Results:
         shape = layer.mode, inputs[0].shape[-1], layer.hidden_size, layer.bias, layer.proj_size
-        cell, found, plan, places = _standard(use.resets, *shape)
+        cell, found, plan, places = _standard(use.resets, weights[0].dtype, *shape)
         given = Arguments(inputs, (), first, [weights[index * len(places) + k] for k in places])
         directed = layout._replace(reverse=True) if reverse else layout
         prove(cell, use, plan, directed, given, found)
@@ -230,7 +250,10 @@ def explain_layer(layer: nn.RNNBase) -> str:
         )
     if cause := why_not_fused([weight for weight in recurrent_weights(layer) if weight is not None]):
         return f"PyTorch's own code: {cause}."
-    plan = _standard(False, layer.mode, layer.input_size, layer.hidden_size, layer.bias, layer.proj_size).plan
+    dtype = torch.promote_types(recurrent_weights(layer)[0].dtype, torch.float32)
+    plan = _standard(
+        False, dtype, layer.mode, layer.input_size, layer.hidden_size, layer.bias, layer.proj_size
+    ).plan
     if plan.trial.failure:
         return plan.describe("PyTorch's own code")
     return f"{plan.kernels.describe()} A small call of a few steps goes to PyTorch's operators."

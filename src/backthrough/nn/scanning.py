@@ -192,7 +192,8 @@ def _run_plan(plan: Plan, layout: Layout, given: Arguments, launch: Launch = run
     device = given.states[0].device
     inputs, constants, weights = prologue.arguments(given.tensors, xs, layout.steps, layout.reverse, device)
     first = [
-        port.rows(state, layout.batch) for port, state in zip(prologue.states, given.states, strict=True)
+        port.rows(state, layout.batch, prologue.dtype)
+        for port, state in zip(prologue.states, given.states, strict=True)
     ]
     results = launch(plan.kernels, layout, [*inputs, *constants, *first, *weights])
     return [port.tensor(rows) for port, rows in zip(prologue.outputs + prologue.states, results, strict=True)]

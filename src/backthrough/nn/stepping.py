@@ -13,6 +13,7 @@ from backthrough.engine.backend import Backend, Kernels, floating_point, why_not
 from backthrough.engine.ir.graph import Program, Signature, Unsupported
 from backthrough.engine.layout import Layout
 from backthrough.engine.plans import Plan, Survey, plan_for, refusal, survey, warn_of_loop
+from backthrough.engine.precision import autocast_type
 from backthrough.engine.reference import unroll, without_padding
 from backthrough.engine.tracing.trace import Step
 from backthrough.engine.trial.sequences import Arguments, Launch, Loop
@@ -148,12 +149,22 @@ def prove(cell: Cell, use: Use, plan: Plan, layout: Layout, given: Arguments, fo
 def run_plan(plan: Plan, layout: Layout, given: Arguments, launch: Launch = run_fused) -> Sequence[Tensor]:
     """Run a cell's kernels, and return (*outputs, *last states)."""
     (kernels, prologue, _), (inputs, masks, states, tensors) = plan, given
+    if narrow := inputs[0].dtype is not prologue.dtype:
+        masks = [mask.to(prologue.dtype) for mask in masks]
+        states = [state if state is None else state.to(prologue.dtype) for state in states]
     if prologue.makes_only_weights:
-        return launch(kernels, layout, [*inputs, *masks, *states, *prologue(tensors)])
-    made, constants, weights = prologue.arguments(
-        tensors, _padded(layout, inputs), layout.steps, layout.reverse, inputs[0].device
-    )
-    return launch(kernels, layout, [*map(layout.unpad, made), *masks, *constants, *states, *weights])
+        series = [x.to(prologue.dtype) for x in inputs] if narrow else inputs
+        results = launch(kernels, layout, [*series, *masks, *states, *prologue(tensors)])
+    else:
+        made, constants, weights = prologue.arguments(
+            tensors, _padded(layout, inputs), layout.steps, layout.reverse, inputs[0].device
+        )
+        results = launch(kernels, layout, [*map(layout.unpad, made), *masks, *constants, *states, *weights])
+    if narrow or autocast_type():
+        return [
+            y.to(port.ref.dtype) for y, port in zip(results, prologue.outputs + prologue.states, strict=True)
+        ]
+    return results
 
 
 def run_cell(
@@ -213,10 +224,18 @@ def _run_eagerly(
     gpu = not on_cpu and (any(use) or not on_cudnn(cell))
     rows = [x, *(state for state in states if state is not None)]
     cause = found and why_not_fused([*rows, *floating_point(found.tensors)], gpu=gpu)
+    if found and not cause and any(row.dtype is not x.dtype for row in rows):
+        cause = "its input and its state are of different types"
     if found and not cause:
         # Many steps are outside the scope of a GPU's kernels, but a standard cell is expected to be fast there.
         plan = find_plan(
-            cell, found, use, device=x.device, batch=layout.batch, warn=on_cpu or is_standard(cell)
+            cell,
+            found,
+            use,
+            device=x.device,
+            dtype=x.dtype,
+            batch=layout.batch,
+            warn=on_cpu or is_standard(cell),
         )
         if isinstance(plan, Plan) and (x.numel() or plan.prologue.makes_only_weights):
             directed, given = (

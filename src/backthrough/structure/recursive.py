@@ -112,9 +112,11 @@ class Recursive(nn.Module):
                 _branching(cell).signature(cell.input_size),
             )
 
-        device = inputs[0].device if inputs else torch.device("cpu")
-        cause = why_not_fused([*inputs, *floating_point(found.tensors)])
-        plan = cause or plan_for(cell, found, "levels", describe, _up_levels, device=device, warn=warn)
+        device, dtype = (inputs[0].device, inputs[0].dtype) if inputs else (torch.device("cpu"), None)
+        cause = why_not_fused([*inputs, *floating_point(found.tensors)], narrow=False)
+        plan = cause or plan_for(
+            cell, found, "levels", describe, _up_levels, device=device, dtype=dtype, warn=warn
+        )
         return plan, found.tensors
 
 

@@ -18,15 +18,21 @@ _kernels: dict[tuple[type, str, Target], Kernels[Any]] = {}
 
 class Cpu:
     def along_time(self, program: Program, device: torch.device) -> Kernels[Layout]:
-        return _shared(GroupedKernels if is_narrow(program, host().lanes) else SequenceKernels, program)
+        return _shared(
+            GroupedKernels if is_narrow(program, _target(program).lanes) else SequenceKernels, program
+        )
 
     def up_levels(self, program: Program) -> Kernels[Levels]:
         return _shared(LevelKernels, program)
 
 
+def _target(program: Program) -> Target:
+    return host().for_doubles() if program.dtype is torch.float64 else host()
+
+
 def _shared(kind: type[SequenceKernels | GroupedKernels | LevelKernels], program: Program) -> Kernels[Any]:
     key = kind, program.text(), host()
-    return _kernels.get(key) or _kernels.setdefault(key, kind(program, host()))
+    return _kernels.get(key) or _kernels.setdefault(key, kind(program, _target(program)))
 
 
 def load() -> Backend:

@@ -25,7 +25,7 @@ class LevelKernels:
 
     def __init__(self, program: Program, target: Target) -> None:
         self.program, self.target, self.branching = program, target, Branching.of(program)
-        self.machine = machine_name(target)
+        self.machine, self.memory = machine_name(target), pool.Memory(program.dtype)
         self.widths = program.signature.inputs[0], *self.branching.states
         self.launchers, self.tape_widths, whole = {}, {}, derive(program)
         for kind in (LevelDriver, LeafInputsDriver):
@@ -35,7 +35,7 @@ class LevelKernels:
             self.tape_widths[kind.inner_inputs] = [*widths, 0][:3]
 
     def describe(self) -> str:
-        leaf, inner, edge = (4 * width for width in self.tape_widths[True])
+        leaf, inner, edge = (self.target.float_bytes * width for width in self.tape_widths[True])
         return (
             f"Fused: in vectors of {self.target.lanes} floats for {self.target.cpu}. Training saves "
             f"{leaf} bytes for a leaf, and up to {inner} for any other node"
@@ -49,7 +49,7 @@ class LevelKernels:
         return sum(self._tape_sizes(layout))
 
     def new_tape(self, size: int) -> Tensor:
-        return pool.tape(size)
+        return self.memory.tape(size)
 
     def workers(self, multiplications: int) -> int:
         staged = staging.current.get()
@@ -60,7 +60,8 @@ class LevelKernels:
     ) -> tuple[list[Tensor], int]:
         x, *weights = arguments
         tables = [
-            pool.empty(layout.nodes, width, training=tape is not None) for width in self.branching.states
+            self.memory.empty(layout.nodes, width, training=tape is not None)
+            for width in self.branching.states
         ]
         self._run(Forward(saving=tape is not None), layout, x, tables, weights, [None] * len(weights), tape)
         return tables, 0  # The tape lies in the order of the nodes, however they were dealt out.
@@ -69,7 +70,10 @@ class LevelKernels:
         self, layout: Levels, saved: Saved, gradients: Tensors, wanted: Sequence[bool]
     ) -> list[Tensor | None]:
         weights, for_weights = saved.arguments[1:], any(wanted[1:])
-        d_x, d_weights = pool.zeros((layout.input_rows, self.widths[0])), new_gradients(weights, for_weights)
+        d_x, d_weights = (
+            self.memory.zeros((layout.input_rows, self.widths[0])),
+            new_gradients(weights, for_weights),
+        )
         self._run(Backward((), for_weights), layout, d_x, gradients, weights, d_weights, saved.tape)
         return [d_x, *d_weights]
 
@@ -95,11 +99,11 @@ class LevelKernels:
         assert isinstance(driver, LevelDriver)
         *tapes, tape_size = accumulate(self._tape_sizes(levels), initial=0)
         *boards, size = accumulate(driver.board_sizes(levels.leaves, levels.nodes, levels.edges), initial=0)
-        memory, workers = pool.take(size), self.workers(levels.nodes * driver.layout.packed_size)
+        memory, workers = self.memory.take(size), self.workers(levels.nodes * driver.layout.packed_size)
         tensors = [*weights, *d_weights, tape, x, *states]
         call = Call(launcher, variant, torch.get_num_threads(), workers, tensors)
         call.numbers(len(levels.bounds) - 1, *levels.addresses, levels.input_rows, launcher.zeros.data_ptr())
-        call.numbers(*[memory.address + 4 * at for at in boards], *tapes, 0, 0, 0, 0)
+        call.numbers(*[memory.address + self.target.float_bytes * at for at in boards], *tapes, 0, 0, 0, 0)
         call.dense([tape_size])
         call.rows((levels.input_rows,), self.widths[:1])
         call.rows((levels.nodes,), self.widths[1:])

@@ -8,7 +8,7 @@ import threading
 import weakref
 from collections import deque
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -22,6 +22,7 @@ IDLE_BUFFERS = 32
 _SMALL = 1 << 18  # Any smaller buffer gets this many floats, as pages cost nothing until they are touched.
 _ALWAYS_FRESH = (30 << 20) // 4  # malloc never recycles a block of more floats.
 _FLOAT = torch.empty(0, dtype=torch.float32, device="cpu")
+_NAN = -1  # These bits are NaN as a float, and two of them are as a double.
 
 
 class Buffer(NamedTuple):
@@ -40,7 +41,7 @@ def take(size: int, slack: int = 8) -> Buffer:
     """Take a buffer of `size` floats, or up to `slack` times as many. It holds anything, or in a trial NaN."""
     buffer = _take(size, slack)
     if staging.current.get():
-        buffer.floats[:size] = np.nan
+        buffer.floats[:size].view(np.int32)[:] = _NAN
     return buffer
 
 
@@ -96,7 +97,11 @@ def empty(*shape: int, training: bool = False) -> Tensor:
 
 
 def _fresh(shape: Sequence[int]) -> Tensor:
-    return _FLOAT.new_full(shape, math.nan) if staging.current.get() else _FLOAT.new_empty(shape)
+    return (
+        _FLOAT.new_empty(shape)
+        if not staging.current.get()
+        else _FLOAT.new_full(shape, _NAN, dtype=torch.int32).view(torch.float32)
+    )
 
 
 def zeros(shape: Sequence[int]) -> Tensor:
@@ -114,3 +119,33 @@ def lend(shape: Sequence[int], slack: int) -> Tensor:
     view = np.ndarray(shape, np.float32, buffer.floats)
     weakref.finalize(view, give, buffer).atexit = False
     return torch.from_numpy(view)
+
+
+class Memory(NamedTuple):
+    """This hands out the pool's memory in a kernel's type. A double takes the room of two floats."""
+
+    dtype: torch.dtype
+
+    def take(self, size: int) -> Buffer:
+        return take(size * (self.dtype.itemsize // 4))
+
+    def empty(self, *shape: int, training: bool = False) -> Tensor:
+        if self.dtype is torch.float32:
+            return empty(*shape, training=training)
+        return self._as_doubles(empty(2 * math.prod(shape), training=training), shape)
+
+    def zeros(self, shape: Sequence[int]) -> Tensor:
+        return (
+            zeros(shape)
+            if self.dtype is torch.float32
+            else self._as_doubles(zeros([2 * math.prod(shape)]), shape)
+        )
+
+    def tape(self, size: int) -> Tensor:
+        return tape(size) if self.dtype is torch.float32 else self._as_doubles(tape(2 * size), [size])
+
+    def _as_doubles(self, floats: Tensor, shape: Sequence[int]) -> Tensor:
+        # Autograd does not let the caller change a view that a function has returned, and this is none.
+        blank: Any = floats.new_empty(0, dtype=self.dtype)
+        doubles: Tensor = blank.set_(floats.untyped_storage(), floats.storage_offset() // 2, shape)
+        return doubles

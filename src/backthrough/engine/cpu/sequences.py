@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from backthrough.engine.backend import Rehearsal, Saved
-from backthrough.engine.cpu import pool, staging
+from backthrough.engine.cpu import staging
 from backthrough.engine.cpu.codegen.sequence import WAITING_ROWS, SequenceDriver
 from backthrough.engine.cpu.codegen.target import Target
 from backthrough.engine.cpu.codegen.threads import Backward, Forward, Variant
@@ -30,6 +30,7 @@ class SequenceKernels:
         self.program, self.signature, self.machine = program, program.signature, machine_name(target)
         self.tiling, tiled, derivative = choose_tiling(program, target.lanes)
         self.launcher = Launcher(partial(SequenceDriver, self.tiling), tiled, derivative, target)
+        self.memory = self.launcher.memory
         self.work_per_row = sum(self.launcher.weight_sizes) + 64 * max(
             sum(self.signature.states), *(node.width for node in program.nodes)
         )
@@ -39,7 +40,8 @@ class SequenceKernels:
 
     def describe(self) -> str:
         products = sum(isinstance(node.op, Product) for node in self.program.nodes)
-        target, saved = self.launcher.target, 4 * self.tiling.tape_width // (self.tiling.segment or 1)
+        target = self.launcher.target
+        saved = target.float_bytes * self.tiling.tape_width // (self.tiling.segment or 1)
         return (
             f"Fused: {products} matrix product{'' if products == 1 else 's'} a step, in vectors of {target.lanes} "
             f"floats for {target.cpu}. Training saves {saved} bytes for each step of a sequence."
@@ -60,7 +62,7 @@ class SequenceKernels:
         return rows * self.tiling.tape_width
 
     def new_tape(self, size: int) -> Tensor:
-        return pool.tape(size)
+        return self.memory.tape(size)
 
     def workers(self, layout: Layout) -> int:
         """Count the threads that take sequences of their own. One alone shares its large stages with the rest."""
@@ -74,8 +76,8 @@ class SequenceKernels:
     ) -> tuple[list[Tensor], int]:
         signature, widths, batch = self.signature, self.program.output_widths, layout.batch
         inputs, constants, states, weights = signature.split(arguments)
-        outputs = [_new_series(layout, width, tape is not None) for width in widths]
-        last = [pool.empty(batch, width) for width in signature.states]
+        outputs = [self._new_series(layout, width, tape is not None) for width in widths]
+        last = [self.memory.empty(batch, width) for width in signature.states]
         tensors = [*weights, *[None] * len(weights), tape, *inputs, *outputs, *constants, *states, *last]
         key = self._key(layout, None, [tape, *arguments])
         if not (call := self._calls.get(key)):
@@ -94,17 +96,17 @@ class SequenceKernels:
         inputs, constants, _, weights = signature.split(saved.arguments)
         for_inputs, for_constants, _, for_weights = signature.split(wanted)
         d_inputs = [
-            _new_series(layout, w, training=True) if want else None
+            self._new_series(layout, w, training=True) if want else None
             for w, want in zip(signature.inputs, for_inputs, strict=True)
         ]
         d_constants = [
-            pool.zeros((batch, w)) if want else None
+            self.memory.zeros((batch, w)) if want else None
             for w, want in zip(signature.constants, for_constants, strict=True)
         ]
         d_weights = new_gradients(weights, any(for_weights))
         # A carried state travels backwards beside the gradients, from its last value.
         carried = [saved.last_states[k] for k in self.launcher.derivative.carried]
-        d_first = [pool.empty(batch, width) for width in self._backward_states]
+        d_first = [self.memory.empty(batch, width) for width in self._backward_states]
         tensors = [*weights, *d_weights, saved.tape, *d_inputs, *gradients[: len(outputs)], *inputs]
         tensors += *constants, *d_constants, *gradients[len(outputs) :], *carried, *d_first
         key = self._key(layout, (saved.split, *wanted), [saved.tape, *saved.arguments, *gradients, *carried])
@@ -149,8 +151,9 @@ class SequenceKernels:
             ]
         return [-int((-layout.lengths[worker::workers] // every).sum()) for worker in range(workers)]
 
-
-def _new_series(layout: Layout, width: int, training: bool) -> Tensor:
-    """Make a tensor for a kernel to fill. The kernel leaves the padding alone, so that starts as zero."""
-    tensor = pool.empty(*layout.shape, width, training=training)
-    return tensor.zero_() if layout.offsets is None and layout.rows < layout.steps * layout.batch else tensor
+    def _new_series(self, layout: Layout, width: int, training: bool) -> Tensor:
+        """Make a tensor for a kernel to fill. The kernel leaves the padding alone, so that starts as zero."""
+        tensor = self.memory.empty(*layout.shape, width, training=training)
+        return (
+            tensor.zero_() if layout.offsets is None and layout.rows < layout.steps * layout.batch else tensor
+        )

@@ -25,7 +25,7 @@ class Port(NamedTuple):
     batch: Batch | None
     shape: tuple[int, ...]  # The tensor is broadcast to this shape along its batch axis.
 
-    def rows(self, tensor: Tensor, sequences: int, dtype: torch.dtype = torch.float32) -> Tensor:
+    def rows(self, tensor: Tensor, sequences: int, dtype: torch.dtype) -> Tensor:
         lead, size = tensor.shape[: tensor.dim() - len(self.shape)], math.prod(self.shape)
         tensor = tensor.to(dtype)
         if self.batch is None:

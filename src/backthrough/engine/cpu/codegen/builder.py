@@ -45,7 +45,7 @@ class Val:
 
     def __add__(self, other: "Number") -> "Val":
         if isinstance(self.raw.type, ir.PointerType):
-            return self.code.emit("gep", self, [self.code.integer(other)], source_etype=FLOAT)
+            return self.code.emit("gep", self, [self.code.integer(other)], source_etype=self.code.real)
         return self._binary(other, "add", "fadd")
 
     def __sub__(self, other: "Number") -> "Val":
@@ -121,12 +121,16 @@ class Val:
         count = getattr(self.raw.type, "count", None)
         return self.code.emit(how, self, ir.VectorType(element, count) if count else element)
 
+    def skip(self, count: "Number") -> "Val":
+        """Move on by so many 64-bit integers or pointers."""
+        return self.code.emit("gep", self, [self.code.integer(count)], source_etype=INT)
+
     def read(self, index: "Number" = 0, kind: Any = INT) -> "Val":
         """Load `self[index]` from an array of 64-bit integers or pointers."""
-        return self.code.emit("load", self + index * 2, typ=kind)
+        return self.code.emit("load", self.skip(index), typ=kind)
 
     def write(self, index: "Number", value: "Val") -> None:
-        self.code.emit("store", value, self + index * 2)
+        self.code.emit("store", value, self.skip(index))
 
 
 Number = Val | float
@@ -178,6 +182,8 @@ class Code:
 
     def __init__(self, module: Module, function: Any) -> None:
         self.module, self.target, self.lanes = module, module.target, module.target.lanes
+        self.real, self.real_name = (DOUBLE, "f64") if self.target.doubles else (FLOAT, "f32")
+        self.line = 64 // self.target.float_bytes  # floats in a cache line
         self._begin(function)
         # Within a closure, this gives its own copy of a value from the function around it.
         self._import: Callable[[Any], Any] = lambda raw: raw
@@ -231,7 +237,7 @@ class Code:
         return value if isinstance(value, Val) else self.constant(value, INT)
 
     def vector(self, value: float, lanes: int = 0) -> Val:
-        return self.constant(float(value), ir.VectorType(FLOAT, lanes or self.lanes))
+        return self.constant(float(value), ir.VectorType(self.real, lanes or self.lanes))
 
     def stack(self, kind: Any, count: int = 1) -> Val:
         address = self._entry.alloca(kind, count)
@@ -288,7 +294,7 @@ class Code:
 
     def with_lane(self, vector: Val, lane: int, address: Val) -> Val:
         return self.emit(
-            "insert_element", vector, self.emit("load", address, typ=FLOAT), ir.Constant(I32, lane)
+            "insert_element", vector, self.emit("load", address, typ=self.real), ir.Constant(I32, lane)
         )
 
     def splat(self, scalar: Val, lanes: int = 0) -> Val:
@@ -304,7 +310,7 @@ class Code:
         return numbers < self.splat(count.cast("trunc", I32), lanes)
 
     def broadcast(self, address: Val, lanes: int = 0) -> Val:
-        return self.splat(self.emit("load", address, typ=FLOAT), lanes)
+        return self.splat(self.emit("load", address, typ=self.real), lanes)
 
     def load(self, address: Val, count: Number | None = None, lanes: int = 0) -> Val:
         """Load a vector, of which only the first `count` lanes touch memory."""
@@ -314,7 +320,7 @@ class Code:
             return self.emit("load", address, typ=kind, align=4)
         mask = self.first_lanes(count, kind.count)
         return self.intrinsic(
-            f"llvm.masked.load.v{kind.count}f32.p0", kind, *self._unaligned(address), mask, zero
+            f"llvm.masked.load.v{kind.count}{self.real_name}.p0", kind, *self._unaligned(address), mask, zero
         )
 
     def store(self, address: Val, value: Val, count: Number | None = None) -> None:
@@ -323,7 +329,9 @@ class Code:
             self.emit("store", value, address, align=4)
         else:
             mask = self.first_lanes(count, lanes)
-            self.intrinsic(f"llvm.masked.store.v{lanes}f32.p0", None, value, *self._unaligned(address), mask)
+            self.intrinsic(
+                f"llvm.masked.store.v{lanes}{self.real_name}.p0", None, value, *self._unaligned(address), mask
+            )
 
     def _unaligned(self, address: Val) -> list[Val]:
         # LLVM 22 dropped the masked intrinsics' alignment argument; without an attribute they assume none.

@@ -1,6 +1,6 @@
 """Copy, add and transpose matrices of any size, touching nothing outside them."""
 
-from backthrough.engine.cpu.codegen.builder import FLOAT, Code, Number, Val
+from backthrough.engine.cpu.codegen.builder import Code, Number, Val
 from backthrough.engine.cpu.codegen.products import Rows
 
 
@@ -37,8 +37,8 @@ def transpose(code: Code, into: Rows, source: Rows, rows: int, columns: int, *, 
         code: Code, into: Val, step: Val, source: Val, source_step: Val, rows: Val, columns: Val
     ) -> None:
         n = code.lanes
-        square = code.stack(FLOAT, n * n)
-        square.raw.align = 4 * n
+        square = code.stack(code.real, n * n)
+        square.raw.align = code.target.float_bytes * n
         with code.loop(0, rows, n) as row, code.loop(0, columns, n) as column:
             height, width = (rows - row).at_most(n), (columns - column).at_most(n)
             corner = into + (column * step + row)

@@ -15,10 +15,9 @@ from llvmlite import ir
 
 from backthrough.engine.cpu.codegen.builder import I32, INT, POINTER, Code, Val
 from backthrough.engine.cpu.codegen.team import Share, Team
-from backthrough.engine.cpu.schedule import LINE
 
 _MOST_THREADS = 64
-_DESK = 2 * LINE  # Each has two cache lines to itself, as some processors fetch them in pairs.
+_DESK = 16  # Each has so many integers, which is two cache lines, as some processors fetch them in pairs.
 _TASK = ir.FunctionType(ir.VoidType(), [INT, INT, POINTER]).as_pointer()
 
 
@@ -82,21 +81,21 @@ class Crew(NamedTuple):
 
     def _each_desk(self, count: Val) -> Iterator[_Desk]:
         with self.size.code.loop(1, count) as number:
-            yield _Desk(self.desks + number * _DESK, number)
+            yield _Desk(self.desks.skip(number * _DESK), number)
 
 
 @contextmanager
 def assembled(team: Team) -> Iterator[Crew]:
     """Emit the block as the leader's work."""
     code, size = team.size.code, team.size.at_most(_MOST_THREADS)
-    crew = Crew(code.stack(INT, _MOST_THREADS * _DESK // 2), size, team.order)
+    crew = Crew(code.stack(INT, _MOST_THREADS * _DESK), size, team.order)
     crew.desks.write(0, code.integer(0))
     for desk in crew._each_desk(size):
         desk.set(_State.IDLE)
     with team._replace(size=size).sharing():
         number = code.emit("atomic_rmw", "add", crew.desks, code.integer(1), "monotonic")
         with code.when(number > 0):
-            desk = _Desk(crew.desks + number * _DESK, number)
+            desk = _Desk(crew.desks.skip(number * _DESK), number)
             with code.repeat(lambda: desk.holds(_State.DISMISSED) ^ 1):
                 desk.work_if_posted()
                 _pause(code)

@@ -187,7 +187,7 @@ class LevelDriver(Driver):
         elif kind == INNER:
             for present, edge in dag.places(at):
                 # The edge of an empty place may lie past the end of the array.
-                child = present.select(dag.fields.read(Field.CHILDREN, POINTER) + 2 * edge, zeros).read()
+                child = present.select(dag.fields.read(Field.CHILDREN, POINTER).skip(edge), zeros).read()
                 inputs += [present.select(dag.table(1 + k, child), zeros) for k in states]
         for node, address in zip(self.steps[kind].program.inputs, inputs, strict=False):
             if isinstance(node.op, Row):

@@ -3,26 +3,69 @@
 import math
 import operator
 from collections.abc import Callable, Sequence
-from functools import cache
+from fractions import Fraction
+from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.polynomial import Chebyshev, Polynomial
 
 from backthrough.engine.cpu.codegen.builder import DOUBLE, FLOAT, I32, INT, Val
+from backthrough.engine.cpu.codegen.series import Series, series, split
 from backthrough.engine.ir.operations import Pointwise
 
-_LN2_HIGH = 355 / 512  # so few bits that n · _LN2_HIGH is exact
-_LN2_LOW = math.log(2) - _LN2_HIGH
-_PI_HIGH = round(math.pi * 2**21) / 2**21  # n · _PI_HIGH is exact in a double for any n under 2³⁰
-_PI_LOW = math.pi - _PI_HIGH + math.sin(math.pi)  # The sine is what a double lacks of π.
-_ROUNDER = 1.5 * 2**23 + 127  # adding it leaves round(x) + 127, a float's exponent field, in the lowest bits
+_LN2 = Fraction("0.693147180559945309417232121458176568")
+_PI = Fraction("3.141592653589793238462643383279502884")
 
 
-@cache
-def _fit(function: Callable[[float], float], low: float, high: float, degree: int) -> list[float]:
-    """Find the polynomial through `function` at Chebyshev's points, which is close to minimax."""
-    series = Chebyshev.interpolate(np.vectorize(function), degree, domain=[low, high])
-    return [float(coefficient) for coefficient in series.convert(kind=Polynomial).coef]
+class _Format(NamedTuple):
+    real: Any
+    whole: Any  # It is the integer of the same size.
+    mantissa: int  # bits
+    bias: int
+    limit: int  # e to this power just fits.
+    saturated: int  # e to this power is not changed by adding 1.
+    ln2: list[float]
+    pi: list[float]  # The reduction is done in doubles, and is exact up to 2³⁰ half turns.
+    root_of_half: int  # These are its bits.
+
+
+_FLOATS = _Format(
+    FLOAT,
+    I32,
+    23,
+    127,
+    88,
+    20,
+    split(_LN2, 9, 2),
+    split(_PI, 21, 2),
+    int(np.float32(0.5**0.5).view(np.int32)),
+)
+_DOUBLES = _Format(
+    DOUBLE,
+    INT,
+    52,
+    1023,
+    709,
+    40,
+    split(_LN2, 32, 2),
+    split(_PI, 21, 3),
+    int(np.float64(0.5**0.5).view(np.int64)),
+)
+
+
+def _format(x: Val) -> _Format:
+    return _DOUBLES if x.code.target.doubles else _FLOATS
+
+
+def _series(x: Val) -> Series:
+    return series(x.code.target.doubles)
+
+
+def _bits(x: Val) -> Val:
+    return x.cast("bitcast", _format(x).whole)
+
+
+def _real(bits: Val) -> Val:
+    return bits.cast("bitcast", _format(bits).real)
 
 
 def _horner(x: Val, coefficients: Sequence[float]) -> Val:
@@ -32,53 +75,58 @@ def _horner(x: Val, coefficients: Sequence[float]) -> Val:
     return result
 
 
-def _exp_remainder(r: float) -> float:
-    """(eʳ − 1 − r) / r²"""
-    return sum(r**k / math.factorial(k + 2) for k in range(12))
+def _reduced(x: Val, multiple: Val, parts: Sequence[float]) -> Val:
+    for part in parts:
+        x = x - multiple * part
+    return x
 
 
 def _split_exp(x: Val) -> tuple[Val, Val]:
-    """Return (2ⁿ, eʳ − 1) with x = n ln 2 + r, for x in [−88, 89]. 2ⁿ is 0 at one end and ∞ at the other."""
-    shifted = x * (1 / math.log(2)) + _ROUNDER
-    n = shifted - _ROUNDER
-    r = x - n * _LN2_HIGH - n * _LN2_LOW
-    power = (shifted.cast("bitcast", I32) << 23).cast("bitcast", FLOAT)
-    return power, r + r * r * _horner(r, _fit(_exp_remainder, -0.35, 0.35, 4))
+    """Return (2ⁿ, eʳ − 1) with x = n ln 2 + r, for x from −limit to limit + 1. At the ends 2ⁿ is 0 and ∞."""
+    own = _format(x)
+    rounder = (
+        1.5 * 2**own.mantissa + own.bias
+    )  # Adding it leaves n + bias, an exponent field, in the lowest bits.
+    shifted = x * (1 / math.log(2)) + rounder
+    r = _reduced(x, shifted - rounder, own.ln2)
+    return _real(_bits(shifted) << own.mantissa), r + r * r * _horner(r, _series(x).exp)
 
 
 def _exp(x: Val) -> Val:
     # Shifted for large x, so that it overflows where eˣ does and not where 2ⁿ does.
-    large = x > 64
-    power, rest = _split_exp(large.select(x - 64, x).at_least(-88).at_most(88))
+    large, limit = x > 64, _format(x).limit
+    power, rest = _split_exp(large.select(x - 64, x).at_least(-limit).at_most(limit))
     return power * (rest + 1) * large.select(math.exp(64), x.like(1))
 
 
-def _expm1_within_range(x: Val) -> Val:
-    power, rest = _split_exp(x)
+def _expm1_until_saturated(x: Val) -> Val:
+    saturated = _format(x).saturated
+    power, rest = _split_exp(x.at_least(-saturated).at_most(saturated))
     return power * rest + (power - 1)
 
 
 def _expm1(x: Val) -> Val:
-    return (x > 20).select(_exp(x), _expm1_within_range(x.at_least(-20).at_most(20)))
+    return (x > _format(x).saturated).select(_exp(x), _expm1_until_saturated(x))
 
 
 def _sigmoid(x: Val) -> Val:
-    power, rest = _split_exp((-x).at_least(-88).at_most(89))
+    limit = _format(x).limit
+    power, rest = _split_exp((-x).at_least(-limit).at_most(limit + 1))
     return 1 / (power * (rest + 1) + 1)
 
 
 def _tanh(x: Val) -> Val:
-    rise = _expm1_within_range((x + x).at_least(-20).at_most(20))
+    rise = _expm1_until_saturated(x + x)
     return rise / (rise + 2)
 
 
 def _log(x: Val) -> Val:
     # x = 2ⁿ m with m in [√½, √2), and ln m = 2 artanh((m − 1) / (m + 1))
-    bits = _size(x).cast("bitcast", I32)  # Without the sign, ln a and a power of a share this work.
-    n = (bits - int(np.float32(math.sqrt(0.5)).view(np.int32))) >> 23
-    m = (bits - (n << 23)).cast("bitcast", FLOAT)
+    own, bits = _format(x), _bits(_size(x))  # Without the sign, ln a and a power of a share this work.
+    n = (bits - own.root_of_half) >> own.mantissa
+    m = _real(bits - (n << own.mantissa))
     s = (m - 1) / (m + 1)
-    finite = s * _horner(s * s, [2 / k for k in (1, 3, 5, 7, 9)]) + n.cast("sitofp", FLOAT) * math.log(2)
+    finite = s * _horner(s * s, _series(x).log) + n.cast("sitofp", own.real) * math.log(2)
     special = (x < 0).select(math.nan, x.equals(0).select(-math.inf, x))
     return ((x > 0) & (x < math.inf)).select(finite, special)
 
@@ -89,34 +137,30 @@ def _log1p(x: Val) -> Val:
     return (u.equals(1) | u.equals(math.inf)).select(x, _log(u) * (x / (u - 1)))
 
 
-def _scaled_erfc(t: float) -> float:
-    x = 2 / t - 2
-    return math.erfc(x) * math.exp(x * x)
-
-
-def _erf_over_root(square: float) -> float:
-    return math.erf(math.sqrt(square)) / math.sqrt(square)
-
-
 def _erf(x: Val) -> Val:
-    # In t = 2 / (2 + x), erfc(x) exp(x²) is nearly a low polynomial. Near zero, 1 − erfc(x) would lose its digits.
-    size = _size(x).at_most(4)
-    result = 1 - _exp(-(size * size)) * _horner(2 / (size + 2), _fit(_scaled_erfc, 1 / 3, 1, 7))
-    small = x * _horner(x * x, _fit(_erf_over_root, 0, 0.75**2, 5))
-    return (size < 0.75).select(small, _with_sign_of(result, x))
+    # Near zero, 1 − erfc(x) would lose its digits.
+    own = _series(x)
+    size = _size(x).at_most(own.erf_limit)
+    result = 1 - _exp(-(size * size)) * _horner(4 / (size + 2) - 1, own.erfc)
+    return (size < 1).select(x * _horner(x * x, own.erf), _with_sign_of(result, x))
+
+
+def _sign_bit(x: Val) -> int:
+    return 1 << (8 * x.code.target.float_bytes - 1)
 
 
 def _size(x: Val) -> Val:
-    return (x.cast("bitcast", I32) & 0x7FFFFFFF).cast("bitcast", FLOAT)
+    return _real(_bits(x) & (_sign_bit(x) - 1))
 
 
 def _with_sign_of(size: Val, x: Val) -> Val:
-    return (size.cast("bitcast", I32) | (x.cast("bitcast", I32) & -0x80000000)).cast("bitcast", FLOAT)
+    return _real(_bits(size) | (_bits(x) & -_sign_bit(x)))
 
 
 def _round(x: Val) -> Val:
-    # From 2²³ on every float is whole, so adding that much rounds, with ties to even.
-    return (_size(x) < 2.0**23).select(_with_sign_of(_size(x) + 2.0**23 - 2.0**23, x), x)
+    # From this size on every float is whole, so adding that much rounds, with ties to even.
+    whole = 2.0 ** _format(x).mantissa
+    return (_size(x) < whole).select(_with_sign_of(_size(x) + whole - whole, x), x)
 
 
 def _power(a: Val, b: Val) -> Val:
@@ -126,35 +170,27 @@ def _power(a: Val, b: Val) -> Val:
     return b.equals(0).select(1, result)
 
 
-def _sine_over_root(square: float) -> float:
-    return math.sin(math.sqrt(square)) / math.sqrt(square)
-
-
 def _shifted_sine(x: Val, half_turns: float) -> Val:
-    """sin(x + half_turns · π) = (−1)ⁿ sin r, with r = x − (n − half_turns) π. Doubles keep r exact up to 1e9."""
-    wide = x.cast("fpext", DOUBLE)
+    """sin(x + half_turns · π) = (−1)ⁿ sin r, with r = x − (n − half_turns) π."""
+    own, wide = _format(x), x.cast("fpext", DOUBLE)
     shifted = wide * (1 / math.pi) + half_turns + 1.5 * 2**52
-    turns = shifted - 1.5 * 2**52 - half_turns
-    r = (wide - turns * _PI_HIGH - turns * _PI_LOW).cast("fptrunc", FLOAT).at_least(-1.6).at_most(1.6)
-    sign = shifted.cast("bitcast", INT).cast("trunc", I32) << 31
-    sine = r * _horner(r * r, _fit(_sine_over_root, 0, 2.56, 5))
-    return (sine.cast("bitcast", I32) ^ sign).cast("bitcast", FLOAT)
-
-
-def _arctangent_over_root(square: float) -> float:
-    return math.atan(math.sqrt(square)) / math.sqrt(square)
+    r = _reduced(wide, shifted - 1.5 * 2**52 - half_turns, own.pi).cast("fptrunc", own.real)
+    r = r.at_least(-1.6).at_most(1.6)
+    sign = shifted.cast("bitcast", INT).cast("trunc", own.whole) << (_sign_bit(x).bit_length() - 1)
+    return _real(_bits(r * _horner(r * r, _series(x).sine)) ^ sign)
 
 
 def _atan(x: Val) -> Val:
-    # Above 1, atan x = π/2 − atan(1/x).
-    large = _size(x) > 1
-    t = large.select(1 / _size(x), _size(x))
-    angle = t * _horner(t * t, _fit(_arctangent_over_root, 0, 1, 8))
-    return _with_sign_of(large.select(math.pi / 2 - angle, angle), x)
+    # atan x = π/4 + atan((x − 1) / (x + 1)) = π/2 + atan(−1 / x)
+    size = _size(x)
+    middle, large = size > math.tan(math.pi / 8), size > 1 / math.tan(math.pi / 8)
+    t = large.select(-1, middle.select(size - 1, size)) / large.select(size, middle.select(size + 1, 1))
+    start = large.select(math.pi / 2, middle.select(math.pi / 4, x.like(0)))
+    return _with_sign_of(start + t * _horner(t * t, _series(x).arctangent), x)
 
 
 def _sqrt(x: Val) -> Val:
-    return x.code.intrinsic(f"llvm.sqrt.v{x.raw.type.count}f32", x.raw.type, x)
+    return x.code.intrinsic(f"llvm.sqrt.v{x.raw.type.count}{x.code.real_name}", x.raw.type, x)
 
 
 EMITTERS: dict[Pointwise, Callable[..., Val]] = {

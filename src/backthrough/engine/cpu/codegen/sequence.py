@@ -27,7 +27,6 @@ from backthrough.engine.cpu.schedule import (
     AHEAD,
     BEFORE,
     DELTAS,
-    LINE,
     SCRATCH,
     TAPE,
     Schedule,
@@ -275,7 +274,7 @@ class _Worker:
             time = self._time(row, (step + ahead).at_least(0).at_most(self.lengths.read(row) - 1))
             for name, width in self.driver.series.items():
                 start = self._tensor_row(name, self.sequences.read(row), time)
-                with code.loop(0, width, LINE) as column:
+                with code.loop(0, width, code.line) as column:
                     code.prefetch(start + column, write=name in self.driver.written)
 
     def _next_records(self, count: Val) -> Wanted | None:

@@ -13,7 +13,7 @@ from backthrough.engine.cpu.codegen.streams import Stream
 from backthrough.engine.cpu.codegen.sweeps import Memory, Write, combination, emit_sweep
 from backthrough.engine.cpu.codegen.team import Share, taken_by
 from backthrough.engine.cpu.codegen.weights import WeightLayout
-from backthrough.engine.cpu.schedule import LINE, Place, Schedule, Sweep, round_up
+from backthrough.engine.cpu.schedule import Place, Schedule, Sweep, round_up
 from backthrough.engine.cpu.tiling import THREADS_WORK, multiplications
 from backthrough.engine.ir.graph import Node
 from backthrough.engine.ir.operations import Product, Unit
@@ -105,7 +105,7 @@ class Tile:
         if wanted and work_per_row:
             return Stream(wanted.rows.start, Fraction(wanted.rows.stride, work_per_row), wanted.written)
         if wanted:
-            with self.code.loop(0, self.count * wanted.rows.stride, LINE) as at:
+            with self.code.loop(0, self.count * wanted.rows.stride, self.code.line) as at:
                 self.code.prefetch(wanted.rows.start + at, wanted.written)
         return Stream(self.packed, Fraction(0), written=False)
 

@@ -8,7 +8,6 @@ from math import ceil
 from typing import NamedTuple
 
 from backthrough.engine.cpu.codegen.builder import Number, Val
-from backthrough.engine.cpu.schedule import LINE
 
 
 class Stream(NamedTuple):
@@ -24,5 +23,5 @@ class Stream(NamedTuple):
     def fetch(self, first: Number, turns: int, multiplications: int) -> None:
         """Ask for the share of some turns of a loop, which makes so many multiplications in each."""
         floats = ceil(self.pace * multiplications)
-        for line in range(0, floats * turns, LINE):
+        for line in range(0, floats * turns, self.start.code.line):
             self.start.code.prefetch(self.start + (first * floats + line), self.written)

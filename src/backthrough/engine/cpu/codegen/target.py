@@ -1,6 +1,6 @@
 """A target describes the processor that code is generated for."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 
 import llvmlite.binding as llvm
@@ -13,6 +13,14 @@ class Target:
     features: str
     lanes: int  # floats in a vector
     registers: int
+    doubles: bool = False  # A float then has 64 bits.
+
+    def for_doubles(self) -> "Target":
+        return replace(self, lanes=self.lanes // 2, doubles=True)
+
+    @property
+    def float_bytes(self) -> int:
+        return 8 if self.doubles else 4
 
     @property
     def is_x86(self) -> bool:

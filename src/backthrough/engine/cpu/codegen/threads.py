@@ -76,7 +76,7 @@ class Driver(ABC):
             work(share.part)
 
     def fields(self, call: Val) -> Val:
-        return call + 2 * (Header.WEIGHTS + 2 * len(self.layout.shapes))
+        return call.skip(Header.WEIGHTS + 2 * len(self.layout.shapes))
 
     def workspace_size(self, workers: int) -> int:
         return self.layout.packed_size + workers * (self.layout.sums_size + self.private)
@@ -89,7 +89,7 @@ class Driver(ABC):
 
 def _run(driver: Driver, code: Code, call: Val) -> None:
     layout, workers, team = driver.layout, call.read(Header.WORKERS), team_of(call)
-    packed, weights = call.read(Header.WORKSPACE, POINTER), call + 2 * Header.WEIGHTS
+    packed, weights = call.read(Header.WORKSPACE, POINTER), call.skip(Header.WEIGHTS)
     stride = layout.sums_size + driver.private
     sums, lines = packed + layout.packed_size, layout.sums_size // LINE
 
@@ -111,4 +111,4 @@ def _run(driver: Driver, code: Code, call: Val) -> None:
             first, last = share.span(lines)
             into, others = Rows(sums + first * LINE, 0), Rows(sums + (first * LINE + stride), stride)
             copy(code, into, others, workers - 1, (last - first) * LINE, add=True)
-        layout.unpack_gradients(code, sums, weights + 2 * len(layout.shapes), team)
+        layout.unpack_gradients(code, sums, weights.skip(len(layout.shapes)), team)

@@ -1,0 +1,179 @@
+"""Float64 runs on kernels of its own. Narrower types are computed in float32, no worse than PyTorch computes them."""
+
+import copy
+import dataclasses
+import math
+from contextlib import nullcontext
+from functools import partial
+from unittest.mock import patch
+
+import pytest
+import torch
+from layer_checks import floats_in, guarded, launches, plain_scan, twins, uneven_sum
+from torch import nn
+from torch.nn.utils.rnn import pack_sequence
+
+import backthrough as bt
+from backthrough.engine.cpu import backend
+from backthrough.engine.cpu.codegen.target import host
+from backthrough.structure import Recursive, from_nested
+
+pytestmark = [pytest.mark.float64_kernels, pytest.mark.filterwarnings("error:Running on the reference loop")]
+
+FUNCTIONS = [torch.exp, torch.expm1, torch.log, torch.log1p, torch.sigmoid, torch.tanh, torch.erf, torch.sin]
+FUNCTIONS += [torch.cos, torch.atan, torch.sqrt, torch.round, torch.nan_to_num, lambda x: x * 0.1]
+
+
+def trained(call, sources):
+    results = floats_in(call())
+    return [*results, *torch.autograd.grad(uneven_sum([y.double() for y in results]), sources)]
+
+
+def gaps(found, expected):
+    return torch.tensor(
+        [(a.double() - b).abs().max() / b.abs().max() for a, b in zip(found, expected, strict=True)]
+    )
+
+
+def assert_exact(call, sources, other=None):
+    with launches() as calls, guarded():
+        found = trained(call, sources)
+    with bt.reference():
+        expected = trained(*other) if other else trained(call, sources)
+    assert calls.called and all(each.dtype is torch.float64 for each in found)
+    assert gaps(found, expected).max() < 1e-12
+
+
+@pytest.mark.parametrize("dtype", [torch.float64, torch.float32])
+def test_each_function_is_right_to_a_few_bits_from_tiny_to_huge(dtype):
+    sizes = torch.cat([torch.logspace(-30, 2.8, 3000, dtype=dtype), torch.linspace(0, 7, 3000, dtype=dtype)])
+    x = torch.cat([sizes, -sizes, torch.tensor([math.inf, -math.inf, math.nan, 1e6, 709.7], dtype=dtype)])
+    with launches() as calls:
+        _, found = bt.scan(
+            lambda h, x: (h, [f(x + h) for f in FUNCTIONS]), x.new_zeros(1, 35), x.view(-1, 1, 35)
+        )
+    assert calls.called
+    for function, ours in zip(FUNCTIONS, found, strict=True):
+        expected = function(x) if function is torch.nan_to_num else function(x.double()).to(dtype)
+        limits = torch.finfo(dtype)
+        torch.testing.assert_close(
+            ours.flatten(),
+            expected,
+            rtol=4 * limits.eps,
+            atol=4 * limits.tiny,
+            equal_nan=True,
+            msg=partial("{}: {}".format, function),
+        )
+
+
+def test_gradcheck_passes_on_the_kernels():
+    def run(weight, h, xs):
+        return bt.scan(lambda h, x: (torch.tanh(h @ weight + x) * 0.1 + h.softmax(1), h.sin()), h, xs)
+
+    given = [
+        torch.randn(shape, dtype=torch.float64, requires_grad=True) for shape in ((3, 3), (2, 3), (4, 2, 3))
+    ]
+    with launches() as calls:
+        assert torch.autograd.gradcheck(run, given, atol=1e-8, rtol=1e-6)
+    assert calls.call_count > 100
+
+
+@pytest.mark.parametrize(
+    ("kind", "sizes", "lanes"),
+    [
+        ("GRU", (7, 33), None),
+        pytest.param("LSTM", (131, 230), None, marks=pytest.mark.slow),
+        pytest.param("LSTM", (5, 19), 4, marks=pytest.mark.slow),
+        pytest.param("RNN", (5, 21), 8, marks=pytest.mark.slow),
+    ],
+)
+def test_a_drop_in_layer_in_float64_is_pytorchs(kind, sizes, lanes):
+    ours, theirs = (layer.double() for layer in twins(kind, *sizes, bidirectional=True))
+    x = pack_sequence([torch.randn(n, sizes[0], dtype=torch.float64) for n in (40, 31, 9, 9, 1)])
+    with patch.object(backend, "host", lambda: dataclasses.replace(host(), lanes=lanes or host().lanes)):
+        assert_exact(lambda: ours(x), [*ours.parameters()], (lambda: theirs(x), [*theirs.parameters()]))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["mlstm", "tree", "lanes"])
+def test_cells_trees_and_narrow_steps_run_in_float64(kind):
+    x = torch.randn(40, 19, 4, dtype=torch.float64, requires_grad=True)
+    if kind == "tree":
+        layer, forest = Recursive("child-sum", 4, 21).double(), from_nested([("f", ("g", "a", "b"), "a")])
+        assert_exact(lambda: layer(forest, x[0, : len(forest.symbols)]), [x, *layer.parameters()])
+    elif kind == "mlstm":
+        layer = bt.nn.Recurrent(kind, 4, 64).double()
+        assert_exact(lambda: layer(x), [x, *layer.parameters()])
+    else:
+        assert_exact(lambda: bt.scan(lambda h, x: ((0.3 * h + x).sin(), h), x[0, :, 0], x[..., 1]), [x])
+
+
+def test_a_float64_result_may_be_changed_in_place():
+    x = torch.ones(3, 2, 8, dtype=torch.float64, requires_grad=True)
+    last, ys = bt.scan(lambda h, x: (h + x, h + x), torch.zeros(2, 8, dtype=torch.float64), x)
+    (last.mul_(2).sum() + ys.mul_(3).sum()).backward()
+    assert x.grad[:, 0, 0].tolist() == [11, 8, 5]
+
+
+class Gated(nn.Module):
+    def __init__(self, scan):
+        super().__init__()
+        self.scan, self.gate, self.read = scan, nn.Linear(16, 16), nn.Linear(16, 16)
+
+    def step(self, h, x):
+        h = torch.lerp(
+            h, torch.tanh(self.read(x) + h @ self.read.weight).to(h.dtype), self.gate(h).sigmoid().to(h.dtype)
+        )
+        return h, self.gate(h)
+
+    def forward(self, x):
+        return self.scan(self.step, torch.zeros_like(x[0]), x)
+
+
+def pair(kind):
+    if kind == "scan":
+        ours, theirs = Gated(bt.scan), Gated(plain_scan)
+        theirs.load_state_dict(ours.state_dict())
+        return ours, theirs
+    return (layer := bt.nn.Recurrent("gru", 16, 16), layer) if kind == "cell" else twins(kind, 16, 16)
+
+
+@pytest.mark.parametrize("kind", ["scan", "cell", "GRU", "LSTM", pytest.param("RNN", marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    "narrow", [torch.bfloat16, pytest.param(torch.float16, marks=pytest.mark.slow), "autocast"]
+)
+def test_a_narrow_type_gives_pytorchs_types_and_is_no_further_from_float64(kind, narrow):
+    torch.manual_seed(0)
+    dtype = torch.float32 if narrow == "autocast" else narrow
+    (ours, theirs), x = (layer.to(dtype) for layer in pair(kind)), torch.randn(60, 8, 16).to(dtype)
+
+    def run(layer, x):
+        with torch.autocast("cpu") if narrow == "autocast" and x.dtype is dtype else nullcontext():
+            results = layer(x)
+        return trained(lambda: results, [*layer.parameters()])
+
+    with launches() as calls:
+        found = run(ours, x)
+    with bt.reference():
+        usual, exact = run(theirs, x), run(copy.deepcopy(theirs).double(), x.double())
+    assert calls.call_count == 2 and [each.dtype for each in found] == [each.dtype for each in usual]
+    assert gaps(found, exact).mean() <= gaps(usual, exact).mean()
+
+
+def test_autocast_keeps_no_cast_of_ours():
+    ours, x = Gated(bt.scan), torch.randn(5, 2, 16)
+    with torch.autocast("cpu"):
+        expected = ours.gate(x)
+    for _ in range(2):
+        with torch.autocast("cpu"):
+            ours(x)
+            assert torch.equal(ours.gate(x), expected)
+        ours(x[:, :1])
+
+
+def test_a_cast_that_is_meant_to_round_is_not_left_out():
+    with pytest.warns(UserWarning, match="leaves float32"):
+        last, _ = bt.scan(
+            lambda h, x: ((h + x).bfloat16().float(), None), torch.zeros(1), torch.full((3, 1), 1.001)
+        )
+    assert last.item() == 3
