@@ -19,7 +19,6 @@ from timing import hold_to_avx2
 from torch import nn
 
 import backthrough as bt
-from backthrough.tasks.trees.answers import Classes
 from backthrough.tasks.trees.batches import Batches
 from backthrough.tasks.trees.models import Network
 from backthrough.training.adamw import AdamW
@@ -33,7 +32,7 @@ class Model(Network):
 
     def __init__(self, forest):
         sizes = {"symbols": len(forest.vocabulary), "width": UNITS, "arity": forest.arity}
-        super().__init__("lstm", UNITS, **sizes, answers=Classes(list(forest.classes)), dropout=0.3)
+        super().__init__("lstm", UNITS, **sizes, outputs=len(forest.classes), dropout=0.3)
         self.weights = list(self.parameters())
         dense = [*self.recursive.parameters(), *self.head.parameters()]
         self.optimizers = [AdamW(dense), RowAdagrad(self.embedding.parameters(), 0.1)]

@@ -46,10 +46,14 @@ def training_methods(task: AnyTask, fits: Sequence[Fit]) -> str:
         ending += f", or until {patience} had passed with no gain"
     seeds = "one seed" if task.settings.seeds == 1 else f"{task.settings.seeds} seeds"
     opening = f"cells were {listed(sizes)}. Each" if sizes[1:] else f"cell was {sizes[0]}. It"
+    rivals = (
+        f" The baselines were {'; '.join(task.rivals[:-1])}; and {task.rivals[-1]}." if task.rivals else ""
+    )
     return (
         f"The {opening} was fitted with {seeds}{' on each fold' if task.folds > 1 else ''}"
         f"{', on the same batches,' if sizes[1:] else ','} using {task.optimiser}. Training had {listed(choices)}. "
         f"It {ending}, and the weights with the best validation {task.loss_name} were kept.{_divergence(cells)}"
+        f"{rivals}"
     )
 
 

@@ -102,9 +102,9 @@ def _a_reader_lay_flat(stored: Stored) -> None:
 
 
 @_step(2, "preparation", "trees")
-def _answers_and_vectors_lay_flat(stored: Stored) -> None:
+def _a_target_and_vectors_lay_flat(stored: Stored) -> None:
     values = stored.document["values"]
-    values["answers"] = values.get("numbers") or {"names": values["classes"]}
+    values["target"] = values.get("numbers") or {"names": values["classes"]}
     if "tokens" in values:
         stored.nest("pretrained", "tokens", "tokenizer")
         stored.nest("vectors", "pretrained")

@@ -104,7 +104,7 @@ class ModelStore:
             members=tuple(self._rebuild(member, refitted, in_blend=True) for member in members),
             refitted=refitted,
         )
-        check_shapes(model.fitted, preparation.fitted_shapes())
+        check_shapes(model.fitted, preparation.shapes_of(model.name))
         return model
 
     def settings_of(self, fit: Fit) -> Settings:

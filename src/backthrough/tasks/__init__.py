@@ -3,7 +3,7 @@
 from importlib import import_module
 from typing import Any
 
-from backthrough.tasks.protocol import CellClass, Fold, Preparation, Refit, Task
+from backthrough.tasks.protocol import Baseline, CellClass, Fold, Preparation, Refit, Task
 from backthrough.tasks.records import Arrays, Fit, Outcome, Results, Samples, SavedModel, Shapes, check_shapes
 
 __all__ = [
@@ -11,6 +11,7 @@ __all__ = [
     "AnyPreparation",
     "AnyTask",
     "Arrays",
+    "Baseline",
     "CellClass",
     "Fit",
     "Fold",

@@ -15,10 +15,10 @@ from __future__ import annotations
 
 import copy
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar, Generic, Self
+from typing import TYPE_CHECKING, Any, ClassVar, Generic, Self, TypeVar
 
 from torch import nn
 
@@ -39,6 +39,28 @@ if TYPE_CHECKING:
 
 CellClass = type[nn.Module]
 
+J = TypeVar("J")  # the job: what a run knows besides its data, such as its widths and its target
+P = TypeVar("P")  # a part of a fold, with its targets
+M = TypeVar("M")  # a model that is ready to run
+
+
+@dataclass(frozen=True, kw_only=True)
+class Baseline(Generic[J, P, M]):
+    """A baseline is a rival that a user would otherwise pick. Each task keeps a list of its own."""
+
+    name: str
+    phrase: str
+    """These words explain it in the methods paragraph."""
+    fit: Callable[[J, P, P], Arrays]
+    """Learn from the training part, with any choices made on the validation part. Only the arrays are stored."""
+    predictor: Callable[[J, Arrays], M]
+    """Make those arrays ready to predict."""
+    shapes: Callable[[J], Shapes]
+    """Give the shape of each array, as a stored one may be a stranger's."""
+    suits: Callable[[J], bool] = lambda job: True
+    trivial: bool = False
+    """It learns nothing from the inputs. If no model beats such a one, the verdict says so first."""
+
 
 @dataclass(frozen=True)
 class Preparation(ABC, Generic[S, N]):
@@ -50,6 +72,7 @@ class Preparation(ABC, Generic[S, N]):
     settings: S
     predict_options: ClassVar[tuple[str, ...]] = ()
     """`predict` takes these of `PredictOptions.task_specific`."""
+    baselines: ClassVar[Sequence[Baseline[Any, Any, Any]]] = ()
 
     @classmethod
     def stored_as(cls, values: Mapping[str, Any]) -> type[Preparation[S, N]]:
@@ -59,9 +82,22 @@ class Preparation(ABC, Generic[S, N]):
     def check(self) -> None:
         """Refuse sizes that no run has, as the folder may be a stranger's. The types have been checked."""
 
-    @abstractmethod
+    @property
+    def job(self) -> Any:
+        """Give what the baselines know of the run."""
+        return self
+
+    def baseline(self, name: str) -> Baseline[Any, Any, Any]:
+        return {each.name: each for each in self.baselines}[name]
+
     def fitted_shapes(self) -> Shapes:
-        """Give the shape of every array that `Outcome.fitted` may hold."""
+        """Give the shapes of what is calibrated or blended, which any model's `fitted` may hold."""
+        return {"shares": (None,)}
+
+    def shapes_of(self, name: str) -> Shapes:
+        """Give the shape of every array that a model's `fitted` may hold."""
+        own = [each.shapes(self.job) for each in self.baselines if each.name == name]
+        return self.fitted_shapes() | (own[0] if own else {})
 
     @staticmethod
     def load_cell(spec: str | type) -> CellClass:
@@ -123,6 +159,9 @@ class Fold(Problem[S, N, B]):
     """
 
     preparation: Preparation[S, N]
+    train: Any
+    validation: Any
+    """The baselines are given these two parts."""
 
     def with_settings(self, settings: S) -> Self:
         """Return the same data under a trial's settings, which may differ in the model and its training."""
@@ -139,9 +178,9 @@ class Fold(Problem[S, N, B]):
     def start(self, model: N) -> None:
         """Give a new network its first weights, such as the base rates of the training part."""
 
-    @abstractmethod
     def fit_baseline(self, name: str) -> Arrays:
         """Fit one of `Task.baselines`, and return its coefficients."""
+        return self.preparation.baseline(name).fit(self.preparation.job, self.train, self.validation)
 
     @abstractmethod
     def validate(self, model: SavedModel[N]) -> Outcome:
@@ -183,8 +222,11 @@ class Task(ABC, Generic[S, N, B]):
     metrics: Sequence[Metric]
     """The first chooses `best` and decides the verdict. It is a loss from 0 up, or a share from 0 to 1."""
     baselines: Sequence[str]
+    """`offer` names the baselines that suit the data, and sets the next two."""
+    rivals: Sequence[str] = ()
+    """Each baseline is explained here, for the methods paragraph."""
     trivial: Sequence[str] = ()
-    """These baselines learn nothing from the inputs. If no model beats them, the verdict says so first."""
+
     blends: bool = False
     blends_seeds: bool = False
     """If true, a fold has one blend of all the cells' seeds. Otherwise each seed has a blend of its own."""
@@ -201,6 +243,12 @@ class Task(ABC, Generic[S, N, B]):
     @abstractmethod
     def __init__(self, data: object, settings: S) -> None:
         """Read a path or an object in memory. Every refusal happens here or in `fold(0)`."""
+
+    def offer(self, baselines: Sequence[Baseline[Any, Any, Any]], job: object) -> None:
+        offered = [each for each in baselines if each.suits(job)]
+        self.baselines = [each.name for each in offered]
+        self.rivals = [f"{each.phrase} ({each.name})" for each in offered]
+        self.trivial = [each.name for each in offered if each.trivial]
 
     @staticmethod
     def named_files(data: object, settings: S) -> list[Path]:

@@ -13,8 +13,9 @@ from sklearn import linear_model, metrics
 import backthrough as bt
 from backthrough.runs.codec import encode
 from backthrough.settings.sequences import SequencesSettings
-from backthrough.tasks.sequences import SequencesTask, baselines, features, scores
+from backthrough.tasks.sequences import SequencesTask, baselines, features
 from backthrough.tasks.sequences.steps import Steps
+from backthrough.tasks.shared.targets import Classes, Numbers, Truth
 
 ONE_CELL = QUICK | {"cells": "gru", "epochs": 8}
 BY_STEP = {"id": "trial", "split_column": "part", "time": "time"}
@@ -188,7 +189,9 @@ def test_ridge_is_scikit_learns(width):
 def test_scores_are_scikit_learns_and_intervals_hold_their_share():
     rng = np.random.default_rng(0)
     truth, chances = rng.integers(3, size=200).astype(float), rng.dirichlet([1, 1, 1], 200)
-    assert scores.of(truth, chances, {}) == pytest.approx(
+    assert Classes([*map(str, range(chances.shape[1]))]).scores(
+        Truth(truth, truth), chances, {}
+    ) == pytest.approx(
         {
             "accuracy": metrics.accuracy_score(truth, chances.argmax(1)),
             "macro_f1": metrics.f1_score(truth, chances.argmax(1), average="macro"),
@@ -196,14 +199,18 @@ def test_scores_are_scikit_learns_and_intervals_hold_their_share():
             "kappa": metrics.cohen_kappa_score(truth, chances.argmax(1)),
         }
     )
-    found = scores.of(truth, chances[:, :1], {"misses": np.array([-1, 1])})
+    found = Numbers(0, 1).scores(Truth(truth, truth), chances[:, :1], {"misses": np.array([-1, 1])})
     assert found["rmse"] == pytest.approx(metrics.root_mean_squared_error(truth, chances[:, 0]))
     assert found["r2"] == pytest.approx(metrics.r2_score(truth, chances[:, 0]))
     # Between two uniform errors lies the share that is their difference.
-    held = [np.ptp(scores.interval(rng.random(39), 0.9)) for _ in range(2000)]
+    held = [np.ptp(interval(rng.random(39))) for _ in range(2000)]
     assert np.mean(held) == pytest.approx(0.9, abs=0.005)
 
 
+def interval(residuals):
+    return Numbers(0, 1).calibrate(Truth(residuals, residuals), np.zeros((len(residuals), 1)))["misses"]
+
+
 def test_too_few_cases_give_no_interval():
-    assert np.isnan(scores.interval(np.arange(18.0), 0.9)).all()
-    assert scores.interval(np.arange(19.0), 0.9).tolist() == [0, 18]
+    assert np.isnan(interval(np.arange(18.0))).all()
+    assert interval(np.arange(19.0)).tolist() == [0, 18]

@@ -14,7 +14,8 @@ from backthrough.settings.text import TextSettings
 from backthrough.tasks.shared.classification import summary
 from backthrough.tasks.shared.thresholds import Rule
 from backthrough.tasks.text import TextTask
-from backthrough.tasks.text.baselines import Tfidf, base_rates, chance_logits, regress
+from backthrough.tasks.text.baselines import chance_logits
+from backthrough.tasks.text.linear import Tfidf, base_rates, regress
 
 CATEGORIES = ["hope", "work", "fear"]
 
@@ -200,7 +201,7 @@ def test_one_class_a_text_has_a_confusion_matrix_and_an_empty_text_no_class(stor
     names, coded = ["fear", "hope", "other"], figure(run, "out-of-fold")
     expected = sk.confusion_matrix(frame["topic"], coded[names].idxmax(axis=1))
     assert (
-        figure(run, "confusion").pivot(index="given", columns="chosen").to_numpy().tolist()
+        figure(run, "confusion").pivot(index="true", columns="predicted").to_numpy().tolist()
         == expected.tolist()
     )
     for model in run.results["models"]:

@@ -13,8 +13,8 @@ from backthrough.cli import main
 from backthrough.figures import load_page
 from backthrough.settings.trees import TreesSettings
 from backthrough.structure import from_nested, from_terms
+from backthrough.tasks.shared.targets import Numbers
 from backthrough.tasks.trees import TreesTask, baselines
-from backthrough.tasks.trees.answers import Numbers
 from backthrough.tasks.trees.pool import Pool
 
 # The sizes are those of the other tests of this task, whose kernels then serve.
@@ -52,7 +52,7 @@ def test_numbers_are_a_regression_in_their_own_units(regression):
     assert scores.rmse["rnn"] < 0.4 * scores.rmse["bag"] < 0.4 * scores.rmse["mean"]
     assert scores.rmse["mean"] == pytest.approx(table["value"].std(), rel=0.03)
     predictions = bt.load(regression.path).predict(table)
-    assert list(predictions) == ["structure", "term", "prediction", "unseen"]
+    assert list(predictions) == ["structure", "term", "prediction", "low", "high", "unseen"]
     assert (predictions["prediction"] - table["value"]).abs().mean() < 1.5
 
 
@@ -65,15 +65,13 @@ def test_the_report_of_a_regression_over_folds(regression):
     by_depth = figures["rmse-by-depth"].set_index("model")
     assert by_depth.rmse["rnn"] == pytest.approx(np.sqrt(np.square(errors).mean()), rel=1e-3)
     assert len(figures["gradient-by-depth"]) == 3
-    assert all(
-        words in page.methods for words in ("2 folds", "ridge regression", "(mean)", "on all the data")
-    )
+    assert all(words in page.methods for words in ("2 folds", "(bag)", "(mean)", "on all the data"))
     assert not re.search("class|softmax|accuracy", page.methods)
 
 
 def test_folds_test_each_structure_once_and_learn_nothing_from_it():
     made = task(from_terms([f"s{k}" for k in range(20)] * 2).with_targets(np.arange(40) % 20 + 0.5), folds=4)
-    assert sorted(np.concatenate([test.values for test in made.tests])) == sorted(np.arange(40) % 20 + 0.5)
+    assert sorted(made.pool.truth[np.concatenate(made.division.tests)]) == sorted(np.arange(40) % 20 + 0.5)
     for index in range(4):
         fold = made.fold(index)
         assert fold.test.unseen.all() and fold.validation.unseen.all()
@@ -93,7 +91,11 @@ def test_the_bag_for_numbers_is_scikit_learns_ridge(monkeypatch):
     features = np.column_stack([counts, np.log(counts.sum(1))])
     (ours,) = baselines.bag_regressions(train, (2.0,), numbers=True, power=1.0)
     theirs = Ridge(2.0).fit(features, train.targets).predict(features)
-    np.testing.assert_allclose(ours(train, train.roots)[:, 0], theirs, atol=2e-3)
+    np.testing.assert_allclose(
+        baselines.BASELINES[-1].predictor(baselines.Job(len(symbols), None), ours)(train, train.roots)[:, 0],
+        theirs,
+        atol=2e-3,
+    )
 
 
 @pytest.mark.parametrize(
@@ -114,14 +116,14 @@ def test_the_bag_for_numbers_is_scikit_learns_ridge(monkeypatch):
 def test_which_targets_are_numbers(tmp_path, labels, options, values):
     text = "t;y\n" + "".join(f"s{k};{label}\n" for k, label in enumerate(labels))
     found, notes = pool(tmp_path / "t.csv", text, **{"term": "t", "label": "y"} | options)
-    assert (found.numbers is None) if values is None else list(found.values) == values
+    assert (found.numbers is None) if values is None else list(found.truth) == values
     assert ("--kind classes" in notes) == (values is not None and not options)
     assert ("Left out 1 target with no number, such as 'NA'" in notes) == ("NA" in labels)
 
 
 def test_the_named_columns_settle_a_delimiter_that_terms_and_decimals_hide(tmp_path):
     text = "t;y\n" + "".join(f"f(g(a,b{k}),c);{k},5\n" for k in range(5))
-    assert list(pool(tmp_path / "t.csv", text, term="t", target="y")[0].values) == [0.5, 1.5, 2.5, 3.5, 4.5]
+    assert list(pool(tmp_path / "t.csv", text, term="t", target="y")[0].truth) == [0.5, 1.5, 2.5, 3.5, 4.5]
 
 
 @pytest.mark.parametrize(
@@ -130,7 +132,7 @@ def test_the_named_columns_settle_a_delimiter_that_terms_and_decimals_hide(tmp_p
 def test_na_is_a_blank_among_numbered_classes_and_a_class_among_words(tmp_path, labels, classes):
     rows = [f"s{k}_{again},{label}\n" for k, label in enumerate(labels.split()) for again in range(10)]
     (tmp_path / "t.csv").write_text("t,y\n" + "".join(rows))
-    assert tuple(task(tmp_path / "t.csv", term="t", label="y").fold(0).preparation.answers.names) == classes
+    assert tuple(task(tmp_path / "t.csv", term="t", label="y").fold(0).preparation.target.names) == classes
 
 
 def test_an_accent_is_one_symbol_however_it_is_encoded():
@@ -144,8 +146,8 @@ def test_an_accent_is_one_symbol_however_it_is_encoded():
 def test_numbers_at_every_node(tmp_path):
     (tmp_path / "t.txt").write_text("".join(f"({k}.5 (0.25 a) (-1e1 w{k}))\n" for k in range(10)))
     fold = task(tmp_path / "t.txt").fold(0)
-    assert isinstance(fold.preparation.answers, Numbers)
-    assert list(fold.baseline("mean").test) == ["rmse", "mae", "root_rmse"]
+    assert isinstance(fold.preparation.target, Numbers)
+    assert list(fold.baseline("mean").test) == ["rmse", "mae", "r2", "coverage", "root_rmse"]
 
 
 @pytest.mark.parametrize(

@@ -96,7 +96,7 @@ def test_brackets_from_the_command_line(tmp_path, monkeypatch, capsys):
         == 0
     )
     run = bt.load("runs/train")
-    assert run.scores.loc["rnn"].tolist() == pytest.approx([12 / 13, 4 / 5])
+    assert run.scores.loc["rnn", ["accuracy", "root_accuracy"]].tolist() == pytest.approx([12 / 13, 4 / 5])
     assert any("missed 1 test target" in note for note in run.results["notes"])
     assert list(run.predict("new.txt", model="rnn")["prediction"]) == ["3", "1"]
     assert main(["predict", "runs/train", "bare.txt"]) == 2
@@ -129,7 +129,8 @@ def test_the_bag_is_scikit_learns_logistic_regression(monkeypatch):
     features = np.hstack([counts / np.sqrt(sizes), np.log(sizes)])
     theirs = LogisticRegression(C=0.5, tol=1e-8).fit(features, labels).predict_proba(features)
     (ours,) = baselines.bag_regressions(forest, (2.0,))
-    np.testing.assert_allclose(ours(forest, forest.roots).softmax(1), theirs, atol=2e-3)
+    bag = baselines.BASELINES[-1].predictor(baselines.Job(len(forest.vocabulary), None), ours)
+    np.testing.assert_allclose(bag(forest, forest.roots).softmax(1), theirs, atol=2e-3)
 
 
 def test_the_gradient_by_depth_falls_as_a_linear_chains_must():
@@ -196,4 +197,5 @@ def test_refusals(tmp_path, content, options, message):
 
 def test_root_accuracy_is_over_whole_structures():
     made = task(from_brackets(f"(1 (0 a) (0 w{k}))" for k in range(10)))
-    assert made.fold(0).baseline("majority").test == pytest.approx({"accuracy": 2 / 3, "root_accuracy": 0})
+    scores = made.fold(0).baseline("majority").test
+    assert (scores["accuracy"], scores["root_accuracy"]) == pytest.approx((2 / 3, 0))

@@ -5,8 +5,8 @@ import pandas as pd
 
 from backthrough.figures import Lines
 from backthrough.tasks import Results
-from backthrough.tasks.events.layout import Layout
 from backthrough.tasks.events.predictor import Predictor
+from backthrough.tasks.events.steps import Histories
 from backthrough.wording import counted
 
 
@@ -48,7 +48,7 @@ def convergence(results: Results[Predictor], score: str) -> list[Lines]:
     ]
 
 
-def by_position(results: Results[Predictor], test: Layout, score: str, noun: str, step: str) -> Lines:
+def by_position(results: Results[Predictor], test: Histories, score: str, noun: str, step: str) -> Lines:
     """`noun` names a sequence, and `step` one of its steps."""
     start = 2 ** np.log2(test.position + 1).astype(int)  # These are steps 1, 2 to 3, 4 to 7 and so on.
     means = pd.concat(

@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 from scipy import sparse
 
-from backthrough.tasks.events.layout import Layout
+from backthrough.tasks.events.steps import Histories
 from backthrough.tasks.shared.arrays import Codes, Floats, Indices
 
 END = "(end)"  # This marks the end of a case.
@@ -35,7 +35,7 @@ class Metre:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Corpus(Layout):
+class Corpus(Histories):
     """A corpus holds sequences under the names that the user gave their events."""
 
     events: list[str]

@@ -4,7 +4,7 @@ import math
 from abc import abstractmethod
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -14,9 +14,9 @@ from backthrough.figures import Figure
 from backthrough.settings.events import EventsSettings
 from backthrough.stats import Metric, score_losses, time_blocks
 from backthrough.tasks import Outcome, Results, SavedModel
-from backthrough.tasks.events.layout import BLANK, Inputs, Steps
 from backthrough.tasks.events.predictor import Predictor, moved, replay
 from backthrough.tasks.events.preparation import EventsPreparation
+from backthrough.tasks.events.steps import BLANK, Inputs, Steps
 from backthrough.tasks.shared.arrays import Indices, Logits
 from backthrough.tasks.shared.layers import SequenceFold
 from backthrough.training.problem import device_of
@@ -44,8 +44,6 @@ class EventsFold(SequenceFold[EventsSettings, Predictor, Batch]):
     train: Steps
     validation: Steps
     test: Steps
-    trivial: ClassVar[Sequence[str]]
-    """These baselines come before `transitions`."""
 
     def __post_init__(self) -> None:
         self.steps = int(np.median(self.train.lengths))
@@ -65,7 +63,7 @@ class EventsFold(SequenceFold[EventsSettings, Predictor, Batch]):
 
     @abstractmethod
     def methods(self) -> str:
-        """Describe the network, the scores and the baselines."""
+        """Describe the network and the scores."""
 
     @abstractmethod
     def figures(self, results: Results[Predictor]) -> list[Figure]:

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from backthrough.tasks.events.layout import BLANK, Inputs, Steps
+from backthrough.tasks.events.steps import BLANK, Inputs, Steps
 from backthrough.tasks.shared.arrays import Indices
 from backthrough.training.problem import device_of
 

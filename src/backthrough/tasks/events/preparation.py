@@ -3,17 +3,18 @@
 from abc import abstractmethod
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import Any
 
 from backthrough.errors import InputError
 from backthrough.settings.events import EventsSettings, SampleOptions
 from backthrough.tables import ReadOptions
 from backthrough.tasks import Preparation, Samples, SavedModel
 from backthrough.tasks.events.corpus import Columns, Corpus, Metre
-from backthrough.tasks.events.layout import Steps
 from backthrough.tasks.events.midi import USUAL, pitches_of
 from backthrough.tasks.events.predictor import Predictor
 from backthrough.tasks.events.reading import read_new
 from backthrough.tasks.events.sampling import continuations, midi_files_of, sample_table
+from backthrough.tasks.events.steps import Steps
 from backthrough.wording import counted
 
 
@@ -41,9 +42,9 @@ class EventsPreparation(Preparation[EventsSettings, Predictor]):
     def encode(self, corpus: Corpus, *, open_ended: bool = False) -> Steps:
         """Put a corpus in the run's codes. If it is `open_ended`, each sequence ends in a row for the step to come."""
 
-    @abstractmethod
-    def predictor(self, model: SavedModel[Predictor]) -> Predictor:
-        """Make a cell or a baseline ready to run."""
+    def predictor(self, model: SavedModel[Predictor]) -> Any:
+        """Make a model of any kind ready to run."""
+        return model.network or self.baseline(model.name).predictor(self.job, model.fitted)
 
     def read(self, data: object, options: ReadOptions, notes: list[str]) -> tuple[Corpus, Steps]:
         """Read sequences that are to be continued."""

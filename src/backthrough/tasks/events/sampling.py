@@ -11,9 +11,9 @@ from torch import Tensor
 from backthrough.errors import InputError
 from backthrough.settings.events import SampleOptions
 from backthrough.tasks.events.corpus import END, Corpus, Metre
-from backthrough.tasks.events.layout import Steps
 from backthrough.tasks.events.midi import midi_bytes, pitches_of
 from backthrough.tasks.events.predictor import Predictor
+from backthrough.tasks.events.steps import Steps
 from backthrough.tasks.shared.arrays import Indices
 
 MOST_DRAWN = 10_000_000  # This counts the steps of all samples, with their beginnings.

@@ -10,7 +10,7 @@ from backthrough.figures import Section
 from backthrough.settings import flag
 from backthrough.settings.events import EventsSettings
 from backthrough.tasks import Results, Task
-from backthrough.tasks.events import charts, transitions
+from backthrough.tasks.events import charts
 from backthrough.tasks.events.corpus import Corpus
 from backthrough.tasks.events.division import Parts
 from backthrough.tasks.events.fold import ENOUGH_SEQUENCES, Batch, EventsFold
@@ -47,7 +47,7 @@ class EventsTask(Task[EventsSettings, Predictor, Batch]):
         self.settings = self.split.settings
 
         self.metrics, self.loss_name = self.split.metrics, self.split.metrics[0].heading
-        self.trivial, self.baselines = self.split.trivial, (*self.split.trivial, transitions.NAME)
+        self.offer(self.split.preparation.baselines, self.split.preparation.job)
         if corpus.is_log:
             self.optimiser = WITH_EMBEDDINGS
         self.noun, self.step_noun, self.distinct = corpus.noun, corpus.step_noun, len(parts[0].used)

@@ -18,10 +18,9 @@ from numpy.typing import NDArray
 from scipy import sparse
 
 from backthrough.tasks import Arrays, Shapes
-from backthrough.tasks.events.layout import Layout
+from backthrough.tasks.events.steps import Histories
 from backthrough.tasks.shared.arrays import Floats, Indices
 
-NAME = "transitions"
 SHAPES: Shapes = {
     "after_none": (None, 2),
     "after_one": (None, 3),
@@ -101,7 +100,7 @@ class Transitions:
         ]
 
 
-def contexts_of(layout: Layout, symbols: Indices) -> Indices:
+def contexts_of(layout: Histories, symbols: Indices) -> Indices:
     """Give each row's context. `symbols` has an entry for each row, and a last one for the time before the start."""
     return np.stack([symbols[layout.earlier(2)], symbols[layout.earlier(1)]], 1)
 

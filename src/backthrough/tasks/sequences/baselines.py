@@ -1,14 +1,15 @@
 """The baselines are a constant, linear models on features, and boosted trees. Each gives what a network gives."""
 
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from scipy import optimize
 
-from backthrough.tasks import Arrays, Shapes
+from backthrough.tasks import Arrays, Baseline, Shapes
 from backthrough.tasks.sequences import features
 from backthrough.tasks.sequences.network import errors
 from backthrough.tasks.sequences.steps import Steps
@@ -24,7 +25,7 @@ MOST_TREES, PATIENCE = 300, 20
 _VALUES_AT_ONCE = 2**22
 
 
-class Part(NamedTuple):
+class Labelled(NamedTuple):
     """A part of a fold has scaled steps, and each case's class, its number in standard units, or NaN."""
 
     steps: Steps
@@ -36,13 +37,14 @@ class _Cases(NamedTuple):
     y: Logits
 
 
-def names(each_step: bool, classes: bool) -> tuple[str, ...]:
-    return "majority" if classes else "mean", "summary", "boosted" if each_step else "rocket"
+class Job(NamedTuple):
+    width: int  # of a step
+    outputs: int  # There is one for a number, and otherwise one for each class.
+    each_step: bool
 
 
-def shapes(width: int, outputs: int) -> Shapes:
-    linear: Shapes = {"weights": (None, outputs), "bias": (outputs,)}
-    return linear | features.rocket_shapes(width) | BoostedTrees.shapes(tree_outputs(outputs))
+SequenceBaseline = Baseline[Job, Labelled, Callable[[Steps], Logits]]
+Describer = Callable[[Job, Arrays, Steps], features.Features]
 
 
 def tree_outputs(outputs: int) -> int:
@@ -50,43 +52,64 @@ def tree_outputs(outputs: int) -> int:
     return 1 if outputs == 2 else outputs
 
 
-def outputs_of(name: str, fitted: Arrays, steps: Steps, each_step: bool) -> Logits:
-    count, bias = len(steps.values if each_step else steps.lengths), fitted["bias"]
-    found = np.tile(bias.astype(np.float32), (count, 1))
-    if name in CONSTANTS:
+def _predictor(describer: Describer | None, job: Job, fitted: Arrays) -> Callable[[Steps], Logits]:
+    """Add to the bias what trees or weights make of each case's features."""
+    trees = BoostedTrees.restore(fitted) if describer and "weights" not in fitted else None
+
+    def outputs(steps: Steps) -> Logits:
+        count = len(steps.values if job.each_step else steps.lengths)
+        found = np.tile(fitted["bias"].astype(np.float32), (count, 1))
+        if describer is not None:
+            describe = describer(job, fitted, steps)
+            for cases in _pieces(np.arange(count), describe):
+                x = describe(cases)
+                added = x @ fitted["weights"] if trees is None else trees.predict(x)
+                found[cases, -added.shape[1] :] += added
         return found
-    describe = _features(name, fitted, steps, each_step)
-    trees = BoostedTrees.restore(fitted) if name == "boosted" else None
-    for cases in _pieces(np.arange(count), describe):
-        x = describe(cases)
-        added = x @ fitted["weights"] if trees is None else trees.predict(x)
-        found[cases, -added.shape[1] :] += added
-    return found
+
+    return outputs
 
 
-def fit(name: str, train: Part, validation: Part, outputs: int, each_step: bool) -> Arrays:
-    if name in CONSTANTS:
-        return {"bias": base_outputs(train.truth, outputs)}
-    most = MOST_ROCKET_VALUES if name == "rocket" else MOST_VALUES
-    fitted = features.draw_rocket(train.steps, most // len(train.truth)) if name == "rocket" else {}
-    cases, held = (
-        _sample(_features(name, fitted, part.steps, each_step), part.truth, outputs, values)
-        for part, values in ((train, most), (validation, most // 4))
-    )
-    if name == "boosted":
-        return _boosted(cases, held, outputs)
-    # Linear models are fitted in standard units, which their weights then take in.
+def _summaries(job: Job, fitted: Arrays, steps: Steps) -> features.Features:
+    return features.running_summaries(steps) if job.each_step else features.summaries(steps)
+
+
+def _convolutions(job: Job, fitted: Arrays, steps: Steps) -> features.Features:
+    return features.rocket(fitted, steps)
+
+
+def _samples(
+    describer: Describer, job: Job, fitted: Arrays, train: Labelled, held: Labelled, most: int
+) -> list[_Cases]:
+    parts = (train, most), (held, most // 4)
+    return [
+        _sample(describer(job, fitted, part.steps), part.truth, job.outputs, values) for part, values in parts
+    ]
+
+
+def _fit_summary(job: Job, train: Labelled, validation: Labelled) -> Arrays:
+    cases, held = _samples(_summaries, job, {}, train, validation, MOST_VALUES)
+    return _linear(cases, held, _logistic(cases) if job.outputs > 1 else _ridge(cases, held, 1))
+
+
+def _fit_rocket(job: Job, train: Labelled, validation: Labelled) -> Arrays:
+    kernels = features.draw_rocket(train.steps, MOST_ROCKET_VALUES // len(train.truth))
+    cases, held = _samples(_convolutions, job, kernels, train, validation, MOST_ROCKET_VALUES)
+    return kernels | _linear(cases, held, _ridge(cases, held, job.outputs))
+
+
+def _linear(cases: _Cases, held: _Cases, tried: Iterator[tuple[Floats, Floats]]) -> Arrays:
+    """Put the cases in standard units before any model is `tried`. The best one's weights then take those in."""
     centre, spread = cases.x.mean(0, dtype=np.float64), cases.x.std(0)
     factor = np.divide(1, spread, where=spread > 1e-6, out=np.zeros_like(spread))
     for x in (cases.x, held.x):
         x -= centre.astype(np.float32)
         x *= factor
-    tried = _logistic(cases) if name == "summary" and outputs > 1 else _ridge(cases, held, outputs)
     weights, bias = min(
         tried, key=lambda model: _loss(held.x @ model[0].astype(np.float32) + model[1], held.y)
     )
     weights = weights.astype(np.float64) * factor[:, None]
-    return fitted | {"weights": weights, "bias": bias - centre @ weights}
+    return {"weights": weights, "bias": bias - centre @ weights}
 
 
 def base_outputs(truth: Logits, outputs: int) -> Floats:
@@ -95,12 +118,6 @@ def base_outputs(truth: Logits, outputs: int) -> Floats:
         return np.zeros(1)
     counts = np.bincount(truth[np.isfinite(truth)].astype(np.intp), minlength=outputs)
     return np.asarray(np.log(counts / counts.sum()))
-
-
-def _features(name: str, fitted: Arrays, steps: Steps, each_step: bool) -> features.Features:
-    if name == "rocket":
-        return features.rocket(fitted, steps)
-    return features.running_summaries(steps) if each_step else features.summaries(steps)
 
 
 def _pieces(cases: Indices, describe: features.Features) -> list[Indices]:
@@ -168,9 +185,10 @@ def _stretch(scores: Floats, truth: Logits) -> float:
     return float(optimize.minimize_scalar(loss, bounds=(0.01, 100), method="bounded").x)
 
 
-def _boosted(cases: _Cases, held: _Cases, outputs: int) -> Arrays:
+def _fit_boosted(job: Job, train: Labelled, validation: Labelled) -> Arrays:
     from sklearn.ensemble import HistGradientBoostingClassifier, HistGradientBoostingRegressor
 
+    (cases, held), outputs = _samples(_summaries, job, {}, train, validation, MOST_VALUES), job.outputs
     model: Any = (HistGradientBoostingRegressor if outputs == 1 else HistGradientBoostingClassifier)(
         max_iter=MOST_TREES,
         max_leaf_nodes=int(np.clip(len(cases.x) // 1000, 4, 31)),
@@ -186,3 +204,48 @@ def _boosted(cases: _Cases, held: _Cases, outputs: int) -> Arrays:
         model.fit(cases.x, cases.y, X_val=held.x, y_val=held.y)
     count = int(np.argmax(model.validation_score_[1:])) + 1
     return BoostedTrees.of([model], [count]).arrays() | {"bias": np.zeros(outputs)}
+
+
+def _linear_shapes(job: Job) -> Shapes:
+    return {"weights": (None, job.outputs), "bias": (job.outputs,)}
+
+
+def _constant(name: str, phrase: str, *, for_classes: bool) -> SequenceBaseline:
+    return Baseline(
+        name=name,
+        phrase=phrase,
+        fit=lambda job, train, held: {"bias": base_outputs(train.truth, job.outputs)},
+        predictor=partial(_predictor, None),
+        shapes=_linear_shapes,
+        suits=lambda job: (job.outputs > 1) == for_classes,
+        trivial=True,
+    )
+
+
+BASELINES: list[SequenceBaseline] = [
+    _constant("majority", "the commonest class", for_classes=True),
+    _constant("mean", "the training mean", for_classes=False),
+    Baseline(
+        name="summary",
+        phrase="a linear model on the inputs' means and spreads, with its penalty chosen on validation data",
+        fit=_fit_summary,
+        predictor=partial(_predictor, _summaries),
+        shapes=_linear_shapes,
+    ),
+    Baseline(
+        name="boosted",
+        phrase="gradient-boosted trees on the same features",
+        fit=_fit_boosted,
+        predictor=partial(_predictor, _summaries),
+        shapes=lambda job: {"bias": (job.outputs,)} | BoostedTrees.shapes(tree_outputs(job.outputs)),
+        suits=lambda job: job.each_step,
+    ),
+    Baseline(
+        name="rocket",
+        phrase="penalised least squares on the random convolutions of MiniRocket, after Dempster et al. 2021",
+        fit=_fit_rocket,
+        predictor=partial(_predictor, _convolutions),
+        shapes=lambda job: _linear_shapes(job) | features.rocket_shapes(job.width),
+        suits=lambda job: not job.each_step,
+    ),
+]

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from backthrough.figures import Bars, Figure, Heatmap, Lines, Points, Section, Table
+from backthrough.figures import Bars, Figure, Heatmap, Lines, Section, Table
 from backthrough.stats import Metric
 from backthrough.stats.wording import figure
 from backthrough.tables.series.rows import natural
@@ -16,24 +16,24 @@ from backthrough.tasks.sequences.network import Network
 from backthrough.tasks.sequences.sound import HOP
 from backthrough.tasks.shared.arrays import Indices
 from backthrough.tasks.shared.division import Division
+from backthrough.tasks.shared.target_charts import MOST_SHOWN, against_truth, handed_over
+from backthrough.tasks.shared.targets import Classes, Numbers
 from backthrough.wording import counted
 
-_MOST_POINTS, _MOST_CLASSES, _MOST_GROUPS, _LISTED = 2000, 20, 20, 20
+_MOST_GROUPS, _LISTED = 20, 20
 _DRAWN, _DRAWN_INPUTS, _DRAWN_STEPS = 3, 5, 400
 
 
 def sections(
-    results: Results[Network], dataset: Dataset, division: Division, metric: Metric
+    results: Results[Network], dataset: Dataset, division: Division, target: Classes | Numbers
 ) -> list[Section]:
     tests = division.tests
     every = pd.concat(_cases(fit, dataset, tests[fit.fold]) for fit in results.fits)
-    own = every[every["model"] == results.best]
-    # Each fold gives the seed that `predict` takes, or else its first.
-    seeds = own.groupby("fold")["seed"].transform(
-        lambda each: results.seed if results.seed in set(each) else each.min()
+    own = pd.concat(
+        [_cases(fit, dataset, tests[fit.fold]) for fit in handed_over(results)], ignore_index=True
     )
-    own = own[own["seed"] == seeds].reset_index(drop=True)
-    overall = _confusion(own, dataset) if dataset.classes else _against_truth(own, dataset)
+    named = own[["model", "true", "predicted"]].assign(case=np.array(dataset.names, object)[own["sequence"]])
+    overall, metric = against_truth(target, named, dataset.target), target.metrics[0]
     groups = division.suspect if division.group is None else division.group
     figures = [overall, *_by_group(every, dataset, groups, metric), *_worst(own, dataset)]
     about = f"These are the test predictions of {results.best}" + (
@@ -47,57 +47,12 @@ def _cases(fit: Fit, dataset: Dataset, test: Indices) -> pd.DataFrame:
     assert fit.outcome is not None
     cases = dataset.cases(test)
     scored = np.isfinite(dataset.truth[cases])
-    frame = pd.DataFrame(
-        {"case": cases[scored], "sequence": dataset.owners(test)[scored], **fit.outcome.arrays}
-    )
+    found = {name: fit.outcome.arrays[name] for name in ("predicted", "missed")}
+    frame = pd.DataFrame({"case": cases[scored], "sequence": dataset.owners(test)[scored], **found})
     truth = dataset.truth[frame["case"]]
     # The mean of `score` is the accuracy, or the square of the RMSE.
     score = frame["predicted"] == truth if dataset.classes else (frame["predicted"] - truth) ** 2
-    return frame.assign(
-        true=truth, score=score.astype(float), model=fit.name, fold=fit.fold, seed=fit.seed or 0
-    )
-
-
-def _confusion(own: pd.DataFrame, dataset: Dataset) -> Heatmap:
-    names = np.array(dataset.classes)
-    counts = np.zeros((len(names), len(names)), np.int64)
-    np.add.at(counts, (own["true"].astype(int), own["predicted"]), 1)
-    wrong = counts.sum(0) + counts.sum(1) - 2 * counts.diagonal()
-    shown = np.sort(np.argsort(-wrong, kind="stable")[:_MOST_CLASSES])
-    rows = [(names[true], names[said], counts[true, said]) for true in shown for said in shown]
-    return Heatmap(
-        name="confusion",
-        title="Confusion matrix",
-        note="A row counts the cases of one true class by what they were taken for, so the diagonal is right."
-        + f" The {len(shown)} classes with the most mistakes are shown." * (len(shown) < len(names)),
-        data=pd.DataFrame(rows, columns=["true", "predicted", "cases"]),
-        x="predicted",
-        y="true",
-        value="cases",
-        digits=0,
-        x_title="Predicted",
-        y_title=f"True {dataset.target}",
-    )
-
-
-def _against_truth(own: pd.DataFrame, dataset: Dataset) -> Points:
-    shown = own.iloc[:: -(-len(own) // _MOST_POINTS)]
-    return Points(
-        name="predicted-against-true",
-        title="Predicted against true",
-        note="Right predictions lie on the diagonal. A flatter cloud means that the model shrinks towards the mean."
-        + f" Of {len(own):,} cases, {len(shown):,} are shown." * (len(shown) < len(own)),
-        data=shown[["model", "true", "predicted"]].assign(
-            sequence=[dataset.names[at] for at in shown["sequence"]]
-        ),
-        x="true",
-        y="predicted",
-        by="model",
-        label="sequence",
-        diagonal=True,
-        x_title=f"True {dataset.target}",
-        y_title="Predicted",
-    )
+    return frame.assign(true=truth, score=score.astype(float), model=fit.name)
 
 
 def _by_group(
@@ -192,7 +147,7 @@ def _caption(row: Mapping[Hashable, Any]) -> str:
 
 
 def _thinned(dataset: Dataset, sequence: int, most: int) -> Indices:
-    rows = dataset.steps.rows(np.array([sequence]))
+    rows = dataset.steps.rows_of(np.array([sequence]))
     return rows[:: -(-len(rows) // most)]
 
 
@@ -264,7 +219,7 @@ def _along_time(own: pd.DataFrame, dataset: Dataset, drawn: dict[str, int]) -> L
             steps = dataset.steps.position[cases["case"]] + 1
             value = cases[column] + bool(dataset.classes)
             parts.append(pd.DataFrame({"sequence": title, "step": steps, "line": line, "value": value}))
-    numbered = ", ".join(f"{at + 1} is {name}" for at, name in enumerate(dataset.classes[:_MOST_CLASSES]))
+    numbered = ", ".join(f"{at + 1} is {name}" for at, name in enumerate(dataset.classes[:MOST_SHOWN]))
     return Lines(
         name="worst-cases",
         title="The worst cases",

@@ -19,9 +19,9 @@ from backthrough.tasks.shared.arrays import Floats, Indices
 from backthrough.tasks.shared.division import for_reading
 from backthrough.tasks.shared.giveaways import set_aside, tells_class, tells_number
 from backthrough.tasks.shared.splits import PARTS, read_split_column
+from backthrough.tasks.shared.targets import MOST_CLASSES
 from backthrough.wording import counted, listed, quoted
 
-MOST_CLASSES = 200
 MOST_WHOLE_STEPS = 100_000  # A target of the whole sequence needs the gradient through all its steps at once.
 
 
@@ -44,7 +44,7 @@ class Dataset:
     notes: list[str]
 
     def cases(self, sequences: Indices) -> Indices:
-        return self.steps.rows(sequences) if self.settings.each_step else sequences
+        return self.steps.rows_of(sequences) if self.settings.each_step else sequences
 
     def owners(self, sequences: Indices) -> Indices:
         """Give the sequence of each of `cases`."""
@@ -75,7 +75,7 @@ def read_dataset(data: Any, settings: SequencesSettings) -> Dataset:
     kept = _with_targets(recordings, target, each_step, notes)
     steps = Steps(recordings.values(inputs), recordings.lengths, recordings.gaps)
     whole = None if each_step else columns.one_each(recordings, target, "the target")
-    truth = target.iloc[steps.rows(kept)] if whole is None else whole.iloc[kept]
+    truth = target.iloc[steps.rows_of(kept)] if whole is None else whole.iloc[kept]
     if truth.nunique() < 2:
         raise InputError(f"The target {quoted(target.name)} never changes, so there is nothing to learn.")
     classes = _classes(target, notes) if settings.label else {}

@@ -7,7 +7,6 @@ from backthrough.tasks.sequences.dataset import Dataset
 from backthrough.tasks.shared.arrays import Codes
 from backthrough.tasks.shared.copies import copies_among
 from backthrough.tasks.shared.division import Cases, Division, Need, divide
-from backthrough.tasks.shared.ragged import Ragged
 from backthrough.tasks.shared.splits import PARTS, Split, quarters
 from backthrough.wording import listed, quoted
 
@@ -31,7 +30,7 @@ def divide_sequences(dataset: Dataset, notes: list[str]) -> Division:
     names = [
         f"{quoted(name)} at {place}" for name, place in zip(dataset.classes, dataset.places, strict=True)
     ]
-    copies = copies_among(dataset.steps.values, Ragged(dataset.steps.lengths))
+    copies = copies_among(dataset.steps.values, dataset.steps)
     cases = Cases(
         noun="sequence",
         strata=strata,

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -12,9 +11,9 @@ from torch import Tensor
 
 from backthrough.flow import Probe
 from backthrough.settings.sequences import SequencesSettings
-from backthrough.tasks import Arrays, Outcome, SavedModel
-from backthrough.tasks.sequences import baselines, scores
-from backthrough.tasks.sequences.baselines import Part
+from backthrough.tasks import SavedModel
+from backthrough.tasks.sequences import baselines
+from backthrough.tasks.sequences.baselines import Labelled
 from backthrough.tasks.sequences.dataset import MOST_WHOLE_STEPS, Dataset
 from backthrough.tasks.sequences.network import Network, errors
 from backthrough.tasks.sequences.preparation import SequencesPreparation
@@ -24,17 +23,23 @@ from backthrough.tasks.shared.arrays import Floats, Indices
 from backthrough.tasks.shared.batches import bucketed, by_length
 from backthrough.tasks.shared.layers import SequenceFold
 from backthrough.tasks.shared.splits import Split
+from backthrough.tasks.shared.target_fold import Part, TargetFold, widened
+from backthrough.tasks.shared.targets import Classes, Numbers, Truth
 from backthrough.training.problem import device_of
 from backthrough.training.truncation import truncated
 
 _PROBE_STEPS, _PROBE_CASES, _ABLATION_CASES = 256, 16, 256
 
 
-class SequencesFold(SequenceFold[SequencesSettings, Network, Indices]):
+class SequencesFold(
+    SequenceFold[SequencesSettings, Network, Indices], TargetFold[SequencesSettings, Network, Indices]
+):
     preparation: SequencesPreparation
+    train: Labelled
+    validation: Labelled
 
-    def __init__(self, settings: SequencesSettings, dataset: Dataset, split: Split, groups: Indices) -> None:
-        self.settings, self.dataset, self.split, self.groups = settings, dataset, split, groups
+    def __init__(self, settings: SequencesSettings, dataset: Dataset, split: Split, blocks: Indices) -> None:
+        self.settings, self.dataset, self.split, self.blocks = settings, dataset, split, blocks
         raw, truth = dataset.steps.take(split.train), dataset.truth[dataset.cases(split.train)]
         truth = truth[np.isfinite(truth)]
         self.taught = np.unique(truth).astype(np.intp) if dataset.classes else np.empty(0, np.intp)
@@ -56,19 +61,19 @@ class SequencesFold(SequenceFold[SequencesSettings, Network, Indices]):
         within = pd.DataFrame(self.train.steps.values).groupby(raw.owner).std(ddof=0).median()
         self.within = torch.tensor(within.to_numpy(np.float32))
 
-    def _part(self, sequences: Indices) -> Part:
+    def _part(self, sequences: Indices) -> Labelled:
         """A class that training lacks has no loss."""
         dataset, layout = self.dataset, self.preparation.layout
         truth = dataset.truth[dataset.cases(sequences)]
         if dataset.classes:
             truth = np.where(np.isin(truth, self.taught), np.searchsorted(self.taught, truth), np.nan)
         standard = ((truth - layout.centre) / layout.spread).astype(np.float32)
-        return Part(self.preparation.scaling(dataset.steps.take(sequences)), standard)
+        return Labelled(self.preparation.scaling(dataset.steps.take(sequences)), standard)
 
     def start(self, model: Network) -> None:
         with torch.no_grad():
             model.head.bias.copy_(
-                torch.from_numpy(baselines.base_outputs(self.train.truth, self.preparation.outputs))
+                torch.from_numpy(baselines.base_outputs(self.train.truth, self.preparation.target.outputs))
             )
 
     def batches(self, rng: np.random.Generator) -> Sequence[Indices]:
@@ -104,41 +109,20 @@ class SequencesFold(SequenceFold[SequencesSettings, Network, Indices]):
         total = errors(torch.from_numpy(model.outputs(steps)), torch.from_numpy(truth)).double().sum().item()
         return total / max(int(np.isfinite(truth).sum()), 1)
 
-    def fit_baseline(self, name: str) -> Arrays:
-        return baselines.fit(
-            name, self.train, self.validation, self.preparation.outputs, self.settings.each_step
-        )
+    @property
+    def target(self) -> Classes | Numbers:
+        return Classes(self.dataset.classes) if self.dataset.classes else self.preparation.target
 
-    def validate(self, model: SavedModel[Network]) -> Outcome:
-        truth, answers, _ = self._answers(model, self.split.validation, self.validation)
-        fitted = model.fitted
-        if not self.dataset.classes:
-            fitted = fitted | {"misses": scores.interval(truth - answers[:, 0], self.settings.interval)}
-        return Outcome(validation=scores.of(truth, answers, fitted), fitted=fitted)
+    def truth(self, part: Part) -> Truth:
+        dataset, sequences = self.dataset, getattr(self.split, part)
+        values = dataset.truth[dataset.cases(sequences)]
+        return Truth(values, self.blocks[dataset.owners(sequences)]).take(np.flatnonzero(np.isfinite(values)))
 
-    def score_test(self, model: SavedModel[Network], validated: Outcome) -> Outcome:
-        if not len(self.split.test):
-            return validated
-        truth, answers, owners = self._answers(model, self.split.test, self._part(self.split.test))
-        return replace(
-            validated,
-            test=scores.of(truth, answers, validated.fitted),
-            score=scores.with_blocks(truth, answers, self.groups[owners]),
-            arrays=scores.for_charts(truth, answers),
-        )
-
-    def _answers(
-        self, model: SavedModel[Network], sequences: Indices, part: Part
-    ) -> tuple[Floats, Floats, Indices]:
-        """Give the truth, the answers and the sequence of each case that has a target. Every class has a column."""
-        dataset = self.dataset
-        truth = dataset.truth[dataset.cases(sequences)]
-        scored = np.isfinite(truth)
-        answers = found = self.preparation.answers(model, part.steps)[scored]
-        if dataset.classes:
-            answers = np.zeros((len(found), len(dataset.classes)))
-            answers[:, self.taught] = found
-        return truth[scored], answers, dataset.owners(sequences)[scored]
+    def answers(self, model: SavedModel[Network], part: Part) -> Floats:
+        dataset, sequences = self.dataset, getattr(self.split, part)
+        steps = (self.validation if part == "validation" else self._part(sequences)).steps
+        found = self.preparation.answers(model, steps)[np.isfinite(dataset.truth[dataset.cases(sequences)])]
+        return widened(found, self.taught, len(dataset.classes)) if dataset.classes else found
 
     def probe(self) -> Probe | None:
         """Take validation cases, each with the steps that lead up to it."""
@@ -171,7 +155,7 @@ class SequencesFold(SequenceFold[SequencesSettings, Network, Indices]):
             loss=lambda outputs: losses(outputs, few).mean(),
             input_names=names,
             ablate=ablate,
-            error_name=scores.loss_name(self.dataset.classes),
+            error_name=self.target.loss_name,
             step=1000 * HOP if sound else 1,
             unit="ms" if sound else "steps",
         )

@@ -48,7 +48,7 @@ class Network(nn.Module):
             x, lengths = steps.padded(batch)
             result = self(x.to(device_of(self)), lengths).cpu()
             if self.pooling is None:
-                found[steps.rows(batch)] = result.transpose(0, 1)[
+                found[steps.rows_of(batch)] = result.transpose(0, 1)[
                     torch.arange(len(x)) < lengths[:, None]
                 ].numpy()
             else:

@@ -5,7 +5,6 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-from scipy import special
 
 from backthrough.errors import InputError
 from backthrough.settings import PredictOptions
@@ -14,14 +13,14 @@ from backthrough.settings.reading import ReadOptions
 from backthrough.settings.sequences import SequencesSettings
 from backthrough.tables.notes import by_column
 from backthrough.tasks import CellClass, Preparation, SavedModel, Shapes, check_shapes
-from backthrough.tasks.sequences import baselines
-from backthrough.tasks.sequences.dataset import MOST_CLASSES
+from backthrough.tasks.sequences.baselines import BASELINES, Job
 from backthrough.tasks.sequences.network import Network
 from backthrough.tasks.sequences.reading import read
 from backthrough.tasks.sequences.recordings import MOST_INPUTS, Recordings
 from backthrough.tasks.sequences.steps import Layout, Scaling, Steps
 from backthrough.tasks.sequences.tabular import Known
 from backthrough.tasks.shared.arrays import Floats
+from backthrough.tasks.shared.targets import MOST_CLASSES, Classes, Numbers
 from backthrough.wording import counted
 
 _FAR = 10  # An input so many spreads from the training mean is pointed out, as is a time step off by this factor.
@@ -29,6 +28,8 @@ _FAR = 10  # An input so many spreads from the training mean is pointed out, as 
 
 @dataclass(frozen=True)
 class SequencesPreparation(Preparation[SequencesSettings, Network]):
+    baselines = BASELINES
+
     layout: Layout
     scaling: Scaling
 
@@ -42,27 +43,29 @@ class SequencesPreparation(Preparation[SequencesSettings, Network]):
             raise ValueError("a mask holds numbers")
 
     @property
-    def outputs(self) -> int:
-        return len(self.layout.classes) or 1
+    def target(self) -> Classes | Numbers:
+        layout = self.layout
+        return (
+            Classes(layout.classes)
+            if layout.classes
+            else Numbers(layout.centre, layout.spread, self.settings.interval)
+        )
+
+    @property
+    def job(self) -> Job:
+        return Job(self.scaling.width, self.target.outputs, self.settings.each_step)
 
     def fitted_shapes(self) -> Shapes:
-        return baselines.shapes(self.scaling.width, self.outputs) | {"misses": (2,)}
+        return super().fitted_shapes() | {"misses": (2,)}
 
     def build(self, cell: CellClass, hidden: int) -> Network:
-        return Network(cell, self.scaling.width, hidden, self.outputs, self.settings)
+        return Network(cell, self.scaling.width, hidden, self.target.outputs, self.settings)
 
     def answers(self, model: SavedModel[Network], scaled: Steps) -> Floats:
         """Give each case's probabilities (cases, classes), or its number (cases, 1) in the data's units."""
         if model.network is not None:
-            outputs = model.network.outputs(scaled).astype(np.float64)
-        else:
-            outputs = baselines.outputs_of(model.name, model.fitted, scaled, self.settings.each_step).astype(
-                np.float64
-            )
-        layout = self.layout
-        return np.asarray(
-            special.softmax(outputs, 1) if layout.classes else layout.centre + layout.spread * outputs
-        )
+            return self.target.answers(model.network.outputs(scaled))
+        return self.target.answers(self.baseline(model.name).predictor(self.job, model.fitted)(scaled))
 
     def predict(self, data: object, model: SavedModel[Network], options: PredictOptions) -> pd.DataFrame:
         """Give each case its likeliest class and every class's probability, or its number and an interval."""
@@ -77,13 +80,7 @@ class SequencesPreparation(Preparation[SequencesSettings, Network]):
                 f"The sequence {recordings.name_of(int(empty.argmax()))} has no value of any input."
             )
         scaled = self.scaling(raw)
-        answers = self.answers(model, scaled)
-        if layout.classes:
-            found = {"prediction": np.array(layout.classes)[answers.argmax(1)]}
-            found |= {f"p({name})": column for name, column in zip(layout.classes, answers.T, strict=True)}
-        else:
-            low, high = (answers + model.fitted["misses"]).T
-            found = {"prediction": answers[:, 0], "low": low, "high": high}
+        found = self.target.columns(self.answers(model, scaled), model.fitted)
         cases = self._cases(recordings, raw)
         cases = cases.rename(columns={name: f"{name} (given)" for name in found})
         predictions = pd.concat([cases, pd.DataFrame(found)], axis=1)

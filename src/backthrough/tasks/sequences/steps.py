@@ -1,7 +1,6 @@
 """Sequences of any lengths lie end to end in one array, and are scaled as training has taught."""
 
 from dataclasses import dataclass, replace
-from functools import cached_property
 from typing import Any, Self
 
 import msgspec
@@ -11,6 +10,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from backthrough.tasks.shared.arrays import Codes, Floats, Indices
+from backthrough.tasks.shared.ragged import Ragged
 
 # Scaled inputs are multiples of 1 / GRAIN up to CLIP, so the baselines' sums are exact. No rounding error then
 # lets one sequence depend on its neighbours, or sends a case across a threshold.
@@ -19,31 +19,13 @@ _UNEVEN = 0.01  # The times are uneven if this share of the gaps is a tenth or m
 
 
 @dataclass(frozen=True)
-class Steps:
+class Steps(Ragged):
     values: NDArray[Any]  # (steps, width)
     lengths: Indices
     gaps: Floats | None = None  # These are `Recordings.gaps`.
 
-    @cached_property
-    def starts(self) -> Indices:
-        return np.cumsum(self.lengths) - self.lengths
-
-    @cached_property
-    def owner(self) -> Indices:
-        return np.repeat(np.arange(len(self.lengths)), self.lengths)
-
-    @cached_property
-    def position(self) -> Indices:
-        """Count each step within its sequence, from 0."""
-        return np.asarray(np.arange(len(self.values)) - self.starts[self.owner])
-
-    def rows(self, sequences: Indices) -> Indices:
-        lengths = self.lengths[sequences]
-        shifts = np.repeat(self.starts[sequences] - lengths.cumsum() + lengths, lengths)
-        return np.asarray(np.arange(len(shifts)) + shifts)
-
     def take(self, sequences: Indices) -> "Steps":
-        rows = self.rows(sequences)
+        rows = self.rows_of(sequences)
         return Steps(
             self.values[rows], self.lengths[sequences], None if self.gaps is None else self.gaps[rows]
         )

@@ -11,7 +11,7 @@ from backthrough.errors import InputError
 from backthrough.figures import Section
 from backthrough.settings.sequences import SequencesSettings
 from backthrough.tasks import Results, Task
-from backthrough.tasks.sequences import baselines, charts, scores, sound
+from backthrough.tasks.sequences import charts, sound
 from backthrough.tasks.sequences.dataset import Dataset, read_dataset
 from backthrough.tasks.sequences.division import divide_sequences
 from backthrough.tasks.sequences.fold import SequencesFold
@@ -29,18 +29,9 @@ UPDATES, EPOCHS, TRUNCATE = (
 )  # The default epochs aim at so many updates, within these bounds.
 NOISE = 0.5
 
-_BASELINES = {
-    "majority": "the commonest class (majority)",
-    "mean": "the training mean (mean)",
-    "summary": "a linear model on {features} (summary)",
-    "boosted": "gradient-boosted trees on the same features (boosted)",
-    "rocket": "penalised least squares on MiniRocket's random convolutions (rocket; Dempster et al. 2021)",
-}
-
 
 class SequencesTask(Task[SequencesSettings, Network, Indices]):
     preparation_class = SequencesPreparation
-    trivial = baselines.CONSTANTS
 
     def __init__(self, data: object, settings: SequencesSettings) -> None:
         self.dataset = dataset = read_dataset(data, settings)
@@ -50,10 +41,10 @@ class SequencesTask(Task[SequencesSettings, Network, Indices]):
         train = self.division.split(0).train
         group = None if self.division.group is None else str(self.division.group.name)
         self.settings = replace(_with_defaults(dataset, train), group=group)
-        self.metrics = scores.FOR_CLASSES if dataset.classes else scores.FOR_NUMBERS
-        self.baselines = baselines.names(self.settings.each_step, bool(dataset.classes))
-        self.loss_name = scores.loss_name(dataset.classes)
-        self.extra_inputs = _extra_inputs(Scaling.of(dataset.steps.take(train)), dataset.inputs)
+        fold = self.fold(0)
+        self.target, self.metrics, self.loss_name = fold.target, fold.target.metrics, fold.target.loss_name
+        self.offer(fold.preparation.baselines, fold.preparation.job)
+        self.extra_inputs = _extra_inputs(fold.preparation.scaling, dataset.inputs)
         self.notes += [f"The models read {self._inputs()}.", self.division.sentence, *self.division.warnings]
 
     @staticmethod
@@ -109,13 +100,10 @@ class SequencesTask(Task[SequencesSettings, Network, Indices]):
         target = f"one of {len(dataset.classes)} classes" if dataset.classes else "a number"
         if settings.each_step:
             network = "A recurrent layer read forwards, and a linear head read its output at each step."
-            features = "the inputs and their running means and spread"
         else:
             reading = "from both ends" if settings.bidirectional else "forwards"
             pooled = "last output" if settings.pooling == "last" else f"{settings.pooling} over time"
             network = f"A recurrent layer read each sequence {reading}, and a linear head read its {pooled}."
-            features = "each input's mean, spread, extremes and means over quarters"
-        rivals = [_BASELINES[name].format(features=features) for name in self.baselines]
         interval = f" The {settings.interval:.0%} intervals came from the errors on validation data."
         lone = (
             self.folds > 1 and min(len(set(self.division.blocks[test])) for test in self.division.tests) == 1
@@ -123,25 +111,17 @@ class SequencesTask(Task[SequencesSettings, Network, Indices]):
         return (
             f"There were {counted(len(lengths), 'sequence')} of {span}, with {target} for each {self._case}. "
             f"{self.division.sentence} The models read {self._inputs()}, in the standard units of the training part. "
-            f"{network} The baselines were {', '.join(rivals[:-1])} and {rivals[-1]}, each tuned on validation data."
+            f"{network}"
             f"{interval * (not dataset.classes)} The blocks of test cases were {self.division.unit}s."
             + " As a fold held only one of those, the variance between folds stood in for theirs."
             * lone
         )
 
     def sections(self, results: Results[Network]) -> list[Section]:
-        return charts.sections(results, self.dataset, self.division, self.metrics[0])
+        return charts.sections(results, self.dataset, self.division, self.target)
 
     def findings(self, results: Results[Network]) -> list[str]:
-        if self.dataset.classes:
-            return self.division.warnings
-        held = np.mean([fit.outcome.test["coverage"] for fit in results.of(results.best) if fit.outcome])
-        share = self.settings.interval
-        finding = f"The {share:.0%} intervals of {results.best} held {held:.0%} of the test values."
-        if math.isnan(held):
-            fewest = math.ceil((1 + share) / (1 - share) - 1e-9)
-            finding = f"A {share:.0%} interval takes {fewest} validation cases, and with fewer `predict` gives none."
-        return [*self.division.warnings, finding]
+        return [*self.division.warnings, *self.target.findings(results)]
 
 
 def _extra_inputs(scaling: Scaling, inputs: list[str]) -> list[str]:

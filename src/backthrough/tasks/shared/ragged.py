@@ -1,6 +1,5 @@
 """Sequences of any lengths lie end to end, with a row for each step."""
 
-from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
@@ -8,11 +7,11 @@ import numpy as np
 from backthrough.tasks.shared.arrays import Codes, Indices
 
 
-@dataclass(frozen=True)
 class Ragged:
     """This knows which rows belong to which sequence. A subclass holds the rows themselves."""
 
-    lengths: Indices
+    def __init__(self, lengths: Indices) -> None:
+        self.lengths = lengths
 
     @property
     def size(self) -> int:

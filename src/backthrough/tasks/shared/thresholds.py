@@ -1,16 +1,14 @@
 """Logits become probabilities and codes, by thresholds that validation data sets."""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Literal
 
 import numpy as np
 from scipy import special
 
-from backthrough.stats import score_totals
-from backthrough.tasks import Arrays, Outcome
-from backthrough.tasks.shared.arrays import Codes, Floats, Indices, Logits
-from backthrough.tasks.shared.classification import macro_f1, outcomes, ratio, sides, summary
+from backthrough.tasks.shared.arrays import Codes, Floats, Logits
+from backthrough.tasks.shared.classification import sides
 
 Choice = Literal["any", "one", "one or none"]
 """A choice says how many categories a case can have."""
@@ -44,38 +42,6 @@ class Rule:
     ) -> "Rule":
         """A required sensitivity or specificity can only be met category by category."""
         return cls("any" if sensitivity or specificity else choice, sensitivity, specificity, threshold)
-
-    def validate(
-        self, truth: Codes, logits: Logits, fitted: Arrays, *, tuned: bool = True, known: Codes | None = None
-    ) -> Outcome:
-        """Set the thresholds on the validation cases, unless they are not `tuned`, and score those cases."""
-        thresholds = self.thresholds(truth, logits, known) if tuned else np.zeros(truth.shape[1])
-        scores = self._scores(truth, self.decide(logits, thresholds), logits, known)
-        return Outcome(validation=scores, fitted=fitted | {"thresholds": thresholds})
-
-    def score_test(
-        self, truth: Codes, logits: Logits, groups: Indices, validated: Outcome, known: Codes | None = None
-    ) -> Outcome:
-        """Score the test cases at the thresholds that `validate` set, with their groups as blocks."""
-        arrays = validated.arrays | {"logits": logits}
-        if not len(truth):
-            return replace(validated, arrays=arrays)
-        decisions = self.decide(logits, validated.fitted["thresholds"])
-        return replace(
-            validated,
-            test=self._scores(truth, decisions, logits, known),
-            score=score_totals(outcomes(truth, decisions, known), macro_f1, groups),
-            arrays=arrays | {"decisions": decisions},
-        )
-
-    def _scores(
-        self, truth: Codes, decisions: Codes, logits: Logits, known: Codes | None
-    ) -> dict[str, float]:
-        scores = summary(truth, decisions, self.probabilities(logits), known)
-        if self.choice == "one":  # Accuracy is then the share of cases in the right class.
-            whole = np.ones(len(truth), bool) if known is None else known.all(1)
-            scores["accuracy"] = float(ratio((truth == decisions).all(1)[whole].sum(), whole.sum()))
-        return scores
 
     def thresholds(self, truth: Codes, logits: Logits, known: Codes | None = None) -> Floats:
         """Choose a logit for each category. It is 0, a probability of ½, if the cases are all alike."""

@@ -1,38 +1,45 @@
 """A cell has to beat logistic regression on TF-IDF and on sentence embeddings, and two rules that ignore the text."""
 
-import itertools
-import json
-import warnings
-from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
-from typing import Any, Self
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
-from scipy import optimize, sparse, special
-from sklearn.exceptions import ConvergenceWarning
-from sklearn.feature_extraction.text import TfidfTransformer
-from sklearn.linear_model import LogisticRegression
+from scipy import special
 
-from backthrough.tasks import Arrays
+from backthrough.tasks import Arrays, Baseline, Shapes
 from backthrough.tasks.shared.arrays import Floats, Logits
-from backthrough.tasks.shared.words.splitting import split
+from backthrough.tasks.text.encoder import States
+from backthrough.tasks.text.linear import Tfidf, base_rates, fit_linear, linear_logits
+from backthrough.tasks.text.network import Inputs
 
-TFIDF, EMBEDDING = RIVALS = ("tfidf", "embedding")
+TFIDF, EMBEDDING = LINEAR = ("tfidf", "embedding")
 CHANCE, MAJORITY = TRIVIAL = ("chance", "majority")
-
-_MOST_TERMS = 100_000  # of words and pairs, and as many of characters
-_GRAMS = 3, 4, 5
-_LONGEST_WORD = 40  # Only so many of its characters give n-grams.
-_STRENGTHS = (0.5, 1.0, 2.0, 4.0, 8.0, 16.0, 32.0)  # These are scikit-learn's C.
-_CONSTANT = 0.1  # The intercept's feature is about as large as an embedding's numbers.
 _TIE_BREAK = 1e-3
 
 
-def base_rates(targets: Floats) -> Logits:
-    """Give each category's log odds among the known codes, with Jeffreys' half added to both counts."""
-    shares = (np.nansum(targets, 0) + 0.5) / (np.isfinite(targets).sum(0) + 1)
-    return np.asarray(special.logit(shares), np.float32)
+class Job(NamedTuple):
+    categories: int
+    exclusive: bool  # No text has two categories.
+    encoded: bool
+
+
+class Texts(NamedTuple):
+    texts: Sequence[str]
+    inputs: Inputs | None
+    """The cells read these. With an encoder, only the cells and `embedding` are given them for new texts."""
+    targets: Floats = np.empty((0, 0))
+    """A part of a fold has each text's 0, 1, share of the raters or NaN for each category."""
+
+
+TextBaseline = Baseline[Job, Texts, Callable[[Texts], Logits]]
+
+
+def features_of(fitted: Arrays, texts: Texts) -> Any:
+    """Give what one of `LINEAR` reads."""
+    if "terms" in fitted:
+        return Tfidf.restore(fitted).features(texts.texts)
+    assert isinstance(texts.inputs, States)
+    return texts.inputs.means()
 
 
 def chance_logits(bias: Logits, count: int, *, exclusive: bool) -> Logits:
@@ -48,143 +55,55 @@ def chance_logits(bias: Logits, count: int, *, exclusive: bool) -> Logits:
     return np.asarray(bias + _TIE_BREAK * noise, np.float32)
 
 
-@dataclass(frozen=True)
-class Tfidf:
-    """Words and pairs of words are one block of features, and character n-grams within words are another."""
-
-    terms: list[str]
-    grams: list[str]
-    idf: Floats
-
-    @classmethod
-    def fit(cls, texts: Sequence[str]) -> tuple[Self, Any]:
-        """Keep what comes in two or more texts. The texts' features come back too."""
-        words = list(split(texts, None))
-        terms = _commonest(term for text in words for term in dict.fromkeys(_terms(text)))
-        spread = Counter(word for text in words for word in dict.fromkeys(text))
-        grams = _commonest(gram for word, count in spread.items() for gram in _grams(word) * min(count, 2))
-        counts = _counts(words, terms, grams)
-        fitted = cls(terms, grams, TfidfTransformer().fit(counts).idf_)
-        return fitted, fitted._weighed(counts)
-
-    @classmethod
-    def restore(cls, fitted: Arrays) -> Self:
-        terms, grams = (json.loads(fitted[name].tobytes()) for name in ("terms", "grams"))
-        return cls(terms, grams, fitted["idf"])
-
-    def arrays(self) -> Arrays:
-        lists = {"terms": self.terms, "grams": self.grams}
-        return {key: np.frombuffer(json.dumps(each).encode(), np.uint8) for key, each in lists.items()} | {
-            "idf": self.idf
-        }
-
-    def features(self, texts: Sequence[str]) -> Any:
-        return self._weighed(_counts(list(split(texts, None)), self.terms, self.grams))
-
-    def _weighed(self, counts: Any) -> Any:
-        """Scale each block to length 1, so that the many n-grams do not drown the words."""
-        blocks = []
-        for part in (slice(len(self.terms)), slice(len(self.terms), None))[: 1 + bool(self.grams)]:
-            weigher = TfidfTransformer(sublinear_tf=True)
-            weigher.idf_ = self.idf[part]
-            blocks.append(weigher.transform(counts[:, part]))
-        return sparse.hstack(blocks, "csr")
+def _fit_tfidf(job: Job, train: Texts, held: Texts) -> Arrays:
+    tfidf, features = Tfidf.fit(train.texts)
+    return tfidf.arrays() | fit_linear(features, train.targets, tfidf.features(held.texts), held.targets)
 
 
-def _commonest(items: Iterable[str]) -> list[str]:
-    return [item for item, count in Counter(items).most_common(_MOST_TERMS) if count > 1] or [""]
+def _linear(job: Job, fitted: Arrays) -> Callable[[Texts], Logits]:
+    return lambda texts: linear_logits(fitted, features_of(fitted, texts))
 
 
-def _terms(words: list[str]) -> list[str]:
-    return words + [" ".join(pair) for pair in itertools.pairwise(words)]
+def _linear_shapes(job: Job) -> Shapes:
+    lists: Shapes = dict.fromkeys(["terms", "grams", "idf"], (None,))
+    return lists | {"weights": (None, job.categories), "bias": (job.categories,), "strength": (1,)}
 
 
-def _grams(word: str) -> list[str]:
-    padded = f" {word[:_LONGEST_WORD]} "
-    return [padded[at : at + size] for size in _GRAMS for at in range(len(padded) - size + 1)]
-
-
-def _counts(texts: Sequence[list[str]], terms: list[str], grams: list[str]) -> Any:
-    """Count terms and then n-grams. Those of a word are found once, however often it comes."""
-    words = list(dict.fromkeys(itertools.chain.from_iterable(texts)))
-    within = _tally(texts, words, list) @ _tally(words, grams, _grams)
-    return sparse.hstack([_tally(texts, terms, _terms), within], "csr")
-
-
-def _tally(rows: Sequence[Any], columns: list[str], parts: Callable[[Any], list[str]]) -> Any:
-    numbers = {name: at for at, name in enumerate(columns)}
-    found = [[numbers[part] for part in parts(row) if part in numbers] for row in rows]
-    indices = np.fromiter(itertools.chain.from_iterable(found), np.int32)
-    starts = np.cumsum([0, *map(len, found)])
-    counts = sparse.csr_matrix((np.ones(len(indices)), indices, starts), (len(rows), len(columns)))
-    counts.sum_duplicates()
-    return counts
-
-
-def fit_linear(features: Any, targets: Floats, held: Any, held_targets: Floats) -> Arrays:
-    """Regress, with the penalty eased for as long as the cross-entropy of the held-out texts falls."""
-    best: Arrays = {}
-    lowest = np.inf
-    for strength in _STRENGTHS:
-        fitted = regress(features, targets, strength)
-        logits = linear_logits(fitted, held)
-        if (loss := np.nansum(np.logaddexp(0, logits) - held_targets * logits)) >= lowest:
-            break
-        best, lowest = fitted, loss
-    return best
-
-
-def regress(features: Any, targets: Floats, strength: float) -> Arrays:
-    """Fit a logistic regression for each category. A text counts for each answer by its share of the raters."""
-    solve = _regress_sparse if sparse.issparse(features) else _regress_dense
-    weights, bias = (each.astype(np.float32) for each in solve(features, targets, strength))
-    return {"weights": weights, "bias": bias, "strength": np.array([strength])}
-
-
-def _regress_sparse(features: Any, targets: Floats, strength: float) -> tuple[Logits, Logits]:
-    weights, bias = np.zeros((features.shape[1], targets.shape[1]), np.float32), base_rates(targets)
-    # liblinear penalises the intercept as it does a weight, and less so if the constant feature is larger.
-    model = LogisticRegression(
-        C=strength, solver="liblinear", dual=True, tol=0.1, intercept_scaling=2, random_state=0
+def _constant(name: str, phrase: str, logits: Callable[[Job, Logits, int], Logits]) -> TextBaseline:
+    return Baseline(
+        name=name,
+        phrase=phrase,
+        fit=lambda job, train, held: {"bias": base_rates(train.targets)},
+        predictor=lambda job, fitted: lambda texts: logits(job, fitted["bias"], len(texts.texts)),
+        shapes=lambda job: {"bias": (job.categories,)},
+        trivial=True,
     )
-    for category, share in enumerate(targets.T):
-        yes, no = np.flatnonzero(share > 0), np.flatnonzero(share < 1)
-        if not (len(yes) and len(no)):
-            continue
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore", ConvergenceWarning)
-            if np.isin(share, (0, 1)).all():
-                model.fit(features, share > 0)
-            else:
-                answers = np.arange(len(yes) + len(no)) < len(yes)
-                model.fit(features[np.append(yes, no)], answers, np.append(share[yes], 1 - share[no]))
-        weights[:, category], bias[category] = model.coef_[0], model.intercept_[0]
-    return weights, bias
 
 
-def _regress_dense(features: Logits, targets: Floats, strength: float) -> tuple[Floats, Floats]:
-    """Minimise scikit-learn's objective for all the categories at once, so that the features are read once a step."""
-    mean, known, shares = features.mean(0), np.isfinite(targets), np.nan_to_num(targets).astype(np.float32)
-    x = np.column_stack([features - mean, np.full(len(features), _CONSTANT, features.dtype)])
-    start = np.vstack([np.zeros((len(mean), targets.shape[1])), base_rates(targets) / _CONSTANT])
-    # On this scale the loss curves about as much in a rare category as in a common one.
-    scale = (1 / strength + shares.var(0) * len(x) * _CONSTANT**2) ** -0.5
-
-    def loss(flat: Floats) -> tuple[float, Floats]:
-        weights = flat.reshape(start.shape) * scale
-        z = x @ weights.astype(x.dtype)
-        errors = np.maximum(z, 0) + np.log1p(np.exp(-np.abs(z))) - shares * z
-        slope = (x.T @ ((special.expit(z) - shares) * known)).astype(np.float64)
-        slope[:-1] += weights[:-1] / strength
-        value = (errors * known).sum(dtype=np.float64) + np.square(weights[:-1]).sum() / (2 * strength)
-        return value, (slope * scale).ravel()
-
-    found = optimize.minimize(
-        loss, (start / scale).ravel(), method="L-BFGS-B", jac=True, options={"ftol": 1e-7}
-    )
-    weights = found.x.reshape(start.shape) * scale
-    return weights[:-1], _CONSTANT * weights[-1] - mean @ weights[:-1]
-
-
-def linear_logits(fitted: Arrays, features: Any) -> Logits:
-    return np.asarray(features @ fitted["weights"] + fitted["bias"], np.float32)
+BASELINES: list[TextBaseline] = [
+    Baseline(
+        name=TFIDF,
+        phrase="logistic regression on the TF-IDF of words, word pairs and character 3- to 5-grams",
+        fit=_fit_tfidf,
+        predictor=_linear,
+        shapes=_linear_shapes,
+    ),
+    Baseline(
+        name=EMBEDDING,
+        phrase="logistic regression on the encoder's embedding of a text",
+        fit=lambda job, train, held: fit_linear(
+            features_of({}, train), train.targets, features_of({}, held), held.targets
+        ),
+        predictor=_linear,
+        shapes=_linear_shapes,
+        suits=lambda job: job.encoded,
+    ),
+    _constant(
+        CHANCE,
+        "a guess from the base rates, under the same decision rule",
+        lambda job, bias, count: chance_logits(bias, count, exclusive=job.exclusive),
+    ),
+    _constant(
+        MAJORITY, "each category's commoner answer", lambda job, bias, count: np.tile(bias, (count, 1))
+    ),
+]

@@ -3,7 +3,6 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
 
 import numpy as np
 import torch
@@ -20,20 +19,13 @@ from backthrough.tasks.shared.classification import macro, macro_f1, outcomes
 from backthrough.tasks.shared.layers import SequenceFold
 from backthrough.tasks.shared.optimisers import FROM_SCRATCH, PRETRAINED, at_paces, with_embeddings
 from backthrough.tasks.shared.splits import Split
+from backthrough.tasks.shared.target_fold import Part, TargetFold
+from backthrough.tasks.shared.targets import Categories, Truth
 from backthrough.tasks.text.agreement import icc_of_totals
-from backthrough.tasks.text.baselines import (
-    MAJORITY,
-    RIVALS,
-    TFIDF,
-    TRIVIAL,
-    Tfidf,
-    base_rates,
-    fit_linear,
-    linear_logits,
-    regress,
-)
+from backthrough.tasks.text.baselines import LINEAR, MAJORITY, TRIVIAL, Texts, features_of
 from backthrough.tasks.text.corpus import Corpus
 from backthrough.tasks.text.encoder import States
+from backthrough.tasks.text.linear import base_rates, linear_logits, regress
 from backthrough.tasks.text.mistakes import explain_mistakes, omissions, state_omissions
 from backthrough.tasks.text.network import PACES, Inputs, Network, TokenNetwork, as_inputs, network_logits
 from backthrough.tasks.text.preparation import TextPreparation
@@ -45,7 +37,7 @@ _CURVE = 1 / 8, 1 / 4, 1 / 2  # These are shares of the training texts.
 
 
 @dataclass
-class TextFold(SequenceFold[TextSettings, Network, Indices]):
+class TextFold(SequenceFold[TextSettings, Network, Indices], TargetFold[TextSettings, Network, Indices]):
     settings: TextSettings
     preparation: TextPreparation
     corpus: Corpus
@@ -56,6 +48,7 @@ class TextFold(SequenceFold[TextSettings, Network, Indices]):
     def __post_init__(self) -> None:
         self.lengths = np.minimum(self.inputs.lengths, self.settings.token_limit)
         self.steps = max(1, int(np.median(self.lengths[self.split.train])))
+        self.train, self.validation = self._part(self.split.train), self._part(self.split.validation)
 
     def start(self, model: Network) -> None:
         model.head.bias.detach().copy_(torch.from_numpy(base_rates(self.corpus.targets[self.split.train])))
@@ -89,29 +82,44 @@ class TextFold(SequenceFold[TextSettings, Network, Indices]):
         logits = network_logits(model, self.inputs.take(rows), self.settings.token_limit)
         return self._errors(torch.from_numpy(logits), rows).mean().item()
 
-    def fit_baseline(self, name: str) -> Arrays:
-        (train, held, _), corpus = self.split, self.corpus
-        if name in TRIVIAL:
-            return {"bias": base_rates(corpus.targets[train])}
-        if name == TFIDF:
-            tfidf, features = Tfidf.fit(self._texts(train))
-            fitted = tfidf.arrays()
-        else:
-            fitted, features = {}, self._features({}, train)
-        unseen = self._features(fitted, held)
-        return fitted | fit_linear(features, corpus.targets[train], unseen, corpus.targets[held])
+    @property
+    def target(self) -> Categories:
+        return Categories(self.preparation.rule)
 
-    def validate(self, model: SavedModel[Network]) -> Outcome:
-        held = self._logits(model, self.split.validation)
-        return self._validated(held, model.fitted, tuned=model.name != MAJORITY)
+    def truth(self, part: Part) -> Truth:
+        corpus = self.corpus
+        return Truth(corpus.codes, self.blocks, corpus.known, corpus.targets).take(getattr(self.split, part))
+
+    def answers(self, model: SavedModel[Network], part: Part) -> Logits:
+        return self.preparation.logits(model, *self._part(getattr(self.split, part))[:2])
+
+    def calibrate(self, model: SavedModel[Network], answers: Logits) -> Arrays:
+        thresholds = super().calibrate(model, answers)
+        return (
+            {name: np.zeros_like(each) for name, each in thresholds.items()}
+            if model.name == MAJORITY
+            else thresholds
+        )
+
+    def validated(self, answers: Logits, fitted: Arrays) -> Outcome:
+        """Also see whether the totals of the codes or of the probabilities agree better with the given ones."""
+        truth, rule, groups = (
+            self.truth("validation"),
+            self.preparation.rule,
+            self.corpus.groups[self.split.validation],
+        )
+        assert truth.known is not None
+        counts = rule.decide(answers, fitted["thresholds"]), rule.probabilities(answers)
+        agreement = [macro(icc_of_totals(truth.values, each, truth.known, groups)) for each in counts]
+        arrays = {"validation": answers, "agreement": np.array(agreement)}
+        return replace(super().validated(answers, fitted), arrays=arrays)
 
     def score_test(self, model: SavedModel[Network], validated: Outcome) -> Outcome:
-        test, corpus = self.split.test, self.corpus
-        outcome = self._tested(self._logits(model, test), validated)
-        if not len(test) or model.name in TRIVIAL:
-            return outcome
-        if model.network is None:
+        test, corpus, outcome = self.split.test, self.corpus, super().score_test(model, validated)
+        if len(test) and model.name in LINEAR:
             return replace(outcome, arrays=outcome.arrays | {"curve": self._curve(model.fitted, outcome)})
+        if not len(test) or model.network is None:
+            return outcome
         # Only the last fold's networks are kept, so this cannot wait for the report.
         decisions, logits = outcome.arrays["decisions"], outcome.arrays["logits"]
         truth = np.where(corpus.known[test], corpus.codes[test], decisions)
@@ -120,12 +128,19 @@ class TextFold(SequenceFold[TextSettings, Network, Indices]):
         return replace(outcome, arrays=outcome.arrays | mistakes)
 
     def blend(self, members: Sequence[Fit]) -> Outcome:
-        members = [fit for fit in members if fit.kind == "cell" or fit.name in RIVALS]
+        members = [fit for fit in members if fit.name not in TRIVIAL]
         arrays = [fit.outcome.arrays for fit in members if fit.outcome]
         targets, held = self.corpus.targets[self.split.validation], [each["validation"] for each in arrays]
         weights = fit_blend(targets, held, np.isfinite(targets))
-        validated = self._validated(blended(weights, held), {"blend": weights})
-        outcome = self._tested(blended(weights, [each["logits"] for each in arrays]), validated)
+        answers = blended(weights, held)
+        validated = self.validated(
+            answers, {"blend": weights} | self.target.calibrate(self.truth("validation"), answers)
+        )
+        outcome = (
+            self.tested(blended(weights, [each["logits"] for each in arrays]), validated)
+            if len(self.split.test)
+            else validated
+        )
         return replace(outcome, members=tuple((fit.name, fit.seed) for fit in members))
 
     def probe(self) -> Probe | None:
@@ -153,37 +168,10 @@ class TextFold(SequenceFold[TextSettings, Network, Indices]):
         targets = torch.from_numpy(self.corpus.targets[rows].astype(np.float32)).to(logits)
         return cross_entropy(logits, targets.nan_to_num(), targets.isfinite().to(logits), reduction="none")
 
-    def _validated(self, logits: Logits, fitted: Arrays, *, tuned: bool = True) -> Outcome:
-        """Set the run's thresholds and those that `predict` offers, and see which totals agree better."""
-        rows, rule = self.split.validation, self.preparation.rule
-        truth, known = self.corpus.codes[rows], self.corpus.known[rows]
-        outcome = rule.validate(truth, logits, fitted, tuned=tuned, known=known)
-        fitted = outcome.fitted.copy()
-        for aim in ("f1", "prevalence"):
-            other = self.preparation.rule_for(aim)
-            same = other == rule or not tuned
-            fitted[f"thresholds_{aim}"] = (
-                fitted["thresholds"] if same else other.thresholds(truth, logits, known)
-            )
-        counts = rule.decide(logits, fitted["thresholds"]), rule.probabilities(logits)
-        agreement = [macro(icc_of_totals(truth, each, known, self.corpus.groups[rows])) for each in counts]
-        return replace(
-            outcome, fitted=fitted, arrays={"validation": logits, "agreement": np.array(agreement)}
-        )
-
-    def _tested(self, logits: Logits, validated: Outcome) -> Outcome:
-        corpus, test = self.corpus, self.split.test
-        rule, known = self.preparation.rule, corpus.known[test]
-        outcome = rule.score_test(corpus.codes[test], logits, self.blocks[test], validated, known)
-        matched = self.preparation.rule_for("prevalence").decide(
-            logits, validated.fitted["thresholds_prevalence"]
-        )
-        return replace(outcome, arrays=outcome.arrays | {"matched": matched})
-
     def _curve(self, fitted: Arrays, whole: Outcome) -> np.ndarray:
         """Fit a linear model again on fewer groups, and give each count of texts with its test macro-F1."""
         (train, held, test), corpus, rule = self.split, self.corpus, self.preparation.rule
-        features, unseen, tested = (self._features(fitted, rows) for rows in self.split)
+        features, unseen, tested = (features_of(fitted, self._part(rows)) for rows in self.split)
         lots = np.random.default_rng(0).permutation(self.blocks.max() + 1)[self.blocks[train]]
         points = []
         for share in _CURVE:
@@ -207,14 +195,8 @@ class TextFold(SequenceFold[TextSettings, Network, Indices]):
         variants = state_omissions(text, states[0], self.inputs.transformer().spans(text, limit))
         return np.concatenate([network(*as_inputs(network, *each)).cpu().numpy() for each in variants])
 
-    def _features(self, fitted: Arrays, rows: Indices) -> Any:
-        if "terms" in fitted:
-            return Tfidf.restore(fitted).features(self._texts(rows))
-        assert isinstance(self.inputs, States)
-        return self.inputs.take(rows).means()
-
-    def _logits(self, model: SavedModel[Network], rows: Indices) -> Logits:
-        return self.preparation.logits(model, self._texts(rows), self.inputs.take(rows))
+    def _part(self, rows: Indices) -> Texts:
+        return Texts(self._texts(rows), self.inputs.take(rows), self.corpus.targets[rows])
 
     def _texts(self, rows: Indices) -> list[str]:
         return [self.corpus.texts[row] for row in rows]

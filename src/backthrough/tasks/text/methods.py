@@ -30,13 +30,10 @@ def describe_methods(
         else ""
     )
     direction = "both directions" if settings.bidirectional else "one direction"
-    embedding = ", logistic regression on the encoder's pooled last states (embedding)" if encoder else ""
     return (
         f"{_data(corpus, settings)} {division} {_inputs(settings, encoder)} A recurrent layer read up to "
         f"{settings.max_tokens:,} tokens in {direction}, followed by {settings.pooling} pooling and a logistic output "
-        f"for each category. {_decisions(rule)} The baselines were logistic regression on the TF-IDF of words, word "
-        f"pairs and character 3- to 5-grams (tfidf){embedding}, a guess from the base rates under the same decision "
-        "rule (chance), and each category's commoner answer (majority)."
+        f"for each category. {_decisions(rule)}"
         f"{blend} Scores are means over categories, with {'groups' if corpus.grouped else 'texts'} as blocks."
     )
 

@@ -16,7 +16,7 @@ from backthrough.tasks.shared.arrays import Floats, Logits
 from backthrough.tasks.shared.blending import blended
 from backthrough.tasks.shared.thresholds import Choice, Rule
 from backthrough.tasks.shared.words.pretrained import check_vectors
-from backthrough.tasks.text.baselines import CHANCE, EMBEDDING, Tfidf, chance_logits, linear_logits
+from backthrough.tasks.text.baselines import BASELINES, EMBEDDING, Job, Texts
 from backthrough.tasks.text.corpus import plain_cells, read_as_written, require_filled
 from backthrough.tasks.text.encoder import Encoder, States
 from backthrough.tasks.text.network import Inputs, Network, StateNetwork, TokenNetwork, network_logits
@@ -31,6 +31,7 @@ _STATES_AT_ONCE = 256  # So many new texts are encoded and held in memory togeth
 @dataclass(frozen=True)
 class TextPreparation(Preparation[TextSettings, Network]):
     predict_options: ClassVar[tuple[str, ...]] = ("text", "threshold", "encoder")
+    baselines = BASELINES
 
     reader: Vocabulary | Encoder
     categories: list[str]
@@ -54,13 +55,14 @@ class TextPreparation(Preparation[TextSettings, Network]):
         if isinstance(known := self.reader, Vocabulary):
             check_vectors(known.tokens, known.vectors, known.tokenizer)
 
+    @property
+    def job(self) -> Job:
+        return Job(len(self.categories), self.rule.choice != "any", isinstance(self.reader, Encoder))
+
     def fitted_shapes(self) -> Shapes:
         count = len(self.categories)
-        lists: Shapes = dict.fromkeys(["terms", "grams", "idf"], (None,))
-        each: Shapes = dict.fromkeys(
-            ["bias", "thresholds", "thresholds_f1", "thresholds_prevalence"], (count,)
-        )
-        return lists | each | {"weights": (None, count), "strength": (1,), "blend": (count, None)}
+        each: Shapes = dict.fromkeys(["thresholds", "thresholds_f1", "thresholds_prevalence"], (count,))
+        return each | {"blend": (count, None)}
 
     def build(self, cell: CellClass, hidden: int) -> Network:
         reader, settings, count = self.reader, self.settings, len(self.categories)
@@ -146,14 +148,8 @@ class TextPreparation(Preparation[TextSettings, Network]):
             return network_logits(model.network, inputs, self.settings.token_limit)
         if model.kind == "blend":
             return blended(fitted["blend"], [self.logits(each, texts, inputs) for each in model.members])
-        if "terms" in fitted:
-            return linear_logits(fitted, Tfidf.restore(fitted).features(texts))
-        if model.name == EMBEDDING:
-            assert isinstance(inputs, States)
-            return linear_logits(fitted, inputs.means())
-        if model.name == CHANCE:
-            return chance_logits(fitted["bias"], len(texts), exclusive=self.rule.choice != "any")
-        return np.tile(fitted["bias"], (len(texts), 1))
+        logits: Logits = self.baseline(model.name).predictor(self.job, fitted)(Texts(texts, inputs))
+        return logits
 
     def _chosen_rule(self, model: SavedModel[Network], threshold: str | None) -> tuple[Rule, Floats]:
         rule = self.rule if threshold is None else self.rule_for(threshold)

@@ -11,13 +11,13 @@ from backthrough.figures import Section
 from backthrough.settings.text import TextSettings, read_threshold
 from backthrough.tasks import Results, Task
 from backthrough.tasks.shared.arrays import Floats, Indices
-from backthrough.tasks.shared.classification import METRICS
 from backthrough.tasks.shared.division import for_reading
 from backthrough.tasks.shared.optimisers import WITH_EMBEDDINGS
+from backthrough.tasks.shared.targets import Categories
 from backthrough.tasks.shared.thresholds import Rule, choice_of
 from backthrough.tasks.shared.words.pretrained import PRETRAINED_WIDTH, Pretrained
 from backthrough.tasks.shared.words.splitting import split
-from backthrough.tasks.text.baselines import EMBEDDING, TFIDF, TRIVIAL
+from backthrough.tasks.text.baselines import BASELINES, Job
 from backthrough.tasks.text.coded import Coded
 from backthrough.tasks.text.corpus import read_corpus
 from backthrough.tasks.text.division import divide_texts
@@ -45,8 +45,7 @@ _TRY_AN_ENCODER = (
 
 class TextTask(Task[TextSettings, Network, Indices]):
     preparation_class = TextPreparation
-    metrics = tuple(METRICS.values())
-    trivial = TRIVIAL
+    metrics = Categories.metrics
     blends = blends_baselines = True
     loss_name = "cross-entropy"
 
@@ -70,7 +69,9 @@ class TextTask(Task[TextSettings, Network, Indices]):
         self.corpus, self.division = divide_texts(corpus, settings, self.notes)
         self.tests = self.division.tests
         self.folds, self.refits = len(self.tests), corpus.parts is None
-        self.baselines = (TFIDF, *([EMBEDDING] if settings.encoder is not None else []), *TRIVIAL)
+        self.offer(
+            BASELINES, Job(len(corpus.categories), self.rule.choice != "any", settings.encoder is not None)
+        )
         if settings.encoder is None and not settings.freeze_vectors:
             self.optimiser = WITH_EMBEDDINGS
 

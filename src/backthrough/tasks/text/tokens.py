@@ -3,7 +3,7 @@
 import itertools
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Self
 
 import numpy as np
@@ -11,6 +11,7 @@ import regex
 from numpy.typing import NDArray
 
 from backthrough.tasks.shared.arrays import Codes, Indices
+from backthrough.tasks.shared.ragged import Ragged
 from backthrough.tasks.shared.words.splitting import UNSPACED, WORD, normalise
 
 UNKNOWN = 0  # the id of a token outside the vocabulary, and of padding
@@ -35,11 +36,10 @@ def word_spans(text: str, limit: int) -> list[tuple[int, int]]:
 
 
 @dataclass(frozen=True)
-class Tokens:
+class Tokens(Ragged):
     """Texts as ids, end to end."""
 
     ids: NDArray[np.int32]
-    starts: Indices
     lengths: Indices
 
     @classmethod
@@ -53,22 +53,16 @@ class Tokens:
                 lengths.append(len(text))
                 yield from map(numbers.__getitem__, text)
 
-        return cls.of(np.fromiter(each_token(), np.int32), np.array(lengths, np.intp)), list(numbers)
-
-    @classmethod
-    def of(cls, ids: NDArray[np.int32], lengths: Indices) -> Self:
-        return cls(ids, np.cumsum(lengths) - lengths, lengths)
+        return cls(np.fromiter(each_token(), np.int32), np.array(lengths, np.intp)), list(numbers)
 
     def __len__(self) -> int:
         return len(self.lengths)
 
     def renumber(self, new_ids: Sequence[int]) -> Self:
-        return self.of(np.array(new_ids, np.int32)[self.ids], self.lengths)
+        return replace(self, ids=np.array(new_ids, np.int32)[self.ids])
 
     def take(self, rows: Indices) -> Self:
-        lengths = self.lengths[rows]
-        shift = self.starts[rows] - (np.cumsum(lengths) - lengths)
-        return self.of(self.ids[np.repeat(shift, lengths) + np.arange(lengths.sum())], lengths)
+        return replace(self, ids=self.ids[self.rows_of(rows)], lengths=self.lengths[rows])
 
     def padded(self, rows: Indices, limit: int, *, last: int | None = None) -> tuple[Indices, Indices]:
         """(B, T) ids and the lengths: of each text its first `limit` tokens, or the `last` few of those."""

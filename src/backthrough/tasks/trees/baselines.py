@@ -1,7 +1,7 @@
 """The baselines ignore how a structure is put together."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -11,15 +11,23 @@ from scipy.sparse.linalg import splu
 from torch import Tensor
 
 from backthrough.structure import Forest
-from backthrough.tasks import Arrays
+from backthrough.tasks import Arrays, Baseline
 from backthrough.tasks.shared.arrays import Floats
-
-BAG = "bag"
+from backthrough.tasks.shared.targets import Classes, Numbers
 
 _PENALTIES = (10.0, 1.0, 0.1, 0.01)
 _POWERS = (1.0, 0.5, 0.0)  # A number may follow the counts, their means, or something between.
 _FOR_CLASSES = 0.5
 _ITERATIONS = 60
+
+
+class Job(NamedTuple):
+    symbols: int
+    target: Classes | Numbers
+
+
+Model = Callable[[Forest, Tensor], Tensor]
+"""A model gives a row of outputs for each of a forest's nodes that it is asked about."""
 
 
 class Bags:
@@ -53,32 +61,27 @@ class Bags:
         return np.concatenate([self.own.T @ shares, self.extra.T @ values])
 
 
-@dataclass(frozen=True)
-class Baseline:
-    """With `weights` this is a regression on bags. Otherwise it gives training's `shares` of the classes or `mean`."""
-
-    fitted: Arrays
-
-    def __call__(self, forest: Forest, nodes: Tensor) -> Tensor:
-        fitted = self.fitted
-        if "weights" in fitted:
-            power = float(fitted["power"][0]) if "power" in fitted else _FOR_CLASSES
-            bags = Bags(forest, len(fitted["weights"]) - 2, power)
-            return torch.from_numpy(bags.times(fitted["weights"]))[nodes]
-        constant = np.log(fitted["shares"]) if "shares" in fitted else fitted["mean"].copy()
-        return torch.from_numpy(constant).expand(len(nodes), -1)
+def _bag(job: Job, fitted: Arrays) -> Model:
+    weights, power = fitted["weights"], float(fitted["power"][0]) if "power" in fitted else _FOR_CLASSES
+    return lambda forest, nodes: torch.from_numpy(Bags(forest, job.symbols, power).times(weights))[nodes]
 
 
-def candidates(name: str, train: Forest, numbers: bool) -> Iterator[Baseline]:
-    """Fit the versions of a baseline, among which validation chooses."""
-    codes = train.marks.codes
-    if name == BAG:
-        for power in _POWERS if numbers else (_FOR_CLASSES,):
-            yield from bag_regressions(train, numbers=numbers, power=power)
-    elif numbers:
-        yield Baseline({"mean": codes.mean(keepdims=True)})
-    else:
-        yield Baseline({"shares": np.bincount(codes, minlength=len(train.classes)) / len(codes)})
+def _fit_bag(job: Job, train: Forest, held: Forest) -> Arrays:
+    """Choose the penalty, and for numbers the scaling of the counts, by the score that decides the verdict."""
+    target, numbers = job.target, isinstance(job.target, Numbers)
+
+    def loss(fitted: Arrays) -> float:
+        predicted = target.predicted(_bag(job, fitted)(held, held.target_nodes).numpy())
+        return target.metrics[0].loss(target.pooled(held.marks.codes, predicted))
+
+    powers = _POWERS if numbers else (_FOR_CLASSES,)
+    return min(
+        (each for power in powers for each in bag_regressions(train, numbers=numbers, power=power)), key=loss
+    )
+
+
+def _constant(outputs: Floats) -> Model:
+    return lambda forest, nodes: torch.tensor(outputs).expand(len(nodes), -1)
 
 
 def bag_regressions(
@@ -87,7 +90,7 @@ def bag_regressions(
     *,
     numbers: bool = False,
     power: float = _FOR_CLASSES,
-) -> Iterator[Baseline]:
+) -> Iterator[Arrays]:
     """For each penalty λ, minimise Σ loss + λ/2 ‖w‖². The loss is the cross-entropy, or half the squared error."""
     bags, marks = Bags(train, len(train.vocabulary), power), train.marks
     shape = (len(train.vocabulary) + 2, 1 if numbers else len(train.classes))
@@ -124,4 +127,33 @@ def bag_regressions(
             objective, (weights / scale).ravel(), (penalty, scale), "L-BFGS-B", True, options=limits
         )
         weights = found.x.reshape(shape) * scale
-        yield Baseline({"weights": weights, "power": np.array([power])})
+        yield {"weights": weights, "power": np.array([power])}
+
+
+BASELINES: list[Baseline[Job, Forest, Model]] = [
+    Baseline(
+        name="majority",
+        phrase="the commonest class",
+        fit=lambda job, train, held: {"shares": np.bincount(train.marks.codes) / len(train.marks.codes)},
+        predictor=lambda job, fitted: _constant(np.log(fitted["shares"])),
+        shapes=lambda job: {"shares": (job.target.outputs,)},
+        suits=lambda job: isinstance(job.target, Classes),
+        trivial=True,
+    ),
+    Baseline(
+        name="mean",
+        phrase="the training mean",
+        fit=lambda job, train, held: {"mean": train.marks.codes.mean(keepdims=True)},
+        predictor=lambda job, fitted: _constant(fitted["mean"]),
+        shapes=lambda job: {"mean": (1,)},
+        suits=lambda job: isinstance(job.target, Numbers),
+        trivial=True,
+    ),
+    Baseline(
+        name="bag",
+        phrase="a penalised regression on the counts of the symbols under a node, tuned on validation data",
+        fit=_fit_bag,
+        predictor=_bag,
+        shapes=lambda job: {"weights": (job.symbols + 2, job.target.outputs), "power": (1,)},
+    ),
+]

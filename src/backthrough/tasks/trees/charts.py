@@ -1,6 +1,7 @@
 """The report's charts for trees show what merging saves, and the score and the gradient by depth."""
 
 import copy
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -8,12 +9,12 @@ import pandas as pd
 import torch
 from numpy.typing import NDArray
 
-from backthrough.figures import Figure, Lines, Points, Section, Table
+from backthrough.figures import Figure, Lines, Section, Table
 from backthrough.structure import LRAAM, Forest
 from backthrough.structure.recursive import states_by_level
-from backthrough.tasks import Results
-from backthrough.tasks.trees.answers import Answers, Numbers
-from backthrough.tasks.trees.baselines import BAG
+from backthrough.tasks import Fit, Results
+from backthrough.tasks.shared.target_charts import against_truth, handed_over
+from backthrough.tasks.shared.targets import Classes, Numbers
 from backthrough.tasks.trees.fold import TreesFold
 from backthrough.tasks.trees.models import Network
 from backthrough.tasks.trees.pool import Pool
@@ -22,16 +23,17 @@ _FEWEST_TARGETS = 30  # in a point of the score by depth
 _MOST_POINTS = 200
 _GRADIENT_NODES = 20_000
 _SAMPLED_BATCHES = 50
-_DRAWN_TARGETS = 500
 
 
 def sections(results: Results[Network], split: TreesFold, tests: list[Pool]) -> list[Section]:
     """`split` is the fold whose models are saved, and `tests` holds every fold's test part."""
-    answers = split.preparation.answers
-    figures = [_by_depth(results, answers, tests), *_gradients(results, split.validation)]
+    figures = [_by_depth(results, split.target, tests), *_gradients(results, split.validation)]
+    chosen = against_truth(
+        split.target, _cases(handed_over(results), tests), split.settings.outcome or "target"
+    )
     absent = ["lraam has no gradient by distance, as its training passes none down a structure."]
     return [
-        *([_predictions(results, tests)] if isinstance(answers, Numbers) else []),
+        Section(title="Predictions", figures=[chosen]),
         Section(title="By depth", paragraphs=absent if "lraam" in results.cells else [], figures=figures),
         Section(title="Sharing", figures=[_sharing(split)]),
     ]
@@ -64,38 +66,29 @@ def _sharing(split: TreesFold) -> Table:
     )
 
 
-def _test_results(results: Results[Network], name: str, key: str) -> list[tuple[int, NDArray[Any]]]:
-    return [(fit.fold, fit.outcome.arrays[key]) for fit in results.of(name) if fit.outcome]
-
-
-def _predictions(results: Results[Network], tests: list[Pool]) -> Section:
-    frames = []
-    for name in dict.fromkeys(filter(None, [results.best_cell, results.best, BAG])):
-        first_seeds = dict(reversed(_test_results(results, name, Numbers.results_name)))
-        true = np.concatenate([tests[fold].values for fold in sorted(first_seeds)])
-        errors = np.concatenate([first_seeds[fold] for fold in sorted(first_seeds)])
-        drawn = np.random.default_rng(0).permutation(len(true))[:_DRAWN_TARGETS]
-        frames.append(pd.DataFrame({"model": name, "true": true[drawn], "predicted": (true + errors)[drawn]}))
-    chart = Points(
-        name="predicted-against-true",
-        title="Predicted against true values",
-        note=f"A point is one of up to {_DRAWN_TARGETS} test targets, as the first seed predicts it. A good model's "
-        "points lie along the diagonal.",
-        data=pd.concat(frames),
-        x="true",
-        y="predicted",
-        by="model",
-        panel="model",
-        diagonal=True,
-        x_title="True value",
-        y_title="Predicted value",
+def _cases(fits: Sequence[Fit], tests: list[Pool]) -> pd.DataFrame:
+    """List the test targets of some fits, with the depth of each one's subtree."""
+    return pd.concat(
+        pd.DataFrame(
+            {
+                "model": fit.name,
+                "true": test.truth,
+                "predicted": fit.outcome.arrays["predicted"],
+                "depth": _depths(test),
+            }
+        )
+        for fit in fits
+        for test in [tests[fit.fold]]
+        if fit.outcome
     )
-    return Section(title="Predictions", figures=[chart])
 
 
-def _by_depth(results: Results[Network], answers: Answers, tests: list[Pool]) -> Lines:
-    by_fold = [test.forest.dag.heights[test.forest.marks.nodes] for test in tests]
-    depths, metric = np.concatenate(by_fold), answers.overall[0]
+def _depths(pool: Pool) -> NDArray[Any]:
+    return pool.forest.dag.heights[pool.forest.marks.nodes]
+
+
+def _by_depth(results: Results[Network], target: Classes | Numbers, tests: list[Pool]) -> Lines:
+    depths, metric = np.concatenate([*map(_depths, tests)]), target.metrics[0]
     fewest = max(_FEWEST_TARGETS, len(depths) // _MOST_POINTS**2)
     starts, gathered = [], fewest
     for depth, count in zip(*np.unique(depths, return_counts=True), strict=True):
@@ -107,11 +100,14 @@ def _by_depth(results: Results[Network], answers: Answers, tests: list[Pool]) ->
     targets = np.bincount(np.searchsorted(starts, depths, "right") - 1)
     lines = []
     for name in results.names:
-        folds, each = zip(*_test_results(results, name, answers.results_name), strict=True)
-        points = np.searchsorted(starts, np.concatenate([by_fold[fold] for fold in folds]), "right") - 1
-        pooled = np.concatenate(each)
+        cases = _cases(results.of(name), tests)
+        points, true, said = (
+            np.searchsorted(starts, cases["depth"], "right") - 1,
+            *cases[["true", "predicted"]].to_numpy().T,
+        )
         scores = [
-            answers.pooled(own) if len(own := pooled[points == at]) else np.nan for at in range(len(starts))
+            target.pooled(true[own], said[own]) if (own := points == at).any() else np.nan
+            for at in range(len(starts))
         ]
         lines.append(pd.DataFrame({"model": name, "depth": starts, metric.key: scores, "targets": targets}))
     return Lines(
@@ -167,7 +163,8 @@ def gradient_by_depth(network: Network, trees: Forest) -> pd.DataFrame:
     with torch.enable_grad():
         x = network.inputs(read).detach().requires_grad_()
         outputs, states = states_by_level(cell, read, x)
-        preference = network.answers.preference(network.head(outputs[read.roots]))
+        answers = network.head(outputs[read.roots])
+        preference = answers if answers.shape[1] == 1 else answers.topk(2).values.diff()
         gradients = torch.autograd.grad(preference.sum(), states, materialize_grads=True)
     count = len(cell.states)
     table = torch.cat([torch.cat(gradients[k::count]) for k in range(count)], 1)[number]

@@ -2,36 +2,53 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
 from backthrough.settings.trees import TreesSettings
 from backthrough.structure import Forest
-from backthrough.tasks import Arrays, Fold, Outcome, SavedModel
-from backthrough.tasks.shared.arrays import Codes, Indices
+from backthrough.tasks import Arrays, SavedModel
+from backthrough.tasks.shared.arrays import Codes, Floats, Indices
 from backthrough.tasks.shared.optimisers import FROM_SCRATCH, PRETRAINED, with_embeddings
-from backthrough.tasks.trees.answers import Numbers, all_scores
-from backthrough.tasks.trees.baselines import candidates
+from backthrough.tasks.shared.splits import Split
+from backthrough.tasks.shared.target_fold import Part, TargetFold, widened
+from backthrough.tasks.shared.targets import Classes, Numbers, Truth
 from backthrough.tasks.trees.batches import Batches
-from backthrough.tasks.trees.models import Model, Network, runnable, target_outputs
+from backthrough.tasks.trees.models import Network, in_parts, mean_loss
+from backthrough.tasks.trees.pool import Pool
 from backthrough.tasks.trees.preparation import TreesPreparation
 
 
-@dataclass
-class TreesFold(Fold[TreesSettings, Network, Forest]):
+class TreesFold(TargetFold[TreesSettings, Network, Forest]):
     """The forests are numbered as the models read them. In a regression their targets are the scaled numbers."""
 
-    settings: TreesSettings
     preparation: TreesPreparation
     train: Forest
     validation: Forest
-    test: Forest
-    blocks: Indices  # Each test structure has one.
+
+    def __init__(self, preparation: TreesPreparation, pool: Pool, split: Split, blocks: Indices) -> None:
+        self.settings, self.preparation, self.classes = (
+            preparation.settings,
+            preparation,
+            list(pool.forest.classes),
+        )
+        parts = [pool[rows] for rows in split]
+        self.train, self.validation, self.test = map(self._encoded, parts)
+        self._truths = {
+            name: Truth(part.truth, blocks[rows][part.forest.marks.owners()])
+            for name, part, rows in zip(split._fields[1:], parts[1:], split[1:], strict=True)
+        }
+
+    def _encoded(self, pool: Pool) -> Forest:
+        forest, target = self.preparation.encoded(pool.forest), self.preparation.target
+        if isinstance(target, Classes):
+            return forest
+        scaled: Any = target.scaled(pool.truth)
+        return replace(forest, classes=(), marks=forest.marks._replace(codes=scaled))
 
     def batches(self, rng: np.random.Generator) -> Batches:
         order = rng.permutation(len(self.train))
@@ -44,34 +61,37 @@ class TreesFold(Fold[TreesSettings, Network, Forest]):
         boost = FROM_SCRATCH if self.preparation.vectors is None else PRETRAINED
         return with_embeddings(model, model.embedding, self.settings, boost)
 
-    def validation_loss(self, model: Model) -> float:
-        outputs, targets = target_outputs(model, self.validation), self.validation.targets
+    def validation_loss(self, model: Network) -> float:
+        outputs = torch.cat([model(part, part.target_nodes).cpu() for part in in_parts(self.validation)])
+        targets = self.validation.targets
         # A class that training lacks has no logit.
         scored = torch.from_numpy(np.flatnonzero(targets.is_floating_point() | (targets.numpy() >= 0)))
-        return self.preparation.answers.loss(outputs.T, scored, targets[scored]).item()
+        return mean_loss(outputs.T, scored, targets[scored]).item()
 
-    def fit_baseline(self, name: str) -> Arrays:
-        metric = self.preparation.answers.overall[0]
-        tried = candidates(name, self.train, isinstance(self.preparation.answers, Numbers))
-        return min(
-            tried, key=lambda model: metric.loss(self._score(model, self.validation)[0][metric.key])
-        ).fitted
+    @property
+    def target(self) -> Classes | Numbers:
+        own = self.preparation.target
+        return Classes(self.classes) if isinstance(own, Classes) else own
 
-    def validate(self, model: SavedModel[Network]) -> Outcome:
-        return Outcome(validation=self._score(runnable(model), self.validation)[0], fitted=model.fitted)
+    def truth(self, part: Part) -> Truth:
+        return self._truths[part]
 
-    def score_test(self, model: SavedModel[Network], validated: Outcome) -> Outcome:
-        if not len(self.test):
-            return validated
-        answers = self.preparation.answers
-        test, results = self._score(runnable(model), self.test)
-        score = answers.with_blocks(results, self.blocks[self.test.marks.owners()])
-        return replace(validated, test=test, score=score, arrays={answers.results_name: results})
+    def answers(self, model: SavedModel[Network], part: Part) -> Floats:
+        run, own = self.preparation.answerer(model), self.preparation.target
+        found = np.concatenate([run(some, some.target_nodes) for some in in_parts(getattr(self, part))])
+        if isinstance(own, Numbers):
+            return found
+        return widened(found, np.array([*map(self.classes.index, own.names)]), len(self.classes))
 
-    def _score(self, model: Model, forest: Forest) -> tuple[dict[str, float], NDArray[Any]]:
-        answers = self.preparation.answers
-        results = answers.results(target_outputs(model, forest), forest.targets)
-        return all_scores(answers, results, at_root(forest)), results
+    def scores(self, part: Part, answers: Floats, fitted: Arrays) -> dict[str, float]:
+        """Add the first metric of the whole structures."""
+        target, roots = self.target, at_root(getattr(self, part))
+        whole = (
+            target.pooled(self.truth(part).values[roots], target.predicted(answers[roots]))
+            if roots.any()
+            else math.nan
+        )
+        return super().scores(part, answers, fitted) | {f"root_{target.metrics[0].key}": whole}
 
 
 def updates_an_epoch(settings: TreesSettings, structures: int) -> int:

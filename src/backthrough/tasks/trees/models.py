@@ -1,6 +1,6 @@
 """A network gives outputs at a forest's nodes. A baseline, which is called alike, is in `baselines`."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -9,12 +9,8 @@ from torch import Tensor, nn
 
 from backthrough.structure import LRAAM, Forest, Recursive
 from backthrough.structure.grouping import grouped
-from backthrough.tasks import SavedModel
-from backthrough.tasks.trees.answers import Answers
-from backthrough.tasks.trees.baselines import Baseline
 from backthrough.training.dropout import Dropout
 
-Model = Callable[[Forest, Tensor], Tensor]  # (forest, nodes) -> a row of outputs for each
 F = TypeVar("F", bound=Forest)
 
 _STRUCTURES_AT_ONCE = 512
@@ -38,19 +34,18 @@ class Network(nn.Module):
         symbols: int,
         width: int,
         arity: int,
-        answers: Answers,
+        outputs: int,
         dropout: float,
         pretrained: bool = False,
         frozen: bool = False,
     ) -> None:
         super().__init__()
-        self.answers = answers
         self.embedding = nn.Embedding(symbols, width, sparse=True)
         self.recursive = (
             LRAAM(width, hidden, arity) if cell is LRAAM else Recursive(cell, width, hidden, arity)
         )
         self.dropout = Dropout(dropout)
-        self.head = nn.Linear(hidden, answers.outputs)
+        self.head = nn.Linear(hidden, outputs)
         # An LRAAM's symbols are fixed, and short enough to leave its decoder an interest in the children.
         spread = 0 if pretrained else (8 / width) ** 0.5 if cell is LRAAM else 0.3
         nn.init.normal_(self.embedding.weight, std=spread)
@@ -71,9 +66,7 @@ class Network(nn.Module):
         return loss
 
     def loss_of(self, states: Tensor, forest: Forest) -> Tensor:
-        return self.answers.loss(
-            *self._outputs(states, forest.target_nodes), forest.targets.to(states.device)
-        )
+        return mean_loss(*self._outputs(states, forest.target_nodes), forest.targets.to(states.device))
 
     def within_arity(self, forest: Forest, nodes: Tensor) -> tuple[Forest, Tensor]:
         """Group the children of any node that has too many for the cell, and number these nodes anew."""
@@ -103,16 +96,15 @@ class Network(nn.Module):
         return torch.addmm(self.head.bias.unsqueeze(1), self.head.weight, self.dropout(states).T), columns
 
 
-def runnable(model: SavedModel[Network]) -> Model:
-    """Make a cell's or a baseline's model ready to run."""
-    return model.network or Baseline(model.fitted)
+def mean_loss(outputs: Tensor, columns: Tensor, targets: Tensor) -> Tensor:
+    """Average the loss. Each target's outputs are one of the `columns`, along which a softmax is vectorised."""
+    if len(outputs) == 1:
+        return nn.functional.mse_loss(outputs[0].index_select(0, columns), targets.to(outputs.dtype))
+    places = columns.add(targets, alpha=outputs.shape[1])
+    return -outputs.log_softmax(0).reshape(-1).index_select(0, places).mean()
 
 
 def in_parts(forest: F) -> Iterator[F]:
     """Yield a few structures at a time, so that the states of a large forest are never all in memory."""
     for start in range(0, len(forest), _STRUCTURES_AT_ONCE):
         yield forest[start : start + _STRUCTURES_AT_ONCE]
-
-
-def target_outputs(model: Model, forest: Forest) -> Tensor:
-    return torch.cat([model(part, part.target_nodes).cpu() for part in in_parts(forest)])

@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import pairwise
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 import pandas as pd
@@ -17,7 +17,7 @@ from backthrough.structure.dag import Dag, Targets, starts_of
 from backthrough.structure.forest import encode_classes
 from backthrough.tables.numbers import MISSING_WORDS
 from backthrough.tasks.shared.arrays import Floats, Indices
-from backthrough.tasks.trees.answers import MOST_CLASSES
+from backthrough.tasks.shared.targets import MOST_CLASSES
 from backthrough.tasks.trees.reading import Source, read_source
 from backthrough.wording import counted, quoted
 
@@ -93,10 +93,9 @@ class Pool:
         return replace(self, forest=self.forest[rows], others=None)
 
     @property
-    def values(self) -> Floats:
-        """Give each target as a number."""
-        assert self.numbers is not None
-        return self.numbers[self.forest.marks.codes]
+    def truth(self) -> NDArray[Any]:
+        """Give each target's number, or else its place among the forest's classes."""
+        return self.forest.marks.codes if self.numbers is None else self.numbers[self.forest.marks.codes]
 
 
 def _merged(dags: Sequence[Dag]) -> tuple[Dag, list[Indices]]:

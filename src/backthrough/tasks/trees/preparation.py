@@ -1,11 +1,13 @@
 """A run knows its symbols and its kind of answer, and predicts with them."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
 import numpy as np
 import pandas as pd
 import torch
+from torch import Tensor
 
 from backthrough.errors import InputError
 from backthrough.settings import PredictOptions
@@ -15,9 +17,11 @@ from backthrough.structure.dag import UNSEEN
 from backthrough.structure.limits import MOST_PLACES, check_nodes
 from backthrough.structure.recursive import load_tree_cell
 from backthrough.tasks import CellClass, Preparation, SavedModel, Shapes
+from backthrough.tasks.shared.arrays import Floats
+from backthrough.tasks.shared.targets import Classes, Numbers
 from backthrough.tasks.shared.words.pretrained import check_vectors
-from backthrough.tasks.trees.answers import Answers, Classes
-from backthrough.tasks.trees.models import EmbeddedForest, Network, in_parts, runnable
+from backthrough.tasks.trees.baselines import BASELINES, Job
+from backthrough.tasks.trees.models import EmbeddedForest, Network, in_parts
 from backthrough.tasks.trees.nodes import by_word, list_nodes
 from backthrough.tasks.trees.reading import Source, read_source
 from backthrough.tasks.trees.vectors import SymbolVectors
@@ -27,9 +31,10 @@ from backthrough.wording import counted, listed, quoted
 @dataclass(frozen=True)
 class TreesPreparation(Preparation[TreesSettings, Network]):
     predict_options: ClassVar[tuple[str, ...]] = ("nodes",)
+    baselines = BASELINES
 
     vocabulary: list[str]  # These two are the training part's.
-    answers: Answers
+    target: Classes | Numbers
     arity: int  # A cell with places for children has this many.
     groups: bool = False  # It was trained on wider nodes, whose children it read in groups.
     vectors: SymbolVectors | None = None
@@ -40,14 +45,12 @@ class TreesPreparation(Preparation[TreesSettings, Network]):
         if self.vectors:
             check_vectors(**vars(self.vectors.pretrained), width=self.settings.embedding)
 
+    @property
+    def job(self) -> Job:
+        return Job(len(self.vocabulary), self.target)
+
     def fitted_shapes(self) -> Shapes:
-        outputs = self.answers.outputs
-        return {
-            "weights": (len(self.vocabulary) + 2, outputs),
-            "power": (1,),
-            "shares": (outputs,),
-            "mean": (1,),
-        }
+        return super().fitted_shapes() | {"misses": (2,)}
 
     @staticmethod
     def load_cell(spec: str | type) -> CellClass:
@@ -61,7 +64,7 @@ class TreesPreparation(Preparation[TreesSettings, Network]):
             symbols=len(self.vocabulary),
             width=self.settings.embedding,
             arity=self.arity,
-            answers=self.answers,
+            outputs=self.target.outputs,
             dropout=self.settings.dropout or 0.0,
             pretrained=self.vectors is not None,
             frozen=self.settings.freeze_vectors,
@@ -69,12 +72,17 @@ class TreesPreparation(Preparation[TreesSettings, Network]):
 
     def encoded(self, forest: Forest) -> Forest:
         """Number a forest's symbols and classes as the models do."""
-        classes = self.answers.names if isinstance(self.answers, Classes) else None
+        classes = self.target.names if isinstance(self.target, Classes) else None
         if self.vectors is None:
             return forest.recoded(self.vocabulary, classes)
         known = forest.recoded([*self.vocabulary, *self._unseen(forest)], classes)
         vectors = torch.from_numpy(self.vectors.of(known.vocabulary))
         return EmbeddedForest(known.vocabulary, known.classes, known.dag, known.marks, vectors)
+
+    def answerer(self, model: SavedModel[Network]) -> Callable[[Forest, Tensor], Floats]:
+        """Make a model of any kind ready to answer at some nodes of an `encoded` forest."""
+        run = model.network or self.baseline(model.name).predictor(self.job, model.fitted)
+        return lambda forest, nodes: self.target.answers(run(forest, nodes).cpu().numpy())
 
     def predict(self, data: object, model: SavedModel[Network], options: PredictOptions) -> pd.DataFrame:
         """Give a row for each structure, or for each node, with its answer and its number of unseen symbols."""
@@ -92,18 +100,18 @@ class TreesPreparation(Preparation[TreesSettings, Network]):
 
         if options.nodes:
             check_nodes(float(given.sizes.sum()))
-        run, frames, outputs, done = runnable(model), [], [], 0
+        run, frames, answers, done = self.answerer(model), [], [], 0
         for part, own in zip(in_parts(self.encoded(given)), in_parts(given), strict=True):
             frame = list_nodes(own) if options.nodes else _list_roots(own)
             nodes, symbols = frame.pop("distinct").to_numpy(copy=True), part.dag.symbols
-            outputs.append(run(part, torch.from_numpy(nodes)))
+            answers.append(run(part, torch.from_numpy(nodes)))
             unseen = part.dag.totals((symbols == UNSEEN) | (symbols >= len(self.vocabulary)))[nodes]
             frames.append(frame.assign(structure=frame["structure"] + done, unseen=unseen))
             done += len(part)
         cases = pd.concat(frames, ignore_index=True)
         counts = cases.pop("unseen")
         columns: dict[str, Any] = {} if options.nodes or source.terms is None else {"term": source.terms}
-        columns |= self.answers.columns(torch.cat(outputs))
+        columns |= self.target.columns(np.concatenate(answers), model.fitted)
         columns["unseen"] = counts.astype(np.int64) if counts.max() < 2**53 else counts
         predictions = pd.concat([cases, pd.DataFrame(columns)], axis=1)
         if options.nodes and source.word_numbers is not None:
@@ -114,8 +122,8 @@ class TreesPreparation(Preparation[TreesSettings, Network]):
     def _check_brackets(self, source: Source) -> None:
         """Refuse brackets that seem to lack their tags, as the first word of each would be taken for one."""
         tags = source.forest.classes
-        if isinstance(self.answers, Classes):
-            fit, wanted = bool(set(tags) & set(self.answers.names)), "this run's classes"
+        if isinstance(self.target, Classes):
+            fit, wanted = bool(set(tags) & set(self.target.names)), "this run's classes"
         else:
             fit, wanted = bool(np.isfinite(source.numbers(self.settings)[0]).any()), "numbers"
         if tags and not fit:

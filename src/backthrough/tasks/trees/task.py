@@ -2,7 +2,6 @@
 
 import math
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 
@@ -15,9 +14,8 @@ from backthrough.tasks.shared.arrays import Indices
 from backthrough.tasks.shared.division import Cases, Division, divide, for_reading
 from backthrough.tasks.shared.optimisers import WITH_EMBEDDINGS
 from backthrough.tasks.shared.splits import PARTS, quarters
+from backthrough.tasks.shared.targets import MOST_CLASSES, Classes, Numbers
 from backthrough.tasks.trees import charts
-from backthrough.tasks.trees.answers import MOST_CLASSES, Answers, Classes, Numbers
-from backthrough.tasks.trees.baselines import BAG
 from backthrough.tasks.trees.fold import TreesFold, at_root, updates_an_epoch
 from backthrough.tasks.trees.models import Network
 from backthrough.tasks.trees.pool import Pool
@@ -27,8 +25,6 @@ from backthrough.wording import counted, listed, quoted
 
 MANY_SYMBOLS = 1000  # From here on they are like words: most are rare, and a model can learn them by heart.
 MOST_UNGROUPED, GROUP = 8, 4  # A cell's weights grow with the square of its places for children.
-
-Parts = dict[str, Pool]
 
 _LRAAM = "The LRAAM instead had fixed embeddings, a reconstruction loss, and gradients of one step. "
 _MODES = {
@@ -48,24 +44,19 @@ class TreesTask(Task[TreesSettings, Network, Forest]):
         self.vectors = self._read_vectors()
         if not settings.freeze_vectors:
             self.optimiser = WITH_EMBEDDINGS
-        _answers(self.pool)
+        _target(self.pool)
         self.division = _divide(self.pool, given, settings, self.notes)
         self.folds = len(self.division.splits)
         self.refits = self.folds > 1
-        folds = [self._parts(index) for index in range(self.folds + self.refits)]
-        self.settings = self._with_defaults(folds[0]["train"].forest)
-        preparations = [self._prepare(parts) for parts in folds]
-        self.symbols, self.answers = len(preparations[-1].vocabulary), preparations[-1].answers
-        self.first = preparations[0]
-        self.tests = [parts["test"] for parts in folds[: self.folds]]
-        answers = self.answers
-        self.baselines, self.trivial, self.loss_name = (
-            (answers.trivial, BAG),
-            (answers.trivial,),
-            answers.loss_name,
-        )
-        self.metrics = answers.overall if self.roots_only else (*answers.overall, answers.at_roots)
-        self._describe(folds, preparations)
+        self.settings = self._with_defaults(self.pool.forest[self.division.splits[0].train])
+
+        fold = self.fold(0)
+        self.first, self.target, self.loss_name = fold.preparation, fold.target, fold.target.loss_name
+        self.offer(self.first.baselines, self.first.job)
+        main, *others = self.target.metrics
+        at_roots = replace(main, key=f"root_{main.key}", label=f"root {main.label}")
+        self.metrics = [main, *[at_roots] * (not self.roots_only), *others]
+        self._describe(fold)
 
     def _read_vectors(self) -> SymbolVectors | None:
         if (source := self.settings.vectors) is None:
@@ -76,9 +67,6 @@ class TreesTask(Task[TreesSettings, Network, Forest]):
             raise InputError(f"No symbol has a vector in {source} (--vectors).")
         self.notes.append(f"Of the {counted(len(symbols), 'symbol')}, {found:,} have a pretrained vector.")
         return vectors
-
-    def _parts(self, index: int) -> Parts:
-        return {part: self.pool[rows] for part, rows in zip(PARTS, self.division.split(index), strict=True)}
 
     def _with_defaults(self, train: Forest) -> TreesSettings:
         """Fill in the settings that depend on the data."""
@@ -98,73 +86,65 @@ class TreesTask(Task[TreesSettings, Network, Forest]):
             embedding=self.vectors.width if self.vectors else settings.embedding,
         )
 
-    def _prepare(self, parts: Parts) -> TreesPreparation:
-        if not (vocabulary := symbols_of(parts["train"].forest)):
+    def _prepare(self, train: Pool) -> TreesPreparation:
+        if not (vocabulary := symbols_of(train.forest)):
             raise InputError("No node has a symbol. Give the leaves one, even if it is the same for all.")
         # The training part sets the places. A wider node elsewhere is read in groups, which takes two.
-        widest = parts["train"].forest.arity
+        widest = train.forest.arity
         arity = GROUP if widest > MOST_UNGROUPED else max(widest, min(2, self.widest))
         groups = self.widest > arity
-        return TreesPreparation(
-            self.settings, vocabulary, _answers(parts["train"]), arity, groups, self.vectors
-        )
+        return TreesPreparation(self.settings, vocabulary, _target(train), arity, groups, self.vectors)
 
-    def _describe(self, folds: list[Parts], preparations: list[TreesPreparation]) -> None:
+    def _describe(self, first: TreesFold) -> None:
         """Add the notes on the parts, and refuse one that cannot judge a model."""
-        self.notes.append(self._sizes(folds[0]))
-        if isinstance(self.answers, Classes):
-            self.notes.append(f"The classes are {listed(map(quoted, self.answers.names), 12)}.")
-        if preparations[0].groups:
+        self.sizes = self.division.sentence
+        if self.folds == 1 and not self.roots_only:
+            train, validation, test = (
+                len(each.targets) for each in (first.train, first.validation, first.test)
+            )
+            self.sizes += f" They hold {train:,}, {validation:,} and {test:,} targets."
+        self.notes.append(self.sizes)
+        if isinstance(self.first.target, Classes):
+            self.notes.append(f"The classes are {listed(map(quoted, self.first.target.names), 12)}.")
+        if self.first.groups:
             self.notes.append(
                 f"Nodes have up to {self.widest:,} children. The cell child-sum takes any number, and the others "
-                f"read more than {preparations[0].arity} in groups."
+                f"read more than {self.first.arity} in groups."
             )
-        for part in ("validation", "test"):
+        for at, part in enumerate(PARTS[1:], 1):
             if self.folds == 1:
-                self.notes += preparations[0].note_unseen(folds[0][part].forest, f"{part} structure")
-            missed = sum(
-                _missed(parts[part].forest, each.answers, part)
-                for parts, each in zip(folds, preparations, strict=True)
-            )
-            if missed:
+                self.notes += self.first.note_unseen(
+                    self.pool.forest[self.division.splits[0][at]], f"{part} structure"
+                )
+            if missed := sum(
+                _missed(self.pool, split.train, split[at], part) for split in self.division.splits
+            ):
                 count = counted(missed, f"{part} target")
                 self.notes.append(f"Counted as missed {count} of a class that training does not have.")
 
-    def _sizes(self, parts: Parts) -> str:
-        if self.roots_only or self.folds > 1:
-            return self.division.sentence
-        train, validation, test = (len(parts[part].forest.targets) for part in PARTS)
-        return f"{self.division.sentence} They hold {train:,}, {validation:,} and {test:,} targets."
-
     def fold(self, index: int) -> TreesFold:
-        preparation = self._prepare(parts := self._parts(index))
-        train, validation, test = (_encoded(parts[part], preparation) for part in PARTS)
-        blocks = self.division.blocks[self.division.split(index).test]
-        return TreesFold(self.settings, preparation, train, validation, test, blocks)
+        split = self.division.split(index)
+        return TreesFold(self._prepare(self.pool[split.train]), self.pool, split, self.division.blocks)
 
     def title(self) -> str:
-        what, answers = "structure" if self.roots_only else "node", self.answers
-        how = f"out of {answers.outputs} classes" if isinstance(answers, Classes) else "a number"
+        what, target = "structure" if self.roots_only else "node", self.first.target
+        how = f"out of {target.outputs} classes" if isinstance(target, Classes) else "a number"
         return f"Each {what}'s {self.settings.outcome or 'target'}, {how}"
 
     def pooling(self) -> str:
-        targets = counted(sum(len(test.forest.targets) for test in self.tests), "test target")
+        count = int(self.pool.forest.marks.counts()[np.concatenate(self.division.tests)].sum())
         share = "its fold's share of " if self.folds > 1 else ""
-        return f"A fit's {self.metrics[0].label} pools {share}the {targets}."
+        return f"A fit's {self.metrics[0].label} pools {share}the {counted(count, 'test target')}."
 
     def methods(self, results: Results[Network]) -> str:
         settings, lraam = self.settings, _LRAAM if "lraam" in self.settings.cells else ""
-        if isinstance(self.answers, Classes):
-            targets, head = f"There were {self.answers.outputs} classes", "a softmax classified that state"
-            baselines = "the commonest class (majority), and a logistic regression"
-            chosen = "its penalty"
-        else:
+        if isinstance(self.target, Classes):
             targets, head = (
-                "The targets were numbers, standardised on the training part",
-                "a linear layer read that state",
+                f"There were {self.first.target.outputs} classes",
+                "a softmax classified that state",
             )
-            baselines = "the training mean (mean), and a ridge regression"
-            chosen = "its penalty and the scaling of the counts"
+        else:
+            targets, head = "The targets were numbers in standard units", "a linear layer read that state"
         start = ""
         if settings.vectors is not None:
             start = f", {'fixed at' if settings.freeze_vectors else 'which started from'} pretrained vectors"
@@ -174,19 +154,22 @@ class TreesTask(Task[TreesSettings, Network, Forest]):
                 f"A cell with places for children had {self.first.arity}, and read more as a tree of groups. "
             )
         return (
-            f"{self._sizes(self._parts(0))} {targets}. Each of the {counted(self.symbols, 'symbol')} had an "
+            f"{self.sizes} {targets}. Each of the {counted(len(self.first.vocabulary), 'symbol')} had an "
             f"embedding of {settings.embedding} numbers{start}. A cell made each node's state from its symbol "
             f"and its children's states, {head}, and the gradient came from backpropagation through structure (Goller "
             f"and Küchler 1996). {groups}{lraam}{_MODES[settings.mode]} The score is the "
-            f"{self.metrics[0].label} over all test targets, with {self.division.unit}s as blocks. The baselines were "
-            f"{baselines} on the counts of the symbols under a node (bag), with {chosen} chosen on validation data."
+            f"{self.metrics[0].label} over all test targets, with {self.division.unit}s as blocks."
         )
 
     def findings(self, results: Results[Network]) -> list[str]:
-        return self.division.warnings
+        return [*self.division.warnings, *self.target.findings(results)]
 
     def sections(self, results: Results[Network]) -> list[Section]:
-        return charts.sections(results, self.fold(self.folds - 1 + self.refits), self.tests)
+        return charts.sections(
+            results,
+            self.fold(self.folds - 1 + self.refits),
+            [self.pool[rows] for rows in self.division.tests],
+        )
 
 
 def _read(data: object, settings: TreesSettings, notes: list[str]) -> tuple[Pool, Indices | None]:
@@ -210,43 +193,37 @@ def _divide(pool: Pool, parts: Indices | None, settings: TreesSettings, notes: l
     if pool.numbers is None:
         strata = marks.codes[last, None] == np.unique(marks.codes[last])
     else:
-        strata = quarters(pool.values[last], parts)
+        strata = quarters(pool.truth[last], parts)
     cases = Cases(
         noun="structure", strata=strata, content=pool.forest.dag.roots, columns=pool.others, parts=parts
     )
     return divide(cases, settings, notes, folds=settings.folds)
 
 
-def _answers(train: Pool) -> Answers:
+def _target(train: Pool) -> Classes | Numbers:
     if train.numbers is not None:
-        if np.ptp(train.values) == 0 or not train.values.std():
+        if np.ptp(train.truth) == 0 or not train.truth.std():
             raise InputError("Every training target is the same number, so there is nothing to learn.")
-        return Numbers(float(train.values.mean()), float(train.values.std()))
+        return Numbers(float(train.truth.mean()), float(train.truth.std()))
     classes = [train.forest.classes[code] for code in np.unique(train.forest.marks.codes)]
     if len(classes) < 2:
         raise InputError("Every training target is of one class, so there is nothing to learn.")
     if len(classes) > MOST_CLASSES:
         raise InputError(
-            f"The training part has {len(classes):,} classes, and the limit is {MOST_CLASSES}. Check that the labels "
+            f"The data has {len(classes):,} classes, and the limit is {MOST_CLASSES}. Check that the labels "
             "are not IDs. For measurements, give --kind numbers."
         )
     return Classes(classes)
 
 
-def _missed(forest: Forest, answers: Answers, part: str) -> int:
+def _missed(pool: Pool, train: Indices, rows: Indices, part: str) -> int:
     """Count the targets of a class that training lacks, and refuse a part that has no others."""
-    if not isinstance(answers, Classes) or not len(forest):
+    if pool.numbers is not None:
         return 0
-    strange = ~np.isin(np.array(forest.classes, object), np.array(answers.names, object))[forest.marks.codes]
-    if strange.all():
-        names = listed(quoted(forest.classes[code]) for code in np.unique(forest.marks.codes))
+    taught, codes = (pool.truth[np.isin(pool.forest.marks.owners(), each)] for each in (train, rows))
+    if len(np.unique(taught)) < 2:
+        raise InputError("Every training target is of one class, so there is nothing to learn.")
+    if (strange := ~np.isin(codes, taught)).all():
+        names = listed(quoted(pool.forest.classes[code]) for code in np.unique(codes))
         raise InputError(f"No {part} target is a class that training has. The {part} data has {names}.")
     return int(strange.sum())
-
-
-def _encoded(pool: Pool, preparation: TreesPreparation) -> Forest:
-    forest = preparation.encoded(pool.forest)
-    if isinstance(preparation.answers, Classes):
-        return forest
-    scaled: Any = preparation.answers.scaled(pool.values)
-    return replace(forest, classes=(), marks=forest.marks._replace(codes=scaled))

@@ -1,6 +1,6 @@
 """The baselines for frames count what happened in the training part."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -9,20 +9,22 @@ from scipy import sparse
 from scipy.special import expit, logit
 from torch import Tensor, nn
 
-from backthrough.tasks import Arrays, Shapes
+from backthrough.tasks import Arrays, Baseline, Shapes
 from backthrough.tasks.events import transitions
 from backthrough.tasks.events.frames.models import FrameModel, frame_nll, independent_draw
 from backthrough.tasks.events.frames.rolls import Rolls
-from backthrough.tasks.events.layout import Inputs
 from backthrough.tasks.events.predictor import pick
+from backthrough.tasks.events.steps import Inputs
 from backthrough.tasks.events.transitions import Transitions, contexts_of
 from backthrough.tasks.shared.arrays import Floats, Indices, Logits
 
-TRIVIAL = "frequency", "persistence"
-SHAPES: Shapes = {**transitions.SHAPES, "frame_bounds": (None,), "frame_events": (None,)}
-
 _VALUES_TO_CHOOSE_ON = 2**19
 _CERTAINTY = 1e-12
+
+
+class Job(NamedTuple):
+    width: int
+    joint: bool
 
 
 class Lookup(FrameModel):
@@ -101,13 +103,13 @@ class JointTable(Table):
         return frames
 
 
-def count_logits(name: str, train: Rolls) -> Logits:
-    """Give the logits of one of `TRIVIAL`, from counts with Jeffreys' half added to each."""
+def count_logits(train: Rolls, *, by_last: bool = True) -> Logits:
+    """Give the logits of a `Lookup`, from counts with Jeffreys' half added to each."""
     frames = train.matrix[: train.size].astype(np.float64)
     previous = train.matrix[train.earlier(1)].astype(np.float64)
     on, held, after_on = frames.sum(0), (frames * previous).sum(0), previous.sum(0)
     overall = (on + 0.5) / (train.size + 1)
-    if name == "frequency":
+    if not by_last:
         chance = np.stack([overall, overall])
     else:
         chance = np.stack([(on - held + 0.5) / (train.size - after_on + 1), (held + 0.5) / (after_on + 1)])
@@ -115,9 +117,9 @@ def count_logits(name: str, train: Rolls) -> Logits:
     return logits
 
 
-def fit_transitions(train: Rolls, validation: Rolls, *, joint: bool) -> Arrays:
+def _fit_transitions(job: Job, train: Rolls, validation: Rolls) -> Arrays:
     """Count the training frames, and smooth for the score that the run uses."""
-    logits = count_logits("persistence", train)
+    logits = count_logits(train)
     frames = train.matrix[np.sort(np.unique(_signatures(train.matrix), return_index=True)[1])]
     symbols = _Symbols(frames)
     seen, held = symbols.of(train.matrix), symbols.of(validation.matrix)
@@ -132,13 +134,13 @@ def fit_transitions(train: Rolls, validation: Rolls, *, joint: bool) -> Arrays:
     log_base = -frame_nll(base, targets).numpy()
 
     def loss(table: Transitions) -> float:
-        if joint:
+        if job.joint:
             return -float(table.log_chance(contexts, held[rows], log_base).mean())
         guess = _logits(table.through(symbols.members), contexts, base.numpy())
         return frame_nll(torch.from_numpy(guess), targets).mean().item()
 
     fitted = transitions.fit(
-        contexts_of(train, seen), seen[:-1], symbols.count, loss, shortest=0 if joint else 1
+        contexts_of(train, seen), seen[:-1], symbols.count, loss, shortest=0 if job.joint else 1
     )
     return fitted | {"logits": logits, "frame_bounds": frames.indptr, "frame_events": frames.indices}
 
@@ -151,3 +153,28 @@ def _signatures(frames: Any) -> Indices:
     """Sum a random 64-bit number for each event that is on. Two different frames all but never agree."""
     numbers = np.random.default_rng(0).integers(-(2**63), 2**63, frames.shape[1])
     return np.asarray(frames.astype(np.int64) @ numbers)
+
+
+def _lookup(name: str, phrase: str, *, by_last: bool) -> Baseline[Job, Rolls, FrameModel]:
+    return Baseline(
+        name=name,
+        phrase=phrase,
+        fit=lambda job, train, held: {"logits": count_logits(train, by_last=by_last)},
+        predictor=lambda job, fitted: Lookup(fitted["logits"]),
+        shapes=lambda job: {"logits": (2, job.width)},
+        trivial=True,
+    )
+
+
+_FRAMES: Shapes = {"frame_bounds": (None,), "frame_events": (None,)}
+BASELINES: list[Baseline[Job, Rolls, FrameModel]] = [
+    _lookup("frequency", "each event's frequency", by_last=False),
+    _lookup("persistence", "its frequency given whether it was on in the frame before", by_last=True),
+    Baseline(
+        name="transitions",
+        phrase="a table of what followed the last one or two frames, smoothed on validation data",
+        fit=_fit_transitions,
+        predictor=lambda job, fitted: (JointTable if job.joint else Table)(fitted),
+        shapes=lambda job: {"logits": (2, job.width), **_FRAMES, **transitions.SHAPES},
+    ),
+]

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import ClassVar, Self
+from typing import Self
 
 import numpy as np
 import torch
@@ -14,8 +14,7 @@ from backthrough.figures import Figure
 from backthrough.flow import Probe
 from backthrough.settings.events import EventsSettings
 from backthrough.stats import Metric
-from backthrough.tasks import Arrays, Results
-from backthrough.tasks.events import transitions
+from backthrough.tasks import Results
 from backthrough.tasks.events.corpus import Corpus
 from backthrough.tasks.events.fold import (
     ABLATION_CASES,
@@ -25,15 +24,15 @@ from backthrough.tasks.events.fold import (
     Batch,
     EventsFold,
 )
-from backthrough.tasks.events.frames.baselines import TRIVIAL, count_logits, fit_transitions
+from backthrough.tasks.events.frames.baselines import count_logits
 from backthrough.tasks.events.frames.charts import roll_beside_prediction
 from backthrough.tasks.events.frames.models import JOINT_UNITS, FrameModel, Network, frame_nll
 from backthrough.tasks.events.frames.preparation import FramePreparation
 from backthrough.tasks.events.frames.rolls import Rolls
-from backthrough.tasks.events.layout import Inputs, Steps
 from backthrough.tasks.events.midi import PITCHES, pitches_of
 from backthrough.tasks.events.predictor import Predictor, replay
 from backthrough.tasks.events.preparation import Learned
+from backthrough.tasks.events.steps import Inputs, Steps
 from backthrough.tasks.shared.arrays import Indices, Logits
 from backthrough.training.problem import device_of
 
@@ -50,7 +49,6 @@ class FrameFold(EventsFold):
     train: Rolls
     validation: Rolls
     test: Rolls
-    trivial: ClassVar[Sequence[str]] = TRIVIAL
 
     @classmethod
     def of(cls, parts: Sequence[Corpus], settings: EventsSettings) -> Self:
@@ -75,7 +73,7 @@ class FrameFold(EventsFold):
 
     def start(self, model: Predictor) -> None:
         assert isinstance(model, Network)
-        model.start_from(count_logits("persistence", self.train))
+        model.start_from(count_logits(self.train))
 
     def batches(self, rng: np.random.Generator) -> Sequence[Batch]:
         assert self.settings.batch_size is not None
@@ -93,11 +91,6 @@ class FrameFold(EventsFold):
             for piece, shift in zip(frames, np.asarray(changes).tolist(), strict=True):
                 piece.copy_(piece.roll(shift, -1))
         return (previous,), following
-
-    def fit_baseline(self, name: str) -> Arrays:
-        if name == transitions.NAME:
-            return fit_transitions(self.train, self.validation, joint=self.settings.joint)
-        return {"logits": count_logits(name, self.train)}
 
     def scores(self, model: Predictor, steps: Steps) -> tuple[Sequence[float], Logits]:
         """Accuracy is TP / (TP + FP + FN), with the counts expected of frames drawn from the model."""
@@ -154,10 +147,7 @@ class FrameFold(EventsFold):
         return (
             f"{midi}Each frame, the first included, was predicted from those before it, by a recurrent layer and one "
             "logistic output an event, which also had a direct weight from that event's last value."
-            f"{chained * settings.joint} Batches held pieces of like length.{moved * bool(settings.transpose)} "
-            "The baselines were each event's frequency, its frequency given whether it was on in the frame before "
-            "(persistence), and a table of what followed the last one or two frames, smoothed on validation data "
-            f"(transitions), which gave the probability of {'whole frames' if settings.joint else 'each event'}."
+            f"{chained * settings.joint} Batches held pieces of like length.{moved * bool(settings.transpose)}"
         )
 
     def figures(self, results: Results[Predictor]) -> list[Figure]:

@@ -8,8 +8,8 @@ from torch import Tensor, nn
 
 from backthrough.settings.events import EventsSettings
 from backthrough.tasks import CellClass
-from backthrough.tasks.events.layout import Inputs
 from backthrough.tasks.events.predictor import Predictor
+from backthrough.tasks.events.steps import Inputs
 from backthrough.tasks.shared.arrays import Logits
 from backthrough.tasks.shared.layers import recurrent_layer
 

@@ -5,19 +5,21 @@ import pandas as pd
 import torch
 
 from backthrough.settings import PredictOptions
-from backthrough.tasks import CellClass, SavedModel, Shapes
-from backthrough.tasks.events import transitions
+from backthrough.tasks import CellClass, SavedModel
 from backthrough.tasks.events.corpus import Corpus
-from backthrough.tasks.events.frames import baselines
-from backthrough.tasks.events.frames.models import FrameModel, JointNetwork, Network
+from backthrough.tasks.events.frames.baselines import BASELINES, Job
+from backthrough.tasks.events.frames.models import JointNetwork, Network
 from backthrough.tasks.events.frames.rolls import Rolls
 from backthrough.tasks.events.predictor import Predictor, replay
 from backthrough.tasks.events.preparation import EventsPreparation
 
 
 class FramePreparation(EventsPreparation):
-    def fitted_shapes(self) -> Shapes:
-        return {"logits": (2, len(self.events) + 1), **baselines.SHAPES}
+    baselines = BASELINES
+
+    @property
+    def job(self) -> Job:
+        return Job(len(self.events) + 1, self.settings.joint)
 
     def build(self, cell: CellClass, hidden: int) -> Network:
         return (JointNetwork if self.settings.joint else Network)(
@@ -26,13 +28,6 @@ class FramePreparation(EventsPreparation):
 
     def encode(self, corpus: Corpus, *, open_ended: bool = False) -> Rolls:
         return Rolls.of(corpus, self.events, open_ended=open_ended)
-
-    def predictor(self, model: SavedModel[Predictor]) -> FrameModel:
-        if isinstance(model.network, FrameModel):
-            return model.network
-        if model.name == transitions.NAME:
-            return (baselines.JointTable if self.settings.joint else baselines.Table)(model.fitted)
-        return baselines.Lookup(model.fitted["logits"])
 
     def predict(self, data: object, model: SavedModel[Predictor], options: PredictOptions) -> pd.DataFrame:
         """Give each event's probability in the frame after each piece, or with `replay` in every frame."""

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from backthrough.tasks.events.corpus import Corpus, flags
-from backthrough.tasks.events.layout import Inputs, Steps
+from backthrough.tasks.events.steps import Inputs, Steps
 from backthrough.tasks.shared.arrays import Indices
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Self
 
 import numpy as np
@@ -9,8 +10,8 @@ import torch
 from torch import Tensor
 
 from backthrough.tasks.events.corpus import Corpus
-from backthrough.tasks.events.layout import Inputs, Steps
-from backthrough.tasks.shared.arrays import Floats, Indices
+from backthrough.tasks.events.steps import Inputs, Steps
+from backthrough.tasks.shared.arrays import Floats, Indices, Logits
 
 OTHER, MARKER = -2, -1  # These count from the end of the codes. The marker also stands before a case.
 
@@ -33,6 +34,18 @@ class Cases(Steps):
         rows = np.arange(corpus.size) + (ends.cumsum() - ends)[corpus.owner]
         codes[rows], gaps[rows] = corpus.codes(events), gaps_of(corpus)
         return cls(lengths, width, int(np.count_nonzero(codes == width + OTHER)), codes, gaps)
+
+    @cached_property
+    def counts(self) -> Indices:
+        return np.bincount(self.codes[:-1], minlength=self.width)
+
+    @cached_property
+    def log_rates(self) -> Logits:
+        """A new event is taken to be as common as those that came just once, together (Good and Turing)."""
+        counts = self.counts.astype(np.float64)
+        counts[OTHER] = np.count_nonzero(counts == 1) + 0.5
+        counts[MARKER] = max(counts[MARKER], 0.5)  # Every case may be open.
+        return np.asarray(np.log(counts / counts.sum()), np.float32)
 
     @property
     def input_width(self) -> int:

@@ -3,8 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
-from typing import ClassVar, Self
+from typing import Self
 
 import numpy as np
 import torch
@@ -15,8 +14,7 @@ from backthrough.figures import Figure
 from backthrough.flow import Probe
 from backthrough.settings.events import EventsSettings
 from backthrough.stats import Metric
-from backthrough.tasks import Arrays, Results
-from backthrough.tasks.events import transitions
+from backthrough.tasks import Results
 from backthrough.tasks.events.corpus import Corpus
 from backthrough.tasks.events.fold import (
     ABLATION_CASES,
@@ -26,14 +24,13 @@ from backthrough.tasks.events.fold import (
     Batch,
     EventsFold,
 )
-from backthrough.tasks.events.layout import Inputs, Steps
-from backthrough.tasks.events.logs.cases import MARKER, OTHER, Cases, gap_scale
+from backthrough.tasks.events.logs.cases import OTHER, Cases, gap_scale
 from backthrough.tasks.events.logs.charts import guesses_by_event
 from backthrough.tasks.events.logs.models import RIVALS, LogModel, Network
 from backthrough.tasks.events.logs.preparation import LogPreparation
 from backthrough.tasks.events.predictor import Predictor, moved, replay
 from backthrough.tasks.events.preparation import Learned
-from backthrough.tasks.events.transitions import Transitions, contexts_of
+from backthrough.tasks.events.steps import Inputs, Steps
 from backthrough.tasks.shared.arrays import Indices, Logits
 from backthrough.tasks.shared.batches import shuffled
 from backthrough.tasks.shared.optimisers import with_embeddings
@@ -50,7 +47,6 @@ class LogFold(EventsFold):
     train: Cases
     validation: Cases
     test: Cases
-    trivial: ClassVar[Sequence[str]] = ("frequency",)
 
     @classmethod
     def of(cls, parts: Sequence[Corpus], settings: EventsSettings) -> Self:
@@ -76,21 +72,9 @@ class LogFold(EventsFold):
             Metric("top_accuracy", f"top-{self.settings.top} accuracy", higher_is_better=True),
         )
 
-    @cached_property
-    def _counts(self) -> Indices:
-        return np.bincount(self.train.codes[:-1], minlength=self.train.width)
-
-    @cached_property
-    def _log_rates(self) -> Logits:
-        """A new event is taken to be as common as those that came just once, together (Good and Turing)."""
-        counts = self._counts.astype(np.float64)
-        counts[OTHER] = np.count_nonzero(counts == 1) + 0.5
-        counts[MARKER] = max(counts[MARKER], 0.5)  # Every training case may be open.
-        return np.asarray(np.log(counts / counts.sum()), np.float32)
-
     def start(self, model: Predictor) -> None:
         assert isinstance(model, Network)
-        model.log_rates.copy_(torch.from_numpy(self._log_rates))
+        model.log_rates.copy_(torch.from_numpy(self.train.log_rates))
 
     def optimizers(self, model: Predictor) -> list[torch.optim.Optimizer]:
         assert isinstance(model, Network)
@@ -116,23 +100,10 @@ class LogFold(EventsFold):
             gaps[read >= untimed_from] = torch.nan
             # Events that came just once stand in for new ones, which the network would otherwise never meet.
             for each in (codes, targets):
-                each[(torch.from_numpy(self._counts)[each] == 1) & (hides > 0)] = self.train.width + OTHER
+                each[(torch.from_numpy(self.train.counts)[each] == 1) & (hides > 0)] = (
+                    self.train.width + OTHER
+                )
         return (codes, gaps), targets
-
-    def fit_baseline(self, name: str) -> Arrays:
-        fitted: Arrays = {"log_rates": self._log_rates}
-        if name != transitions.NAME:
-            return fitted
-        train, held = self.train, self.validation.codes[:-1]
-        contexts, base = (
-            contexts_of(self.validation, self.validation.codes),
-            self._log_rates[held].astype(np.float64),
-        )
-
-        def loss(table: Transitions) -> float:
-            return -float(table.log_chance(contexts, held, base).mean())
-
-        return fitted | transitions.fit(contexts_of(train, train.codes), train.codes[:-1], train.width, loss)
 
     def scores(self, model: Predictor, steps: Steps) -> tuple[Sequence[float], Logits]:
         nll, first, among = torch.empty(steps.size), 0, 0
@@ -188,8 +159,7 @@ class LogFold(EventsFold):
             "predicted from the events before, by "
             f"embeddings of {self.settings.embedding} numbers, a recurrent layer and a softmax over the same "
             f"embeddings.{timed * (self.preparation.learned.gap_scale is not None)}"
-            f"{sampled * (self.train.width > RIVALS)} The baselines were each event's frequency, and a table of what "
-            "followed the last one or two events, smoothed on validation data (transitions)."
+            f"{sampled * (self.train.width > RIVALS)}"
         )
 
     @torch.no_grad()

@@ -8,9 +8,9 @@ from torch import Tensor, nn
 
 from backthrough.settings.events import EventsSettings
 from backthrough.tasks import Arrays, CellClass
-from backthrough.tasks.events.layout import Inputs
 from backthrough.tasks.events.logs.cases import MARKER, OTHER
 from backthrough.tasks.events.predictor import Predictor, pick
+from backthrough.tasks.events.steps import Inputs
 from backthrough.tasks.events.transitions import Transitions
 from backthrough.tasks.shared.layers import recurrent_layer
 

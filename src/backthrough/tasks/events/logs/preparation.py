@@ -8,25 +8,27 @@ import torch
 
 from backthrough.errors import InputError
 from backthrough.settings import PredictOptions
-from backthrough.tasks import CellClass, SavedModel, Shapes
-from backthrough.tasks.events import transitions
+from backthrough.tasks import CellClass, SavedModel
 from backthrough.tasks.events.corpus import END, Corpus
+from backthrough.tasks.events.logs.baselines import BASELINES
 from backthrough.tasks.events.logs.cases import MARKER, Cases
-from backthrough.tasks.events.logs.models import LogModel, Network, Table
+from backthrough.tasks.events.logs.models import Network
 from backthrough.tasks.events.predictor import Predictor, replay
 from backthrough.tasks.events.preparation import EventsPreparation
 
 
 class LogPreparation(EventsPreparation):
     predict_options = ("top",)
+    baselines = BASELINES
 
     @property
     def names(self) -> list[str]:
         """Name every code."""
         return [*self.events, "(any other)", END]
 
-    def fitted_shapes(self) -> Shapes:
-        return {"log_rates": (len(self.names),), **transitions.SHAPES}
+    @property
+    def job(self) -> int:
+        return len(self.names)
 
     def build(self, cell: CellClass, hidden: int) -> Network:
         return Network(cell, len(self.names), hidden, self.settings, self.learned.gap_scale)
@@ -37,9 +39,6 @@ class LogPreparation(EventsPreparation):
                 f"The name {END!r} is kept for the end of a case. Rename that event, or leave it out."
             )
         return Cases.of(corpus, self.events)
-
-    def predictor(self, model: SavedModel[Predictor]) -> LogModel:
-        return model.network if isinstance(model.network, LogModel) else Table(model.fitted)
 
     def predict(self, data: object, model: SavedModel[Predictor], options: PredictOptions) -> pd.DataFrame:
         """Name the likeliest events to follow each case, or with `replay` each of its steps."""

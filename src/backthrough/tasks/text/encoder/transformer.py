@@ -84,7 +84,7 @@ class Transformer:
             written = any(end > len(self._conventions.prompt) for _, end in encoding.offsets)
             rows.append(np.array(encoding.ids if written or encoding.overflowing else [], np.int32))
             cut += bool(encoding.overflowing)
-        return Tokens.of(
+        return Tokens(
             np.concatenate([np.empty(0, np.int32), *rows]), np.array([*map(len, rows)], np.intp)
         ), cut
 

@@ -8,7 +8,7 @@ import pandas as pd
 from backthrough.figures import Figure, Lines, Section, Table
 from backthrough.tables.lookup import unique_names
 from backthrough.tasks.shared.arrays import Floats
-from backthrough.tasks.text.baselines import CHANCE, RIVALS
+from backthrough.tasks.text.baselines import CHANCE, LINEAR
 from backthrough.tasks.text.coded import Coded, array
 from backthrough.tasks.text.division import wordings
 from backthrough.tasks.text.sheet import doubts
@@ -22,7 +22,7 @@ def more_codes_section(coded: Coded, probabilities: Callable[[Sequence[str]], Fl
     """Make the section. `probabilities` runs the model that is handed over."""
     curves = {
         name: np.mean([array(fit, "curve") for fit in coded.results.of(name)], axis=0)
-        for name in RIVALS
+        for name in LINEAR
         if name in coded.results.names
     }
     name = max(curves, key=lambda name: curves[name][-1, 1])

@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 
 from backthrough.figures import Heatmap, Section
+from backthrough.tasks.shared import target_charts
 from backthrough.tasks.shared.thresholds import Rule
 from backthrough.tasks.text import breakdown
 from backthrough.tasks.text.breakdown import CASES, GIVEN
@@ -58,22 +59,11 @@ def confusion(coded: Coded) -> list[Heatmap]:
         return []
     names, whole = [*coded.corpus.categories, "(no code)"], coded.known.all(1)
     given, found = (
-        np.column_stack([each, ~each.any(1)])[whole] for each in (coded.truth, coded.decisions[best][0])
+        np.column_stack([each, ~each.any(1)])[whole].argmax(1)
+        for each in (coded.truth, coded.decisions[best][0])
     )
-    counts, size = given.T.astype(int) @ found, len(names) - (not (given[:, -1].any() or found[:, -1].any()))
-    rows = [(names[i], names[j], counts[i, j]) for i in range(size) for j in range(size)]
-    return [
-        Heatmap(
-            name="confusion",
-            title=f"Confusion matrix of {best}",
-            note=f"A row holds the test texts of one given class, by the class that {best} chose{first_seed(coded)}.",
-            data=pd.DataFrame(rows, columns=["given", "chosen", "texts"]),
-            x="chosen",
-            y="given",
-            value="texts",
-            digits=0,
-        )
-    ]
+    cases = pd.DataFrame({"model": f"{best}{first_seed(coded)}", "true": given, "predicted": found})
+    return [target_charts.confusion(names, cases, "class")] if len(cases) else []
 
 
 def stratum_section(coded: Coded) -> Section | None:

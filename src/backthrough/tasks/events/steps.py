@@ -2,13 +2,13 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from functools import cached_property
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from backthrough.tasks.shared.arrays import Codes, Indices
+from backthrough.tasks.shared.arrays import Indices
+from backthrough.tasks.shared.ragged import Ragged
 
 BLANK = -1  # This row is padding, and the input before a sequence begins.
 
@@ -16,42 +16,14 @@ Inputs = tuple[Tensor, ...]
 
 
 @dataclass(frozen=True)
-class Layout:
-    """A layout knows which rows belong to which sequence."""
+class Histories(Ragged):
+    """Each step is predicted from those before it."""
 
     lengths: Indices
-
-    @property
-    def size(self) -> int:
-        return int(self.lengths.sum())
-
-    @cached_property
-    def starts(self) -> Indices:
-        return np.cumsum(self.lengths) - self.lengths
-
-    @property
-    def owner(self) -> Indices:
-        """Give each row's sequence."""
-        return np.repeat(np.arange(len(self.lengths)), self.lengths)
-
-    @property
-    def position(self) -> Indices:
-        """Count the steps of its sequence that come before each row."""
-        return np.arange(self.size) - np.repeat(self.starts, self.lengths)
-
-    @property
-    def is_last(self) -> Codes:
-        """Mark the last row of each sequence."""
-        return np.asarray(self.position == self.lengths[self.owner] - 1)
 
     def earlier(self, steps: int) -> Indices:
         """Give the row so many steps before each row."""
         return np.where(self.position >= steps, np.arange(self.size) - steps, BLANK)
-
-    def rows_of(self, members: Indices) -> Indices:
-        """List the rows of some sequences, in their order."""
-        lengths = self.lengths[members]
-        return np.repeat(self.starts[members], lengths) + Layout(lengths).position
 
     def stretch(self, members: Indices, steps: Indices) -> tuple[Tensor, Tensor]:
         """Give the rows that some sequences read at `steps`, and those that they predict, each (B, T)."""
@@ -61,7 +33,7 @@ class Layout:
 
 
 @dataclass(frozen=True)
-class Steps(Layout, ABC):
+class Steps(Histories, ABC):
     """Steps are sequences in a run's own codes, which become tensors a stretch at a time."""
 
     width: int
