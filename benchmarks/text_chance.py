@@ -1,4 +1,4 @@
-"""Count the files of random codes on which the verdict says that nothing was learned.
+"""Count the files of random codes on which the verdict detects no gain.
 
     python benchmarks/text_chance.py data/text/values.csv.gz
 
@@ -53,11 +53,11 @@ def main() -> None:
         frame, options = random_file(texts, kind, seed)
         with tempfile.TemporaryDirectory() as folder:
             run = bt.compare_text(frame, **small, **options, out=folder)
-        rows.append((kind, run.verdict.startswith("Nothing was learned"), run.scores.loc["gru", "auroc"]))
+        rows.append((kind, run.results["learned"] is False, run.scores.loc["gru", "auroc"]))
         print(seed, *rows[-1], flush=True)
     table = pd.DataFrame(rows, columns=["kind", "said so", "auroc"])
     print(table.groupby("kind").agg({"said so": "sum", "auroc": "mean"}).round(3).to_string())
-    print(f"The verdict said that nothing was learned in {table['said so'].sum()} of {len(table)}.")
+    print(f"The verdict detected no gain in {table['said so'].sum()} of {len(table)}.")
 
 
 if __name__ == "__main__":

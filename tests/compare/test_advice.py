@@ -49,4 +49,4 @@ def test_the_advice_follows_the_tests(monkeypatch, winner, learned):
     models = {"gru": {"kind": "cell", "diverged": 0}, "ridge": {"kind": "baseline"}}
     given = advice.advise(TASK, [fit(LEVEL)], models, verdict, "gru")
     assert (told["beaten_by"], told["learned"]) == ("ridge" if winner == "ridge" else None, learned)
-    assert [each.startswith("As no model beats the trivial") for each in given] == [True] * (not learned)
+    assert [each.startswith("As no model was shown to beat") for each in given] == [True] * (not learned)

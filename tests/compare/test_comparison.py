@@ -1,6 +1,7 @@
 import json
 import math
 import shutil
+from dataclasses import replace
 
 import pandas as pd
 import pytest
@@ -110,6 +111,20 @@ def test_a_diverged_fit_is_reported_and_the_others_go_on(own_run, wave):
     assert "--learning-rate" in run.results["advice"][0]
     with pytest.raises(bt.InputError, match="Explosive diverged"):
         run.predict(wave, model="Explosive")
+
+
+def test_a_diverged_fit_counts_against_its_cell(wave, small, finished_run, tmp_path):
+    folder = RunFolder(shutil.copytree(finished_run, tmp_path / "run"))
+    kept, lost = (folder.read_fit(FitKey("gru", 0, seed))[0] for seed in (0, 1))
+    folder.write_fit(replace(lost, outcome=None), {})
+    folder.results.unlink()
+    run = bt.compare_series(wave, **small, out=folder.path)
+    trivial = [folder.read_fit(FitKey(name, 0, None))[0].outcome for name in ("persistence", "seasonal")]
+    worst = max([*trivial, kept.outcome], key=lambda outcome: outcome.validation["mae"])
+    assert worst is not kept.outcome and "gru diverged in 1 of 2 fits" in run.verdict
+    for part in "validation", "test":
+        expected = (getattr(kept.outcome, part)["mae"] + getattr(worst, part)["mae"]) / 2
+        assert run.results["models"]["gru"][part]["mae"] == pytest.approx(expected)
 
 
 def test_a_run_in_which_every_cell_diverges_still_has_its_baselines(wave, small, tmp_path):

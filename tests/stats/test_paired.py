@@ -10,7 +10,7 @@ from backthrough.stats import Estimate, Score, difference, holm, holm_intervals,
 
 def steady(value, fold=0):
     """A fit whose score is the same on every block."""
-    return Score(value, [value] * 5, fold)
+    return Score(value, [value] * 20, fold)
 
 
 def test_without_seed_noise_it_is_the_paired_t_test():
@@ -31,8 +31,10 @@ def test_without_block_noise_it_is_welchs_test():
 
 def test_the_variances_of_seeds_and_blocks_add():
     # Blocks: variance 10/3 over 4 with 3 degrees of freedom. Seeds: 1 over 3 with 2.
-    losses = np.array([0.0, 1, 3, 4])
-    estimate = difference([score_losses(losses + shift) for shift in (-1, 0, 1)], [score_losses(0 * losses)])
+    losses = np.repeat([0.0, 1, 3, 4], 2)
+    estimate = difference(
+        [score_losses(losses + shift, losses) for shift in (-1, 0, 1)], [score_losses(0 * losses, losses)]
+    )
     assert estimate.value == pytest.approx(2)
     assert estimate.error**2 == pytest.approx(5 / 6 + 1 / 3)
     assert estimate.freedom == pytest.approx((7 / 6) ** 2 / ((5 / 6) ** 2 / 3 + (1 / 3) ** 2 / 2))
@@ -55,8 +57,30 @@ def test_folds_weigh_the_same_whatever_their_number_of_seeds():
 
 
 def test_equal_models_do_not_differ():
-    scores = [score_losses([1, 2, 4])]
+    scores = [score_losses([1, 2, 4] * 2)]
     assert difference(scores, scores).p == 1
+
+
+@pytest.mark.parametrize("gains", [[1, 1, 1], [0.69, 0.7, 0.71, 0.7, 0.7]])
+def test_five_cases_allow_no_test(gains):
+    assert np.isnan(difference([score_losses(gains)], [score_losses(np.zeros(len(gains)))]).p)
+
+
+@pytest.mark.parametrize(
+    ("wins", "ties", "losses", "size"), [(6, 0, 0, 1), (4, 16, 0, 1), (7, 2, 1, 1), (3, 0, 0, 10)]
+)
+def test_equal_differences_get_the_sign_test(wins, ties, losses, size):
+    gains = np.repeat([1, 0, -1], np.multiply([wins, ties, losses], size))
+    blocks = np.arange(len(gains)) // size
+    estimate = difference([score_losses(gains, blocks)], [score_losses(0 * gains, blocks)])
+    assert estimate.p == pytest.approx(stats.binomtest(wins, wins + losses).pvalue)
+
+
+def test_folds_do_not_stand_in_for_cases_that_allow_no_test():
+    first, second = (
+        [Score(value, [np.nan], fold) for fold, value in enumerate(each)] for each in ([1, 2, 4], [0] * 3)
+    )
+    assert np.isnan(difference(first, second).p)
 
 
 @given(st.lists(st.floats(0, 1), min_size=1, max_size=8))

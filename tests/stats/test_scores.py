@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from sklearn.metrics import f1_score
 
-from backthrough.stats import Score, mean_score, score_cases, score_losses, score_totals, time_blocks
+from backthrough.stats import Score, mean_score, score_cases, score_losses, score_totals
 from backthrough.stats.scores import MOST_BLOCKS
 
 
@@ -38,19 +38,12 @@ def test_many_groups_are_dealt_into_few_blocks_and_none_is_split():
     assert all(set(groups[keep]).isdisjoint(groups[~keep]) for keep in masks)
 
 
-@pytest.mark.parametrize(("span", "count"), [(1, 20), (100, 10), (900, 4)])
-def test_time_blocks_are_stretches_shared_by_all_series(span, count):
-    blocks = time_blocks(np.tile(np.arange(1000), 2), span)
-    assert np.array_equal(blocks[:1000], blocks[1000:])
-    assert np.array_equal(blocks[:1000], np.repeat(np.arange(count), 1000 // count))
-
-
 def test_one_block_gives_a_score_and_no_error():
-    estimate = mean_score([score_losses([1, 2], blocks=["a", "a"])])
+    estimate = mean_score([score_losses([1, 2] * 3, blocks=["a"] * 6)])
     assert estimate.value == 1.5
     assert np.isnan(estimate.error)
 
 
 def test_a_score_survives_json():
-    score = score_losses([1, 2, 4], fold=2)
+    score = score_losses([1, 2, 4] * 2, fold=2)
     assert Score(**json.loads(json.dumps(asdict(score)))) == score

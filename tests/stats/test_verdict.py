@@ -57,7 +57,7 @@ def test_the_best_is_chosen_on_validation_data_and_a_reversal_is_told():
     [
         (baseline("ridge", 1.5), "A simple baseline wins: ridge", "ridge"),
         (baseline("ridge", 1.5, validation=3), "A simple baseline wins: ridge", "gru"),
-        (baseline("ridge", 1.799), "A simple baseline does as well: ridge", "ridge"),
+        (baseline("ridge", 1.799), "A simple baseline scores as well: ridge", "ridge"),
         (
             baseline("ridge", 2.5, validation=1),
             "A simple baseline did best on validation data: ridge",
@@ -121,9 +121,12 @@ def test_an_interval_stays_within_what_a_score_can_be():
 
 def test_divergence_is_told():
     lost = cell("rnn", np.nan, seeds=0, diverged=3)
-    verdict = judge([lost, cell("gru", 1.8, seeds=2, diverged=1), baseline("ridge", 2)], MAE)
+    verdict = judge([lost, cell("gru", 1.8, diverged=1), baseline("ridge", 2)], MAE)
     assert "rnn diverged in 3 of 3 fits, so it has no score." in verdict.sentences
-    assert "gru diverged in 1 of 3 fits, and is scored on the rest." in verdict.sentences
+    assert (
+        "gru diverged in 1 of 3 fits, each of which is scored as a trivial model would be."
+        in verdict.sentences
+    )
     assert judge([lost, baseline("ridge", 2)], MAE).best == "ridge"
     with pytest.raises(InputError, match="nothing to compare"):
         judge([lost], MAE)
@@ -151,36 +154,39 @@ def test_a_blend_does_not_hide_a_baseline_that_beats_every_cell():
 @pytest.mark.parametrize(
     ("gru", "ridge", "learned"), [(1.99, 2.2, False), (2.5, 2.2, False), (1.5, 2.2, True), (2.5, 1.5, True)]
 )
-def test_the_verdict_opens_by_saying_that_nothing_was_learned(gru, ridge, learned):
+def test_the_verdict_opens_by_saying_that_no_gain_was_detected(gru, ridge, learned):
     trivial = [
         replace(baseline(name, level), trivial=True) for name, level in (("mean", 5), ("persistence", 2))
     ]
     verdict = judge([cell("gru", gru), baseline("ridge", ridge), *trivial], MAE)
     assert verdict.learned is learned
-    assert verdict.text.startswith("Nothing was learned") is not learned
-    assert (
-        learned
-        or "than persistence, the trivial baseline, whose test MAE is 2.000 °C" in verdict.sentences[0]
-    )
+    assert verdict.text.startswith("No gain was detected") is not learned
+    assert learned or "against 2.000 °C for persistence, the trivial baseline" in verdict.sentences[0]
     assert judge([cell("gru", gru), baseline("ridge", ridge)], MAE).learned is None
 
 
+@pytest.mark.parametrize("higher", [False, True])
 @pytest.mark.parametrize(
-    ("metric", "level", "gains", "opening"),
+    ("gains", "learned", "words"),
     [
-        (MAE, 2, [-1.9, 0, -1.9, 0], "There is too little test data"),
-        (MAE, 2, [-1.9, 1.5, -1.9, 1.5], "Nothing was learned"),
-        (Metric("accuracy", "accuracy", higher_is_better=True), 0.5, [0.5, 0, 0.5, 0], "There is too little"),
-        (Metric("accuracy", "accuracy", higher_is_better=True), 0.1, [0.2, 0, 0.2, 0], "Nothing was learned"),
+        (
+            [0.4, 0.3, 0.4],
+            None,
+            "There is too little test data to tell whether anything was learned: linear has",
+        ),
+        ([0.1, -0.1] * 3, False, "cannot rule out a gain of up to 0.115."),  # t(5) · 0.1 / √5
+        ([0.5, 0.5, -0.4] * 2, False, "There is too little test data"),
+        ([-0.1, -0.2] * 3, False, "the trivial baseline."),
     ],
 )
-def test_a_large_gain_that_no_test_can_confirm_is_not_called_nothing(metric, level, gains, opening):
+def test_a_lack_of_evidence_is_told_with_the_gain_that_it_leaves_open(higher, gains, learned, words):
     def model(name, values, **more):
-        return Contender(
-            name=name, kind="baseline", validation=values.mean(), scores=[score_losses(values)], **more
-        )
+        return Contender(name=name, kind="baseline", validation=0, scores=[score_losses(values)], **more)
 
-    verdict = judge(
-        [model("linear", level + np.array(gains)), model("mean", np.full(4, level), trivial=True)], metric
-    )
-    assert verdict.learned is False and verdict.text.startswith(opening)
+    field = [
+        model("linear", 0.5 + np.array(gains) * (1 if higher else -1)),
+        model("mean", [0.5] * len(gains), trivial=True),
+    ]
+    verdict = judge(field, Metric("score", "score", higher_is_better=higher))
+    assert verdict.learned is learned and words in verdict.sentences[0]
+    assert "Nothing" not in verdict.text

@@ -11,9 +11,9 @@ from backthrough.tasks import AnyTask, Fit
 NOTABLE = 0.03  # a share of the validation loss
 FEWEST_EPOCHS = 3  # A shorter curve shows no trend.
 
-_NOTHING_LEARNED = (
-    "As no model beats the trivial baseline, this run gives no ground to choose a cell, a window or a size. "
-    "The target may not be predictable from these inputs. If it should be, more data or other inputs come first."
+_NO_GAIN = (
+    "As no model was shown to beat the trivial baseline, this run gives no ground to choose a cell, a window or a "
+    "size. More data would show a smaller gain, and other inputs may give a larger one."
 )
 
 
@@ -40,7 +40,7 @@ def advise(
         for each in verdict.comparisons
         if (each.first, each.winner) == (cell, each.second) and models[each.second]["kind"] == "baseline"
     ]
-    advice = [_NOTHING_LEARNED] if verdict.learned is False else []
+    advice = [_NO_GAIN] if verdict.learned is False else []
     if own and (ending := ending_of(task, own)).remedy:
         advice.append(f"{ending.finding} {ending.remedy}")
     return advice + flow.advise(
@@ -54,7 +54,7 @@ def advise(
 
 
 def settings_of(task: AnyTask, fit: Fit) -> dict[str, Any]:
-    """Give the values that a cell was trained with. A fit of format 1 has none of its own."""
+    """Give the values that a cell was trained with."""
     return {**task.settings.to_dict(), **fit.settings}
 
 

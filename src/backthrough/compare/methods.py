@@ -67,7 +67,11 @@ def _range(values: Iterable[Any]) -> str:
 
 def _divergence(cells: Sequence[Fit]) -> str:
     lost = sum(fit.outcome is None for fit in cells)
-    return f" Of the {counted(len(cells), 'fit')}, {lost} diverged and had no score." if lost else ""
+    return (
+        f" Of the {counted(len(cells), 'fit')}, {lost} diverged. Each took the scores of the worst trivial baseline, unless its cell had no other fit."
+        if lost
+        else ""
+    )
 
 
 def testing_methods(task: AnyTask, fits: Sequence[Fit], verdict: Verdict) -> str:

@@ -22,7 +22,7 @@ from backthrough.report import write_report
 from backthrough.runs import FitKey, RunFolder
 from backthrough.runs.models import ModelStore
 from backthrough.stats import Contender, Metric, Verdict, judge
-from backthrough.tasks import Fit, Results
+from backthrough.tasks import Fit, Outcome, Results
 
 KINDS = ("cell", "blend", "baseline")
 
@@ -46,8 +46,10 @@ def _judge(fitter: Fitter, folder: RunFolder) -> _Judged:
     fits = [folder.read_fit(key)[0] for key in fitter.plan() if key.fold < fitter.task.folds]
     names = dict.fromkeys(fit.name for fit in sorted(fits, key=lambda fit: KINDS.index(fit.kind)))
     by_name = {name: [fit for fit in fits if fit.name == name] for name in names}
-    models = {name: _describe(group) for name, group in by_name.items()}
-    contenders = [_contender(name, by_name[name], models[name], metric) for name in names]
+    trivial = [fit for fit in fits if fit.name in fitter.task.trivial]
+    outcomes = {name: _outcomes(own, trivial or fits, metric) for name, own in by_name.items()}
+    models = {name: _describe(by_name[name], outcomes[name]) for name in names}
+    contenders = [_contender(by_name[name][0], outcomes[name], models[name], metric) for name in names]
     contenders = [replace(each, searched=(each.name, 0) in fitter.tuned) for each in contenders]
     verdict = judge([replace(each, trivial=each.name in fitter.task.trivial) for each in contenders], metric)
     for name in verdict.scores:
@@ -139,14 +141,28 @@ def _seed_handed_over(store: ModelStore, name: str) -> int | None:
         return None
 
 
-def _describe(fits: Sequence[Fit]) -> dict[str, Any]:
-    outcomes = [fit.outcome for fit in fits if fit.outcome]
+def _outcomes(own: Sequence[Fit], fallbacks: Sequence[Fit], metric: Metric) -> list[Outcome]:
+    """Give an outcome for each of a model's fits, unless they all diverged.
+
+    A fit that diverged gets that of the worst on its fold's validation data, of `fallbacks` and the model's own.
+    """
+
+    def worst(fold: int) -> Outcome | None:
+        others = [fit.outcome for fit in (*fallbacks, *own) if fit.outcome and fit.fold == fold]
+        return max(others, key=lambda each: metric.loss(each.validation[metric.key]), default=None)
+
+    if not any(fit.outcome for fit in own):
+        return []
+    return [outcome for fit in own if (outcome := fit.outcome or worst(fit.fold))]
+
+
+def _describe(fits: Sequence[Fit], outcomes: Sequence[Outcome]) -> dict[str, Any]:
     model: dict[str, Any] = {
         "kind": fits[0].kind,
         "test": _means([outcome.test for outcome in outcomes]),
         "validation": _means([outcome.validation for outcome in outcomes]),
         "fits": len(fits),
-        "diverged": len(fits) - len(outcomes),
+        "diverged": sum(fit.outcome is None for fit in fits),
         "seconds": _mean(fit.seconds for fit in fits),
     }
     if fits[0].weights:
@@ -167,16 +183,16 @@ def _mean(values: Iterable[float]) -> float:
     return statistics.fmean(defined) if defined else math.nan
 
 
-def _contender(name: str, fits: Sequence[Fit], model: dict[str, Any], metric: Metric) -> Contender:
+def _contender(first: Fit, outcomes: Sequence[Outcome], model: dict[str, Any], metric: Metric) -> Contender:
     return Contender(
-        name=name,
+        name=first.name,
         kind=model["kind"],
         validation=model["validation"].get(metric.key, math.nan),
-        scores=[fit.outcome.score for fit in fits if fit.outcome and fit.outcome.score],
+        scores=[outcome.score for outcome in outcomes if outcome.score],
         weights=model.get("weights", 0),
         epochs=model.get("epochs", 0),
         diverged=model["diverged"],
-        seeded=fits[0].seed is not None,
+        seeded=first.seed is not None,
     )
 
 

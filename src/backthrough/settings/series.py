@@ -38,11 +38,13 @@ class SeriesSettings(StreamSettings, SeriesOptions):
     calendar: bool = option(True, "Give the models the time of day, of the week and of the year.")
     validation_from: str | None = option(
         None,
-        "The date on which validation data starts; by default after 70% of the rows.",
+        "The date on which validation data starts; by default after 70% of the rows, or as few as 50%.",
         placeholder="DATE",
     )
     test_from: str | None = option(
-        None, "The date on which test data starts; by default after 85% of the rows.", placeholder="DATE"
+        None,
+        "The date on which test data starts; by default 15% of the rows after validation.",
+        placeholder="DATE",
     )
     folds: int = option(
         1, "Cut the test period into this many parts, and train anew on all that precedes each.", at_least=1

@@ -2,10 +2,13 @@
 
 from backthrough.stats.contest import Comparison, Contender, Metric
 from backthrough.stats.paired import Estimate, difference, holm, holm_intervals, mean_score
-from backthrough.stats.scores import Score, score_cases, score_losses, score_totals, time_blocks
+from backthrough.stats.periods import Company, time_blocks
+from backthrough.stats.scores import Blocks, Score, score_cases, score_losses, score_totals
 from backthrough.stats.verdict import Verdict, judge
 
 __all__ = [
+    "Blocks",
+    "Company",
     "Comparison",
     "Contender",
     "Estimate",

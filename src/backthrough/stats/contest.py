@@ -30,7 +30,7 @@ class Contender:
     name: str
     kind: str  # "cell", "baseline" or "blend"
     validation: float  # the mean over fits; it alone chooses the best
-    scores: Sequence[Score]  # on the test cases, one for each fit that did not diverge
+    scores: Sequence[Score]  # on the test cases, one for each fit; none if they all diverged
     weights: int = 0
     epochs: float = 0  # trained, on average
     diverged: int = 0  # fits

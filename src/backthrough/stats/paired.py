@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -63,7 +63,11 @@ def difference(first: Sequence[Score], second: Sequence[Score], *, searched: boo
     noise = [_block_variance(_without(a) - _without(b)) for a, b in pairs]
     shared_luck = SEARCH_NOISE if searched else 0.0
     noise += _seed_variances(left, shared_luck) + _seed_variances(right, shared_luck)
-    return _combine(values, noise, between_folds=_lacks_seeds(left) and _lacks_seeds(right))
+    estimate = _combine(values, noise, between_folds=_lacks_seeds(left) and _lacks_seeds(right))
+    by_block = [
+        _own_values(value, _without(a) - _without(b)) for value, (a, b) in zip(values, pairs, strict=True)
+    ]
+    return _within_sign_test(estimate, np.concatenate(by_block))
 
 
 def holm(p_values: ArrayLike) -> Floats:
@@ -109,10 +113,32 @@ def _lacks_seeds(folds: Sequence[Sequence[Score]]) -> bool:
 
 def _block_variance(without: Floats) -> _Component:
     """The jackknife: (G - 1)/G · Σ (θ without block g - their mean)²."""
+    if len(without) == 1:  # The cases allow no test.
+        return math.inf, 1
     defined = without[np.isfinite(without)]
     if len(defined) < 2:
         return math.nan, 1
     return float((len(defined) - 1) * defined.var()), len(defined) - 1
+
+
+def _own_values(value: float, without: Floats) -> Floats:
+    """Give the jackknife's pseudo-values, which for a mean over equal blocks are the blocks' own means."""
+    return len(without) * value - (len(without) - 1) * without if len(without) else np.array([value])
+
+
+def _within_sign_test(estimate: Estimate, by_block: Floats) -> Estimate:
+    """Widen the error to the exact sign test's if the blocks that differ all do so by one amount, as hits can.
+
+    Their spread then says nothing, and only how many of them each model wins.
+    """
+    rounding = 1e-6 * np.abs(by_block).max()
+    differing = by_block[np.abs(by_block) > rounding]
+    if not len(differing) or np.ptp(np.abs(differing)) > rounding or math.isnan(estimate.error):
+        return estimate
+    lost = min(np.count_nonzero(differing > 0), np.count_nonzero(differing < 0))
+    tail = np.clip(special.bdtr(lost, len(differing), 0.5), 1e-15, 0.25)
+    least = abs(estimate.value / float(special.stdtrit(estimate.freedom, tail)))
+    return replace(estimate, error=max(estimate.error, least))
 
 
 def _seed_variances(folds: Sequence[Sequence[Score]], shared_luck: float = 0.0) -> list[_Component]:
@@ -136,6 +162,8 @@ def _combine(values: Floats, noise: list[_Component], *, between_folds: bool) ->
         noise = [part for part in noise if not math.isnan(part[0])]
         noise.append((count * float(values.var(ddof=1)), count - 1))
     variance = sum(part for part, _ in noise)
+    if not math.isfinite(variance):
+        return Estimate(float(values.mean()), math.nan, math.nan)
     if variance == 0:
         return Estimate(float(values.mean()), 0.0, float(sum(freedom for _, freedom in noise)))
     satterthwaite = 1 / sum((part / variance) ** 2 / freedom for part, freedom in noise)

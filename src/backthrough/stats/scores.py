@@ -5,7 +5,8 @@ a block. Leaving out one block at a time, the jackknife, then gives the variance
 metric, whether or not it is a mean over cases.
 """
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 import numpy as np
@@ -16,8 +17,7 @@ Floats = NDArray[np.float64]
 # More groups than this are dealt into as many blocks: that costs next to no degrees of freedom,
 # and bounds both the work and what a run stores.
 MOST_BLOCKS = 100
-TIME_BLOCKS = 20
-FEWEST_TIME_BLOCKS = 4
+FEWEST_CASES = 6  # Of five cases, one model wins all by luck more often than once in twenty.
 
 
 @dataclass(frozen=True)
@@ -25,21 +25,39 @@ class Score:
     """Plain numbers, so `Score(**asdict(score))` survives JSON."""
 
     value: float
-    without: list[float]  # the value with each block left out
+    without: list[float]  # the value with each block left out; a lone NaN if the cases allow no test
     fold: int = 0  # fits of one fold were scored on the same cases and blocks
 
 
-def time_blocks(steps: ArrayLike, span: int = 1) -> NDArray[np.intp]:
-    """Cut cases into stretches of time, each at least `span` distinct steps long where they can be.
+@dataclass(frozen=True)
+class Blocks:
+    """Each case is at one of P places, and each of G blocks holds a share of every place."""
 
-    `steps` is each case's time. Cases at one time share a block, whatever series they belong to.
-    """
-    distinct, rank = np.unique(np.asarray(steps), return_inverse=True)
-    count = int(np.clip(len(distinct) // span, FEWEST_TIME_BLOCKS, TIME_BLOCKS))
-    return rank * count // len(distinct)
+    index: NDArray[np.intp]  # (cases,)
+    shares: Floats  # (G, P)
+    widening: float = 1.0  # The jackknife's error is too small by this factor.
+    name: str = ""  # A methods paragraph says this of blocks that are not plain groups.
+
+    @classmethod
+    def of(cls, labels: ArrayLike) -> "Blocks":
+        """Make a block of the cases that share a label."""
+        distinct, index = np.unique(labels, return_inverse=True)
+        count = min(len(distinct), MOST_BLOCKS)
+        # Neighbours stay together: rows that follow each other in a file are often alike.
+        return cls(index * count // len(distinct), np.eye(count))
+
+    def __len__(self) -> int:
+        return len(self.shares)
+
+    def score(self, value: float, without: Iterable[float], fold: int) -> Score:
+        """`without` gives the metric with each block left out, and is read only if that can tell something."""
+        if len(self.index) < FEWEST_CASES or not len(self):
+            return Score(value, [math.nan], fold)
+        left = map(float, without) if len(self) > 1 else ()
+        return Score(value, [each + (self.widening - 1) * (each - value) for each in left], fold)
 
 
-def score_losses(losses: ArrayLike, blocks: ArrayLike | None = None, *, fold: int = 0) -> Score:
+def score_losses(losses: ArrayLike, blocks: Blocks | ArrayLike | None = None, *, fold: int = 0) -> Score:
     """The mean of a loss, or of hits, with one entry a case. Without `blocks`, cases stand alone."""
     values = np.asarray(losses, dtype=np.float64)
     totals = np.stack([values, np.ones_like(values)], axis=1)
@@ -49,7 +67,7 @@ def score_losses(losses: ArrayLike, blocks: ArrayLike | None = None, *, fold: in
 def score_totals(
     totals: ArrayLike,
     metric: Callable[[Floats], float],
-    blocks: ArrayLike | None = None,
+    blocks: Blocks | ArrayLike | None = None,
     *,
     fold: int = 0,
 ) -> Score:
@@ -58,27 +76,21 @@ def score_totals(
     `totals` is (cases, ...), and `metric` is given its sum over the cases that are kept.
     """
     values = np.asarray(totals)
-    index = _block_index(blocks, len(values))
-    sums = np.stack([values[index == block].sum(0, np.float64) for block in np.unique(index)])
-    whole = sums.sum(0)
-    without = [float(metric(whole - part)) for part in sums] if len(sums) > 1 else []
-    return Score(float(metric(whole)), without, fold)
+    if not isinstance(blocks, Blocks):
+        blocks = Blocks.of(np.arange(len(values)) if blocks is None else blocks)
+    if blocks.index.shape != values.shape[:1]:
+        raise ValueError(f"{len(values)} cases need one block each, not an array of {blocks.index.shape}")
+    places = blocks.shares.shape[1]
+    sums = np.stack(
+        [np.bincount(blocks.index, each, places) for each in values.reshape(len(values), -1).T], 1
+    )
+    whole = sums.sum(0).reshape(values.shape[1:])
+    parts = (blocks.shares @ sums).reshape(-1, *whole.shape)
+    return blocks.score(float(metric(whole)), (metric(each) for each in whole - parts), fold)
 
 
 def score_cases(metric: Callable[[NDArray[np.bool_]], float], blocks: ArrayLike, *, fold: int = 0) -> Score:
     """Any metric, such as AUROC. It is given a mask of the cases to keep, once for each block."""
-    index = _block_index(blocks, np.size(blocks))
-    names = np.unique(index)
-    without = [float(metric(index != block)) for block in names] if len(names) > 1 else []
-    return Score(float(metric(np.ones(len(index), dtype=bool))), without, fold)
-
-
-def _block_index(blocks: ArrayLike | None, cases: int) -> NDArray[np.intp]:
-    labels = np.arange(cases) if blocks is None else np.asarray(blocks)
-    if labels.shape != (cases,):
-        raise ValueError(f"{cases} cases need one block each, not an array of {labels.shape}")
-    distinct, index = np.unique(labels, return_inverse=True)
-    if len(distinct) <= MOST_BLOCKS:
-        return index
-    # Neighbours stay together: rows that follow each other in a file are often alike.
-    return index * MOST_BLOCKS // len(distinct)
+    dealt = Blocks.of(blocks)
+    value = float(metric(np.ones(len(dealt.index), dtype=bool)))
+    return dealt.score(value, (metric(dealt.index != block) for block in range(len(dealt))), fold)

@@ -10,7 +10,7 @@ import numpy as np
 from backthrough.errors import InputError
 from backthrough.stats.contest import Comparison, Contender, Metric
 from backthrough.stats.paired import ALPHA, Estimate, difference, holm, holm_intervals, mean_score
-from backthrough.stats.wording import describe, nothing_learned
+from backthrough.stats.wording import describe, no_gain
 
 
 @dataclass(frozen=True)
@@ -59,27 +59,18 @@ def judge(contenders: Sequence[Contender], metric: Metric) -> Verdict:
     scores = {each.name: scores[each.name] for each in ranked}
     sentences = describe(ranked, scores, comparisons, metric) + _divergence(contenders)
     learned = None
-    if trivial := [each for each in ranked if each.trivial]:
+    trivial, real = ([each for each in ranked if each.trivial is wanted] for wanted in (True, False))
+    if trivial and real:
+        # Every real model meets the strongest trivial one, in a family of its own. A win among the tests already
+        # made counts too, so that the verdict cannot contradict itself.
         bar = min(trivial, key=lambda each: metric.loss(scores[each.name].value))
-        learned = _is_beaten(bar, ranked, comparisons, metric)
-        if learned is False:
-            leader = next(each for each in ranked if not each.trivial)
-            sentences.insert(0, nothing_learned(bar.name, leader.name, scores, metric))
+        tests = _test([(each, bar) for each in real], metric)
+        tests += [each for each in comparisons if each.second == bar.name]
+        if any(each.tested for each in tests):
+            learned = any(each.winner == each.first for each in tests)
+        if not learned:
+            sentences.insert(0, no_gain(tests[0], scores, metric))
     return Verdict(metric, ranked[0].name, sentences, scores, comparisons, learned)
-
-
-def _is_beaten(
-    bar: Contender, ranked: Sequence[Contender], made: Sequence[Comparison], metric: Metric
-) -> bool | None:
-    """Test every real model against the strongest trivial one, as a family of its own.
-
-    A win among the tests already `made` counts too, so that the verdict cannot contradict itself.
-    """
-    tests = _test([(each, bar) for each in ranked if not each.trivial], metric)
-    tests += [each for each in made if each.second == bar.name]
-    if not any(each.tested for each in tests):
-        return None
-    return any(each.winner == each.first for each in tests)
 
 
 def _test(pairs: Sequence[tuple[Contender, Contender]], metric: Metric) -> list[Comparison]:
@@ -104,8 +95,12 @@ def _difference(first: Contender, second: Contender) -> Estimate:
 
 def _divergence(contenders: Sequence[Contender]) -> list[str]:
     return [
-        f"{each.name} diverged in {each.diverged} of {each.diverged + len(each.scores)} fits"
-        + (", and is scored on the rest." if each.scores else ", so it has no score.")
+        f"{each.name} diverged in {each.diverged} of {max(each.diverged, len(each.scores))} fits"
+        + (
+            ", each of which is scored as a trivial model would be."
+            if each.scores
+            else ", so it has no score."
+        )
         for each in contenders
         if each.diverged
     ]

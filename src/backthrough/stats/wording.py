@@ -8,7 +8,6 @@ from backthrough.stats.contest import Comparison, Contender, Metric
 from backthrough.stats.paired import Estimate
 
 _LONE = "the only cell compared"
-_LARGE_GAIN = 0.25  # This is a share of the trivial model's error, which for a score is its distance from 1.
 
 
 def decimals(size: float) -> int:
@@ -29,18 +28,22 @@ def listed(names: Sequence[str], joint: str = "and") -> str:
     return names[0] if len(names) == 1 else f"{', '.join(names[:-1])} {joint} {names[-1]}"
 
 
-def nothing_learned(trivial: str, leader: str, scores: Mapping[str, Estimate], metric: Metric) -> str:
-    """Say that no test beat `trivial`. If `leader` is far ahead even so, the test data is what is lacking."""
-    level, ahead = (f"{figure(scores[name].value)} {metric.unit}".rstrip() for name in (trivial, leader))
+def no_gain(test: Comparison, scores: Mapping[str, Estimate], metric: Metric) -> str:
+    """Say that no model was shown to beat the trivial one, and how much the leader's `test` against it leaves open."""
+
+    def amount(value: float) -> str:
+        return f"{figure(value)} {metric.unit}".rstrip()
+
     finding = (
-        f"no model is detectably better than {trivial}, the trivial baseline, "
-        f"whose test {metric.label} is {level}."
+        f"{test.first} has a test {metric.label} of {amount(scores[test.first].value)}, against "
+        f"{amount(scores[test.second].value)} for {test.second}, the trivial baseline"
     )
-    error, left = (metric.loss(scores[name].value) + metric.higher_is_better for name in (trivial, leader))
-    if 0 <= left < (1 - _LARGE_GAIN) * error:
-        opening = "There is too little test data to tell whether anything was learned"
-        return f"{opening}: {finding} Yet {leader} has {ahead}."
-    return f"Nothing was learned, as far as this data can show: {finding}"
+    gain = test.high if metric.higher_is_better else -test.low
+    error = metric.loss(scores[test.second].value) + metric.higher_is_better
+    if not test.tested or gain > error:  # The test cannot even rule out a perfect model.
+        return f"There is too little test data to tell whether anything was learned: {finding}."
+    left_open = f" This test cannot rule out a gain of up to {amount(gain)}." if gain > 0 else ""
+    return f"No gain was detected: {finding}.{left_open}"
 
 
 def describe(
@@ -116,7 +119,7 @@ class _Writer:
     def baseline_ahead(self, baseline: Contender, best: Contender) -> list[str]:
         won = self.against[baseline.name].winner == baseline.name
         sentences = [
-            f"A simple baseline {'wins' if won else 'does as well'}: {self.has_score(baseline)}, "
+            f"A simple baseline {'wins' if won else 'scores as well'}: {self.has_score(baseline)}, "
             f"against {self.score(self.leader)} for {self.leader.name}, {self.role}.",
             f"{baseline.name} is ahead by {self.gap(baseline)}{self.caveat(baseline)}.",
         ]

@@ -14,15 +14,15 @@ SHOP = {"target": "sold", "id": "item", "lookback": 7, "horizon": 2}
 QUICK = {"cells": "gru", "hidden": 8, "seeds": 1, "epochs": 1, "windows": 100, "quiet": True}
 
 
-def test_a_late_launch_changes_nothing_for_the_other_series(cases, tmp_path):
+def test_a_late_launch_changes_no_forecast_of_the_other_series(cases, tmp_path):
     frame = pd.read_csv(cases / "late_launch.csv")
     run, others = (
         bt.compare_series(data, out=tmp_path / str(len(data)), **SHOP, **QUICK)
         for data in (frame, frame[frame["item"] != "new"])
     )
-    assert run.scores["mase"]["ridge"] == pytest.approx(0.68, abs=0.005)
+    assert others.scores["mase"]["ridge"] == pytest.approx(0.68, abs=0.005)
     assert any("'new'" in note for note in run.results["notes"])
-    pd.testing.assert_frame_equal(run.scores, others.scores)
+    assert "new" in set(pd.read_csv(run.path / "figures/scores-by-series.csv")["Series"])
     for model in (run.best, "ridge"):
         forecast = run.predict(frame, model=model)
         pd.testing.assert_frame_equal(forecast[:6], others.predict(frame, model=model)[:6])
@@ -31,12 +31,17 @@ def test_a_late_launch_changes_nothing_for_the_other_series(cases, tmp_path):
         assert forecast["sold"][6:].between(350, 450).all()
 
 
-def test_a_launch_in_the_test_period_is_left_out_of_the_test_mase(cases, task_of):
-    frame = pd.read_csv(cases / "late_launch.csv")
-    frame.loc[(frame["item"] == "new") & frame["date"].between("2023-04-01", "2023-05-15"), "sold"] = 0
-    task = task_of(frame, **SHOP)
-    assert task.fold(0).baseline("seasonal").test["mase"] == pytest.approx(0.953, abs=0.001)
-    assert any("test MASE leaves out" in note and "'new'" in note for note in task.notes)
+@pytest.mark.parametrize(("wild_from", "scaled_on"), [(85, slice(1, 70)), (70, slice(70, 85))])
+def test_a_series_that_goes_wild_counts_in_the_test_mase(task_of, wild_from, scaled_on):
+    changes = np.random.default_rng(0).normal(size=(5, 100))
+    changes[0, wild_from:] *= 60
+    task = task_of(
+        pd.DataFrame({"shop": np.arange(500) // 100, "y": changes.cumsum(1).ravel()}), id="shop", lead=1
+    )
+    scales = np.append(np.abs(changes[0, scaled_on]).mean(), np.abs(changes[1:, 1:70]).mean(axis=1))
+    expected = np.mean(np.abs(changes[:, 85:]) / scales[:, None])
+    assert task.fold(0).baseline("persistence").test["mase"] == pytest.approx(expected)
+    assert any("over 10 times" in note and "'0'" in note for note in task.notes)
 
 
 def test_mase_leaves_out_a_series_on_which_it_is_undefined(cases, task_of):

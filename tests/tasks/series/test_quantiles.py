@@ -59,8 +59,19 @@ def test_quantiles_never_cross_and_are_scored_by_pinball_loss(task_of, saved):
     )
 
 
-@pytest.mark.parametrize(("levels", "said"), [((), False), ((0.99,), True)])
-def test_too_few_errors_for_a_level_are_said(weather, task_of, saved, levels, said):
-    fold = task_of(weather(), quantiles=levels).fold(0)
-    notes = fold.preparation.predict(weather(), saved(fold, "ridge"), PredictOptions()).attrs["notes"]
-    assert any("only 90 rows" in note and "about 300" in note for note in notes) == said
+@pytest.mark.parametrize(
+    ("rows", "interval", "outer"), [(18, False, False), (19, True, False), (99, True, True)]
+)
+def test_a_level_is_given_only_if_ranks_can_set_it(weather, task_of, saved, rows, interval, outer):
+    frame = weather()
+    dates = {"validation_from": str(frame["time"][400]), "test_from": str(frame["time"][400 + rows])}
+    fold = task_of(frame, quantiles=(0.5, 0.99), **dates).fold(0)
+    forecast = fold.preparation.predict(frame, saved(fold, "ridge"), PredictOptions())
+    given = forecast.iloc[0][["y", "y q0.5", "y low", "y high", "y q0.99"]].notna()
+    assert given.tolist() == [True, True, interval, interval, outer]
+    notes = " ".join(forecast.attrs["notes"])
+    assert ("a 90% interval takes 19" in notes, "the quantile 0.99 takes 99" in notes) == (
+        not interval,
+        not outer,
+    )
+    assert np.isfinite(fold.baseline("ridge").test["coverage"]) == interval

@@ -236,7 +236,7 @@ def test_a_short_series_gets_an_answer_and_is_told_what_it_is_too_short_for(tmp_
     assert np.abs(run.predict(frame[:72])["y"] / y[72:] - 1).mean() < 0.03
     findings = " ".join(run.results["findings"])
     assert "too little data for a cell" in findings
-    assert "too few for a 90% interval" in findings
+    assert "a 90% interval takes 19" in findings
 
     inputs = {
         "history": y[None, :72, None],
@@ -245,5 +245,7 @@ def test_a_short_series_gets_an_answer_and_is_told_what_it_is_too_short_for(tmp_
     for model in run.best, "ets":
         session = onnxruntime.InferenceSession(run.export(model=model))
         taken = {each.name: inputs[each.name] for each in session.get_inputs()}
-        (exported,) = session.run(["forecast"], taken)
+        exported, low, high = session.run(None, taken)[:3]
+        refitted = model in [key[0] for key in run.results["refits"]]
+        assert (np.isfinite([low, high]) == refitted).all()  # A refit has the errors of 22 rows, and not 11.
         np.testing.assert_allclose(exported.ravel(), run.predict(frame[:72], model=model)["y"], rtol=1e-5)

@@ -109,6 +109,16 @@ def test_a_short_period_rolls_its_origin_and_scores_only_its_own_rows(weather, t
     assert any("origin rolls" in note for note in task.notes)
 
 
+def test_a_rolling_test_gives_each_lead_an_equal_say(task_of):
+    outcome = (
+        task_of(pd.DataFrame({"y": np.arange(60.0)}), lookback=4, horizon=9).fold(0).baseline("persistence")
+    )
+    by_series = outcome.arrays["by_series"][1] / outcome.arrays["by_series"][0]
+    assert [outcome.score.value, outcome.test["mae"], outcome.test["mase"], *by_series] == pytest.approx(
+        [5] * 4
+    )
+
+
 def test_twenty_rows_are_enough_for_three_periods(task_of):
     parts = task_of(pd.DataFrame({"y": np.arange(20.0) ** 2}), lookback=4, horizon=3).splits[0].parts
     assert [len(each) for each in (parts.training, parts.validation, parts.test)] == [8, 4, 4]

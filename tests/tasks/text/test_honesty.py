@@ -36,8 +36,8 @@ def test_a_doubled_file_of_random_codes_teaches_nothing(quick, tmp_path):
         pd.concat([once, once.assign(story=once["story"].str.upper() + "!")]), **quick, out=tmp_path
     )
     assert run.scores["auroc"].max() < 0.6
-    assert run.verdict.startswith("Nothing was learned") and run.results["learned"] is False
-    assert "No model of this run is usable" in run.verdict and "--encoder" in run.verdict
+    assert run.verdict.startswith("No gain was detected") and run.results["learned"] is False
+    assert "No model of this run was shown to be usable" in run.verdict and "--encoder" in run.verdict
 
 
 @pytest.mark.parametrize(

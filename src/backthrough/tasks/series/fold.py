@@ -8,10 +8,10 @@ import torch
 
 from backthrough.flow import Probe
 from backthrough.settings.series import SeriesSettings
-from backthrough.stats import time_blocks
 from backthrough.tasks import Arrays, Fit, Outcome, SavedModel
 from backthrough.tasks.series import quantiles
 from backthrough.tasks.series.boosted import choose_boosted
+from backthrough.tasks.series.evidence import blocks_of
 from backthrough.tasks.series.forecasts import Model, forecast
 from backthrough.tasks.series.layout import Layout, time_unit
 from backthrough.tasks.series.metrics import METRICS, PINBALL, Main, Scorer
@@ -31,7 +31,6 @@ from backthrough.tasks.shared.layers import SequenceFold
 STOPPING_VALUES = 120_000  # So many values of validation data are looked at after each epoch.
 STOPPING_WINDOWS = 8_192
 PROBE_WINDOWS = 32
-SERIES_AS_BLOCKS = 8
 
 
 class SeriesFold(WindowProblem, SequenceFold[SeriesSettings, Forecaster, Rows]):
@@ -53,7 +52,10 @@ class SeriesFold(WindowProblem, SequenceFold[SeriesSettings, Forecaster, Rows]):
         self.validation = Scorer(windows, scored(parts.validation, outputs), main, split.scale)
         stopping = sample(self.validation.origins, min(STOPPING_WINDOWS, STOPPING_VALUES // outputs + 1))
         self.stopping = Scorer(windows, stopping, main, split.scale)
-        self.test = Scorer(windows, scored(parts.test, outputs), main, split.test_scale)
+        self.test = Scorer(
+            windows, scored(parts.test, outputs), main, split.test_scale, rolling="test" in parts.rolling
+        )
+        self.blocks = blocks_of(panel, layout, self.test.origins, cuts.end, settings.folds)
 
     def validation_loss(self, model: Forecaster, steps: int | None = None) -> float:
         cell = SavedModel(name="", kind="cell", fitted={}, network=model)
@@ -94,7 +96,7 @@ class SeriesFold(WindowProblem, SequenceFold[SeriesSettings, Forecaster, Rows]):
         validation, values = self.validation, means(self.validation, "validation")
         # A case is one lead of one window. Cases are left out by the row that they forecast, not by origin.
         origins, leads = np.nonzero(validation.counted.any(axis=2))
-        when = self._moments(validation.origins[origins] + np.array(self.layout.leads)[leads])
+        when = self.windows.panel.steps[validation.origins[origins] + np.array(self.layout.leads)[leads]]
         misses = np.stack([validation.misses(each)[origins, leads] for each in values])
         loss, scored_values = np.square if validation.main == "rmse" else np.abs, values[:, origins, leads]
         shares, held_out = cross_fit(
@@ -159,26 +161,9 @@ class SeriesFold(WindowProblem, SequenceFold[SeriesSettings, Forecaster, Rows]):
         scores = summary | {"coverage": float(by_lead[4].sum() / by_lead[0].sum())}
         if asked := settings.quantiles:
             scores[PINBALL.key] = test.pinball(every[..., [*map(levels.index, asked)]], asked)
-        score = test.score(values, self._blocks(test.origins, self.cuts.test))
+        score = test.score(values, self.blocks)
         return replace(validated, test=scores, score=score, arrays=validated.arrays | arrays)
 
     def _start(self, scorer: Scorer) -> Floats:
         """Give the last values (B, 1, K). Forecasts are kept less these, as float32 would blur a high level."""
         return np.nan_to_num(self.windows.naive.values[scorer.origins][:, None])
-
-    def _moments(self, rows: Rows) -> Rows:
-        """Number rows by their time, which without a shared calendar counts from each series' test period."""
-        panel = self.windows.panel
-        if self.cuts.shared:
-            return np.unique(panel.moments[rows], return_inverse=True)[1]
-        return rows - self.cuts.test[panel.series_of[rows]]
-
-    def _blocks(self, origins: Rows, starts: Rows) -> Rows:
-        """Group a period's windows so that errors are close to independent: by stretches of time, or series."""
-        panel, span = self.windows.panel, self.layout.lookback + self.layout.leads[-1]
-        series = panel.series_of[origins]
-        if self.cuts.shared:
-            return time_blocks(panel.times.values[origins], span)
-        if len(np.unique(series)) >= SERIES_AS_BLOCKS:
-            return series
-        return time_blocks(origins - starts[series], span)

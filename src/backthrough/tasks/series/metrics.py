@@ -6,8 +6,9 @@ from typing import Literal
 
 import numpy as np
 import pandas as pd
+from numpy.typing import NDArray
 
-from backthrough.stats import Metric, Score, score_totals
+from backthrough.stats import Blocks, Metric, Score, score_totals
 from backthrough.tasks.series.panel import Rows, mean_of_present
 from backthrough.tasks.series.quantiles import Forecasts
 from backthrough.tasks.series.view import TargetScale
@@ -35,9 +36,12 @@ class Scorer:
     """A scorer holds the truth for some windows. Forecasts are (B, L, K).
 
     `scale` (S, K) is MASE's denominator for each of the panel's series. MASE leaves out those with NaN.
+    With `rolling` origins, few windows reach the far leads, so errors are weighted to give each lead an equal say.
     """
 
-    def __init__(self, windows: Windows, origins: Rows, main: Main, scale: Floats) -> None:
+    def __init__(
+        self, windows: Windows, origins: Rows, main: Main, scale: Floats, *, rolling: bool = False
+    ) -> None:
         self.windows, self.origins, self.main = windows, origins, main
         self.truth = windows.truth(origins)
         self.observed = ~np.isnan(self.truth)
@@ -45,6 +49,8 @@ class Scorer:
         self.scale = scale[self.series][:, None]
         self.scaled = self.observed & ~np.isnan(self.scale)
         self.counted = self.scaled if main == "mase" else self.observed
+        reaching = np.maximum(self.observed.any(axis=2).sum(axis=0), 1)[:, None]
+        self.weights = np.broadcast_to(reaching.max() / reaching if rolling else 1.0, self.truth.shape)
 
     @cached_property
     def target_scale(self) -> TargetScale:
@@ -64,13 +70,13 @@ class Scorer:
     def totals(self, forecast: Floats) -> Floats:
         """Give (B, 2): each window's sum of the main metric's terms, and their number."""
         terms = np.abs(self.misses(forecast)) ** (2 if self.main == "rmse" else 1)
-        return np.stack([terms.sum(axis=(1, 2)), self.counted.sum(axis=(1, 2))], axis=1)
+        return np.stack([(each * self.weights).sum(axis=(1, 2)) for each in (terms, self.counted)], axis=1)
 
     def value(self, forecast: Floats) -> float:
         """The main metric."""
         return self._from_totals(self.totals(forecast).sum(axis=0))
 
-    def score(self, forecast: Floats, blocks: Rows) -> Score:
+    def score(self, forecast: Floats, blocks: Blocks) -> Score:
         return score_totals(self.totals(forecast), self._from_totals, blocks)
 
     def summary(self, forecast: Floats, target: int | None = None) -> dict[str, float]:
@@ -87,18 +93,17 @@ class Scorer:
         if not len(truth):
             return dict.fromkeys(METRICS, np.nan)
         error, size = np.abs(values - truth), np.abs(values) + np.abs(truth)
-        scaled = (error / np.broadcast_to(self.scale[pick], observed.shape)[observed])[
-            self.scaled[pick][observed]
-        ]
+        weights, scaled = self.weights[pick][observed], self.scaled[pick][observed]
+        relative = error / np.broadcast_to(self.scale[pick], observed.shape)[observed]
         peaks = truth >= pd.Series(truth).groupby(group).quantile(PEAK_QUANTILE).to_numpy()[group]
         nse, kge = _efficiencies(truth, values, group)
         return {
-            "mae": float(error.mean()),
-            "rmse": float(np.sqrt((error**2).mean())),
-            "mase": float(scaled.mean()) if len(scaled) else np.nan,
+            "mae": float(np.average(error, weights=weights)),
+            "rmse": float(np.sqrt(np.average(error**2, weights=weights))),
+            "mase": float(np.average(relative[scaled], weights=weights[scaled])) if scaled.any() else np.nan,
             "nse": nse,
             "peak_mae": float(error[peaks].mean()),
-            "smape": float(200 * np.mean(error / np.where(size > 0, size, 1))),
+            "smape": float(200 * np.average(error / np.where(size > 0, size, 1), weights=weights)),
             "bias": float(100 * (values - truth).sum() / np.abs(truth).sum()) if truth.any() else np.nan,
             "kge": kge,
         }
@@ -117,17 +122,23 @@ class Scorer:
         """Give (6, L, K): the number of values, and then that number times each of `BY_LEAD`."""
         error, count = np.abs(np.where(self.observed, forecast - self.truth, 0.0)), self.observed.sum(axis=0)
         slack = 1e-9 * self.target_scale.unit.numpy()  # An exact forecast must not miss by rounding.
-        inside = (low - slack <= self.truth) & (self.truth <= high + slack)
+        inside = np.where(np.isnan(low), np.nan, (low - slack <= self.truth) & (self.truth <= high + slack))
         mase = mean_of_present(np.where(self.scaled, error / self.scale, np.nan))
         sums = (term.sum(axis=0) for term in (error, error**2, inside, (high - low) * self.observed))
         mae, mse, coverage, width = sums
         return np.stack([count, mae, mse, np.where(count > 0, mase * count, 0), coverage, width])
 
     def by_series(self, forecast: Floats) -> Floats:
-        """Give (2, S): the number of values, and the sum of their scaled errors."""
+        """Give (2, S): the number of values, and that number times their MASE."""
         terms = self.scaled, np.where(self.scaled, np.abs(forecast - self.truth) / self.scale, 0.0)
-        count = len(self.windows.panel.ids)
-        return np.array([np.bincount(self.series, term.sum(axis=(1, 2)), count) for term in terms], float)
+        values, (weight, errors) = (
+            self._per_series(terms[0]),
+            (self._per_series(each * self.weights) for each in terms),
+        )
+        return np.array([values, errors * values / np.maximum(weight, 1)])
+
+    def _per_series(self, terms: NDArray[np.bool_] | Floats) -> Floats:
+        return np.bincount(self.series, terms.sum(axis=(1, 2)), len(self.windows.panel.ids)).astype(float)
 
     def excerpt(self) -> tuple[Rows, int]:
         """Choose windows and a lead's place to draw: in a few series, the stretch round the highest value."""

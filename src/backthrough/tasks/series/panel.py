@@ -64,6 +64,14 @@ class Panel:
             times.astype("M8[us]").view(np.int64) if self.recipe.grid.dated else times, np.float64
         )
 
+    @cached_property
+    def steps(self) -> Rows:
+        """Number the rows (N,) by their time. Series that have no time column are taken to end together."""
+        from_end = np.arange(len(self)) - self.ends[self.series_of]
+        return np.unique(from_end if self.recipe.grid.unit == "rows" else self.moments, return_inverse=True)[
+            1
+        ]
+
     def rows_after(self, moments: Floats) -> Rows:
         """Find each series' first row that is later than its entry of `moments`, or else its end."""
         return self.starts + np.add.reduceat(self.moments <= moments[self.series_of], self.starts)

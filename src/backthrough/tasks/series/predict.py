@@ -36,7 +36,7 @@ def predict(framing: Framing, data: object, model: Model, options: PredictOption
     rows = wanted[:, None] + layout.leads
     seen = rows < new_from[panel.series_of[wanted], None]
     notes += _unseen_series(windows, wanted) + _too_short_for_ets(model, windows, wanted)
-    notes += quantiles.too_few_errors(model.fitted, settings)
+    notes += quantiles.too_few_errors(model.fitted, settings, "those columns are empty")
     if options.replay:
         notes.append(_seen_rows(windows, rows, seen))
     replay = options.replay

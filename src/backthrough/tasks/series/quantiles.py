@@ -24,7 +24,7 @@ from backthrough.tasks.series.layout import Layout
 from backthrough.tasks.series.panel import Panel, Rows, mean_of_present
 from backthrough.tasks.series.view import TargetScale
 from backthrough.tasks.shared.arrays import Floats
-from backthrough.wording import counted
+from backthrough.wording import counted, listed
 
 NARROWEST = 0.1  # The line's least value, as a share of its mean.
 FOLLOWING = 0.75  # The share of a change in recent errors that the width takes up.
@@ -32,7 +32,6 @@ WILDEST = 10.0  # One error counts for at most this many widths.
 PRIOR_ERRORS = 10  # A lead's size leans on the other leads as if they were so many errors of its own.
 CHARTED = 0.1, 0.25, 0.5, 0.75, 0.9
 FEWEST_APART = 10  # With fewer, even the quartiles would be the most extreme errors.
-FEWEST_BEYOND = 3  # A quantile is trusted once this many of the values that set it should lie beyond it.
 
 _Numbers = TypeVar("_Numbers", Floats, Tensor)
 
@@ -80,17 +79,22 @@ def interval_ends(settings: SeriesSettings) -> tuple[float, float]:
     return round((1 - settings.interval) / 2, 12), round((1 + settings.interval) / 2, 12)
 
 
-def too_few_errors(fitted: Arrays, settings: SeriesSettings) -> list[str]:
-    """Say if the outermost quantile that was asked for rests on too few values."""
-    tail = min(min(level, 1 - level) for level in (*settings.quantiles, *interval_ends(settings)))
-    count, needed = int(fitted["errors"]), math.ceil(FEWEST_BEYOND / tail - 1e-6)
-    if count >= needed:
+def rows_needed(level: float) -> int:
+    """Give the fewest errors that set a quantile: a new one is the most extreme of n + 1 with chance 1/(n + 1)."""
+    return math.ceil(1 / min(level, 1 - level) - 1 - 1e-6)
+
+
+def too_few_errors(fitted: Arrays, settings: SeriesSettings, result: str) -> list[str]:
+    """Say which of the interval and the quantiles that were asked for had too few errors, and with what `result`."""
+    wanted = {f"a {100 * settings.interval:g}% interval": interval_ends(settings)[0]}
+    wanted |= {f"the quantile {level:g}": level for level in settings.quantiles}
+    count = int(fitted["errors"])
+    lacking = [f"{name} takes {rows_needed(at):,}" for name, at in wanted.items() if rows_needed(at) > count]
+    if not lacking:
         return []
-    inner = tail > interval_ends(settings)[0] - 1e-9
-    what = f"a {100 * settings.interval:g}% interval" if inner else f"a quantile {100 * tail:g}% from the end"
+    empty = f", so {result}" * bool(np.isnan(fitted["bounds"]).any())
     return [
-        f"The errors of only {counted(count, 'row')} set the intervals, which is too few for {what}: that takes "
-        f"about {needed:,}. Take them as rough."
+        f"The model has the errors of only {counted(count, 'row')} to go by, and {listed(lacking)}{empty}."
     ]
 
 
@@ -114,6 +118,7 @@ def calibrate(made: Forecasts, panel: Panel, framing: Framing) -> Arrays:
     # Errors stay alike for about one horizon, so a short period holds few that are independent.
     apart = max(count / max(layout.leads[-1], 1), FEWEST_APART)
     bounds = np.stack([_bounds(ratios[..., k][present[..., k]], apart, settings) for k in targets])
+    bounds[:, [rows_needed(level) > count for level in levels_of(settings)]] = np.nan
     kept = np.ones((len(framing.ids) + 1, len(targets)))
     kept[framing.places(panel)], kept[UNSEEN] = last, 1.0
     return fitted | {"width_recent": kept, "bounds": bounds, "errors": np.array(count)}

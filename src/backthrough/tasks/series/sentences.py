@@ -9,6 +9,7 @@ from backthrough.settings.series import SeriesSettings
 from backthrough.stats.wording import listed as joined
 from backthrough.tasks import Outcome, Results
 from backthrough.tasks.series.calendar import usable_periods
+from backthrough.tasks.series.evidence import blocks_of
 from backthrough.tasks.series.layout import Layout
 from backthrough.tasks.series.metrics import METRICS
 from backthrough.tasks.series.model import Forecaster
@@ -39,6 +40,7 @@ class Job:
     settings: SeriesSettings
     splits: Sequence[Split]
     baselines: Sequence[str]
+    lengthened: bool  # The test period is longer than its usual share.
 
     def title(self) -> str:
         recipe, series = self.panel.recipe, len(self.panel.ids)
@@ -136,7 +138,15 @@ class Job:
             f"{self._calendar()}{jitter if settings.jitter and recipe.history else ''} {head}, and was trained on the "
             f"{LOSS_NAMES[settings.loss]}. The baselines were {baselines}. "
             f"{self._blend(results)}The {100 * settings.interval:g}% prediction intervals came from quantiles of "
-            f"the validation errors{following}."
+            f"the validation errors{following}.{self._blocks()}"
+        )
+
+    def _blocks(self) -> str:
+        last = self.splits[-1]
+        origins = scored(last.parts.test, len(self.layout.leads) * len(self.panel.recipe.targets))
+        name = blocks_of(self.panel, self.layout, origins, last.cuts.end, len(self.splits)).name
+        return (
+            name and f" The blocks of test cases{' in the last fold' * (len(self.splits) > 1)} were {name}."
         )
 
     def findings(self, results: Results[Forecaster]) -> list[str]:
@@ -155,10 +165,10 @@ class Job:
             f"The {100 * wanted:g}% prediction intervals of {results.best} held {coverage:.0%} of the test values, "
             f"in {self._test_windows()}."
         )
-        few = too_few_errors(outcomes[-1].fitted, self.settings)
-        if not few and 1 - coverage > 1.5 * (1 - wanted):
-            held += " The test period was harder than the errors that set them: they are too narrow."
-        return [*sentences, held, *few]
+        few = too_few_errors(outcomes[-1].fitted, self.settings, "the test scores leave that out")
+        if 1 - coverage > 1.5 * (1 - wanted):
+            held += " The test period was harder than the errors that set them: they were too narrow for it."
+        return [*sentences, *([] if np.isnan(coverage) else [held]), *few]
 
     def _bias(self, model: str, outcomes: Sequence[Outcome]) -> list[str]:
         """Go by target, as a total over all would hide a small target's bias behind a large one's values."""
@@ -199,6 +209,8 @@ class Job:
             f"{subject} in time order: {counts[0]:,} windows for training, "
             f"{counts[1]:,} for validation{validation} and {counts[2]:,} for the test{test}."
         )
+        if self.lengthened:
+            text += " The test period starts early, as the last 15% of the rows hold too few horizons."
         if folds > 1:
             text += f" The test was cut into {folds} folds, and training and validation moved up to each."
         return text
@@ -206,11 +218,11 @@ class Job:
     def _rolling(self) -> str:
         if not (names := list(dict.fromkeys(name for split in self.splits for name in split.parts.rolling))):
             return ""
-        periods = f"{' and '.join(names)} period{'s are' if names[1:] else ' is'}"
-        caveat = " Short leads therefore weigh more in the test scores." if "test" in names else ""
+        periods = f"{joined(names)} period{'s are' if names[1:] else ' is'}"
+        weighing = " Each lead that fits has an equal say in the test errors." if "test" in names else ""
         return (
             f"The {periods} short, so the origin rolls through every row there, and each window counts with the "
-            f"leads that fit.{caveat}"
+            f"leads that fit.{weighing}"
         )
 
     def _earliest(self, rows: Rows) -> str:
@@ -229,7 +241,8 @@ class Job:
             ),
             (
                 odd,
-                f"Left out {{}} that {moved}, from the validation period on: {{}}. The models still forecast them.",
+                f"Training and validation leave out {{}} that {moved}: {{}}. The test counts them, with the "
+                "validation period as their scale.",
             ),
             (
                 trained & np.isnan(first.scale).any(axis=1),
@@ -237,7 +250,7 @@ class Job:
             ),
             (
                 np.any([split.odd_in_test for split in self.splits], axis=0),
-                f"The test MASE leaves out {{}} that {moved}: {{}}.",
+                f"The test MASE is raised by {{}} that {moved}: {{}}. The report scores each series.",
             ),
         ]
         return [

@@ -63,7 +63,8 @@ class Split:
     cuts: Cuts
     parts: Parts
     scale: Floats  # (S, K) MASE's denominator, or NaN where it is undefined.
-    odd: Flags  # (S,) These took off in the validation period, and are in no period.
+    test_scale: Floats  # (S, K) The same, but from the validation period for a series that is `odd`.
+    odd: Flags  # (S,) These took off in the validation period, and are only tested.
     odd_in_test: Flags  # (S,) These took off in the test period.
 
     @classmethod
@@ -74,15 +75,14 @@ class Split:
         )
         scale = np.where(training > 0, training, np.nan)
         odd = odd_series(scale, validation)
-        return cls(cuts, divide(panel, layout, cuts, odd), scale, odd, odd_series(scale, test) & ~odd)
+        test_scale = np.where(odd[:, None] & (validation > 0), validation, scale)
+        return cls(
+            cuts, divide(panel, layout, cuts, odd), scale, test_scale, odd, odd_series(test_scale, test)
+        )
 
-    @property
-    def test_scale(self) -> Floats:
-        return np.where(self.odd_in_test[:, None], np.nan, self.scale)
 
-
-def cut(panel: Panel, series: Sequence[Series], settings: SeriesSettings) -> Cuts:
-    """Divide the rows that have a target, at the given dates or else 70/15/15.
+def cut(panel: Panel, series: Sequence[Series], settings: SeriesSettings, training: float = TRAINING) -> Cuts:
+    """Divide the rows that have a target at the given dates, or else give `training` its share and validation 15%.
 
     Series with calendar times are all cut at the same moments, so that none trains on another's
     future, unless most of them would then miss a period. Otherwise each is cut on its own.
@@ -100,14 +100,16 @@ def cut(panel: Panel, series: Sequence[Series], settings: SeriesSettings) -> Cut
             raise InputError("--validation-from must be earlier than --test-from.")
         return Cuts(validation, np.maximum(validation, test), panel.ends, shared=True)
     if panel.recipe.grid.dated:
-        cuts = _complete(panel, validation, test, shared=True)
+        cuts = _complete(panel, validation, test, training, shared=True)
         whole = (cuts.validation > panel.starts) & (cuts.test < panel.ends)
         if whole.mean() >= 0.5 or validation is not None or test is not None:
             return cuts
-    return _complete(panel, validation, test, shared=False)
+    return _complete(panel, validation, test, training, shared=False)
 
 
-def _complete(panel: Panel, validation: Rows | None, test: Rows | None, *, shared: bool) -> Cuts:
+def _complete(
+    panel: Panel, validation: Rows | None, test: Rows | None, training: float, *, shared: bool
+) -> Cuts:
     observed = panel.observed
 
     def at(share: float, starts: Rows, ends: Rows) -> Rows:
@@ -130,8 +132,8 @@ def _complete(panel: Panel, validation: Rows | None, test: Rows | None, *, share
     else:
         # In a very short file, training gives up rows so that the other two periods have enough.
         room = (FEWEST_WINDOWS - 0.25) / max(int(observed.sum()), 4 * FEWEST_WINDOWS)
-        validation = at(min(TRAINING, 1 - 2 * room), panel.starts, panel.ends)
-        test = at(min(TRAINING + VALIDATION, 1 - room), panel.starts, panel.ends)
+        validation = at(min(training, 1 - 2 * room), panel.starts, panel.ends)
+        test = at(min(training + VALIDATION, 1 - room), panel.starts, panel.ends)
     return Cuts(validation, test, panel.ends, shared)
 
 
@@ -170,10 +172,10 @@ def candidates(panel: Panel, layout: Layout, boundaries: Rows) -> Candidates:
     return Candidates(origins[kept], whole[kept], *lost)
 
 
-def divide(panel: Panel, layout: Layout, cuts: Cuts, left_out: Flags) -> Parts:
+def divide(panel: Panel, layout: Layout, cuts: Cuts, odd: Flags) -> Parts:
     """Give each window to the period that holds its targets. Its inputs may be earlier.
 
-    A series that is `left_out`, or has no training window, is in no period.
+    A series that has no training window is in no period, and one that is `odd` is only tested.
     """
     _check_length(panel, layout)
     found = candidates(panel, layout, cuts.boundaries(panel))
@@ -183,8 +185,10 @@ def divide(panel: Panel, layout: Layout, cuts: Cuts, left_out: Flags) -> Parts:
         "validation": (cuts.validation, cuts.test),
         "test": (cuts.test, cuts.end),
     }
-    included, origins, rolling = ~left_out[own], [], []
+    included, origins, rolling = ~odd[own], [], []
     for name, (starts, ends) in periods.items():
+        if name == "test":
+            included = included | odd[own]
         chosen, rolls = found.among(included & (first >= starts[own]) & (first < ends[own]), name)
         if len(chosen) < FEWEST_WINDOWS:
             raise InputError(_too_few(panel, layout, name, len(chosen), starts, ends))

@@ -11,6 +11,7 @@ from backthrough.settings.series import SeriesSettings
 from backthrough.tables import prepare_series
 from backthrough.tasks import Preparation, Results, Task
 from backthrough.tasks.series import charts, quantiles, sentences, smoothing
+from backthrough.tasks.series.evidence import training_share
 from backthrough.tasks.series.fold import SeriesFold
 from backthrough.tasks.series.layout import Layout
 from backthrough.tasks.series.metrics import METRICS, PINBALL, Main
@@ -31,10 +32,13 @@ class SeriesTask(Task[SeriesSettings, Forecaster, Rows]):
     def __init__(self, data: Any, settings: SeriesSettings) -> None:
         until = settings.validation_from or settings.test_from or TRAINING
         found = prepare_series(data, settings, train_until=until)
+        training = training_share(found, settings)
+        if training < TRAINING:  # The columns must be chosen without the rows that are now held out.
+            found = prepare_series(data, settings, train_until=training)
         self.settings, self.folds, notes = settings, settings.folds, list(found.notes)
         self.layout, self.panel = Layout.of(settings, found.recipe.grid), Panel(found.series, found.recipe)
         _check_varies(self.panel)
-        self.cuts = cut(self.panel, found.series, settings)
+        self.cuts = cut(self.panel, found.series, settings, training)
         if (season := self.layout.season) and season >= (self.cuts.validation - self.panel.starts).max():
             self.layout = replace(self.layout, season=None)
             notes.append(
@@ -64,7 +68,9 @@ class SeriesTask(Task[SeriesSettings, Forecaster, Rows]):
             "boosted": True,
         }
         self.baselines = tuple(name for name, suits in offered.items() if suits)
-        self.job = sentences.Job(self.panel, self.layout, settings, self.splits, self.baselines)
+        self.job = sentences.Job(
+            self.panel, self.layout, settings, self.splits, self.baselines, training < TRAINING
+        )
         self.notes = [*notes, *self.job.notes()]
 
     def fold(self, index: int) -> SeriesFold:

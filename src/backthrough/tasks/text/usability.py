@@ -55,7 +55,7 @@ class Usability:
 
     def sentences(self) -> list[str]:
         if not self.learned:
-            return ["No model of this run is usable as a coder."]
+            return ["No model of this run was shown to be usable as a coder."]
         return [self._on_texts(), *self._on_raters(), *self._on_totals()]
 
     def _on_texts(self) -> str:
