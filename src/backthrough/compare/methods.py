@@ -68,7 +68,7 @@ def _range(values: Iterable[Any]) -> str:
 def _divergence(cells: Sequence[Fit]) -> str:
     lost = sum(fit.outcome is None for fit in cells)
     return (
-        f" Of the {counted(len(cells), 'fit')}, {lost} diverged. Each took the scores of the worst trivial baseline, unless its cell had no other fit."
+        f" Of the {counted(len(cells), 'fit')}, {lost} diverged and counted against their cells."
         if lost
         else ""
     )

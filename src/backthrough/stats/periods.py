@@ -56,7 +56,7 @@ class _Period:
         self.times: Floats = (passed[:-1] + passed[1:]) / 2
         self.length: int = round(len(self.index) / counts.max())
         self.reach: int = round(overlap * self.length)
-        self.spans = (self.length + self.reach - 1) // self.reach
+        self.spans: int = (self.length + self.reach - 1) // self.reach
 
 
 @dataclass(frozen=True)
