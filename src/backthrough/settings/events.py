@@ -43,7 +43,8 @@ class EventsSettings(StreamSettings, CaseSettings):
         None, "The zone of the file's clock, such as Europe/Berlin.", placeholder="NAME"
     )
     keep_rows: bool = option(
-        False, "Take every row as an event: duplicates, the starts of activities, and ties that look sorted."
+        False,
+        "Take every row as written: duplicates, activities' starts, odd spellings, and ties that look sorted.",
     )
     sets: bool = option(False, "Take a case's rows of one time as one frame, such as a basket.")
     top: int | None = option(

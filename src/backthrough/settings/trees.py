@@ -18,7 +18,7 @@ class TreesSettings(CaseSettings):
     a column of terms, as in f(X,g(a,Y)), or of Penn brackets, and a column of their targets.
     """
 
-    unused = ("missing", "dates")
+    unused = ("dates",)
     gru_units: ClassVar[int] = 64
 
     term: str | None = column(

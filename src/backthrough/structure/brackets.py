@@ -63,6 +63,8 @@ def read_tagged_cells(
         def within(offset: int, at: int = at) -> str:
             return f"{where(at)}, position {offset + 1}"
 
+        if " " not in cell:  # Text from a web page may have only no-break spaces.
+            cell = cell.replace("\u00a0", " ")
         if re.fullmatch(_WORD, leaf := cell.strip(), re.ASCII):
             merger.finish_structure(merger.node(leaf.lower() if lowercase else leaf))
         else:

@@ -61,6 +61,7 @@ def written(form, times=WHEN):
     "columns",
     [
         {"createdAt": UNIX * 1000},
+        {"occurred_at": UNIX / 86_400 + 25_569},
         {"event_ts": UNIX + 0.5},
         {"modified": LATER, "occurred": UNIX, "born": pd.Timestamp("1990-05-17")},
         {"start": WHEN, "end": WHEN + pd.Timedelta("30s"), "month": written("%Y-%m")},
@@ -144,6 +145,31 @@ def test_a_finer_clock_beside_the_date_is_asked_about():
     assert np.concatenate(cases(read(path, **VISITS, time=["eventdate", "timeframe"]))).tolist() == [
         *map(str, rows["item"])
     ]
+
+
+@pytest.mark.parametrize(
+    "columns", [{"hours": RNG.integers(0, 9, 200)}, {"Handling Time": written("00:%M:%S", LATER)}]
+)
+def test_how_long_an_event_took_does_not_order_the_day(columns):
+    frame = LOG.assign(date=written("%Y-%m-%d"), **columns)
+    refused("may order the events of one day.*--time 'date' alone", frame, **TICKETS)
+    assert cases(read(frame, **TICKETS, time="date")) == [STEPS] * 40
+
+
+def test_a_rare_spelling_is_the_usual_event():
+    frame = LOG.assign(activity=["OPEN", "triage.", "ａｓｓｉｇｎ", *LOG["activity"][3:]])
+    assert (
+        cases(read(frame, **TICKETS)) == [STEPS] * 40
+        and len(read(frame, **TICKETS, keep_rows=True).events) == 8
+    )
+
+
+@pytest.mark.parametrize("minutes", [[60], [7, 31, 19]])
+def test_a_sequence_runs_through_the_hour_that_comes_twice(minutes):
+    gaps = np.resize(minutes, 30)
+    times = pd.Timestamp("2023-10-28 20:00Z") + pd.to_timedelta(gaps.cumsum(), "min")
+    frame = pd.DataFrame({"trial": 1, "time": times.tz_convert("Europe/Paris").tz_localize(None), "x": gaps})
+    assert sequences.read(frame, SequencesSettings(id="trial"), Known()).gaps[1:].tolist() == [*gaps[1:] * 60]
 
 
 def test_copies_are_dropped_only_where_they_cannot_be_events():

@@ -118,6 +118,15 @@ def test_a_folder_for_each_class(tmp_path):
     assert labels(read(tmp_path / "tables", label="folder 1")) == ["down", "up", "up"]
 
 
+def test_folders_and_names_that_only_look_like_an_archives(tmp_path):
+    shutil.copytree(CASES / "class_folders", tmp_path / "set")
+    (tmp_path / "set" / "labels.csv").write_text("file,label\nlow/1.wav,dog\n")
+    refused("may be no classes.*--label folder", tmp_path / "set")
+    assert len(labels(read(tmp_path / "set", label="folder"))) == 12
+    (long := tmp_path / "Walks_TRAIN.csv").write_text("walk,x1,x2,kind\n1,0.5,0.25,a\n1,0.75,0.5,a\n")
+    refused("with --id", long, label="kind")
+
+
 def test_a_run_on_folders_predicts_for_a_folder(tmp_path):
     quick = {"cells": "gru", "seeds": 1, "epochs": 1, "hidden": 4, "folds": 2, "quiet": True}
     bt.compare_sequences(CASES / "class_folders", **quick, out=tmp_path)
@@ -162,3 +171,9 @@ def test_arff_with_several_channels(tmp_path):
 def test_an_archives_file_that_is_cut_off_is_refused(tmp_path, name, lost):
     (path := tmp_path / name).write_bytes((CASES / name).read_bytes().rstrip()[:-lost])
     refused(f"{name}.* cut off", path)
+
+
+def test_the_numbers_of_sequences_in_two_files_are_no_group(tmp_path):
+    quick = {"cells": "gru", "seeds": 1, "epochs": 1, "hidden": 4, "quiet": True}
+    bt.compare_sequences(CASES / "equal_TRAIN.ts", test=CASES / "equal_TEST.ts", **quick, out=tmp_path)
+    assert "'sequence'" not in (tmp_path / "report.html").read_text("utf-8").replace("&#39;", "'")

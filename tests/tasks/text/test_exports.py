@@ -100,14 +100,15 @@ def test_label_studios_json_and_prodigys_choices(tmp_path):
 
 def test_a_label_that_was_ignored_or_never_asked_is_unknown():
     rows = [
-        ("a", "hope", "accept"),
+        ("a", "hope", "Accept."),
+        ("b", "hope", ""),
         ("a", "fear", "ignore"),
         ("b", "fear", "reject"),
         ("c", "fear", "ignore"),
     ]
     corpus = read(pd.DataFrame(rows, columns=["text", "label", "answer"]), labels="label")
     assert np.where(corpus.known, corpus.codes, None).tolist() == [[None, 1], [0, None]]
-    assert corpus.uncoded.to_dict("list") == {"row": [4], "text": ["c"]}
+    assert corpus.uncoded.to_dict("list") == {"row": [5], "text": ["c"]}
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,7 @@
 """Series, sequences and logs all find their time here. A guess is checked against the order of the rows."""
 
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 
@@ -20,6 +20,7 @@ from backthrough.tables.times.numeric import is_recent_unix
 from backthrough.tables.times.parts import (
     Rows,
     TimeParts,
+    is_clock_of,
     is_time_name,
     name_time,
     names_time_or_counter,
@@ -63,9 +64,7 @@ def _guess(table: Table, spare: Collection[str], keys: Integers, dates: str | No
     if candidates[1:] or (rows == "events" and _is_bookkeeping(parts)):
         parts = _choose(table, candidates, keys, DateHints.parse(dates), rows)
     if rows == "events" and "date" in parts.values():
-        _refuse_finer(
-            table, parts, [name for name in numeric if name not in parts], keys, DateHints.parse(dates)
-        )
+        _check_time_of_day(table, parts, numeric, keys, DateHints.parse(dates))
     return parts
 
 
@@ -124,7 +123,7 @@ def _choose(
             and not _is_bookkeeping(candidates[at])
         ):
             return candidates[at]
-    flags = [" ".join(f"--time {quoted(name)}" for name in candidates[at]) for at in (best, *rivals)]
+    flags = [_flags(candidates[at]) for at in (best, *rivals)]
     names = listed(quoted(next(iter(candidates[at]))) for at in (best, *rivals))
     raise InputError(
         f"The time may be in {names}, and the order of the rows does not settle it. "
@@ -156,18 +155,32 @@ def _among_numbers(table: Table, numeric: list[str], keys: Integers, rows: Rows)
     return {}
 
 
-def _refuse_finer(
+def _check_time_of_day(
     table: Table, parts: TimeParts, numeric: list[str], keys: Integers, hints: DateHints
 ) -> None:
-    """Beside bare dates, a number called time may order each day's events, or say how long they took."""
-    named = [name for name in numeric if re.search("time|zeit|clock", fold(name))]
-    if not named or np.nansum((at := _read(table, parts, hints)) % DAY):
+    """Beside a date, a column such as 'timeframe' or 'hours' may order each day's events, or say how long they took."""
+    date, *finer = (name for name, part in parts.items() if part != "zone")
+    sure = any(
+        parts[name] == "hhmmss" or (parts[name] == "clock" and is_clock_of(date, name)) for name in finer
+    )
+    others = [name for name in numeric if name not in parts and re.search("time|zeit|clock", fold(name))]
+    if sure or not (finer or others) or np.nansum((at := _read(table, {date: "date"}, hints)) % DAY):
         return
+    if finer and _disorder(at, keys) > _SLIPS:
+        return  # The rows are in no order, and so say nothing against it.
     days = pd.DataFrame({"key": keys, "at": at}).groupby(["key", "at"], dropna=False).ngroup().to_numpy()
-    for name in named:
-        if _disorder(table.frame[name].to_numpy(np.float64), days) > _SLIPS:
-            date = f"--time {quoted(next(iter(parts)))}"
-            raise InputError(
-                f"Column {quoted(name)} may order the events of one day, and the rows are not in its order. If it "
-                f"does, give {date} --time {quoted(name)}. If not, give {date} alone."
+    for names in [finer] if finer else [[name] for name in others]:
+        if (
+            _disorder(
+                _read(table, parts, hints) if finer else table.frame[names[0]].to_numpy(np.float64), days
             )
+            > _SLIPS
+        ):
+            raise InputError(
+                f"Column {quoted(names[0])} may order the events of one day, and the rows are not in its order. If "
+                f"it does, give {_flags([date, *names])}. If not, give {_flags([date])} alone."
+            )
+
+
+def _flags(names: Iterable[str]) -> str:
+    return " ".join(f"--time {quoted(name)}" for name in names)

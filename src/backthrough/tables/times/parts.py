@@ -38,7 +38,7 @@ _CALENDAR_PARTS = {
 }
 _DATE_NAME = re.compile(r"\b(date|datum|fecha|datetime|timestamp|yyyymm(dd)?(hh)?|unix(time)?|epoch)\b")
 _TIME_NAME = re.compile(r"time|time ?(stamp|step|idx|index)|elapsed( time)?|(uhr)?zeit|ds|ts|step")
-_MOMENT_NAME = re.compile(r"time|stamp|ed ?(at|on)\b|\b(ts|when|created|occurred)\b")
+_MOMENT_NAME = re.compile(r"stamp|ed ?(at|on)\b|\b(when|created|occurred)\b")
 _LENGTH_NAME = re.compile("duration|dauer|elapsed|spent|length|dwell|wait|delay|total")
 _COUNTER_NAME = re.compile(
     rf"t|index|period|cycle|sample|frame|tick|day|month|year|fy|hour|minute|second|dt|{WEEK_NAME}"
@@ -57,6 +57,12 @@ def is_time_name(name: str) -> bool:
 
 def names_time_or_counter(name: str) -> bool:
     return is_time_name(name) or bool(_COUNTER_NAME.fullmatch(_bare(name)))
+
+
+def is_clock_of(date: str, name: str) -> bool:
+    """Tell whether a name is that of a date's time of day, as 'Time' or 'Event Time' is for 'Event Date'."""
+    own = re.sub("date|datum|day", "time", _bare(date)) == re.sub("(uhr)?zeit|clock", "time", _bare(name))
+    return own or _bare(name) in ("time", "zeit", "uhrzeit", "hhmmss", "time of day")
 
 
 def time_candidates(
@@ -195,11 +201,7 @@ def _time_of_day(
         return _repeated(frame[[*day, *parts]], keys) > (0.2 if rows == "grid" else 0)
 
     def belongs(name: str) -> bool:
-        """'Event Time' belongs to 'Event Date'."""
-        own = re.sub("date|datum|day", "time", _bare(day[0])) == re.sub(
-            "(uhr)?zeit|clock", "time", _bare(name)
-        )
-        return own or _bare(name) in ("time", "zeit", "uhrzeit", "hhmmss", "time of day")
+        return is_clock_of(day[0], name)
 
     if clocks := [name for name in clocks if not _LENGTH_NAME.search(fold(name)) or is_time_name(name)]:
         clock = max(clocks, key=belongs)
@@ -287,8 +289,11 @@ def _is_numeric_date(name: str, column: pd.Series, *, beside_dates: bool = False
     """Numbers are dates only under a name that says so: 45000 may be a step as well as a day."""
     dated = bool(_DATE_NAME.search(fold(name)))
     if beside_dates or not names_time_or_counter(name):
-        moment = (dated or _MOMENT_NAME.search(fold(name))) and not _LENGTH_NAME.search(fold(name))
-        return bool(moment) and is_recent_unix(column.to_numpy(np.float64))
+        values = column.to_numpy(np.float64)
+        if _MOMENT_NAME.search(fold(name)) and not beside_dates:
+            return numeric_form(values) is not None
+        timed = dated or _MOMENT_NAME.search(fold(name)) or re.search(r"time|\bts\b", fold(name))
+        return bool(timed) and not _LENGTH_NAME.search(fold(name)) and is_recent_unix(values)
     if read_periods(column, DateHints(), []):
         return True
     form = numeric_form(column.to_numpy(np.float64))

@@ -67,9 +67,14 @@ def read_timeline(table: Table, reading: TimeReading, keys: Integers, empty: np.
             line = replace(line, at=at, offsets=stamps.offsets, zone=stamps.zone, zoned=True)
     line = _drop_untimed(table, parts, line, reading.rows, training=reading.decimals is None)
     if line.kind == "time" and len(line.at):
-        line = apply_zone(table, parts, line, reading.timezone, empty, gridded=reading.rows == "grid")
+        gridded = reading.rows == "grid" or (reading.rows == "steps" and _is_even(line.sorted()))
+        line = apply_zone(table, parts, line, reading.timezone, empty, gridded=gridded)
     line = _sort(table, line)
     return _drop_stragglers(table, line, next(iter(parts)), empty) if reading.rows == "grid" else line
+
+
+def _is_even(line: Timeline) -> bool:
+    return bool(len(gaps := line.gaps()) and np.mean(gaps == line.usual_gap()) >= 0.8)
 
 
 def _drop_untimed(table: Table, parts: TimeParts, line: Timeline, rows: Rows, *, training: bool) -> Timeline:

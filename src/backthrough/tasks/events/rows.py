@@ -10,7 +10,7 @@ from backthrough.tables.lookup import fold
 from backthrough.tables.series.rows import natural
 from backthrough.tasks.events.corpus import Columns
 from backthrough.tasks.shared.arrays import Codes, Indices
-from backthrough.wording import quoted
+from backthrough.wording import listed, quoted
 
 # These are the transitions of the XES standard, and their everyday forms.
 _UNDER_WAY = {"schedule", "assign", "reassign", "start", "suspend", "resume", "scheduled", "started", "begin"}
@@ -26,6 +26,7 @@ _OVER = {
     "finish",
 }
 _OVER |= {"ended", "finished", "stop"}
+_MOST_ACTIVITIES = 1000
 _FEWEST_PAIRS = 8  # So many different pairs of events are all in order by chance under 1% of the time.
 
 
@@ -33,7 +34,7 @@ def surplus_rows(table: Table, keys: Indices, columns: Columns) -> Codes:
     """Mark the copies of other rows, and the start of each activity whose end has a row too."""
     frame = table.frame.loc[:, table.frame.dtypes != "object"]
     others = [name for name in frame.columns if name not in (*columns.id, columns.event)]
-    copies = _copies(frame, others, list(columns.time))
+    copies = _copies(frame, [*columns.id, columns.event], others, list(columns.time))
     table.note_rows(np.flatnonzero(copies), "Dropped {} (--keep-rows keeps them)", "duplicate row")
     for name in others:
         if (begun := _begun(frame[name], frame[columns.event], keys)).any():
@@ -45,14 +46,29 @@ def surplus_rows(table: Table, keys: Indices, columns: Columns) -> Codes:
     return copies
 
 
-def _copies(frame: pd.DataFrame, others: list[str], time: list[str]) -> Codes:
+def mend_spellings(table: Table, column: str) -> None:
+    """Take a rare 'OPEN' or 'open.' as the usual 'open'. Among many or short names, such a difference may be meant."""
+    counts = table.frame[column].value_counts()
+    usual: dict[str, str] = {}
+    slips = {}
+    for name in map(str, counts.index if len(counts) <= _MOST_ACTIVITIES else ()):
+        twin = usual.setdefault(fold(name).rstrip("."), name)
+        if 10 * counts[name] <= counts[twin] and sum(map(str.isalpha, name)) > 2:
+            slips[name] = twin
+    if slips:
+        table.frame[column] = table.frame[column].replace(slips)
+        pairs = listed((f"{quoted(name)} as {quoted(twin)}" for name, twin in slips.items()), 3)
+        table.notes.append(f"Took {pairs}; --keep-rows keeps them apart.")
+
+
+def _copies(frame: pd.DataFrame, roles: list[str], others: list[str], time: list[str]) -> Codes:
     """Two like items on one day are two events. Rows are copies only if an id or a fine time tells the rest apart."""
-    copies = frame.duplicated().to_numpy()
-    if copies.any():
-        rest = frame[~copies]
-        tellers = [[name] for name in others if rest[name].dtype.kind != "f"] + [time] * bool(time)
-        if any(rest[names].duplicated().mean() <= 0.1 for names in tellers):
-            return np.asarray(copies)
+    copies = np.zeros(len(frame), bool)
+    alike = frame.duplicated([*roles, *time], keep=False).to_numpy()
+    copies[alike] = frame[alike].duplicated()
+    tellers = [time] * bool(time) + [[name] for name in others if frame[name].dtype.kind != "f"]
+    if copies.any() and any(frame[names][~copies].duplicated().mean() <= 0.1 for names in tellers):
+        return copies
     return np.zeros(len(frame), bool)
 
 

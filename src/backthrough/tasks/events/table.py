@@ -11,7 +11,7 @@ from backthrough.tables import Data, ReadOptions, Table, find_columns
 from backthrough.tables.columns import TEXT, matches
 from backthrough.tables.files import xes
 from backthrough.tables.files.opening import open_table
-from backthrough.tables.lookup import match_column
+from backthrough.tables.lookup import fold, match_column
 from backthrough.tables.read import convert_cells
 from backthrough.tables.series.rows import series_keys
 from backthrough.tables.times.durations import SECOND
@@ -19,7 +19,7 @@ from backthrough.tables.times.finding import find_time
 from backthrough.tables.times.hints import DateHints
 from backthrough.tables.times.reading import TimeReading, read_timeline
 from backthrough.tasks.events.corpus import Columns, Corpus, flags
-from backthrough.tasks.events.rows import refuse_sorted_ties, surplus_rows
+from backthrough.tasks.events.rows import mend_spellings, refuse_sorted_ties, surplus_rows
 from backthrough.tasks.shared.arrays import Codes, Indices
 from backthrough.wording import counted, listed, quoted
 
@@ -105,6 +105,8 @@ def _corpus(
     sets: bool,
     training: bool = False,
 ) -> Corpus:
+    if not columns.keep_rows:
+        mend_spellings(table, columns.event)
     cells = table.frame[columns.event]
     unnamed = (cells == "").to_numpy() & (keys >= 0)
     _refuse_many(table, unnamed, columns.event, "event", "Name every row's event, or delete those rows.")
@@ -132,7 +134,7 @@ def _corpus(
         events=list(events),
         on=flags(np.cumsum(opens) - 1, codes, (int(opens.sum()), len(events))),
         is_log=not sets,
-        others=_of_cases(table.frame.drop(columns=[columns.event, *columns.time]).iloc[rows], keys),
+        others=_of_cases(table.frame.drop(columns=[columns.event, *columns.time]), rows, keys),
         names=pd.Series(ids).iloc[cases],
         times=None if times is None else times[opens],
         columns=replace(columns, dates=line.dates),
@@ -147,12 +149,16 @@ def _note_ties(table: Table, tied: Indices, total: int) -> None:
 
 def _note_spellings(table: Table, events: list[str]) -> None:
     first: dict[str, str] = {}
-    pairs = ((first.setdefault(event.casefold(), event), event) for event in events)
+    pairs = ((first.setdefault(fold(event).rstrip("."), event), event) for event in events)
     if twins := [f"{quoted(one)} and {quoted(other)}" for one, other in pairs if one != other]:
-        table.notes.append(f"Kept apart events that differ only in capitals: {listed(twins, 3)}.")
+        table.notes.append(f"Kept apart events that differ only in spelling: {listed(twins, 3)}.")
 
 
-def _of_cases(frame: pd.DataFrame, keys: Indices) -> pd.DataFrame:
+def _of_cases(frame: pd.DataFrame, rows: Indices, keys: Indices) -> pd.DataFrame:
     """Keep the columns that have one value for each case, with a row for each case."""
-    cells = frame.loc[:, frame.dtypes != "object"].replace("", None).groupby(keys)
-    return cells.first().loc[:, cells.nunique().max() <= 1]
+    kept = {}
+    for name in frame.columns[frame.dtypes != "object"]:  # One at a time, as a log may be large.
+        cells = frame[name].iloc[rows].replace("", None).groupby(keys)
+        if cells.nunique().max() <= 1:
+            kept[name] = cells.first()
+    return pd.DataFrame(kept, index=np.unique(keys))

@@ -1,7 +1,6 @@
 """These functions judge a column by how it runs within the sequences."""
 
 import re
-from collections.abc import Collection
 
 import numpy as np
 import pandas as pd
@@ -30,7 +29,6 @@ _BLANKS = (
     "?",
 )  # "none" may be a class.
 _FEWEST_RISES = 50  # So many rises with no fall are no chance.
-_FEWEST_GROUPS = 3
 
 
 def changes(column: pd.Series, owner: Indices) -> Codes:
@@ -118,22 +116,6 @@ def _reason_against(recordings: Recordings, name: str) -> str:
     if len(moves) >= _FEWEST_RISES and ((moves > 0).all() or (moves == -1).all()):
         return "clocks or counters, which move one way at every step"
     return ""
-
-
-def likely_groups(
-    recordings: Recordings, unused: Collection[str], truth: pd.Series | None
-) -> pd.Series | None:
-    """Find the unused column that is most like a subject's name: its values recur, and are not the classes."""
-    found = []
-    for name in [name for name in unused if name in recordings.columns]:
-        values = as_words(recordings, name, "").groupby(recordings.owner).first()
-        count = values.nunique()
-        if not _FEWEST_GROUPS <= count <= values.count() / 2 or names_parts(values):
-            continue
-        if truth is None or not count == truth.nunique() == len(set(zip(values, truth, strict=True))):
-            # A measurement, such as a weight, may tell the subjects apart as well as their names do.
-            found.append((not values.dropna().astype(str).str.fullmatch(r"-?\d+\.\d+").any(), count, values))
-    return max(found, key=lambda each: each[:2])[2] if found else None
 
 
 def names_parts(values: pd.Series) -> bool:

@@ -138,6 +138,16 @@ def roles_from_folders(listing: Listing, settings: SequencesSettings) -> Sequenc
         raise InputError(
             f"The files lie in several levels of folders: {examples}. Name the classes' with --label."
         )
+    tables = (
+        []
+        if listing.archive
+        else [each for each in listing.folder.iterdir() if each.suffix.lower() in TABLE_SUFFIXES]
+    )
+    if tables or frame["folder"].str.fullmatch(r"(?i)(fold|split|part|batch)[ _-]?\d+").all():
+        raise InputError(
+            f"The folders' names, such as {quoted(frame['folder'].iloc[0])}, may be no classes. If they are, give "
+            "--label folder. If a table lists the files, give that table, with --files and --label."
+        )
     listing.table.notes.append("Took the name of each file's folder as its class.")
     return replace(settings, label="folder")
 

@@ -41,7 +41,7 @@ def read(data: Any, settings: SequencesSettings, known: Known, *, labelled: bool
     if path is not None and not (settings.id or settings.files or settings.wide):
         if path.is_dir() or packed_sounds(path):
             settings = replace(settings, files="file")
-        elif is_ucr_table(path):
+        elif is_ucr_table(path, settings):
             settings = replace(settings, wide=True)
     if settings.wide:
         return read_wide(data, settings, labelled=labelled)

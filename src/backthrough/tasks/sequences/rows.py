@@ -11,7 +11,7 @@ import pandas as pd
 
 from backthrough.errors import InputError
 from backthrough.settings.sequences import SequencesSettings
-from backthrough.tables import Table, read_text
+from backthrough.tables import ReadOptions, Table, read_text
 from backthrough.tables.files.opening import open_table
 from backthrough.tables.lookup import match_column
 from backthrough.tables.read import convert_cells
@@ -25,9 +25,11 @@ from backthrough.wording import counted, quoted
 _FIRST = "column 1"
 
 
-def is_ucr_table(path: Path) -> bool:
+def is_ucr_table(path: Path, options: ReadOptions) -> bool:
     """Nothing in such a table tells it from a long one without names, so the archive's naming must."""
-    return bool(re.search(r"_(TRAIN|TEST)(\.(tsv|txt|csv))?(\.gz)?$", path.name))
+    if not (re.search(r"_(TRAIN|TEST)(?i:\.(tsv|txt|csv))?(\.gz)?$", path.name) and path.is_file()):
+        return False
+    return open_table(path, options, []).frame.columns[0] == _FIRST
 
 
 def read_wide(data: Any, settings: SequencesSettings, *, labelled: bool) -> Recordings:

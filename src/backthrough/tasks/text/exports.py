@@ -41,12 +41,12 @@ def row_for_each_text(table: Table, settings: TextSettings) -> Table:
     (names,), _ = read_names([frame[column]], settings.separator)
     if verdicts is not None and frame[column].dtype == object:
         # A list holds all of a text's choices, so only an accepted row says anything.
-        frame[column] = frame[column].where(frame[verdicts].map(fold) == "accept", "NA")
+        frame[column] = frame[column].where(_verdicts(table, verdicts) == "accept", "NA")
         table.notes.append(f"Took the rows that {quoted(verdicts)} does not accept as not coded.")
         return table
     texts = _texts(table, settings)
     if verdicts is not None:
-        answers = frame[verdicts].map(fold).to_numpy()
+        answers = _verdicts(table, verdicts)
         accepted, rejected = (_gather(texts, names, answers == word) for word in ("accept", "reject"))
         cells: list[object] = [
             Answers(yes or (), no or ()) for yes, no in zip(accepted, rejected, strict=True)
@@ -68,7 +68,14 @@ def _holds_verdicts(column: pd.Series) -> bool:
     """Prodigy calls this column 'answer'."""
     if column.dtype == object or not match_column(["answer"], str(column.name)):
         return False
-    return {*map(fold, column.unique())} - {""} <= _VERDICTS and bool((column != "").any())
+    return bool(column.str.lower().isin(list(_VERDICTS)).sum() > (column != "").sum() / 2)
+
+
+def _verdicts(table: Table, name: str) -> np.ndarray:
+    answers = table.frame[name].map(fold).str.rstrip(".").to_numpy()
+    if (others := ~np.isin(answers, [*_VERDICTS, ""])).any():
+        raise InputError(f"{table.cell(int(others.argmax()), name)} is not accept, reject or ignore.")
+    return np.asarray(answers)
 
 
 def _texts(table: Table, settings: TextSettings) -> Indices:
