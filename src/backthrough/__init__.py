@@ -27,6 +27,7 @@ if TYPE_CHECKING:
     from backthrough.nn.dropin import accelerate
     from backthrough.nn.scanning import scan
     from backthrough.runs import load
+    from backthrough.streaming import stream
     from backthrough.tables import read_table
     from backthrough.training.initialisation import initialise
     from backthrough.training.truncation import truncated
@@ -49,6 +50,7 @@ __all__ = [
     "read_table",
     "reference",
     "scan",
+    "stream",
     "structure",
     "truncated",
 ]
@@ -70,6 +72,7 @@ _HOMES = {
     "read_table": "tables",
     "scan": "nn.scanning",
     "reference": "engine.reference",
+    "stream": "streaming",
     "truncated": "training.truncation",
 }
 

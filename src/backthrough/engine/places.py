@@ -47,9 +47,14 @@ def raised_at(error: BaseException) -> Place | None:
     return _first_of_the_users(reversed([*walk_tb((error.__cause__ or error).__traceback__)]))
 
 
+def running_now() -> Place | None:
+    """Find the user's innermost line that is running."""
+    return _first_of_the_users(walk_stack(inspect.currentframe()))
+
+
 def warn(message: str, place: Place | None = None) -> None:
     """Warn at this place, or else at the user's line that is running now."""
-    place = place or _first_of_the_users(walk_stack(inspect.currentframe())) or Place("<unknown>", 0, {})
+    place = place or running_now() or Place("<unknown>", 0, {})
     shown = place.namespace.setdefault("__warningregistry__", {})
     module = place.namespace.get("__name__", "<unknown>")
     warnings.warn_explicit(message, UserWarning, place.file, place.line, module, shown)

@@ -20,11 +20,13 @@ from backthrough.engine.layout import Integers, Layout, Levels
 Step = Callable[[Sequence[Tensor], Sequence[Tensor]], tuple[Sequence[Tensor], Sequence[Tensor]]]
 # It takes x and some states or sums, and returns states or messages. Each tensor is (rows, width).
 NodeStep = Callable[..., Sequence[Tensor]]
+Unroll = Callable[..., tuple[list[Tensor], list[Any]]]  # It takes the arguments of `unroll`, in their order.
 
 
 class _Choice(threading.local):
     def __init__(self) -> None:
         self.reference = False
+        self.unroll: Unroll | None = None
 
 
 _choice = _Choice()
@@ -38,6 +40,16 @@ def reference() -> Iterator[None]:
         yield
     finally:
         _choice.reference = before
+
+
+@contextmanager
+def instead_of_unroll(loop: Unroll | None) -> Iterator[None]:
+    """Hand this thread's loops along time to `loop`, or with None to nobody."""
+    before, _choice.unroll = _choice.unroll, loop
+    try:
+        yield
+    finally:
+        _choice.unroll = before
 
 
 def why_reference() -> str | None:
@@ -58,12 +70,15 @@ def unroll(
     lengths: Tensor | None = None,
     reverse: bool = False,
     steps: int = 0,
+    owner: object = None,
 ) -> tuple[list[Tensor], list[Tensor]]:
     """Run `step` along the first axis of `xs`, or `steps` times if there are none. Return its outputs and last states.
 
     With lengths, every tensor of a step has the batch first. Past a sequence's length its state stands still and
-    its outputs are zero.
+    its outputs are zero. `owner` is the user's code that the step calls, if the step does not show it.
     """
+    if _choice.unroll:
+        return _choice.unroll(step, xs, states, lengths, reverse, steps, owner)
     steps = xs[0].shape[0] if xs else steps
     if steps == 0:
         _, outputs = step([x.sum(0).to(x.dtype) for x in xs], states)

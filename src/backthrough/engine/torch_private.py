@@ -1,6 +1,7 @@
 """The engine uses PyTorch's private names only here. Any release may drop one, so each is tried on import."""
 
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from importlib import import_module
 from operator import is_
 from typing import TYPE_CHECKING, Any
@@ -24,12 +25,23 @@ def without_dispatch_modes() -> AbstractContextManager[Any]:
     return context
 
 
+def current_dispatch_mode() -> Any:
+    return import_module("torch.utils._python_dispatch")._get_current_dispatch_mode()
+
+
 def transforms_are_active() -> bool:
     return bool(torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0)
 
 
 def outside_transforms() -> AbstractContextManager[Any]:
     return torch._C._DisableFuncTorch() if not MISSING and transforms_are_active() else nullcontext()
+
+
+@contextmanager
+def unobserved() -> Iterator[None]:
+    """Leave every transform and dispatch mode."""
+    with outside_transforms(), nullcontext() if MISSING else without_dispatch_modes():
+        yield
 
 
 def dispatch_modes() -> int:
@@ -76,6 +88,13 @@ def mutates(op: Any) -> bool:
     return bool(op._schema.is_mutable)
 
 
+def named_arguments(op: Any, args: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
+    """Give all arguments of an ATen call by name, with their defaults. Any other function has none."""
+    declared = op._schema.arguments if hasattr(op, "_schema") else []
+    named = {each.name: each.default_value for each in declared}
+    return named | dict(zip(named, args, strict=False)) | kwargs
+
+
 def compiling_one_graph() -> bool:
     """Say whether the `torch.compile` in progress forbids a graph break. If that is unknown, assume so."""
     try:
@@ -89,7 +108,7 @@ def _first_missing() -> str | None:
     try:
         _dispatch_mode(), transforms_are_active(), has_storage(torch.empty(0)), has_global_hooks()
         mutates(torch.ops.aten.neg.default), dispatch_modes(), torch._C._DisableFuncTorch
-        without_dispatch_modes()
+        without_dispatch_modes(), current_dispatch_mode()
         for name in (*_STORES, *_HOOKS):
             getattr(nn.Module(), name)
     except (ImportError, AttributeError) as error:

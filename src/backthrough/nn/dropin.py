@@ -20,7 +20,7 @@ from backthrough.engine.places import warn
 from backthrough.engine.plans import Plan, Survey, refusal, survey, warn_of_loop
 from backthrough.engine.precision import NARROW, autocast_type, without_autocast
 from backthrough.engine.reference import unroll
-from backthrough.engine.torch_private import outside_transforms, recurrent_weight_names, recurrent_weights
+from backthrough.engine.torch_private import recurrent_weight_names, recurrent_weights, unobserved
 from backthrough.engine.trial.sequences import Arguments
 from backthrough.errors import InputError
 from backthrough.nn.brief import is_brief, run_briefly
@@ -41,7 +41,7 @@ TORCH_NAMES = {
 
 def blank_cell(mode: str, input_size: int, hidden_size: int, bias: bool, proj_size: int) -> cells.Cell:
     """The cell that a `torch.nn` layer of this mode computes, on the meta device: it draws no random numbers."""
-    with torch.device("meta"), outside_transforms():  # vmap would refuse to draw even there.
+    with torch.device("meta"), unobserved():  # vmap and the recorder would refuse to draw even there.
         if mode == "LSTM":
             return cells.LSTM(input_size, hidden_size, bias=bias, proj_size=proj_size)
         if mode == "GRU":

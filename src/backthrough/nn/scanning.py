@@ -79,7 +79,7 @@ class _Loop:
             state, ys = self._advance(states[0], xs)
             return [state], ys
 
-        ys, (state,) = unroll(step, self.xs, [self.state], None, self.reverse, self.steps)
+        ys, (state,) = unroll(step, self.xs, [self.state], None, self.reverse, self.steps, self.step)
         return state, filled(self.y_forms[0], iter(ys))
 
     def run_watched(self, follow: Watcher) -> tuple[Any, Any] | None:

@@ -56,7 +56,7 @@ def choose_tiling(program: Program, lanes: int) -> tuple[Tiling, Program, Deriva
     derivative, total = along_time(program, derive(program)), multiplications(program.nodes)
     saved, state = Record(lanes, derivative.saved).stride, Record(lanes, program.states).stride
     streamed = sum(program.signature.inputs + program.output_widths)
-    rows = min(24, max(1, _FIRST_CACHE // (2 * state + saved)))
+    rows = min(24, max(1, _FIRST_CACHE // (2 * state + saved or 1)))
     if saved >= max(_LONG_RECORD, 2 * streamed) and total <= _SAVE_IN_MULTIPLICATIONS * saved:
         derivative, rows = (
             along_time(program, derive(program, thrifty=False)),

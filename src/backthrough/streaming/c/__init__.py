@@ -1,0 +1,1 @@
+"""Write a stream as plain C."""

@@ -1,0 +1,64 @@
+"""Compare a stream with its model, on the example and on noise."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from backthrough.engine.cpu.live import Floats
+from backthrough.streaming.compiling import Compiled
+from backthrough.streaming.model import Model
+
+TOLERANCE = 1e-4  # of the largest output
+_STEPS = 128
+_NUDGE, _MARGIN = (
+    1e-6,
+    16,
+)  # An output may also be off by 16 times what such a relative change of the input does.
+
+
+class Sample(NamedTuple):
+    """A sample is an input, what PyTorch made of it, and the error allowed. Each is (steps, streams, width)."""
+
+    x: Floats
+    y: Floats
+    allowed: Floats
+
+    def fault(self, run: Callable[[Floats], Floats]) -> str | None:
+        """Say how `run` departs from PyTorch, if it does. Where the model's output is not finite, any will do."""
+        with np.errstate(invalid="ignore"):
+            errors = np.abs(run(self.x) - self.y)
+        if not (wrong := np.isfinite(self.y) & ~(errors <= self.allowed)).any():
+            return None
+        return f"by {errors[wrong][0]:.2g} at step {np.argwhere(wrong)[0, 0]}"
+
+
+def samples(model: Model, output_number: int, compiled: Compiled, tolerance: float) -> list[Sample]:
+    """Noise about the example's mean, positive noise and the example itself each give a sample."""
+    generator, example = torch.Generator().manual_seed(0), model.example.movedim(model.time, 0)
+
+    def answer(x: Tensor) -> Tensor:
+        y = model(x.movedim(0, model.time).contiguous())[output_number].float()
+        return y.movedim(compiled.output_time, 0).reshape(len(x), compiled.streams, -1)
+
+    def sample(x: Tensor) -> Sample:
+        y = answer(x)
+        moved = answer(x * (1 + _NUDGE * torch.randn(x.shape, generator=generator))) - y
+        sizes, drift = (each.nan_to_num(0, 0, 0).abs() for each in (y, moved))
+        allowed = tolerance * sizes.max().clamp(min=0.01) + _MARGIN * drift.amax(2, True).cummax(0).values
+        return Sample(
+            x.reshape(*y.shape[:2], -1).contiguous().numpy(), y.numpy(), allowed.expand_as(y).numpy()
+        )
+
+    def of_length(steps: int) -> list[Sample]:
+        own = example[torch.arange(steps) % len(example)]
+        finite = own.nan_to_num(0, 0, 0)
+        noise = finite.mean(0) + (float(finite.std()) or 1) * torch.randn(own.shape, generator=generator)
+        return [sample(x) for x in (noise, torch.rand(own.shape, generator=generator), own)]
+
+    try:
+        return of_length(_STEPS)
+    except (RuntimeError, ValueError, AssertionError):  # The model may need an input as long as its delays.
+        return of_length(max(len(example), 5))

@@ -1,0 +1,58 @@
+"""A user's model is called as for inference, and left as it was found."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from backthrough.engine import torch_private
+from backthrough.engine.ir.graph import Unsupported
+from backthrough.engine.places import Place
+from backthrough.engine.reference import reference
+
+
+class Refusal(Unsupported):
+    """The model cannot be streamed. The message completes "The model …"."""
+
+    def __init__(self, cause: str, advice: str = "", place: Place | None = None) -> None:
+        super().__init__(cause)
+        self.advice, self.place = advice, place
+
+
+class Model(NamedTuple):
+    function: Callable[[Tensor], Any]
+    example: Tensor
+    time: int
+
+    def shape(self, steps: int) -> tuple[int, ...]:
+        return (*self.example.shape[: self.time], steps, *self.example.shape[self.time + 1 :])
+
+    def __call__(self, x: Tensor) -> list[Tensor]:
+        """Return every tensor of the result, from the plain loops."""
+        with torch.no_grad(), reference(), _evaluating(getattr(self.function, "__self__", self.function)):
+            return _tensors(self.function(x.clone()))
+
+
+def _tensors(result: Any) -> list[Tensor]:
+    if isinstance(result, Mapping | tuple | list):
+        items = result.values() if isinstance(result, Mapping) else result
+        return [tensor for item in items for tensor in _tensors(item)]
+    return [result] if isinstance(result, Tensor) else []
+
+
+@contextmanager
+def _evaluating(owner: object) -> Iterator[None]:
+    """Whatever a call leaves in a module, such as its last state, is taken out again."""
+    modules = list(owner.modules()) if isinstance(owner, nn.Module) else []
+    spaces = [space for module in modules for space in (vars(module), *torch_private.stores(module))]
+    before = list(map(dict, spaces))
+    try:
+        if isinstance(owner, nn.Module):
+            owner.eval()
+        yield
+    finally:
+        for space, content in zip(spaces, before, strict=True):
+            space.clear()
+            space.update(content)

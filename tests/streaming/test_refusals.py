@@ -1,0 +1,115 @@
+"""What a stream could not compute is refused with its cause, whatever the example shows."""
+
+import pytest
+import torch
+from stream_models import Wrapped
+from torch import nn
+from torch.nn import functional as F
+
+import backthrough as bt
+
+
+def across(layer):
+    return Wrapped(lambda x, layer: layer(x.transpose(1, 2)), layer)
+
+
+def smoothed(x, **options):
+    return bt.scan(lambda s, v: (0.5 * s + v, s), torch.zeros(1, 4), x.transpose(0, 1), **options)[1]
+
+
+def with_last_state(x, layer):
+    y, h = layer(x)
+    return y + h[0, :, None]
+
+
+def in_chunks(x, layer):
+    return torch.cat([layer(part)[0] for part in x.split(10**6, 1)], 1)
+
+
+def written_late(x):
+    y = x.clone()
+    y[:, 10**6 :] = 0
+    return y
+
+
+def generator_loop(x):
+    return torch.stack([frame.tanh() for frame in x.unbind(1)], 1)
+
+
+def counting(x):
+    count = 0
+
+    def step(s, v):
+        nonlocal count
+        count += 1
+        return s, v * (count < 10**6)
+
+    return bt.scan(step, torch.zeros(1), x.transpose(0, 1))[1]
+
+
+def gru(**options):
+    return nn.GRU(4, 4, batch_first=True, **options)
+
+
+REFUSED = {
+    "bidirectional": (gru(bidirectional=True), "looks ahead: it has a bidirectional layer"),
+    "ours both ways": (bt.nn.Recurrent("lstm", 4, 4, batch_first=True, bidirectional=True), "looks ahead"),
+    "reverse scan": (lambda x: smoothed(x, reverse=True), "looks ahead: it runs .* backwards"),
+    "lengths": (lambda x: smoothed(x, lengths=[3]), "passes lengths"),
+    "centred": (
+        across(nn.Conv1d(4, 4, 3, padding=1)),
+        r"looks ahead by 1 step \(test_refusals.py:\d+\)|by 1 step\.",
+    ),
+    "far ahead": (across(nn.Conv1d(4, 4, 3, padding="same", dilation=2000)), "looks ahead by 2,000 steps"),
+    "unpadded": (across(nn.Conv1d(4, 4, 3)), "returns 2 steps fewer"),
+    "uncut": (across(nn.Conv1d(4, 4, 3, padding=2)), "returns 2 steps more"),
+    "strided": (across(nn.Conv1d(4, 4, 1, stride=2)), "changes the rate"),
+    "reflected": (lambda x: F.pad(x.transpose(1, 2), (1, 0), mode="reflect")[..., :-1], "reflection_pad1d"),
+    "norm over time": (across(nn.GroupNorm(1, 4)), "along time, with native_group_norm"),
+    "instance norm": (across(nn.InstanceNorm1d(4)), "norm"),
+    "faint mean": (lambda x: x + 1e-9 * x.mean(1, keepdim=True), r"with mean \(test_refusals.py:\d+\)"),
+    "limiter": (lambda x: x / x.abs().amax().clamp(min=1e6), "along time, with amax"),
+    "flip": (lambda x: x.flip(1), "with flip"),
+    "roll": (lambda x: x.roll(20), "with roll"),
+    "softmax": (lambda x: x.softmax(1), "with _softmax"),
+    "scrambled": (lambda x: x.reshape(1, 4, -1), "with view"),
+    "last frame": (lambda x: x - x[:, -1:], "fixed part"),
+    "last frame zeroed": (lambda x: F.pad(x[:, :-1], (0, 0, 0, 1)), "replaces the last steps"),
+    "last state": (Wrapped(with_last_state, gru()), "state after the last step"),
+    "only the last": (Wrapped(lambda x, layer: layer(x)[0][:, -1], gru()), "returns no sequence"),
+    "two outputs": (lambda x: (x, -x), "returns 2 sequences"),
+    "cut off late": (lambda x: x[:, : 10**6], "fixed part"),
+    "written late": (written_late, "cannot be streamed"),
+    "chunks": (Wrapped(in_chunks, gru()), "with split"),
+    "late branch": (lambda x: x.tanh() if x.shape[1] > 50_000 else x.sin(), "something else for"),
+    "position": (lambda x: x + torch.arange(x.shape[1])[:, None], "position in it, with arange"),
+    "length": (lambda x: x / x.shape[1] ** 0.5, "uses the length"),
+    "attention": (nn.TransformerEncoderLayer(4, 1, 4, batch_first=True), "attention"),
+    "wrong axis": (nn.GRU(4, 4), "cannot be streamed"),
+    "branch on data": (lambda x: x if x.max() < 1e6 else -x, "branches on its data"),
+    "noise": (lambda x: F.dropout(x, 1e-9), "random numbers"),
+    "counter": (counting, "changes other Python state"),
+    "comprehension": (generator_loop, "Python loop"),
+    "unknown operator": (lambda x: x.sort(-1).values, "calls sort"),
+}
+
+
+@pytest.mark.parametrize("name", REFUSED)
+def test_a_model_is_refused_with_the_cause_on_an_example_of_zeros(name):
+    model, cause = REFUSED[name]
+    with pytest.raises(bt.InputError, match=cause):
+        bt.stream(model, torch.zeros(1, 6, 4))
+
+
+@pytest.mark.parametrize(
+    ("example", "time", "message"),
+    [
+        (torch.zeros(1, 0, 4), 1, "at least one step"),
+        (torch.zeros(1, 5, 4), 3, "time=3"),
+        ("sound.wav", 0, "real numbers"),
+        (torch.zeros(1, 5, 3), 1, r"fails on an input of shape \(1, 5, 3\)"),
+    ],
+)
+def test_a_bad_example_is_refused(example, time, message):
+    with pytest.raises(bt.InputError, match=message):
+        bt.stream(gru(), example, time)
