@@ -18,7 +18,7 @@ STORED = Path(__file__).with_name("format-1")
     [
         ("series", ["predict", "run", "new.csv", "--out", "out.csv"], ["out.csv"]),
         ("text", ["predict", "run", "new.csv", "--out", "out.csv"], ["out.csv", "out-totals.csv"]),
-        ("series", ["export", "run", "--model", "gru", "--out", "out.onnx"], ["out.onnx"]),
+        ("series", ["export", "run", "--out", "out.onnx"], ["out.onnx"]),
         ("series", ["report", "run"], ["run/report.html"]),
     ],
 )

@@ -8,7 +8,6 @@ import json
 import shutil
 from pathlib import Path
 
-import onnx
 import onnxruntime
 import pandas as pd
 import pytest
@@ -47,14 +46,14 @@ def test_the_report_is_drawn_again(name, tmp_path, capsys):
     assert headline in capsys.readouterr().out and headline in (folder / "report.html").read_text("utf-8")
 
 
-def test_a_series_run_in_format_1_exports_as_it_did_and_cannot_be_updated(tmp_path):
+@pytest.mark.parametrize("model", ["gru", "ridge", "seasonal", "persistence"])
+def test_a_series_run_in_format_1_exports_and_cannot_be_updated(model, tmp_path):
     run, new = bt.load(HERE / "format-1/series/run"), pd.read_csv(HERE / "format-1/series/new.csv")
-    path = run.export(tmp_path / "gru.onnx", model="gru")
-    assert onnx.load(path).opset_import[0].version == 17
+    path = run.export(tmp_path / "model.onnx", model=model)
     session = onnxruntime.InferenceSession(path)
     inputs = {"history": new[["level", "rain"]].to_numpy()[None, -6:]}
     inputs["clock"] = pd.to_datetime(new["time"]).to_numpy("M8[s]").astype("int64")[None, -6:]
-    then = pd.read_csv(HERE / "format-1/series/predictions.csv").query("by == 'gru'")
+    then = pd.read_csv(HERE / "format-1/series/predictions.csv").query("by == @model")
     for column, values in zip(["level", "level low", "level high"], session.run(None, inputs), strict=True):
         assert values.ravel() == pytest.approx(then[column].to_numpy(), rel=1e-5)
     with pytest.raises(bt.InputError, match="Compare again"):

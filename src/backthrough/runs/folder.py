@@ -161,7 +161,7 @@ class RunFolder:
             document, arrays = self._read("preparation", path)
             kind = task_class(manifest.task).preparation_class.stored_as(document["values"])
             if document.get("legacy"):
-                from backthrough.runs.legacy.preparation import Format1Preparation as kind
+                from backthrough.runs.legacy.series import Format1Preparation as kind
             preparation: AnyPreparation = decode(kind, document["values"], arrays, settings=manifest.settings)
             preparation.check()
         return preparation

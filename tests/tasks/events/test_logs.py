@@ -232,6 +232,28 @@ def test_the_exported_file_gives_what_predict_does(run, model, tmp_path):
     assert chances.max(1) == pytest.approx(expected["p_1"].to_numpy(), abs=1e-5)
 
 
+def test_a_table_of_thousands_of_events_exports_small(tmp_path):
+    rng = np.random.default_rng(0)
+    starts = rng.integers(1500, size=700)
+    log = pd.DataFrame(
+        {"case": np.arange(2100) // 3, "event": [f"e{at + k}" for at in starts for k in range(3)]}
+    )
+    run = bt.compare_events(
+        log, id="case", event="event", **QUICK | {"cells": "gru", "epochs": 1}, out=tmp_path
+    )
+    session = onnxruntime.InferenceSession(path := run.export(model="transitions"))
+    names, begun = (
+        json.loads(session.get_modelmeta().custom_metadata_map["events"]),
+        log.groupby("case").head(2),
+    )
+    assert len(names) > 800 and path.stat().st_size < 200_000
+    codes = [names.index(name) if name in names else len(names) - 2 for name in begun["event"]]
+    (chances,) = session.run(None, {"events": np.reshape(codes, (-1, 2))})
+    expected = run.predict(begun, model="transitions")
+    assert chances[:, -1] == pytest.approx(expected["p_end"].to_numpy(), abs=1e-6)
+    assert np.delete(chances, -2, 1).max(1) == pytest.approx(expected["p_1"].to_numpy(), abs=1e-5)
+
+
 @pytest.mark.slow
 def test_on_the_helpdesk_log_a_cell_is_as_accurate_as_the_table(data, tmp_path):
     options = {"id": "CaseID", "event": "ActivityID", "cells": "gru", "seeds": 1}

@@ -1,4 +1,1 @@
-"""Runs of format 1 predict and export through this package, as version 0.1 did. Nothing here trains.
-
-Its arithmetic is frozen: a stored model must go on giving the numbers that it gave.
-"""
+"""Some stored models need arithmetic that nothing trains any more. It is frozen, so that their numbers stay."""

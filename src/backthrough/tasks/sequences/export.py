@@ -1,16 +1,13 @@
 """A model becomes one ONNX file, from values in the data's units, or samples of sound, to its answers.
 
-Each function here spells in ONNX what its namesake does in NumPy or PyTorch, on padded arrays (B, T, ...). The
-file is handed over only once ONNX Runtime has reproduced `predict` with it.
+Each function here spells in ONNX what its namesake does in NumPy or PyTorch, on padded arrays (B, T, ...).
 """
 
-import json
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from backthrough.errors import InputError
 from backthrough.settings.sequences import SequencesSettings
 from backthrough.tasks import Arrays, SavedModel
 from backthrough.tasks.sequences import baselines, features, sound
@@ -19,19 +16,10 @@ from backthrough.tasks.sequences.network import Network
 from backthrough.tasks.sequences.steps import CLIP, GRAIN, Layout, Scaling, Steps, stretches
 from backthrough.tasks.shared.arrays import Floats
 from backthrough.tasks.shared.boosted_trees import BoostedTrees
-from backthrough.tasks.shared.graph import (
-    DOUBLE,
-    FLOAT,
-    INT64,
-    Graph,
-    describe,
-    recurrent,
-    session_for,
-    tree_ensemble,
-)
+from backthrough.tasks.shared.graph import DOUBLE, FLOAT, INT64, Example, Graph, no_graph
+from backthrough.tasks.shared.operators import recurrent, tree_ensemble
 from backthrough.wording import listed, quoted
 
-TOLERANCE = 1e-4  # This is a probability, or a share of the target's spread.
 _TRIALS = [12], [40, 1, 7, 23]  # The file is checked on batches of these lengths.
 
 
@@ -47,41 +35,41 @@ def export(
         log_mel = None  # The file then takes frames, like any other values.
     writer = _Writer(layout, scaling, log_mel)
     g, shape = writer.g, ["batch", "steps"] if settings.each_step else ["batch"]
-    outputs = writer.network(model.network) if model.network else writer.baseline(model, settings.each_step)
+
+    def single(one: SavedModel[Network]) -> Any:
+        outputs = writer.network(one.network) if one.network else writer.baseline(one, settings.each_step)
+        return (
+            g.Softmax(outputs, axis=-1)
+            if layout.classes
+            else g.Add(g.Mul(outputs, layout.spread), layout.centre)
+        )
+
+    answer, shifts = g.blended(model, single), [0.0]
     if layout.classes:
         meaning = f"of {listed(map(quoted, layout.classes), 30)}"
-        g.output("probabilities", g.Softmax(outputs, axis=-1), [*shape, len(layout.classes)], meaning)
+        g.output("probabilities", answer, [*shape, len(layout.classes)], meaning)
     else:
-        number = g.Add(g.Mul(g.Squeeze(outputs, [-1]), layout.spread), layout.centre)
-        g.output("prediction", number, [*shape], quoted(layout.target))
-        for name, miss in zip(("low", "high"), model.fitted["misses"].tolist(), strict=True):
-            g.output(
-                name, g.Add(number, miss), [*shape], f"the {name} end of its {settings.interval:.0%} interval"
-            )
+        shifts += model.fitted["misses"].tolist()
+        ends = {end: f"the {end} end of its {settings.interval:.0%} interval" for end in ("low", "high")}
+        for (name, meaning), shift in zip(
+            ({"prediction": quoted(layout.target)} | ends).items(), shifts, strict=True
+        ):
+            g.output(name, g.Add(g.Squeeze(answer, [-1]), shift), [*shape], meaning)
+
+    def example(lengths: list[int]) -> Example:
+        inputs, raw = _random_inputs(np.array(lengths), scaling, log_mel)
+        ours, cases = answers(model, scaling(raw)), (raw.owner, raw.position) if settings.each_step else ...
+        return Example(inputs, [ours + shift for shift in shifts], layout.spread, cases)
+
     about = {"model": model.name, "columns": layout.inputs, "classes": layout.classes, "rate": settings.rate}
-    file = g.model({key: json.dumps(value) for key, value in about.items()})
-
-    session, differences = session_for(file), []
-    for lengths in _TRIALS:
-        inputs, raw = _example(np.array(lengths), scaling, log_mel)
-        ours, theirs = answers(model, scaling(raw)), session.run(None, inputs)[0]
-        if settings.each_step:
-            theirs = theirs[raw.owner, raw.position]
-        differences.append(np.abs(theirs.reshape(ours.shape) - ours).max() / layout.spread)
-    worst, unit = float(np.max(differences)), "in probability" if layout.classes else "of the target's spread"
-    if not worst <= TOLERANCE:
-        raise InputError(
-            f"Nothing was written: ONNX Runtime differs from `predict` by {worst:.1e} {unit}, and the limit is "
-            f"{TOLERANCE:.0e}."
-        )
-    return file.SerializeToString(), [
-        *(f"Input {describe(value)}" for value in file.graph.input),
-        *(f"Output {describe(value)}" for value in file.graph.output),
-        f"ONNX Runtime agrees with `predict` to {worst:.0e} {unit}, on {sum(map(len, _TRIALS))} random sequences.",
-    ]
+    return g.checked(
+        about, map(example, _TRIALS), "in probability" if layout.classes else "of the target's spread"
+    )
 
 
-def _example(lengths: Any, scaling: Scaling, log_mel: sound.LogMel | None) -> tuple[dict[str, Any], Steps]:
+def _random_inputs(
+    lengths: Any, scaling: Scaling, log_mel: sound.LogMel | None
+) -> tuple[dict[str, Any], Steps]:
     """Make random sequences of these lengths, both as the file takes them and as `predict` does."""
     rng, gaps = np.random.default_rng(0), None
     if log_mel is None:
@@ -199,6 +187,8 @@ class _Writer:
         return self._double(g.linear(value, network.head))
 
     def baseline(self, model: SavedModel[Network], each_step: bool) -> Any:
+        if model.name not in (*baselines.CONSTANTS, "summary", "rocket", "boosted"):
+            raise no_graph(model.name)
         g, fitted, bias = self.g, model.fitted, model.fitted["bias"].astype(np.float64)
         cases = g.Shape(self.x, end=1 + each_step)
         if model.name in baselines.CONSTANTS:

@@ -1,31 +1,35 @@
-"""A model becomes one ONNX file, from values in the data's units to forecasts and quantiles in them.
+"""A model becomes one ONNX file, from values in the data's units to forecasts and quantiles in them."""
 
-Values go in and out as float64, because a change of 0.01 on a level of a million is lost in float32. A network
-is float32, as ONNX Runtime's recurrent operators require.
-"""
-
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from backthrough.errors import InputError
-from backthrough.tasks.series import baseline_graphs, quantiles
-from backthrough.tasks.series.forecasts import Model, far_reading, forecast, window_model
+from backthrough.tables import Series
+from backthrough.tasks.series import baseline_graphs
+from backthrough.tasks.series.forecasts import Model, far_reading, forecast
 from backthrough.tasks.series.framing import UNSEEN, Framing
-from backthrough.tasks.series.onnx_check import WINDOWS, Example, checked, metadata, random_walks
+from backthrough.tasks.series.panel import Panel, Rows
 from backthrough.tasks.series.recorder import Recorder
-from backthrough.tasks.series.view import Batch, View
+from backthrough.tasks.series.view import Batch
 from backthrough.tasks.series.windows import Windows
-from backthrough.tasks.shared.graph import DOUBLE, INT64, Graph
+from backthrough.tasks.shared.graph import DOUBLE, INT64, Example, Graph
 from backthrough.wording import listed, quoted
 
+Outputs = Callable[[Model, Batch, Mapping[str, Tensor]], dict[str, Tensor]]
+"""This gives a file's outputs by name, from windows and the forecasts of the model's `far_reading` parts."""
+
+WINDOWS = 7
 MOST_VALUES = 2_000_000  # A window to export holds at most so many.
 
 
-def export(framing: Framing, model: Model) -> tuple[bytes, list[str]]:
-    """Return the file only once ONNX Runtime agrees with PyTorch."""
+@torch.no_grad()
+def export(
+    framing: Framing, model: Model, outputs_of: Outputs, *, new_series: bool = True
+) -> tuple[bytes, list[str]]:
+    """Record `outputs_of` as a graph. With `new_series` it takes series that training never saw."""
     recipe, layout, scaling, settings = framing.recipe, framing.layout, framing.scaling, framing.settings
     far = far_reading(model)
     whole_series = any(member.name == "ets" or not layout.season_in_sight for member in far)
@@ -33,30 +37,29 @@ def export(framing: Framing, model: Model) -> tuple[bytes, list[str]]:
     if (rows := layout.lookback + longer) * (len(recipe.columns) + 4) > MOST_VALUES:
         raise InputError(f"A window of {rows:,} rows by {len(recipe.columns):,} is too large to export.")
 
-    def windows(count: int, steps: int) -> tuple[Batch, Batch, dict[str, Tensor]]:
-        """Make random windows of so many steps, the same cut to the lookback, and what `far` makes of them.
-
-        The last is of a new series.
-        """
+    def windows(count: int, steps: int) -> tuple[Example, Batch, dict[str, Tensor]]:
+        """Make random windows of so many steps, the same cut to the lookback, and what `far` makes of them."""
         places = np.random.default_rng(count).integers(len(framing.ids), size=count)
-        ids = [framing.ids[place] for place in places]
-        panel = random_walks(recipe, layout, ids, scaling.centre[places], scaling.step[places], steps)
-        if count > 1:
+        panel, spread = (
+            _random_walks(framing, places, steps),
+            scaling.spread[places, None, : len(recipe.targets)],
+        )
+        if count > 1 and new_series:
             places[-1] = UNSEEN
         series = torch.from_numpy(places) if len(framing.ids) > 1 else None
         made, origins = Windows(panel, framing), panel.starts + steps - 1
         whole, cut = (made.batch(origins, n)._replace(series=series) for n in (steps, layout.lookback))
-        return whole, cut, {m.name: torch.from_numpy(forecast(m, made, origins)) for m in far}
-
-    def example(count: int, steps: int) -> Example:
-        whole, cut, given = windows(count, steps)
+        given = {member.name: torch.from_numpy(forecast(member, made, origins)) for member in far}
         inputs = {name: value.numpy() for name, value in whole._asdict().items() if value is not None}
-        spread = View(framing, cut, unseen=True).scale.spread[:, 0].numpy()
-        return Example(inputs, [x.numpy() for x in _outputs(framing, model, cut, given).values()], spread)
+        return (
+            Example(inputs, [x.numpy() for x in outputs_of(model, cut, given).values()], spread),
+            cut,
+            given,
+        )
 
     graph = Graph()
-    recorder, (_, batch, given) = Recorder(graph), windows(WINDOWS, layout.lookback)
-    history = _declare(framing, recorder, batch, whole_series=whole_series)
+    recorder, (example, batch, given) = Recorder(graph), windows(WINDOWS, rows + 3)
+    history = _declare(framing, recorder, batch, whole_series=whole_series, new_series=new_series)
     for member in far:
         y = graph.Slice(history, [0], [len(recipe.targets)], [2])
         if member.name == "ets":
@@ -64,7 +67,7 @@ def export(framing: Framing, model: Model) -> tuple[bytes, list[str]]:
         else:
             recorder.adopt(given["seasonal"], baseline_graphs.seasonal(graph, y, layout))
     with recorder:
-        outputs = _outputs(framing, model, batch, given)
+        outputs = outputs_of(model, batch, given)
     share = f"end of its {100 * settings.interval:g}% interval"
     meanings = {
         "forecast": listed(map(quoted, recipe.targets)),
@@ -74,28 +77,37 @@ def export(framing: Framing, model: Model) -> tuple[bytes, list[str]]:
     }
     for name, value in outputs.items():
         graph.output(name, recorder.name(value), ["batch", *value.shape[1:]], meanings[name])
-    about = metadata(
-        model.name, recipe, layout, framing.ids, quantiles=settings.quantiles, whole_series=whole_series
-    )
-    return checked(graph.model(about), layout.lookback, example, longer)
+    about = {
+        "model": model.name,
+        "columns": recipe.read,
+        "targets": recipe.targets,
+        "known": recipe.known,
+        "series": framing.ids if len(framing.ids) > 1 else [],
+        "step": recipe.grid.span(1),
+        "lookback": layout.lookback,
+        "leads": layout.leads,
+        "quantiles": settings.quantiles,
+        "whole_series": whole_series,
+    }
+    return graph.checked(about, [windows(1, layout.lookback)[0], example], "of the target's spread")
 
 
-@torch.no_grad()
-def _outputs(framing: Framing, model: Model, batch: Batch, given: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    view, settings = View(framing, batch, unseen=True), framing.settings
-    values = window_model(model, given)(view)
-    recent = view.own_rows(torch.from_numpy(model.fitted["width_recent"])[:, None])
-
-    def at(*levels: float) -> Tensor:
-        bounds = quantiles.bounds_at(model.fitted, settings, levels)
-        return quantiles.quantiles(model.fitted, bounds, values, view.scale, recent)
-
-    low, high = (at(end).flatten(2) for end in quantiles.interval_ends(settings))
-    outputs = {"forecast": values, "low": low, "high": high}
-    return outputs | {"quantiles": at(*settings.quantiles)} if settings.quantiles else outputs
+def _random_walks(framing: Framing, places: Rows, steps: int) -> Panel:
+    """Make a series like each of those at `places`, which holds one window of `steps` rows and its leads."""
+    recipe, scaling, rng = framing.recipe, framing.scaling, np.random.default_rng(len(places))
+    framing.layout.check_room(len(places), len(recipe.columns))
+    shape, grid, series = (steps + framing.layout.leads[-1], len(recipe.columns)), recipe.grid, []
+    for index, place in enumerate(places):
+        values = scaling.centre[place] + scaling.step[place] * rng.normal(size=shape).cumsum(0) / np.sqrt(
+            steps
+        )
+        series.append(Series(framing.ids[place], values, np.zeros(shape, bool), grid, index * grid.step))
+    return Panel(series, recipe)
 
 
-def _declare(framing: Framing, recorder: Recorder, example: Batch, *, whole_series: bool) -> str:
+def _declare(
+    framing: Framing, recorder: Recorder, example: Batch, *, whole_series: bool, new_series: bool
+) -> str:
     """Give the graph its inputs, and name the history. A window is its last steps, or repeats its first."""
     g, recipe, lookback = recorder.graph, framing.recipe, framing.layout.lookback
     extent = "the whole series, as this model reads beyond the lookback, " if whole_series else ""
@@ -104,7 +116,10 @@ def _declare(framing: Framing, recorder: Recorder, example: Batch, *, whole_seri
     rows = g.Max(g.Add(g.Gather(g.Shape(history), 1), np.arange(-lookback, 0, dtype=np.int64)), 0)
     recorder.adopt(example.history, g.Gather(history, rows, axis=1))
     if example.series is not None:
-        meaning = "each window's place in the metadata's list `series`, or -1 for a series that is not there"
+        meaning = (
+            "each window's place in the metadata's list `series`"
+            + ", or -1 for a series that is not there" * new_series
+        )
         recorder.adopt(example.series, g.input("series", INT64, ["batch"], meaning))
     if example.clock is not None:
         clock = g.input("clock", INT64, ["batch", "steps"], "each row's local time, in seconds since 1970")

@@ -1,15 +1,20 @@
 """A saved model forecasts after a file's last row, or from every row of it."""
 
+from collections.abc import Mapping
+
 import numpy as np
 import pandas as pd
+import torch
+from torch import Tensor
 
 from backthrough.settings import PredictOptions
 from backthrough.tasks.series import quantiles
-from backthrough.tasks.series.forecasts import Model, far_reading, forecast
+from backthrough.tasks.series.forecasts import Model, far_reading, forecast, window_model
 from backthrough.tasks.series.framing import UNSEEN, Framing
 from backthrough.tasks.series.new_file import choose_origins, forecast_table, possible_origins, read_panel
 from backthrough.tasks.series.panel import Flags, Rows
 from backthrough.tasks.series.smoothing import period_of
+from backthrough.tasks.series.view import Batch, View
 from backthrough.tasks.series.windows import Windows
 from backthrough.wording import listed, quoted
 
@@ -41,6 +46,23 @@ def predict(framing: Framing, data: object, model: Model, options: PredictOption
         notes.append(_seen_rows(windows, rows, seen))
     replay = options.replay
     return forecast_table(panel, layout, wanted, columns, notes, replay=replay, seen=seen if replay else None)
+
+
+def window_outputs(
+    framing: Framing, model: Model, batch: Batch, given: Mapping[str, Tensor]
+) -> dict[str, Tensor]:
+    """Give what an exported file gives. It cannot know of new errors, so its intervals keep their last widths."""
+    view, settings = View(framing, batch, unseen=True), framing.settings
+    values = window_model(model, given)(view)
+    recent = view.own_rows(torch.from_numpy(model.fitted["width_recent"])[:, None])
+
+    def at(*levels: float) -> Tensor:
+        bounds = quantiles.bounds_at(model.fitted, settings, levels)
+        return quantiles.quantiles(model.fitted, bounds, values, view.scale, recent)
+
+    low, high = (at(end).flatten(2) for end in quantiles.interval_ends(settings))
+    outputs = {"forecast": values, "low": low, "high": high}
+    return outputs | {"quantiles": at(*settings.quantiles)} if settings.quantiles else outputs
 
 
 def _lately(windows: Windows, wanted: Rows, new_from: Rows) -> Rows:

@@ -1,7 +1,7 @@
 """A series run keeps its framing, and builds, predicts, exports and refits by it."""
 
 from dataclasses import dataclass, fields
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, Self
 
 import pandas as pd
@@ -17,7 +17,7 @@ from backthrough.tasks.series.forecasts import Model
 from backthrough.tasks.series.framing import Framing, Scaling, check_windows
 from backthrough.tasks.series.model import Forecaster
 from backthrough.tasks.series.panel import Panel
-from backthrough.tasks.series.predict import predict
+from backthrough.tasks.series.predict import predict, window_outputs
 from backthrough.tasks.series.refit import SeriesRefit
 from backthrough.tasks.series.scaling import rescaled
 from backthrough.tasks.series.view import head_widths
@@ -55,7 +55,7 @@ class SeriesPreparation(Framing, Preparation[SeriesSettings, Forecaster]):
     def export(self, model: Model) -> tuple[bytes, list[str]]:
         from backthrough.tasks.series.export import export  # ONNX is optional.
 
-        return export(self, model)
+        return export(self, model, partial(window_outputs, self))
 
     def refit_to(self, data: Any, options: ReadOptions) -> SeriesRefit:
         found = prepare_like(data, self.recipe, options, needs_target=True)

@@ -2,6 +2,7 @@
 
 So the export has no second copy of the features, the head or the quantiles. It knows only the calls that those
 use. The first axis of a recorded tensor is the batch, and all others keep the sizes that they had.
+`torch.onnx.export` would round Python's numbers to float32, and take seconds.
 """
 
 from collections.abc import Callable, Sequence
@@ -12,18 +13,11 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from backthrough.tasks.shared.graph import DOUBLE, FLOAT, INT64, Graph, recurrent, tree_ensemble
+from backthrough.tasks.shared.graph import DOUBLE, FLOAT, INT64, Graph, no_graph
+from backthrough.tasks.shared.operators import last_output, tree_ensemble
 
 _TYPES = {torch.float32: FLOAT, torch.float64: DOUBLE, torch.int64: INT64}
-_UNARY = {
-    "abs": "Abs",
-    "sign": "Sign",
-    "log": "Log",
-    "sqrt": "Sqrt",
-    "sin": "Sin",
-    "relu": "Relu",
-    "round": "Round",
-}
+_UNARY = "abs", "sign", "log", "sqrt", "sin", "asinh", "relu", "round"
 _BINARY = {"add": "Add", "sub": "Sub", "mul": "Mul", "div": "Div", "remainder": "Mod", "matmul": "MatMul"}
 _BINARY |= {"maximum": "Max", "clamp_min": "Max", "minimum": "Min"}
 _BINARY |= {"lt": "Less", "gt": "Greater", "ge": "GreaterOrEqual", "__and__": "And"}
@@ -62,7 +56,7 @@ class Recorder(TorchFunctionMode):
     def _record(self, call: str, result: Tensor, x: Any, *args: Any, **options: Any) -> str:
         g, name = self.graph, self.name
         if call in _UNARY:
-            return str(getattr(g, _UNARY[call])(name(x)))
+            return str(getattr(g, call.title())(name(x)))
         if call in _BINARY:
             dtype = torch.result_type(x, args[0])
             return str(getattr(g, _BINARY[call])(name(x, dtype), name(args[0], dtype)))
@@ -81,11 +75,13 @@ class Recorder(TorchFunctionMode):
             "expand": lambda *sizes: g.Expand(name(x), np.maximum(sizes, 1)),
             "__getitem__": lambda index: self._index(x, index),
             "linear": lambda weight, bias=None: self._linear(x, weight, bias),
-            "whole_layer": lambda layer: self._last_output(x, layer),
+            "whole_layer": lambda layer: last_output(g, name(x), layer),
             "tree_outputs": lambda trees: self._reshape(self._trees(x, trees), result.shape),
         }
         rules |= dict.fromkeys(("flatten", "unflatten"), lambda *_: self._reshape(name(x), result.shape))
         rules |= dict.fromkeys(("float", "double", "contiguous"), lambda: name(x, result.dtype))
+        if call not in rules:
+            raise no_graph(f"This model's call of {call}")
         return str(rules[call](*args))
 
     def _reshape(self, value: str, shape: Sequence[int]) -> Any:
@@ -105,12 +101,6 @@ class Recorder(TorchFunctionMode):
     def _linear(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Any:
         product = self.graph.MatMul(self.name(x), weight.T)
         return product if bias is None else self.graph.Add(product, bias)
-
-    def _last_output(self, x: Tensor, layer: Any) -> Any:
-        value = self.graph.Transpose(self.name(x), perm=[1, 0, 2])
-        for cell in layer.cells:
-            value = recurrent(self.graph, value, cell)
-        return self.graph.Gather(value, -1, axis=0)
 
     def _trees(self, x: Tensor, trees: Any) -> Any:
         cases = self.graph.Reshape(self.name(x), [-1, x.shape[2]])

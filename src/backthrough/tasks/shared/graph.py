@@ -1,38 +1,62 @@
-"""Building blocks of an ONNX graph, and a cell as a native recurrent operator where it has one."""
+"""Every export is built as a `Graph`, and handed over only once ONNX Runtime has reproduced the model with it.
 
-from collections.abc import Callable, Sequence
-from typing import Any
+Values go in and out as float64, because a change of 0.01 on a level of a million is lost in float32. A network
+is float32, as ONNX Runtime's recurrent operators require.
+"""
+
+import json
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
-import torch
 from torch import Tensor, nn
 
-from backthrough.cells import CELLS
 from backthrough.errors import InputError
 from backthrough.extras import how_to_install
-from backthrough.tasks.shared.boosted_trees import LEAF, BoostedTrees
+from backthrough.tasks import SavedModel
+from backthrough.tasks.shared.arrays import Floats
 
 try:
     import onnx
     import onnxruntime
     from onnx import compose, helper, numpy_helper
-
-    from backthrough.tasks.shared.scan_operator import scanned
 except ImportError as error:
     raise InputError(f"Exporting needs ONNX. Run: {how_to_install('export')}") from error
 
+# Others take ONNX from here, so that its absence is explained.
+__all__ = [
+    "DOUBLE",
+    "FLOAT",
+    "INT64",
+    "OPSET",
+    "TREES_DOMAIN",
+    "Example",
+    "Graph",
+    "compose",
+    "helper",
+    "no_graph",
+    "onnx",
+]
+
 OPSET, IR_VERSION = 18, 8
-NATIVE = ("rnn", "lstm", "gru", "peephole", "gru-cho")  # ONNX has an operator for each of these cells.
 TREES_DOMAIN, TREES_OPSET = "ai.onnx.ml", 3
 FLOAT, DOUBLE, INT64 = onnx.TensorProto.FLOAT, onnx.TensorProto.DOUBLE, onnx.TensorProto.INT64
-Model = onnx.ModelProto
+TOLERANCE = 1e-4
+
+
+class Example(NamedTuple):
+    """The file must give these `outputs`, to `TOLERANCE` times the `scale`. Inputs that it lacks are left out."""
+
+    inputs: Mapping[str, object]
+    outputs: Sequence[Floats]
+    scale: Floats | float = 1.0  # An array is set against the outputs' first axes.
+    cases: Any = ...  # This index picks the rows that count from the file's outputs.
 
 
 class Graph:
     """`graph.Add(a, b)` appends an operator and returns its output's name. Other values become constants."""
 
-    def __init__(self, opset: int = OPSET) -> None:
-        self.opset = opset
+    def __init__(self) -> None:
         self.nodes: list[onnx.NodeProto] = []
         self.constants: list[onnx.TensorProto] = []
         self.inputs: list[onnx.ValueInfoProto] = []
@@ -49,7 +73,8 @@ class Graph:
         return add
 
     def input(self, name: str, kind: int, shape: list[str | int], meaning: str) -> str:
-        self.inputs.append(helper.make_tensor_value_info(name, kind, shape, meaning))
+        if all(value.name != name for value in self.inputs):  # A blend's members share their inputs.
+            self.inputs.append(helper.make_tensor_value_info(name, kind, shape, meaning))
         return name
 
     def output(self, name: str, value: str, shape: list[str | int], meaning: str) -> None:
@@ -60,9 +85,16 @@ class Graph:
         product: str = self.MatMul(x, layer.weight.T)
         return product if layer.bias is None else str(self.Add(product, layer.bias))
 
+    def blended(self, model: SavedModel[Any], single: Callable[[SavedModel[Any]], str]) -> str:
+        """Give a model's answers, which for a blend are the weighted mean of its members'."""
+        if not model.members:
+            return single(model)
+        shares = zip(model.fitted["shares"].tolist(), model.members, strict=True)
+        return str(self.Sum(*(self.Mul(single(member), share) for share, member in shares)))
+
     def scan(self, step: Callable[..., list[str]], states: Sequence[str], x: str) -> list[str]:
         """Apply `step(graph, *states, x_t)` along the second axis of `x`, and give the last states, in float64."""
-        body, name = Graph(self.opset), f"scan_{len(self.nodes)}"
+        body, name = Graph(), f"scan_{len(self.nodes)}"
         given = [f"input_{place}" for place in range(len(states) + 1)]
         inputs, outputs = (
             [helper.make_tensor_value_info(value, DOUBLE, None) for value in values]
@@ -77,16 +109,40 @@ class Graph:
         )
         return last
 
-    def model(self, metadata: dict[str, str]) -> onnx.ModelProto:
+    def model(self, metadata: Mapping[str, object]) -> onnx.ModelProto:
         graph = helper.make_graph(self.nodes, "forecast", self.inputs, self.outputs, self.constants)
-        opsets = [helper.make_opsetid("", self.opset)]
+        opsets = [helper.make_opsetid("", OPSET)]
         if any(node.domain == TREES_DOMAIN for node in self.nodes):
             opsets.append(helper.make_opsetid(TREES_DOMAIN, TREES_OPSET))
         model = helper.make_model(
             graph, opset_imports=opsets, ir_version=IR_VERSION, producer_name="backthrough"
         )
-        helper.set_model_props(model, metadata)
+        helper.set_model_props(model, {key: json.dumps(value) for key, value in metadata.items()})
+        onnx.checker.check_model(model, full_check=True)
         return model
+
+    def checked(
+        self, metadata: Mapping[str, object], examples: Iterable[Example], unit: str
+    ) -> tuple[bytes, list[str]]:
+        """Return the file, and lines that describe it. `unit` words the examples' scale."""
+        content, differences = self.model(metadata).SerializeToString(), []
+        session = onnxruntime.InferenceSession(content, providers=["CPUExecutionProvider"])
+        for inputs, outputs, scale, cases in examples:
+            results = session.run(None, {value.name: inputs[value.name] for value in self.inputs})
+            for ours, padded in zip(outputs, results, strict=True):
+                theirs = padded[cases].reshape(ours.shape)
+                gap = np.where(np.isnan(ours) & np.isnan(theirs), 0, np.abs(theirs - ours))
+                differences.append(np.max(gap.T / np.transpose(scale)))
+        if not (worst := np.max(differences)) <= TOLERANCE:
+            raise InputError(
+                f"Nothing was written: ONNX Runtime differs from the model by {worst:.1e} {unit}, and the limit is "
+                f"{TOLERANCE:.0e}."
+            )
+        return content, [
+            *(f"Input {_describe(value)}" for value in self.inputs),
+            *(f"Output {_describe(value)}" for value in self.outputs),
+            f"ONNX Runtime agrees with the model to {worst:.0e} {unit}, on random batches of several shapes.",
+        ]
 
     def _constant(self, value: Any) -> str:
         array = value.detach().numpy() if isinstance(value, Tensor) else np.asarray(value)
@@ -95,76 +151,11 @@ class Graph:
         return name
 
 
-def session_for(model: Model) -> Any:
-    """Check a model against the standard, and open it in ONNX Runtime."""
-    onnx.checker.check_model(model, full_check=True)
-    return onnxruntime.InferenceSession(model.SerializeToString(), providers=["CPUExecutionProvider"])
+def no_graph(name: str) -> InputError:
+    return InputError(f"{name} has no form in ONNX. Export another model with --model, or use `predict`.")
 
 
-def describe(value: onnx.ValueInfoProto) -> str:
+def _describe(value: onnx.ValueInfoProto) -> str:
     tensor = value.type.tensor_type
     shape = ", ".join(dim.dim_param or str(dim.dim_value) for dim in tensor.shape.dim)
     return f"{value.name}: {helper.tensor_dtype_to_np_dtype(tensor.elem_type)} ({shape}), {value.doc_string}."
-
-
-def tree_ensemble(graph: Graph, x: str, trees: BoostedTrees) -> str:
-    """Give the prediction (cases, outputs) of `trees` for the float32 features `x`."""
-    tree = np.repeat(np.arange(len(trees.roots)), [end - first for first, end in trees.spans()])
-    node, leaf = np.arange(len(tree)) - trees.roots[tree], trees.feature == LEAF
-    # A float32 is at most a threshold exactly if it is at most the float32 next below.
-    near = trees.threshold.astype(np.float32)
-    threshold = np.where(near > trees.threshold, np.nextafter(near, np.float32(-np.inf)), near)
-    lists = {
-        "nodes_treeids": tree,
-        "nodes_nodeids": node,
-        "nodes_modes": np.where(leaf, "LEAF", "BRANCH_LEQ"),
-        "nodes_featureids": np.maximum(trees.feature, 0),
-        "nodes_values": threshold,
-        "nodes_truenodeids": trees.children[:, 0],
-        "nodes_falsenodeids": trees.children[:, 1],
-        "target_treeids": tree[leaf],
-        "target_nodeids": node[leaf],
-        "target_ids": trees.outputs[tree[leaf]],
-        "target_weights": trees.value[leaf],
-        "base_values": trees.base,
-    }
-    attributes = {name: values.tolist() for name, values in lists.items()}
-    return str(graph.TreeEnsembleRegressor(x, domain=TREES_DOMAIN, n_targets=len(trees.base), **attributes))
-
-
-def recurrent(graph: Graph, x: str, cell: Any) -> str:
-    """The outputs (T, B, H) of `cell` along the time-major `x`."""
-    name = next((name for name in NATIVE if type(cell) is CELLS[name]), None)
-    if name is None:
-        if graph.opset < OPSET:
-            raise InputError(
-                f"A run of version 0.1 cannot export the cell {type(cell).__name__}. Compare again."
-            )
-        return scanned(graph, x, cell, OPSET)
-    from_x, from_h, bias_x = cell.from_x.weight, cell.from_h.weight, cell.from_x.bias
-    if name == "gru-cho":
-        from_h = torch.cat([from_h, cell.from_reset.weight])
-    bias_h = torch.zeros_like(bias_x) if cell.from_h.bias is None else cell.from_h.bias
-
-    # Ours are stacked as i, f, g, o and r, z, n. ONNX wants i, o, f, g and z, r, n.
-    operator, order = {"rnn": ("RNN", [0]), "lstm": ("LSTM", [0, 3, 1, 2]), "gru": ("GRU", [1, 0, 2])}[
-        {"peephole": "lstm", "gru-cho": "gru"}.get(name, name)
-    ]
-
-    def stacked(weight: Tensor) -> Tensor:
-        gates = [weight.chunk(len(order))[index] for index in order]
-        if name == "gru-cho":  # its z weighs the candidate, and 1 − σ(a) = σ(−a)
-            gates[0] = -gates[0]
-        return torch.cat(gates)[None]
-
-    inputs: list[Any] = [
-        x,
-        stacked(from_x),
-        stacked(from_h),
-        torch.cat([stacked(bias_x), stacked(bias_h)], dim=1),
-    ]
-    if name == "peephole":  # after the lengths and the two initial states
-        inputs += ["", "", "", torch.cat([cell.peep_i, cell.peep_o, cell.peep_f])[None]]
-    attributes = {"linear_before_reset": int(name == "gru")} if operator == "GRU" else {}
-    outputs = getattr(graph, operator)(*inputs, hidden_size=cell.hidden_size, **attributes)
-    return str(graph.Squeeze(outputs, [1]))

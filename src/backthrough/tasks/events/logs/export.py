@@ -1,60 +1,56 @@
 """A model of a log becomes one ONNX file, from a case's events so far to the probabilities of the next."""
 
-import json
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 import torch
 
-from backthrough.errors import InputError
+from backthrough.tasks import SavedModel
 from backthrough.tasks.events.logs.cases import MARKER
-from backthrough.tasks.events.logs.models import LogModel, Network
-from backthrough.tasks.shared.graph import DOUBLE, FLOAT, INT64, Graph, describe, recurrent, session_for
-
-TOLERANCE = 1e-4
-MOST_CODES_IN_A_TABLE = 200  # A baseline is written out for every pair of codes.
+from backthrough.tasks.events.logs.models import LogModel, Network, Table
+from backthrough.tasks.shared.graph import DOUBLE, FLOAT, INT64, Example, Graph, no_graph
+from backthrough.tasks.shared.operators import last_output
 
 _CHECKS = (1, 0), (7, 1), (3, 40)  # Each has so many cases of so many events.
 
 
 @torch.no_grad()
-def export(model: LogModel, name: str, names: Sequence[str]) -> tuple[bytes, list[str]]:
-    """Return the file only once ONNX Runtime agrees with PyTorch."""
+def export(
+    model: SavedModel[Any], predictor: Callable[[SavedModel[Any]], LogModel], names: Sequence[str]
+) -> tuple[bytes, list[str]]:
     g, width = Graph(), len(names)
     meaning = (
         f"oldest first, each as its place in the metadata's list `events`, or {width - 2} if it is not there"
     )
     events = g.input("events", INT64, ["batch", "steps"], meaning)
     column = g.Concat(g.Shape(events, end=1), [1], axis=0)
-    codes = g.Concat(g.Expand([width + MARKER], column), events, axis=1)
-    if isinstance(model, Network):
-        chances = _network(g, model, codes, column)
-    else:
-        chances = _table(g, model, g.Concat(g.Expand([width + MARKER], column), codes, axis=1), width)
-    meaning = "of each entry of `events` being next; the last two are any other event, and the end"
-    g.output("probabilities", g.Cast(chances, to=DOUBLE), ["batch", width], meaning)
-    file = g.model({"model": json.dumps(name), "events": json.dumps(list(names))})
+    marker = g.Expand([width + MARKER], column)
+    codes, parts = g.Concat(marker, events, axis=1), []
 
-    session, rng, differences = session_for(file), np.random.default_rng(0), []
-    unit = model.gap_scale[0] if isinstance(model, Network) and model.gap_scale else 1.0
+    def single(one: SavedModel[Any]) -> Any:
+        parts.append(part := predictor(one))
+        if isinstance(part, Table):
+            return _table(g, part, g.Concat(marker, codes, axis=1), column)
+        if not isinstance(part, Network):
+            raise no_graph(one.name)
+        return g.Cast(_network(g, part, codes, column), to=DOUBLE)
+
+    meaning = "of each entry of `events` being next; the last two are any other event, and the end"
+    g.output("probabilities", g.blended(model, single), ["batch", width], meaning)
+
+    whole, rng, examples = predictor(model), np.random.default_rng(0), []
+    unit = next((part.gap_scale[0] for part in parts if isinstance(part, Network) and part.gap_scale), 1.0)
+    rates = (
+        parts[0].log_rates[:MARKER].double().softmax(0).numpy()
+    )  # Common events reach the table's longer contexts.
     for count, steps in _CHECKS:
-        read = rng.integers(width + MARKER, size=(count, steps + 1))
+        read = rng.choice(len(rates), (count, steps + 1), p=0.8 * rates + 0.2 / len(rates))
         gaps = np.where(rng.random(read.shape) < 0.2, np.nan, unit * rng.lognormal(3, 3, read.shape))
         read[:, 0], gaps[:, :2] = width + MARKER, np.nan
-        given = {"events": read[:, 1:], "gaps": gaps[:, 1:]}
-        (theirs,) = session.run(None, {value.name: given[value.name] for value in file.graph.input})
-        ours = model(torch.from_numpy(read), torch.from_numpy(gaps).float()).softmax(1).numpy()
-        differences.append(np.abs(theirs - ours).max())
-    if not (worst := np.max(differences)) <= TOLERANCE:
-        raise InputError(
-            f"Nothing was written: ONNX Runtime's probabilities differ from PyTorch's by {worst:.1e}, "
-            f"and the limit is {TOLERANCE:.0e}."
-        )
-    return file.SerializeToString(), [
-        *(f"Input {describe(value)}" for value in file.graph.input),
-        *(f"Output {describe(value)}" for value in file.graph.output),
-        f"ONNX Runtime agrees with PyTorch to {worst:.0e}, on random cases of up to {_CHECKS[-1][1]} events.",
-    ]
+        ours = whole(torch.from_numpy(read), torch.from_numpy(gaps).float()).softmax(1).numpy()
+        examples.append(Example({"events": read[:, 1:], "gaps": gaps[:, 1:]}, [ours]))
+    return g.checked({"model": model.name, "events": list(names)}, examples, "in probability")
 
 
 def _network(g: Graph, model: Network, codes: str, column: str) -> str:
@@ -70,19 +66,18 @@ def _network(g: Graph, model: Network, codes: str, column: str) -> str:
         size, known = g.Div(g.Log(g.Add(g.Div(gaps, unit), 1.0)), spread), g.Less(gaps, np.inf)
         time = g.Concat(g.Where(known, size, 0.0), g.Cast(known, to=DOUBLE), axis=2)
         x = g.Concat(x, g.Cast(time, to=FLOAT), axis=2)
-    x = g.Transpose(x, perm=[1, 0, 2])
-    for cell in model.recurrent.cells:
-        x = recurrent(g, x, cell)
-    outputs = g.linear(g.Gather(x, -1, axis=0), model.head)
+    outputs = g.linear(last_output(g, x, model.recurrent), model.head)
     return str(g.Softmax(g.Gemm(outputs, table, model.log_rates, transB=1), axis=1))
 
 
-def _table(g: Graph, model: LogModel, codes: str, width: int) -> str:
-    if width > MOST_CODES_IN_A_TABLE:
-        raise InputError(
-            f"A baseline can be exported with {MOST_CODES_IN_A_TABLE - 2} events at most, and this one has "
-            f"{width - 2:,}. Export a cell, or use `predict`."
-        )
-    every_pair = torch.cartesian_prod(torch.arange(width), torch.arange(width))
-    table = model.logits(every_pair).softmax(1).view(width, width, width)
-    return str(g.GatherND(table, g.Slice(codes, [-2], [2**62], [1])))
+def _table(g: Graph, model: Table, codes: str, column: str) -> Any:
+    """Do what `Transitions.spread` does, with a list of the table's entries, so that the file stays sparse."""
+    chances = g.Expand(model.log_rates.double().exp(), column)
+    for level in model.table.levels:
+        powers = model.table.symbols ** np.arange(level.length, dtype=np.int64)
+        key = g.ReduceSum(g.Mul(g.Slice(codes, [-level.length], [2**62], [1]), powers), [1])
+        found, entries = g.Cast(g.Equal(key, level.keys.astype(np.int64)), to=DOUBLE), level.shares.tocoo()
+        chances = g.Mul(chances, g.Add(g.MatMul(found, level.leftover[:-1, None] - 1), 1.0))
+        shares = g.Mul(g.Gather(found, entries.row, axis=1), entries.data)
+        chances = g.ScatterElements(chances, g.Expand(entries.col, column), shares, axis=1, reduction="add")
+    return g.Div(chances, g.ReduceSum(chances, [1]))

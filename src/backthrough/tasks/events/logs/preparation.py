@@ -74,4 +74,4 @@ class LogPreparation(EventsPreparation):
     def export(self, model: SavedModel[Predictor]) -> tuple[bytes, list[str]]:
         from backthrough.tasks.events.logs.export import export  # ONNX is an extra.
 
-        return export(self.predictor(model), model.name, self.names)
+        return export(model, self.predictor, self.names)

@@ -8,7 +8,8 @@ from layer_checks import assert_close
 from torch import nn
 
 import backthrough as bt
-from backthrough.tasks.shared.graph import Graph, recurrent
+from backthrough.tasks.shared.graph import Graph
+from backthrough.tasks.shared.operators import recurrent
 
 
 class Mine(bt.Cell):
