@@ -5,7 +5,8 @@ import backthrough as bt
 
 
 class Mine(nn.GRU):
-    pass
+    def permute_hidden(self, hx, permutation):
+        return 2 * hx
 
 
 def test_each_layer_gets_a_line_with_its_path_and_the_cause():

@@ -23,8 +23,8 @@ if TYPE_CHECKING:
     from backthrough.errors import InputError
     from backthrough.explanation import explain
     from backthrough.flow import gradient_flow
+    from backthrough.loops.acceleration import accelerate
     from backthrough.nn.conformance import check_cell
-    from backthrough.nn.dropin import accelerate
     from backthrough.nn.scanning import scan
     from backthrough.runs import load
     from backthrough.streaming import stream
@@ -58,7 +58,7 @@ __all__ = [
 _HOMES = {
     "Cell": "cells",
     "InputError": "errors",
-    "accelerate": "nn.dropin",
+    "accelerate": "loops.acceleration",
     "check_cell": "nn.conformance",
     "compare_events": "compare",
     "compare_sequences": "compare",

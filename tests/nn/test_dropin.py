@@ -147,9 +147,10 @@ def test_mistakes_raise_pytorchs_errors(arguments):
     assert error(ours) == error(theirs)
 
 
-def test_accelerate_keeps_the_parameters_and_leaves_subclasses():
+def test_accelerate_keeps_the_parameters_and_leaves_a_subclass_that_changes_pytorchs_forward():
     class Mine(nn.GRU):
-        pass
+        def permute_hidden(self, hx, permutation):
+            return 2 * hx
 
     model, x = nn.ModuleList([nn.Sequential(nn.LSTM(8, 4)), Mine(8, 4)]), torch.randn(5, 3, 8)
     weights, expected = list(model.parameters()), model[0](x)

@@ -3,7 +3,7 @@
 import math
 import sys
 from collections.abc import Callable, Sequence
-from functools import wraps
+from functools import lru_cache, wraps
 from itertools import compress
 from typing import Any, ParamSpec, TypeVar
 
@@ -56,6 +56,12 @@ class Fused(torch.autograd.Function):
         last = [state.clone() for state in results[len(kernels.program.outputs) :]]
         ctx.save_for_backward(tape, *last, *arguments)
         ctx.set_materialize_grads(False)
+        if isinstance(layout, Layout) and layout.steps:
+            steps = min(layout.steps, 2 * len(last) + 1)
+            fixed = _free_of_gradients(
+                kernels.program, ctx.needs_input_grad[2:], steps, layout.lengths is not None
+            )
+            ctx.mark_non_differentiable(*(results[place] for place in fixed))
         return tuple(results)
 
     @staticmethod
@@ -93,6 +99,16 @@ def _reached(program: Program, layout: Layout | Levels, given: tuple[bool, ...])
 
 def _has_nan(gradient: Tensor | None) -> bool:
     return gradient is not None and math.isnan(gradient.sum().item())
+
+
+@lru_cache(1024)
+def _free_of_gradients(program: Program, needed: tuple[bool, ...], steps: int, ragged: bool) -> list[int]:
+    """Find the results that would not require a gradient if PyTorch ran the step, such as a clock."""
+    results = range(len(program.outputs) + len(program.states))
+    reached = (
+        reached_along_time(program, tuple(k == one for k in results), steps, ragged) for one in results
+    )
+    return [result for result, places in enumerate(reached) if not any(needed[place] for place in places)]
 
 
 def _has_memory(gradient: Tensor) -> bool:

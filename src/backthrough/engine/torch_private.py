@@ -48,6 +48,19 @@ def dispatch_modes() -> int:
     return torch._C._len_torch_dispatch_stack()
 
 
+def function_modes() -> int:
+    return torch._C._len_torch_function_stack()
+
+
+def without_subclasses() -> AbstractContextManager[Any]:
+    """Within this, a subclass of Tensor is treated as a plain one."""
+    return torch._C.DisableTorchFunctionSubclass()
+
+
+def saved_tensors_are_hooked() -> bool:
+    return torch._C._autograd._top_saved_tensors_default_hooks(False) is not None
+
+
 def has_storage(tensor: Tensor) -> bool:
     return bool(torch._C._has_storage(tensor) and not tensor._is_zerotensor())
 
@@ -109,6 +122,7 @@ def _first_missing() -> str | None:
         _dispatch_mode(), transforms_are_active(), has_storage(torch.empty(0)), has_global_hooks()
         mutates(torch.ops.aten.neg.default), dispatch_modes(), torch._C._DisableFuncTorch
         without_dispatch_modes(), current_dispatch_mode()
+        function_modes(), without_subclasses(), saved_tensors_are_hooked()
         for name in (*_STORES, *_HOOKS):
             getattr(nn.Module(), name)
     except (ImportError, AttributeError) as error:

@@ -20,6 +20,7 @@ class FlatScan(NamedTuple):
     steps: int
     reverse: bool
     lengths: Tensor | None
+    name: str = "scan"
 
 
 # It returns the last states and the stacked outputs, or None to let the scan run as usual.

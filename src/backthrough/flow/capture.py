@@ -76,7 +76,7 @@ def capture(model: nn.Module, inputs: Sequence[Any]) -> tuple[Any, list[Call]]:
         if not can_follow(given):
             return None
         taken = {*layers, *(call.name for call in calls)}
-        name = next(name for n in count(1) if (name := f"scan#{n}".removesuffix("#1")) not in taken)
+        name = next(name for n in count(1) if (name := f"{given.name}#{n}".removesuffix("#1")) not in taken)
         inside.append([])
         with watch_scans(None), reference():  # Whatever a step calls is part of that step.
             scan, results = run_scan(name, given)

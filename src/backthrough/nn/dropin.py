@@ -3,7 +3,7 @@
 import copy
 from collections.abc import Sequence
 from functools import cache, partial
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -22,13 +22,10 @@ from backthrough.engine.precision import NARROW, autocast_type, without_autocast
 from backthrough.engine.reference import unroll
 from backthrough.engine.torch_private import recurrent_weight_names, recurrent_weights, unobserved
 from backthrough.engine.trial.sequences import Arguments
-from backthrough.errors import InputError
 from backthrough.nn.brief import is_brief, run_briefly
 from backthrough.nn.narrow import run_widened
 from backthrough.nn.stack import Sequences, run_stack
 from backthrough.nn.stepping import Results, Use, filled_states, find_plan, prove, run_plan, take_step
-
-Model = TypeVar("Model", bound=nn.Module)
 
 TORCH_NAMES = {
     "from_x.weight": "weight_ih",
@@ -211,43 +208,35 @@ class GRU(_Fused, nn.GRU):
 
 
 _REPLACEMENTS: dict[type[Any], type[_Fused]] = {nn.RNN: RNN, nn.LSTM: LSTM, nn.GRU: GRU}
+_HELPERS = (
+    "permute_hidden",
+    "check_forward_args",
+    "check_input",
+    "check_hidden_size",
+    "get_expected_hidden_size",
+)
 
 
-def accelerate(model: Model, *, enabled: bool = True) -> Model:
-    """Put each `torch.nn.RNN`, `LSTM` and `GRU` in `model` on the fused kernels, in place, and return `model`.
+def fused_class(kind: type) -> type | None:
+    """Find the fused layer that can take the place of PyTorch's, as this class or among its bases."""
+    for theirs, ours in _REPLACEMENTS.items():
+        if issubclass(kind, theirs) and not issubclass(kind, ours):
+            # The kernels call none of the methods through which PyTorch's own `forward` works.
+            same = all(getattr(kind, name) is getattr(theirs, name) for name in _HELPERS)
+            return ours if same else None
+    return None
 
-    Parameters, parametrisations and hooks stay the same objects, so an existing optimiser keeps working.
-    Subclasses of those layers may compute something else, and are left alone. `enabled=False` is the way
-    back: it turns each `backthrough.nn.RNN`, `LSTM` and `GRU` into PyTorch's own.
-    """
-    if not isinstance(model, nn.Module):
-        raise InputError(f"The model must be a torch.nn.Module, not {type(model).__name__}.")
-    swaps: dict[Any, Any] = (
-        _REPLACEMENTS if enabled else {ours: theirs for theirs, ours in _REPLACEMENTS.items()}
-    )
-    for module in model.modules():
-        kind = type_before_parametrizations(module)
-        if kind is type(module) and kind in swaps:
-            module.__class__ = swaps[kind]
-        elif kind in swaps:
-            # PyTorch made this class for the parametrised weights. Copies share it, so it must not change.
-            module.__class__ = type(type(module).__name__, (swaps[kind],), dict(vars(type(module))))
-    if enabled and not any(isinstance(module, _Fused) for module in model.modules()):
-        warn(
-            f"accelerate converted nothing: {type(model).__name__} holds no plain torch.nn.RNN, LSTM or GRU. "
-            "backthrough.explain(model) says how each of its recurrent layers runs."
-        )
-    return model
+
+def plain_class(kind: type) -> type:
+    return next((theirs for theirs, ours in _REPLACEMENTS.items() if kind is ours), kind)
 
 
 def explain_layer(layer: nn.RNNBase) -> str:
     """Say whether a call of a `torch.nn` layer would now run on the fused kernels and, if not, why."""
     if not isinstance(layer, _Fused):
-        if type_before_parametrizations(layer) in _REPLACEMENTS:
+        if fused_class(type_before_parametrizations(layer)):
             return "PyTorch's own code: backthrough.accelerate has not converted it."
-        return (
-            "Its own code: a subclass may compute something else, so backthrough.accelerate leaves it alone."
-        )
+        return "Its own code: this subclass changes how PyTorch's forward works, so it is left alone."
     if cause := why_not_fused([weight for weight in recurrent_weights(layer) if weight is not None]):
         return f"PyTorch's own code: {cause}."
     dtype = torch.promote_types(recurrent_weights(layer)[0].dtype, torch.float32)

@@ -13,11 +13,11 @@ from backthrough.engine.autograd import outside_dynamo, run_fused
 from backthrough.engine.backend import backend_for, floating_point, why_not_fused
 from backthrough.engine.ir.graph import Unsupported
 from backthrough.engine.layout import Layout
-from backthrough.engine.plans import Plan, history_of, refusal, warn_of_loop
+from backthrough.engine.plans import History, Plan, history_of, refusal, warn_of_loop
 from backthrough.engine.reference import reference, unroll, without_padding
-from backthrough.engine.tracing.calls import Varies
+from backthrough.engine.tracing.calls import Recording, Varies
 from backthrough.engine.tracing.record import StandIn
-from backthrough.engine.tracing.trace import lower_batch, lower_freely, record_step
+from backthrough.engine.tracing.trace import Scripts, lower_batch, lower_freely, record_step
 from backthrough.engine.trial.sequences import Arguments, Launch, Loop
 from backthrough.engine.watching import FlatScan, Watcher, watcher
 from backthrough.errors import InputError
@@ -25,6 +25,7 @@ from backthrough.nn.nested import filled, leaves
 from backthrough.nn.stack import Lengths, as_lengths
 
 ScanStep = Callable[[Any, Any], tuple[Any, Any]]
+FlatStep = Callable[..., Sequence[Tensor]]  # It takes (*xs, *states), and returns (*new states, *ys).
 
 
 def scan(
@@ -104,37 +105,16 @@ class _Loop:
             raise Unsupported("has a state that is not made of tensors")
         if not all(tensor.numel() for tensor in (*xs, *states)):
             return None
-        _check_served([*floating_point(xs), *floating_point(states)] or states)
-        device, tensors = states[0].device, list[Tensor]()
-        if any(tensor.device != device for tensor in (*xs, *states)):
-            raise Unsupported("has inputs and states on two devices")
-        rows = [StandIn(x.shape[1:], x.dtype, Varies.WITH_TIME) for x in xs]
-        rows += [StandIn(state.shape, state.dtype, Varies.WITH_STATE) for state in states]
 
         def function(*given: Tensor) -> list[Tensor]:
             with reference():  # A layer or a scan within the step is recorded call by call, as part of it.
                 new, ys = self._flat_step(given[:count], given[count:], Unsupported)
             return [*new, *ys]
 
-        history = history_of(self.step)
-        recording = record_step(function, self.step, rows, tensors, device, history.scripts, closed=False)
-        _check_served(floating_point(tensors))
-        backend = backend_for(device.type)
-        assert not isinstance(backend, str)
-        if self.lengths is None:
-            lower = partial(lower_freely, recording, count, len(states))
-        else:
-            lower = partial(lower_batch, recording, (count, 0, len(states)), len(self.lengths))
-        plan = history.plan(
-            (recording.key, self.lengths is None),
-            lambda: (*lower(), recording),
-            partial(backend.along_time, device=device),
-        )
-        sequences, given = plan.prologue.sequences, Arguments(xs, (), states, tensors)
-        layout = Layout.padded(self.steps, sequences, self.lengths)._replace(reverse=self.reverse)
-        fused = partial(_run_plan, plan)
-        plan.prove(layout, given, lambda: Loop(function, fused, tensors))
-        found = fused(layout, given)
+        history, tensors = history_of(self.step), list[Tensor]()
+        given = Arguments(xs, (), states, tensors)
+        recording = record_scan(function, self.step, given, tensors, history.scripts)
+        found, _ = run_scan(function, recording, history, given, self.steps, self.reverse, self.lengths)
         return self._nested(found[-len(states) :], found[: -len(states)])
 
     def _nested(self, states: Sequence[Tensor], ys: Sequence[Tensor]) -> tuple[Any, Any]:
@@ -182,6 +162,49 @@ class _Loop:
                     f"With {len(self.lengths)} lengths, each tensor of the step's {name} needs a first axis of that "
                     f"size, but one has the shape {shape}."
                 )
+
+
+def record_scan(
+    step: FlatStep, owner: object, given: Arguments, tensors: list[Tensor], scripts: Scripts | None = None
+) -> Recording:
+    """Record a step, which runs the code of `owner`. Whatever else it reads is added to `tensors`."""
+    xs, states, device = given.xs, given.states, given.states[0].device
+    _check_served([*floating_point(xs), *floating_point(states)] or states)
+    if any(tensor.device != device for tensor in (*xs, *states)):
+        raise Unsupported("has inputs and states on two devices")
+    rows = [StandIn(x.shape[1:], x.dtype, Varies.WITH_TIME) for x in xs]
+    rows += [StandIn(state.shape, state.dtype, Varies.WITH_STATE) for state in states]
+    recording = record_step(step, owner, rows, tensors, device, scripts, closed=False)
+    _check_served(floating_point(tensors))
+    return recording
+
+
+def run_scan(
+    step: FlatStep,
+    recording: Recording,
+    history: History,
+    given: Arguments,
+    steps: int,
+    reverse: bool = False,
+    lengths: Tensor | None = None,
+) -> tuple[list[Tensor], Plan]:
+    """Return (*ys, *last states) from the kernels, and their plan. Raises `Unsupported` if there are none."""
+    inputs, states, device = len(given.xs), len(given.states), given.states[0].device
+    backend = backend_for(device.type)
+    assert not isinstance(backend, str)
+    if lengths is None:
+        lower = partial(lower_freely, recording, inputs, states)
+    else:
+        lower = partial(lower_batch, recording, (inputs, 0, states), len(lengths))
+    plan = history.plan(
+        (recording.key, lengths is None),
+        lambda: (*lower(), recording),
+        partial(backend.along_time, device=device),
+    )
+    layout = Layout.padded(steps, plan.prologue.sequences, lengths)._replace(reverse=reverse)
+    fused = partial(_run_plan, plan)
+    plan.prove(layout, given, lambda: Loop(step, fused, given.tensors))
+    return fused(layout, given), plan
 
 
 def _run_plan(plan: Plan, layout: Layout, given: Arguments, launch: Launch = run_fused) -> list[Tensor]:

@@ -1,0 +1,205 @@
+"""Capture one run of a loop's steps: find its symbolic step, run that as a scan, and check what was assumed."""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial, reduce
+from types import FunctionType
+from weakref import WeakKeyDictionary
+
+import torch
+from torch import Tensor
+from torch.autograd.graph import saved_tensors_hooks
+
+from backthrough.engine import torch_private
+from backthrough.engine.places import raised_at
+from backthrough.engine.watching import watcher
+from backthrough.loops import costs
+from backthrough.loops.ending import effects, finish
+from backthrough.loops.kernels import Compiler, follow
+from backthrough.loops.records import Memory
+from backthrough.loops.sequences import Sequence
+from backthrough.loops.symbolic.audit import Reach
+from backthrough.loops.symbolic.effects import memory_of
+from backthrough.loops.symbolic.numbers import Run
+from backthrough.loops.symbolic.step import Lessons, Step
+from backthrough.loops.symbolic.stops import Again, NotYet, Refusal, failure
+from backthrough.loops.syntax.rewriting import Site
+
+_MOST_TRIES = 200  # Each function that the step calls takes one, the first time.
+_MOST_PATHS = 6
+_CHOOSE = "Choose with torch.where."
+
+_shared: WeakKeyDictionary[Site, tuple[Reach, Compiler]] = WeakKeyDictionary()
+
+
+class Capture:
+    def __init__(self, site: Site, function: FunctionType, sequence: Sequence, memory: Memory) -> None:
+        self.site, self.function, self.sequence, self.memory = site, function, sequence, memory
+        self.reach, self.compiler = _shared.get(site) or _shared.setdefault(site, (Reach(), Compiler()))
+        self.kernels = ""  # It describes those of the last run.
+        if id(function.__code__) not in self.reach.code:
+            self.reach.learn(function.__code__, function.__globals__)
+
+    def run_from(self, start: int) -> tuple[int, int]:
+        """Return the steps taken, and how many must follow as Python. A `Refusal` leaves everything as it was."""
+        rewind = _random_state()
+        try:
+            steps, after, last, outputs = self._with_any_lessons(start, rewind)
+        except (Refusal, Exception) as cause:
+            rewind()
+            refusal = cause if isinstance(cause, Refusal) else failure(cause)
+            refusal.place = refusal.place or raised_at(refusal)
+            raise refusal from None
+        finish(steps, last, outputs, str(self.site))
+        return steps[0].run.steps, after
+
+    def _with_any_lessons(
+        self, start: int, rewind: Callable[[], None]
+    ) -> tuple[list[Step], int, list[Tensor | None], list[Tensor]]:
+        """The lessons of an earlier call may not fit this one, so they are never the last word."""
+        if self.memory.lessons != Lessons():
+            try:
+                return self._attempt(start, rewind)
+            except NotYet:
+                raise
+            except (Refusal, Exception):
+                self.memory.lessons = Lessons()
+        return self._attempt(start, rewind)
+
+    def _attempt(
+        self, start: int, rewind: Callable[[], None]
+    ) -> tuple[list[Step], int, list[Tensor | None], list[Tensor]]:
+        lessons, tried = self.memory.lessons, set[frozenset[tuple[bool, ...]]]()
+        while True:
+            steps = self._paths(start, lessons)
+            rewind()
+            after = self._leave_steps_to_python(steps, len(self.sequence) - start)
+            self._check(steps)
+            if (look := watcher()) is not None:
+                states, outputs = follow(look, steps, str(self.site))
+            else:
+                costs.check_gain(steps)
+                states, outputs, self.kernels = self.compiler.run(steps)
+            count = len(steps[0].outputs)
+            taken = _paths_taken(steps, outputs[count:])
+            if set(taken) == set(map(_outcomes, steps)):
+                lessons.paths = taken
+                return steps, after, _unless_handed_on(steps, states), outputs[:count]
+            rewind()
+            if len(taken) > _MOST_PATHS or frozenset(taken) in tried:
+                raise Refusal("branches on its data in too many ways", _CHOOSE, steps[0].tape.tests[0].place)
+            tried.add(frozenset(taken))
+            lessons.paths = taken
+
+    def _paths(self, start: int, lessons: Lessons) -> list[Step]:
+        """Take the step down each path that is known. What one teaches sends all of them round again."""
+        item, sources = partial(self.sequence.stand_in, start), self.sequence.sources()
+        with _unseen_by_checkpoints():
+            for _ in range(_MOST_TRIES):
+                run = Run(len(self.sequence) - start)
+                try:
+                    steps = [
+                        Step(self.function, item, sources, run, self.reach, lessons, outcomes)
+                        for outcomes in lessons.paths
+                    ]
+                except Again:
+                    continue
+                return list({_outcomes(step): step for step in steps}.values())
+        raise Refusal("keeps its state in other places at each step")
+
+    def _leave_steps_to_python(self, steps: list[Step], left: int) -> int:
+        """Have Python take the run's last step if anything can see its variables, which are then truly its own.
+
+        A state that is handed down from another one is renewed a step later.
+        """
+        run, (carried, read_later) = steps[0].run, self.site.variables
+        if watcher() is not None:  # Gradient flow needs the values alone, and as many steps as it can get.
+            count = int(bool(read_later - carried))
+        elif (
+            run.steps < left
+            or read_later - carried
+            or any(holder.path or key in read_later for holder, key in steps[0].heap.carried)
+        ):
+            count = 1 + max(map(_handed_down, steps))
+        else:
+            count = 0
+        run.end_after(run.steps - count, "is too short to gain", "")
+        return count
+
+    def _check(self, steps: list[Step]) -> None:
+        first = steps[0]
+        if not first.starts:
+            raise Refusal("carries no tensor from step to step", "Compute all of the steps at once.")
+        if self.site.asks_for_gradients and first.kept and first.tape.training:
+            raise Refusal("appends tensors whose own gradients the function may ask for")
+        if not first.tape.tests:
+            return
+        place = first.tape.tests[0].place
+        if torch_private.saved_tensors_are_hooked() or watcher() is not None:
+            raise Refusal("branches on its data, and cannot be run twice here", _CHOOSE, place)
+        if len(steps) > 1:
+            if any(step.tape.draws for step in steps) or any(
+                effects(step) != effects(first) for step in steps[1:]
+            ):
+                raise Refusal("branches on its data, and does more than compute on a branch", _CHOOSE, place)
+            costs.check_paths(steps)
+
+
+def _outcomes(step: Step) -> tuple[bool, ...]:
+    return tuple(test.outcome for test in step.tape.tests)
+
+
+def _paths_taken(steps: list[Step], agreements: list[Tensor]) -> list[tuple[bool, ...]]:
+    """List the paths that the data took. If it left those that are known, add the start of the first new one.
+
+    A path that was never taken is dropped, since a weight that only it reads must get no gradient at all.
+    """
+    if not agreements:
+        return [()]
+    series = iter(agreements)
+    tests = {_outcomes(step): [next(series) for _ in step.tape.tests] for step in steps}
+    taken = {path: reduce(torch.logical_and, own) for path, own in tests.items()}
+    known = reduce(torch.logical_or, taken.values())
+    if known.all():
+        return [path for path, at in taken.items() if at.any()]
+    at = int(known.logical_not().nonzero()[0])
+    turns = ((path, [bool(test[at]) for test in own].index(False)) for path, own in tests.items())
+    path, turn = max(turns, key=lambda pair: pair[1])
+    return [*taken, (*path[:turn], not path[turn])]
+
+
+def _handed_down(step: Step) -> int:
+    values = step.tape.values
+    old = {memory_of(values[slot]) for slot in step.starts}
+    return sum(
+        end != start and memory_of(values[end]) in old
+        for start, end in zip(step.starts, step.ends, strict=True)
+    )
+
+
+def _unless_handed_on(steps: list[Step], states: list[Tensor]) -> list[Tensor | None]:
+    def is_handed_on(step: Step, k: int) -> bool:
+        return step.starts[k] == step.ends[k] and step.starts[k] not in step.tape.changed_in_place
+
+    return [None if all(is_handed_on(step, k) for step in steps) else state for k, state in enumerate(states)]
+
+
+def _random_state() -> Callable[[], None]:
+    """Return a function that puts PyTorch's generators back as they are now."""
+    cpu = torch.get_rng_state()
+    gpus = torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else None
+
+    def rewind() -> None:
+        torch.set_rng_state(cpu)
+        if gpus is not None:
+            torch.cuda.set_rng_state_all(gpus)
+
+    return rewind
+
+
+@contextmanager
+def _unseen_by_checkpoints() -> Iterator[None]:
+    with ExitStack() as stack:
+        if torch_private.saved_tensors_are_hooked():
+            stack.enter_context(saved_tensors_hooks(Tensor.detach, lambda tensor: tensor))
+        yield

@@ -1,0 +1,120 @@
+"""Hand a loop the steps that Python must take, and between them take whole runs of steps on the kernels."""
+
+import gc
+from collections.abc import Hashable, Iterator
+from types import FunctionType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from backthrough.engine import torch_private
+from backthrough.engine.backend import why_not_fused
+from backthrough.engine.watching import watcher
+from backthrough.loops.capture import Capture
+from backthrough.loops.records import Memory, Record, as_python, running
+from backthrough.loops.sequences import Sequence, as_written, described
+from backthrough.loops.symbolic.numbers import SHORTEST_RUN
+from backthrough.loops.symbolic.stops import ForTheseSizes, NotYet, Refusal
+from backthrough.loops.syntax.rewriting import Site
+
+_MOST_MISSES = 4  # After this many tries in a row that take no step, the rest of the loop is left to Python.
+_LONGEST_OPENING = 2
+_NOT_OVER_TIME: tuple[type, ...] = (
+    dict,
+    set,
+    str,
+    type({}.items()),
+    type({}.keys()),
+    type({}.values()),
+    nn.Module,
+)
+
+
+def loop(site: Site, source: Any, step: FunctionType | None) -> Any:
+    """Return what the `for` statement is to iterate over."""
+    records = running.journal.records
+    record = records.get(site) or records.setdefault(site, Record())
+    if (sequence := described(source)) is None:
+        if not isinstance(source, _NOT_OVER_TIME):
+            record.verdict = (
+                f"Python: the loop iterates over a {type(source).__name__}. Use a range, a tensor or a list."
+            )
+    elif len(sequence) <= SHORTEST_RUN:
+        record.verdict = "Python: the loop is too short to gain."
+    elif step is None:
+        record.verdict = f"Python: the loop {site.obstacle}."
+    elif cause := why_not_fused([]) or _mode_in_the_way():
+        record.verdict = f"Python: {cause}."
+    else:
+        situation, sizes = _situation(step, sequence)
+        # A checkpoint runs the loop twice, and the second time must save the same tensors whatever came between.
+        fresh = torch_private.saved_tensors_are_hooked() or watcher() is not None
+        memory = Memory() if fresh else record.memory(situation)
+        if (verdict := memory.refusal(sizes)) is None:
+            return _steps(Capture(site, step, sequence, memory), record, sizes)
+        record.verdict = verdict
+    return as_written(source)
+
+
+def _steps(capture: Capture, record: Record, sizes: Hashable) -> Iterator[Any]:
+    sequence, memory = capture.sequence, capture.memory
+    at, by_python, compiled, misses = 0, memory.opening, 0, 0
+    refusal: Refusal = ForTheseSizes("is too short to gain")
+    while misses < _MOST_MISSES:
+        for _ in range(by_python):
+            if not sequence.has(at):
+                break
+            yield sequence.at(at)
+            at += 1
+        if not sequence.has(at) or len(sequence) - at <= SHORTEST_RUN:
+            break
+        try:
+            taken, by_python = capture.run_from(at)
+        except NotYet as stop:
+            refusal, by_python, misses = _without_frames(stop), stop.steps, misses + 1
+            continue
+        except Refusal as stop:
+            refusal = _without_frames(stop)
+            break
+        if not compiled:
+            memory.opening = at if at <= _LONGEST_OPENING else 0
+        at, compiled, misses = at + taken, compiled + taken, 0
+        record.verdict = f"Compiled, {compiled} of {len(sequence)} steps. {capture.kernels}"
+    if not compiled:
+        record.verdict = as_python(refusal)
+        short = isinstance(refusal, NotYet) and misses < _MOST_MISSES
+        memory.remember(record.verdict, sizes if short or isinstance(refusal, ForTheseSizes) else None)
+    elif len(sequence) - at > SHORTEST_RUN:
+        record.verdict += f" From step {at}, {as_python(refusal)}"
+    if sequence.has(at):
+        yield from sequence.rest(at)
+
+
+def _without_frames(refusal: Refusal) -> Refusal:
+    """A traceback would keep the step's tensors alive."""
+    refusal.__cause__ = refusal.__context__ = None
+    return refusal.with_traceback(None)
+
+
+def _mode_in_the_way() -> str | None:
+    if torch_private.dispatch_modes() or torch_private.function_modes():
+        return "a mode is active that must see each call"
+    if torch.is_autocast_enabled("cpu") or torch.is_autocast_enabled("cuda"):
+        return "autocast is on"
+    return "anomaly detection is on" if torch.is_anomaly_enabled() else None
+
+
+def _situation(step: FunctionType, sequence: Sequence) -> tuple[Hashable, Hashable]:
+    """Sum up the loop's variables, without and with their sizes. A summary only decides whether to try."""
+    kinds: list[Any] = [torch.is_grad_enabled()]
+    sizes: list[Hashable] = [len(sequence)]
+    for value in (*gc.get_referents(*step.__closure__ or ()), *sequence.sources()):
+        if type(value) is Tensor:
+            kinds.append((value.dtype, value.device))
+            sizes.append(value.shape)
+        elif isinstance(value, nn.Module):
+            kinds.append((type(value), value.training))
+        else:
+            kinds.append(value if type(value) is bool else type(value))
+    return tuple(kinds), tuple(sizes)

@@ -1,0 +1,98 @@
+"""Run a symbolic step along its run, on the kernels or for gradient flow."""
+
+import re
+from collections.abc import Hashable, Sequence
+
+import torch
+from torch import Tensor
+
+from backthrough.engine.ir.graph import Unsupported
+from backthrough.engine.places import Place
+from backthrough.engine.plans import History
+from backthrough.engine.tracing.calls import Recording
+from backthrough.engine.trial.sequences import Arguments
+from backthrough.engine.watching import FlatScan, Watcher
+from backthrough.loops.pure import PureStep, inputs_of, states_of
+from backthrough.loops.symbolic.step import Step
+from backthrough.loops.symbolic.stops import ForTheseSizes, Refusal
+from backthrough.nn.scanning import record_scan, run_scan
+
+_MOST_RECORDINGS = 256
+_SEE = "docs/scan.md lists what compiles."
+
+
+class Compiler:
+    """A compiler serves one loop. Equal tapes on tensors of equal forms have one recording, which is made once."""
+
+    def __init__(self) -> None:
+        self.history = History()
+        self.recordings: dict[Hashable, Recording] = {}
+
+    def run(self, steps: list[Step]) -> tuple[list[Tensor], list[Tensor], str]:
+        """Return the last states, the outputs with time first, and a sentence on the kernels."""
+        pure = PureStep(steps)
+        given = Arguments(
+            [x for step in steps for x in inputs_of(step)], (), states_of(steps[0]), pure.weights
+        )
+        if not all(tensor.numel() for tensor in (*given.xs, *given.states, *given.tensors)):
+            raise ForTheseSizes("works on a tensor with no elements")
+        try:
+            recording = self._recording(pure, given, steps)
+            results, plan = run_scan(pure, recording, self.history, given, steps[0].run.steps)
+        except Unsupported as cause:
+            raise Refusal(str(cause), _SEE, _line_of(str(cause), steps)) from None
+        count = len(given.states)
+        return results[-count:], results[:-count], plan.describe()
+
+    def _recording(self, pure: PureStep, given: Arguments, steps: list[Step]) -> Recording:
+        key = (
+            pure.key(),
+            torch.is_grad_enabled(),
+            torch.get_default_dtype(),
+            *[(x.shape[1:], x.dtype, x.device) for x in given.xs],
+            *[
+                (t.shape, t.stride(), t.dtype, t.device, t.requires_grad)
+                for t in (*given.states, *given.tensors)
+            ],
+        )
+        if recording := self.recordings.get(key):
+            return recording
+        # A custom function is Python code again, and a function may read whole numbers straight from memory.
+        customs = [entry.function for step in steps for entry in step.tape.custom_entries]
+        recording = record_scan(pure, customs, given, pure.weights)
+        whole = any(
+            not (tensor.is_floating_point() or tensor.dtype is torch.bool) for tensor in given.tensors
+        )
+        if not (customs or whole or recording.reads_values):
+            if len(self.recordings) >= _MOST_RECORDINGS:
+                self.recordings.clear()
+            self.recordings[key] = recording
+        return recording
+
+
+def follow(watcher: Watcher, steps: list[Step], name: str) -> tuple[list[Tensor], list[Tensor]]:
+    pure, (first,) = PureStep(steps), steps
+    count = len(first.starts)
+
+    def step(xs: Sequence[Tensor], states: Sequence[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
+        results = pure(*xs, *states)
+        return results[:count], results[count:]
+
+    scan = FlatScan(
+        step, states_of(first), first.state_names(), inputs_of(first), first.run.steps, False, None, name
+    )
+    if (found := watcher(scan)) is None:
+        raise Refusal("carries nothing that a gradient could pass along")
+    return found
+
+
+def _line_of(cause: str, steps: list[Step]) -> Place | None:
+    """Find the first call that uses an operator which the compiler names."""
+    words = set(re.findall(r"(?:calls|with|in|through) (\w+)", cause))
+    origins = (
+        origin
+        for step in steps
+        for entry, origin in zip(step.tape.entries, step.tape.origins, strict=True)
+        if entry.varies and not words.isdisjoint(origin.operators)
+    )
+    return next((origin.place for origin in origins), None)

@@ -1,0 +1,94 @@
+"""Each accelerated module or function keeps a record of every loop that it has run."""
+
+import threading
+import weakref
+from collections.abc import Hashable
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from backthrough.loops.symbolic.step import Lessons
+from backthrough.loops.symbolic.stops import Refusal
+from backthrough.loops.syntax.rewriting import Site
+
+_MOST_SITUATIONS = 64
+_CALLS_BEFORE_ANOTHER_TRY = 100  # What stopped a loop, such as a hook or a flag, may have gone.
+
+
+@dataclass
+class Memory:
+    """This is what earlier calls in one situation have shown."""
+
+    lessons: Lessons = field(default_factory=Lessons)
+    opening: int = 0  # So many first steps differed from the rest.
+    refusals: dict[Hashable, tuple[str, int]] = field(
+        default_factory=dict
+    )  # with the calls left before another try
+
+    def refusal(self, sizes: Hashable) -> str | None:
+        for key in (None, sizes):
+            verdict, calls = self.refusals.get(key, ("", 0))
+            if calls:
+                self.refusals[key] = verdict, calls - 1
+                return verdict
+        return None
+
+    def remember(self, verdict: str, sizes: Hashable) -> None:
+        """With sizes of None, the verdict holds for all."""
+        if len(self.refusals) >= _MOST_SITUATIONS:
+            self.refusals.clear()
+        self.refusals[sizes] = verdict, _CALLS_BEFORE_ANOTHER_TRY
+
+
+@dataclass
+class Record:
+    verdict: str = ""  # It says how the last call ran.
+    memories: dict[Hashable, Memory] = field(default_factory=dict)
+
+    def memory(self, situation: Hashable) -> Memory:
+        if len(self.memories) >= _MOST_SITUATIONS:
+            self.memories.clear()
+        return self.memories.get(situation) or self.memories.setdefault(situation, Memory())
+
+
+@dataclass
+class Journal:
+    records: dict[Site, Record] = field(default_factory=dict)
+    unread: dict[tuple[str, int, str], str] = field(
+        default_factory=dict
+    )  # functions whose source is not at hand
+    enters_modules: bool = (
+        False  # No module around was converted, so a call of one is followed into its `forward`.
+    )
+    has_run: bool = False
+
+    def lines(self) -> list[str]:
+        found = {
+            (site.file, site.line, site.function): record.verdict for site, record in self.records.items()
+        }
+        return [
+            f"{Path(file).name}:{line} in {function}: {verdict}"
+            for (file, line, function), verdict in (found | self.unread).items()
+            if verdict
+        ]
+
+
+class _Thread(threading.local):
+    def __init__(self) -> None:
+        self.journal = Journal()
+
+
+running = _Thread()
+_journals: dict[int, Journal] = {}  # They go by identity, as a module may define equality.
+
+
+def journal_of(owner: object) -> Journal:
+    """The journal is kept apart from its owner, which so pickles and copies as it did."""
+    if (journal := _journals.get(id(owner))) is None:
+        journal = _journals[id(owner)] = Journal()
+        weakref.finalize(owner, _journals.pop, id(owner), None)
+    return journal
+
+
+def as_python(refusal: Refusal) -> str:
+    where = f" ({refusal.place})" if refusal.place else ""
+    return f"Python: the loop {refusal.cause}{where}. {refusal.advice}".strip()

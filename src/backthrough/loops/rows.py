@@ -1,0 +1,94 @@
+"""The tensors that a compiled loop appends are the rows of one result, and no gradient flows from row to row.
+
+So a row refuses to be asked for its own gradient, which would lack the path along time. It is otherwise a tensor.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from backthrough.engine.torch_private import without_subclasses
+from backthrough.engine.tracing.calls import replaced
+
+
+@dataclass(eq=False)
+class _Block:
+    stacked: Tensor
+    place: str
+    touched: bool = False  # Something may have changed a row, or its history.
+
+
+class Row(Tensor):
+    origin: tuple[_Block, int]
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name, kwargs = getattr(func, "__name__", ""), kwargs or {}
+        if name in ("retain_grad", "register_hook", "grad", "backward"):
+            asked = {"grad": args[1:2], "backward": kwargs.get("inputs")}.get(name, args[0])
+            replaced(asked, Row, _refuse_gradient)
+        with without_subclasses():
+            if func in (torch.stack, torch.cat) and kwargs.keys() <= {"dim"} and args:
+                return _joined(func, *args, **kwargs)
+            replaced((args, kwargs), Row, _touch)
+            if name in ("__repr__", "__reduce_ex__", "__deepcopy__") or len(types) > 1:
+                args, kwargs = replaced((args, kwargs), Row, lambda row: row.as_subclass(Tensor))
+            if len(types) == 1:
+                return func(*args, **kwargs)
+        return func(*args, **kwargs)
+
+
+def rows_of(stacked: Tensor, place: str) -> Sequence[Tensor]:
+    """Split along time. Unlike those of `unbind`, each row may be changed in place."""
+    if stacked.dim() == 1:
+        rows: Sequence[Tensor] = torch.ops.aten.unbind_copy(stacked)
+    else:
+        rows = stacked.contiguous().flatten(0, 1).unsafe_split(stacked.shape[1])
+    if stacked.requires_grad:
+        block = _Block(stacked, place)
+        for number, row in enumerate(rows):
+            row.__class__ = Row
+            row.origin = block, number  # type: ignore[attr-defined]
+    return rows
+
+
+def _touch(row: Row) -> None:
+    row.origin[0].touched = True
+
+
+def _refuse_gradient(row: Row) -> None:
+    raise RuntimeError(
+        f"This tensor was appended by the compiled loop at {row.origin[0].place}, so its gradient would miss the path "
+        "along time. Run the model under `with backthrough.reference():`, or use backthrough.gradient_flow."
+    )
+
+
+def _joined(func: Any, tensors: Sequence[Tensor], dim: int = 0) -> Any:
+    """Take each stretch of untouched rows from its block, which spares autograd a node's worth of work a row."""
+    stretches: list[list[Any]] = []  # Each is a block, a start and a stop, or else one tensor.
+    for tensor in tensors:
+        if type(tensor) is not Row or tensor.origin[0].touched:
+            stretches.append([tensor])
+        elif stretches and len(stretches[-1]) > 1 and (stretches[-1][0], stretches[-1][2]) == tensor.origin:
+            stretches[-1][2] += 1
+        else:
+            stretches.append([*tensor.origin, tensor.origin[1] + 1])
+    axes = tensors[0].dim() + (func is torch.stack)
+    if (
+        4 * len(stretches) > len(tensors)
+        or not -axes <= dim < axes
+        or any(each.dim() != tensors[0].dim() for each in tensors)
+    ):
+        return func(tensors, dim)
+    dim, pieces = dim % axes, []
+    for first, *span in stretches:
+        if span:
+            whole = first.stacked if span == [0, len(first.stacked)] else first.stacked[slice(*span)]
+            piece = whole.movedim(0, dim)
+            pieces.append(piece if func is torch.stack else piece.flatten(dim, dim + 1))
+        else:
+            pieces.append(first.unsqueeze(dim) if func is torch.stack else first)
+    return torch.cat(pieces, dim).contiguous()

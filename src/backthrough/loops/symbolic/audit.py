@@ -1,0 +1,201 @@
+"""Watch every call that a symbolic step makes, and stop the step before one that the heap cannot account for.
+
+Python code may run only once the heap has been searched under the names in it. Compiled code may run only if it is
+known to change nothing but what the heap or the tape will show.
+"""
+
+import dis
+import gc
+import sys
+from collections import deque
+from collections.abc import Callable
+from functools import cache
+from itertools import pairwise
+from types import CodeType, FrameType, GeneratorType, MappingProxyType, ModuleType
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from backthrough.loops.symbolic.numbers import Varying, real
+from backthrough.loops.symbolic.stops import Again, Refusal, this_thread
+from backthrough.loops.syntax.source import nested_code
+
+_APPLY: CodeType = torch.autograd.Function.apply.__code__
+_COMPUTED_NAMES = {
+    "getattr",
+    "setattr",
+    "delattr",
+    "hasattr",
+    "vars",
+    "__dict__",
+    "attrgetter",
+    "methodcaller",
+}
+_COMPUTED_NAMES |= {"__getattribute__", "__setattr__", "__getattr__"}
+_PURE_MODULES = {"builtins", "math", "cmath", "_operator", "_abc", "_functools", "_bisect", "_heapq"}
+_PURE_MODULES |= {"torch._C._nn", "torch._C._linalg", "torch._C._special", "torch._C._fft"}
+_IMPURE = {
+    "print",
+    "input",
+    "open",
+    "exec",
+    "eval",
+    "globals",
+    "locals",
+    "breakpoint",
+    "tofile",
+    "dump",
+    "fromfile",
+}
+_QUESTIONS: tuple[str, ...] = (
+    "is_",
+    "get_",
+    "_is_",
+    "_get_",
+    "_has_",
+    "_are_",
+    "_len_",
+    "_set_grad_enabled",
+    "unwrap_if_dead",
+)
+_QUESTIONS += (
+    "_pop_torch_function_stack",
+    "_push_on_torch_function_stack",
+)  # The tape lies below any other mode.
+_PLAIN_DATA = (Tensor, list, dict, tuple, set, frozenset, deque, str, bytes, int, float, range, slice)
+_OWNERS: tuple[type, ...] = (
+    *_PLAIN_DATA,
+    GeneratorType,
+    MappingProxyType,
+    type({}.keys()),
+    np.ndarray,
+    np.generic,
+    property,
+)
+_OF_ANY_OBJECT = {
+    "__new__",
+    "__setattr__",
+    "__delattr__",
+    "__getattribute__",
+    "__instancecheck__",
+    "__subclasscheck__",
+}
+_BEFORE_THE_LOOP = "Move that out of the loop."
+
+
+@cache
+def is_trusted(module: str) -> bool:
+    """These modules keep no state of their own that a step could change, save through compiled calls."""
+    ours = module.partition(".")[0] in ("torch", "backthrough") and module != "torch.utils.hooks"
+    return ours or module in ("abc", "collections.abc", "contextlib", "enum", "typing")
+
+
+class Reach:
+    """A reach holds the code that a loop's steps have been seen to run, and the names by which it finds things."""
+
+    def __init__(self) -> None:
+        self.code: dict[int, CodeType] = {}
+        self.names = {"forward", "backward", "__call__"}
+        self.globals: dict[int, tuple[dict[str, Any], frozenset[str]]] = {}
+        self.imports: frozenset[str] = frozenset()
+        self.tells_stand_ins: set[int] = set()  # This code asks for a type, or compares identities.
+        self.computes_names = False
+
+    def learn(self, code: CodeType, space: dict[str, Any]) -> None:
+        """Nothing is changed in place that another thread's search may be reading."""
+        family = list(nested_code(code))
+        steps = [step for each in family for step in dis.get_instructions(each)]
+        names = {
+            name
+            for each in family
+            for name in (each.co_name, *each.co_names, *each.co_consts)
+            if type(name) is str
+        }
+        self.names = self.names | names
+        self.computes_names |= not _COMPUTED_NAMES.isdisjoint(
+            name for each in family for name in each.co_names
+        )
+        own = {step.argval for step in steps if step.opname.endswith("_GLOBAL")}
+        self.globals = self.globals | {
+            id(space): (space, self.globals.get(id(space), (space, frozenset()))[1] | own)
+        }
+        self.imports |= {step.argval for step in steps if step.opname == "IMPORT_NAME"}
+        if "type" in own or any(b.opname == "IS_OP" and a.argval is not None for a, b in pairwise(steps)):
+            self.tells_stand_ins.update(map(id, family))
+        self.code = self.code | {id(each): each for each in family}
+
+
+class Audit:
+    """The profiler's hook sees each call before it is made, whether the code spells it out or not."""
+
+    def __init__(self, reach: Reach, searched: set[int]) -> None:
+        self.reach, self.searched = reach, searched
+        self.paused = False
+        self.on_custom_function: Callable[[FrameType, Any], None] = lambda frame, result: None
+
+    def call(self, function: Callable[[Any], object], argument: Any) -> None:
+        """The collector is held back, as it would run other objects' finalisers in the middle of the step."""
+        other: Any = sys.getprofile()
+        collecting, self.paused = gc.isenabled(), False
+        try:
+            gc.disable()
+            sys.setprofile(self._event)
+            function(argument)
+        finally:
+            self.paused = True
+            sys.setprofile(other if callable(other) else None)
+            if other is not None and not callable(other):
+                other.enable()  # It is cProfile's.
+            if collecting:
+                gc.enable()
+
+    def _event(self, frame: FrameType, event: str, argument: Any) -> None:
+        if self.paused:
+            return
+        if event == "c_call":
+            module = frame.f_globals.get("__name__", "")
+            trusted = is_trusted(module)
+            # PyTorch's own clearing up, once the step has been stopped, must not be cut short.
+            exempt = trusted and (this_thread.stop is not None or module.startswith("backthrough."))
+            if not exempt and not _is_pure(argument, trusted):
+                name = argument.__qualname__
+                raise Refusal(f"calls {name}, which must happen at every step", _BEFORE_THE_LOOP)
+        elif frame.f_code is _APPLY:
+            if event in ("call", "return"):
+                self.on_custom_function(frame, ... if event == "call" else argument)
+        elif event == "call" and not is_trusted(frame.f_globals.get("__name__", "")):
+            self._admit(frame)
+
+    def _admit(self, frame: FrameType) -> None:
+        code = frame.f_code
+        if id(code) not in self.reach.code:
+            if frame.f_globals.get("__name__") == "torch.utils.hooks":
+                raise Refusal("has hooks for gradients, which must run at every step", "Remove the hooks.")
+            self.reach.learn(code, frame.f_globals)
+            raise Again
+        if id(code) not in self.searched and set(code.co_freevars) - {"__class__"}:
+            raise Refusal(f"calls {code.co_qualname}, whose variables cannot be checked")
+        if id(code) in self.reach.tells_stand_ins and not code.co_name.startswith("<step"):
+            for value in frame.f_locals.values():
+                if type(value) is Varying:
+                    raise Refusal(
+                        f"hands the number {real(value)} to {code.co_qualname}, which asks what it is"
+                    )
+
+
+def _is_pure(function: Any, by_pytorch: bool) -> bool:
+    owner, name = function.__self__, function.__name__
+    if name in _IMPURE or (name == "id" and not by_pytorch):
+        return False
+    if isinstance(owner, _OWNERS) or name in _OF_ANY_OBJECT:
+        return True
+    if isinstance(owner, type):
+        return name in ("apply", "fromkeys")
+    if function.__qualname__.startswith("_VariableFunctionsClass."):
+        return True
+    module = owner.__name__ if isinstance(owner, ModuleType) else function.__module__ or ""
+    if module.startswith("numpy"):
+        return not module.startswith("numpy.random")
+    return module in _PURE_MODULES or (module.startswith("torch._C") and name.startswith(_QUESTIONS))

@@ -1,0 +1,401 @@
+"""Note all that a step can reach before it runs, so as to see what it changed and put that back.
+
+The search starts from the step's variables. It follows every container, and each attribute or global that the step's
+code names. An object whose state it cannot see is refused.
+"""
+
+import gc
+import io
+import re
+import sys
+import threading
+import types
+import weakref
+from collections import OrderedDict, defaultdict, deque
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
+from enum import Enum
+from functools import lru_cache, partial
+from operator import is_
+from typing import Any, Generic, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from backthrough.loops.symbolic.audit import Reach, is_trusted
+from backthrough.loops.symbolic.stops import Refusal
+from backthrough.loops.syntax.source import nested_code
+
+MOST_OBJECTS = 20_000
+MISSING: Any = type("Missing", (), {})()  # It stands for the value of a name that is not bound.
+
+VALUES = frozenset({type(None), type(...), bool, int, float, complex, str, bytes, range, torch.Size})
+VALUES |= {torch.dtype, torch.device, torch.layout, torch.memory_format}
+# These have no state, or change it only through a call that the audit refuses.
+_INERT: tuple[Any, ...] = (
+    *VALUES,
+    *(np.generic, np.dtype, np.ufunc, type(np.sum), torch.finfo, torch.iinfo, torch.Generator, re.Pattern),
+    *(io.IOBase, type(threading.Lock()), type(threading.RLock()), Enum, slice, types.CodeType),
+    *(types.UnionType, types.GenericAlias, types.MemberDescriptorType, types.GetSetDescriptorType),
+    *(types.MethodDescriptorType, types.WrapperDescriptorType, type(NamedTuple("Pair", [("a", int)]).a)),  # type: ignore[attr-defined]
+)
+_WRAPPERS = (types.MethodType, types.MethodWrapperType, partial, property, staticmethod, classmethod)
+_PURE_CLASSES = (
+    "builtins",
+    "collections",
+    "itertools",
+    "functools",
+    "operator",
+    "types",
+    "typing",
+    "numpy",
+    "torch",
+)
+_BOOKKEEPING = frozenset(vars(nn.Module()))
+_STORES = ("_parameters", "_buffers", "_modules", "_forward_hooks", "_forward_pre_hooks")
+_COMPILED_CLASS = 1 << 8  # This flag marks a type whose attributes cannot be set.
+_COLLECTED = (
+    1 << 14
+)  # A class statement sets this one on whatever has attributes. Most other compiled classes lack it.
+
+
+class Holder:
+    """A holder keeps values under keys, as a dict, a list, an object or a closure does. Each key is a *place*."""
+
+    __slots__ = ("before", "path", "put", "read", "target")
+
+    def __init__(
+        self, path: str, target: Any, read: Callable[[], dict[Any, Any]], put: Callable[[Any, Any], Any]
+    ):
+        self.path, self.target, self.read, self.put, self.before = path, target, read, put, read()
+
+    def changed_keys(self) -> list[Any]:
+        before, now = self.before, self.read()
+        if len(before) == len(now) and all(map(is_, before.values(), now.values())) and [*before] == [*now]:
+            return []
+        keys = [key for key in before | now if before.get(key, MISSING) is not now.get(key, MISSING)]
+        return keys or [_ORDER]
+
+    def restore(self, keys: list[Any]) -> None:
+        if type(self.target) is list:
+            self.target[:] = self.before.values()
+        elif isinstance(self.target, dict) and (
+            _ORDER in keys or any(key not in self.target for key in keys)
+        ):
+            for key in [*self.read()]:
+                self.put(key, MISSING)
+            for key, value in self.before.items():
+                self.put(key, value)
+        else:
+            for key in keys:
+                self.put(key, self.before.get(key, MISSING))
+
+
+_ORDER = object()  # It stands for a change in the order of the keys.
+
+
+class Changes(NamedTuple):
+    places: list[tuple[Holder, Any]]
+    grown: list[Holder]  # These lists were appended to.
+    others: list[str]  # These are the paths of what changed in any other way.
+
+
+class Heap:
+    """The search stops at the places that are `carried` and the lists that are `growing`, which it only notes."""
+
+    def __init__(
+        self,
+        step: types.FunctionType,
+        sources: Iterable[object],
+        reach: Reach,
+        carried: Mapping[str, Iterable[Hashable]],
+        growing: set[str],
+    ) -> None:
+        self.reach, self._carried, self._growing = reach, carried, growing
+        self.holders: list[Holder] = []
+        self.carried: list[tuple[Holder, Any]] = []
+        self.growing: dict[int, tuple[str, list[Any]]] = {}
+        self.lists: list[tuple[Holder | None, Any, list[Any]]] = []  # Each is a place that holds a list.
+        self.seen: dict[int, Any] = {}
+        self.searched: set[int] = set()  # It has the code whose closures were followed.
+        self._pending: list[tuple[str, Any]] = []
+        self._function("", step)
+        self._follow(None, "", [(f"<sequence {k}>", source) for k, source in enumerate(sources)])
+        for space, names in reach.globals.values():
+            read = partial(_some_of, space, sorted(names))
+            self._hold(f"{space.get('__name__')}.", space, read, partial(_put_item, space))
+        self._follow(None, "", [(name, sys.modules.get(name)) for name in reach.imports])
+        for path, found in self._pending:  # The list grows as it is read.
+            _visitor(type(found))(self, path, found)
+            if len(self._pending) > MOST_OBJECTS:
+                raise Refusal(f"can reach over {MOST_OBJECTS:,} Python objects, too many to check")
+
+    def undo(self) -> Changes:
+        """Put back all that has changed, and say what that was."""
+        changes = Changes([], [], [])
+        for holder in self.holders:
+            if keys := holder.changed_keys():
+                if type(holder.target) is list and len(holder.target) != len(holder.before):
+                    if len(holder.target) > len(holder.before) and min(keys) == len(holder.before):
+                        changes.grown.append(holder)
+                    else:
+                        changes.others.append(holder.path)
+                elif _ORDER in keys or isinstance(holder.target, _Whole):
+                    changes.others.append(holder.path)
+                else:
+                    changes.places.extend((holder, key) for key in keys)
+                holder.restore(keys)
+        return changes
+
+    def _hold(
+        self, path: str, target: Any, read: Any, put: Any, followed: Callable[[Any], bool] | None = None
+    ) -> None:
+        holder = Holder(path, target, read, put)
+        self.holders.append(holder)
+        items: Iterable[tuple[Any, Any]] = holder.before.items()
+        if carried := self._carried.get(path):
+            # A list's place may be gone since the last call, whereas a name may yet be bound.
+            self.carried += [
+                (holder, key) for key in carried if type(target) is not list or key in holder.before
+            ]
+            items = [item for item in items if item[0] not in carried]
+        if followed:
+            items = [(key, value) for key, value in items if followed(key) or isinstance(value, Tensor)]
+        self._follow(holder, path, items)
+
+    def _follow(self, holder: Holder | None, path: str, items: Iterable[tuple[Any, Any]]) -> None:
+        for key, value in items:
+            if (kind := type(value)) not in VALUES:
+                if kind is list:
+                    self.lists.append((holder, key, value))
+                if id(value) not in self.seen:
+                    self.seen[id(value)] = value
+                    if kind is not Tensor and kind is not nn.Parameter:
+                        self._pending.append((f"{path}{key if type(key) in VALUES else id(key)}.", value))
+
+    def _is_named(self, key: Any) -> bool:
+        return key in self.reach.names or (self.reach.computes_names and not str(key).startswith("__"))
+
+    def _ignore(self, path: str, found: Any) -> None:
+        pass
+
+    def _opaque(self, path: str, found: Any) -> None:
+        advice = "Draw random numbers with torch, and make other values before the loop."
+        raise Refusal(
+            f"uses {readable(path)}, a {type(found).__name__} whose state cannot be checked", advice
+        )
+
+    def _function(self, path: str, function: types.FunctionType) -> None:
+        code = function.__code__
+        if id(code) in self.reach.code:
+            self.searched.update(map(id, nested_code(code)))
+            self._follow(
+                None, path, [("defaults", function.__defaults__), ("options", function.__kwdefaults__)]
+            )
+        elif not is_trusted(function.__globals__.get("__name__", "")):
+            return self._attributes(path, function)  # The audit stops the step if it calls this.
+        named = zip(code.co_freevars, function.__closure__ or (), strict=True)
+        if cells := {name: cell for name, cell in named if id(cell) not in self.seen}:
+            self.seen.update((id(cell), cell) for cell in cells.values())
+            self._hold(path, None, partial(_contents, cells), partial(_put_content, cells))
+        if path:
+            self._attributes(path, function)
+
+    def _builtin(self, path: str, function: types.BuiltinFunctionType) -> None:
+        """The audit does not see a call that `map` or `partial` makes, so its owner is searched."""
+        if not isinstance(owner := function.__self__, types.ModuleType | type):
+            self._follow(None, path, [("owner", owner)])
+
+    def _wrapper(self, path: str, wrapper: Any) -> None:
+        self._follow(None, path, enumerate(gc.get_referents(wrapper)))
+
+    def _weak(self, path: str, reference: weakref.ref[Any]) -> None:
+        self._follow(None, path, [("referent", reference())])
+
+    def _module(self, path: str, module: types.ModuleType) -> None:
+        if not is_trusted(module.__name__):
+            space = vars(module)
+            if id(space) in self.reach.globals:  # Each place must have one holder.
+                names = self.reach.names - self.reach.globals[id(space)][1]
+            else:
+                names = self.reach.names
+            self._hold(path, space, partial(_some_of, space, sorted(names)), partial(_put_item, space))
+
+    def _class(self, path: str, kind: type) -> None:
+        if kind.__flags__ & _COMPILED_CLASS:
+            if kind.__module__.partition(".")[0] not in _PURE_CLASSES or "random" in kind.__module__:
+                self._opaque(path, kind)
+            return
+        if not is_trusted(kind.__module__):
+            self._hold(path, kind, vars(kind).copy, partial(_put_attribute, type, kind), self._is_named)
+        if not kind.__module__.startswith("torch."):
+            self._follow(None, path, [(base.__name__, base) for base in kind.__bases__ if base is not object])
+
+    def _attributes(self, path: str, found: Any, followed: Callable[[Any], bool] | None = None) -> None:
+        if (space := getattr(found, "__dict__", None)) is not None and id(space) not in self.seen:
+            self.seen[id(space)] = space
+            self._hold(path, space, space.copy, partial(_put_item, space), followed or self._is_named)
+
+    def _instance(self, path: str, found: Any, followed: Callable[[Any], bool] | None = None) -> None:
+        kind = type(found)
+        if kind.__module__.startswith("torch."):
+            followed = followed or _always
+        elif not kind.__flags__ & _COMPILED_CLASS:
+            self._follow(None, path, [("__class__", kind)])
+            followed = followed or (_always if kind.__mro__[-2].__module__.startswith("torch.") else None)
+        self._attributes(path, found, followed)
+        if names := slots_of(kind):
+            self._hold(
+                path, found, partial(slot_values, found, names), partial(_put_attribute, object, found)
+            )
+
+    def _network(self, path: str, module: nn.Module) -> None:
+        space = vars(module)
+        if is_trusted(type(module).__module__):
+            self._instance(path, module, lambda key: key not in _BOOKKEEPING)
+        else:
+            self._instance(path, module, lambda key: key not in _BOOKKEEPING and self._is_named(key))
+        # A store may be empty, and still gain an entry.
+        self._follow(
+            None, path, [(name, space[name]) for name in _STORES if space.get(name) or name == "_buffers"]
+        )
+
+    def _mapping(self, path: str, items: dict[Any, Any]) -> None:
+        base = OrderedDict if isinstance(items, OrderedDict) else dict
+        self._hold(path, items, lambda: dict(base.items(items)), partial(_put_item, items))
+        self._follow(None, path, [("key", key) for key in base.keys(items) if type(key) is not str])
+        if type(items) is not base:
+            self._follow(
+                None, path, [("factory", items.default_factory)] if isinstance(items, defaultdict) else []
+            )
+            self._instance(path, items)
+
+    def _list(self, path: str, items: list[Any]) -> None:
+        if path in self._growing:
+            self.growing[id(items)] = path, items
+        else:
+            self._hold(path, items, lambda: dict(enumerate(items)), items.__setitem__)
+
+    def _tuple(self, path: str, items: tuple[Any, ...]) -> None:
+        self._follow(None, path, enumerate(tuple.__iter__(items) if isinstance(items, tuple) else items))
+        if type(items) is not tuple:
+            self._instance(path, items)
+
+    def _collection(self, path: str, items: Any) -> None:
+        def write(contents: list[Any]) -> None:
+            items.clear()
+            (items.update if isinstance(items, set) else items.extend)(contents)
+
+        self._whole(
+            path, _Whole(lambda: list(items), write, lambda a, b: len(a) == len(b) and all(map(is_, a, b)))
+        )
+        self._follow(None, path, enumerate(items))
+        self._instance(path, items)
+
+    def _array(self, path: str, array: np.ndarray[Any, Any]) -> None:
+        if array.dtype.hasobject:
+            self._opaque(path, array)
+
+        def write(contents: bytes) -> None:
+            array[...] = np.frombuffer(contents, array.dtype).reshape(array.shape)
+
+        self._whole(path, _Whole(array.tobytes, write, bytes.__eq__))
+
+    def _whole(self, path: str, whole: "_Whole") -> None:
+        self.holders.append(Holder(path, whole, whole.read, whole.put))
+
+
+class _Whole:
+    """This shows as one place what can be compared and put back, but not carried from step to step."""
+
+    def __init__(
+        self, get: Callable[[], Any], write: Callable[[Any], None], same: Callable[[Any, Any], bool]
+    ) -> None:
+        self.get, self.write, self.same, self.first = get, write, same, get()
+
+    def read(self) -> dict[Any, Any]:
+        return {"same": self.same(self.first, self.get())}
+
+    def put(self, key: Any, value: Any) -> None:
+        self.write(self.first)
+
+
+def readable(path: str) -> str:
+    """Spell a path as the user's code would."""
+    return ".".join(part for part in path.split(".") if part and part not in (*_STORES, "__main__"))
+
+
+def is_plain_class(kind: type) -> bool:
+    """Say whether all the state of an instance is in its attributes."""
+    return all(
+        not base.__flags__ & _COMPILED_CLASS and (base.__flags__ & _COLLECTED or "__slots__" in vars(base))
+        for base in kind.__mro__
+        if base not in (object, types.SimpleNamespace, Generic)
+    )
+
+
+def _find_visitor(kind: type) -> Callable[[Heap, str, Any], None]:
+    visitors: list[tuple[Any, Callable[[Heap, str, Any], None]]] = [
+        ((Tensor, *_INERT, type(MISSING)), Heap._ignore),
+        (nn.Module, Heap._network),
+        (types.FunctionType, Heap._function),
+        (types.BuiltinFunctionType, Heap._builtin),
+        (_WRAPPERS, Heap._wrapper),
+        (weakref.ref, Heap._weak),
+        (types.ModuleType, Heap._module),
+        (type, Heap._class),
+        (dict, Heap._mapping),
+        ((tuple, frozenset), Heap._tuple),
+        ((list, set, deque), Heap._list if kind is list else Heap._collection),
+        (np.ndarray, Heap._array),
+    ]
+    otherwise = Heap._instance if is_plain_class(kind) else Heap._opaque
+    return next((visit for kinds, visit in visitors if issubclass(kind, kinds)), otherwise)
+
+
+def _find_slots(kind: type) -> list[str]:
+    members: Iterator[tuple[str, Any]] = (
+        item for base in kind.__mro__ if "__slots__" in vars(base) for item in vars(base).items()
+    )
+    return [name for name, member in members if isinstance(member, types.MemberDescriptorType)]
+
+
+_visitor: Callable[[type], Callable[[Heap, str, Any], None]] = lru_cache(1024)(_find_visitor)
+slots_of: Callable[[type], list[str]] = lru_cache(1024)(_find_slots)
+
+
+def slot_values(found: Any, names: list[str]) -> dict[str, Any]:
+    values = {name: getattr(found, name, MISSING) for name in names}
+    return {name: value for name, value in values.items() if value is not MISSING}
+
+
+def _always(key: Any) -> bool:
+    return True
+
+
+def _some_of(space: dict[str, Any], names: list[str]) -> dict[str, Any]:
+    return {name: space[name] for name in names if name in space}
+
+
+def _contents(cells: dict[str, types.CellType]) -> dict[str, Any]:
+    return {name: value for name, cell in cells.items() for value in gc.get_referents(cell)}
+
+
+def _put_content(cells: dict[str, types.CellType], name: str, value: Any) -> None:
+    if value is MISSING:
+        del cells[name].cell_contents
+    else:
+        cells[name].cell_contents = value
+
+
+def _put_item(items: dict[Any, Any], key: Any, value: Any) -> None:
+    """The methods of a subclass are passed over, as they have run already."""
+    base = OrderedDict if isinstance(items, OrderedDict) else dict
+    if value is not MISSING:
+        base.__setitem__(items, key, value)
+    elif base.__contains__(items, key):
+        base.__delitem__(items, key)
+
+
+def _put_attribute(base: Any, owner: Any, name: str, value: Any) -> None:
+    base.__delattr__(owner, name) if value is MISSING else base.__setattr__(owner, name, value)

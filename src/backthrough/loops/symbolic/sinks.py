@@ -1,0 +1,56 @@
+"""A list that the loop appends to is replaced by a sink, which cannot be read without the step knowing."""
+
+from collections.abc import Callable, Iterable
+from typing import Any, NoReturn
+
+from backthrough.loops.symbolic.heap import readable
+from backthrough.loops.symbolic.numbers import real
+from backthrough.loops.symbolic.stops import NotYet, Refusal
+
+
+class Sink:
+    """Only the last item may be read, which then becomes one more state."""
+
+    __slots__ = ("_carry", "_items", "_path", "added")
+
+    def __init__(self, path: str, items: list[Any], carry: Callable[["Sink", str, Any], Any]) -> None:
+        self._path, self._items, self._carry = path, items, carry
+        self.added: list[Any] = []
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        return list
+
+    def append(self, item: Any) -> None:
+        self.added.append(item)
+
+    def extend(self, items: Iterable[Any]) -> None:
+        self.added += items
+
+    def __iadd__(self, items: Iterable[Any]) -> "Sink":
+        self.added += items
+        return self
+
+    def __bool__(self) -> bool:
+        if not self._items and not self.added:
+            raise NotYet(f"asks whether {readable(self._path)} is empty")
+        return True
+
+    def __getitem__(self, index: Any) -> Any:
+        if not isinstance(index, int) or real(index) != -1:
+            self._refuse()
+        return self.added[-1] if self.added else self._carry(self, self._path, self._items[-1])
+
+    def _refuse(self, *_: Any) -> NoReturn:
+        advice = "Keep what the next step needs in a variable."
+        raise Refusal(f"reads back the list {readable(self._path)}, which it appends to", advice)
+
+    def __getattr__(self, name: str) -> Any:
+        getattr(self._items, name)
+        self._refuse()
+
+
+for (
+    _name
+) in "len iter reversed contains setitem delitem add radd mul rmul imul eq ne lt le gt ge repr".split():  # noqa: SIM905
+    setattr(Sink, f"__{_name}__", Sink._refuse)

@@ -1,0 +1,265 @@
+"""Run a loop's body once, with a stand-in at every place that it rebinds, and check that it comes back to its start.
+
+If what the step leaves has the form of what it found, the next step would take the same path through the same Python
+objects. By induction its tape then stands for every step of the run.
+"""
+
+import operator
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, field
+from types import FunctionType
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from backthrough.engine.reference import reference
+from backthrough.loops.symbolic.audit import Audit, Reach
+from backthrough.loops.symbolic.effects import memory_of
+from backthrough.loops.symbolic.forms import Form, Parts, built
+from backthrough.loops.symbolic.heap import MISSING, Changes, Heap, Holder, readable
+from backthrough.loops.symbolic.numbers import Rule, Run, Varying, counted, values_of
+from backthrough.loops.symbolic.sinks import Sink
+from backthrough.loops.symbolic.stops import Again, NotYet, Refusal, Stop, failure, this_thread, unwatched
+from backthrough.loops.symbolic.tape import Tape
+
+
+@dataclass
+class Lessons:
+    """Earlier tries found where a loop keeps its state. These are only guesses, which each step checks afresh."""
+
+    carried: dict[str, list[Hashable]] = field(default_factory=dict)  # the keys that are rebound, by holder
+    growing: set[str] = field(default_factory=set)  # the lists that are appended to
+    in_place: set[int] = field(default_factory=set)  # See `Tape`.
+    joined: set[int] = field(default_factory=set)  # the leaves that grow by `torch.cat`
+    rules: dict[int, Rule] = field(default_factory=dict)  # the leaves that are counters
+    paths: list[tuple[bool, ...]] = field(default_factory=lambda: [()])  # the outcomes of tests on data
+
+
+class Step:
+    """Making a step runs it, and leaves all as it was. It raises a `Stop` unless it stands for the whole run."""
+
+    def __init__(
+        self,
+        function: FunctionType,
+        item: Callable[[Tape], Any],
+        sources: Sequence[object],
+        run: Run,
+        reach: Reach,
+        lessons: Lessons,
+        outcomes: Sequence[bool],
+    ) -> None:
+        self.run, self.lessons = run, lessons
+        self.heap = heap = Heap(function, sources, reach, lessons.carried, lessons.growing)
+        self.audit = Audit(reach, heap.searched)
+        self.tape = Tape(run, self.audit, heap.seen, lessons.in_place, outcomes)
+        self.before, self.after = Parts(heap.seen, lessons.joined), Parts(heap.seen, lessons.joined)
+        self.stand_ins: list[Any] = []  # There is one for each leaf of what the step starts from.
+        self.forms: list[Form] = []
+        self.names: list[str] = []
+        self.sinks: list[tuple[list[Any], Sink]] = []
+        self._leaf_names: dict[int, str] = {}
+        self._given: list[Any] = []
+        self._containers: dict[int, Any] = {}
+        self._tails: dict[int, tuple[Sink, Any]] = {}
+        self._sink_places: list[tuple[Holder, Any, Sink]] = []
+        try:
+            self._put_stand_ins()
+            self._call(function, item)
+            left = [holder.read().get(key, MISSING) for holder, key in heap.carried]
+            kept = {
+                (id(holder), key) for holder, key, sink in self._sink_places if holder.read().get(key) is sink
+            }
+        finally:
+            changes = heap.undo()
+        self._learn(changes, kept)
+        self.untouched = list(map(operator.is_, left, self._given))
+        self._check_fixed_point(left + [(sink.added or [tail])[-1] for sink, tail in self._tails.values()])
+        self.appended = Parts(heap.seen)
+        self.items = [[self.appended.form(item) for item in sink.added] for _, sink in self.sinks]
+        self._sort_slots()
+        self._check_memory()
+
+    def _put_stand_ins(self) -> None:
+        heap = self.heap
+        for holder, key in heap.carried:
+            stand_in = self._stand_in(f"{holder.path}{key}", holder.before.get(key, MISSING))
+            if stand_in is not MISSING:
+                holder.put(key, stand_in)
+        sinks = {at: Sink(path, items, self._tail) for at, (path, items) in heap.growing.items()}
+        self.sinks = [(heap.growing[at][1], sink) for at, sink in sinks.items()]
+        for place, key, items in heap.lists:
+            if id(items) in sinks:
+                if place is None:
+                    raise _held_elsewhere(heap.growing[id(items)][0])
+                place.put(key, sinks[id(items)])
+                self._sink_places.append((place, key, sinks[id(items)]))
+
+    def _stand_in(self, name: str, value: Any) -> Any:
+        form = self.before.form(value)
+        if hidden := self.before.fixed & self.heap.growing.keys():
+            raise _held_elsewhere(self.heap.growing[hidden.pop()][0])
+        for number, leaf in enumerate(self.before.leaves[len(self.stand_ins) :], len(self.stand_ins)):
+            self._leaf_names[number] = readable(name)
+            if isinstance(leaf, Tensor):
+                self.stand_ins.append(self.tape.state(leaf, grows=number in self.lessons.joined))
+            else:
+                self.stand_ins.append(counted(self.run, leaf, self.lessons.rules.get(number)))
+        self.forms.append(form)
+        self.names.append(readable(name))
+        self._given.append(built(form, self.stand_ins, self._containers))
+        return self._given[-1]
+
+    def _tail(self, sink: Sink, path: str, item: Any) -> Any:
+        if id(sink) not in self._tails:
+            self._tails[id(sink)] = sink, unwatched(self._stand_in, path, item)
+        return self._tails[id(sink)][1]
+
+    def _call(self, function: FunctionType, item: Callable[[Tape], Any]) -> None:
+        this_thread.tape, this_thread.stop = self.tape, None
+        try:
+            with reference(), torch.set_grad_enabled(self.tape.training):
+                given = item(self.tape)
+                with self.tape:
+                    self.audit.call(function, given)
+                self.tape.check_settings()
+        except Exception as error:
+            raise this_thread.stop or failure(error) from error
+        except Stop:
+            if this_thread.stop is None:
+                raise
+        finally:
+            stop, this_thread.tape, this_thread.stop = this_thread.stop, None, None
+        if stop:
+            raise stop
+
+    def _learn(self, changes: Changes, sinks_kept: set[tuple[int, Any]]) -> None:
+        if changes.others:
+            advice = "Append to a list, or keep a state of one size."
+            raise Refusal(f"changes {readable(changes.others[0])} in a way that cannot be carried", advice)
+        lessons, known = self.lessons, sinks_kept | {(id(holder), key) for holder, key in self.heap.carried}
+        places = [(holder, key) for holder, key in changes.places if (id(holder), key) not in known]
+        for holder, key in places:
+            lessons.carried[holder.path] = [*lessons.carried.get(holder.path, ()), key]
+        lessons.growing.update(holder.path for holder in changes.grown)
+        if places or changes.grown:
+            # These lessons go by numbers, which have now moved.
+            lessons.in_place, lessons.joined, lessons.rules = set(), set(), {}
+            raise Again
+        tape = self.tape
+        if idle := {
+            k for slot, k in tape.changed_in_place.items() if memory_of(tape.values[slot]) not in tape.written
+        }:
+            lessons.in_place -= idle
+            raise Again
+
+    def _check_fixed_point(self, left: list[Any]) -> None:
+        again = Parts(self.heap.seen, self.lessons.joined)
+        unchanged = [again.form(given) for given in self._given] == self.forms
+        if not unchanged or any(map(operator.is_not, again.leaves, self.stand_ins)):
+            raise Refusal("changes a container, and then replaces it", "Do only one of the two.")
+        forms = [self.after.form(value) for value in left]
+        for number, (old, new) in enumerate(zip(self.stand_ins, self.after.leaves, strict=False)):
+            if (
+                isinstance(old, Tensor)
+                and number not in self.lessons.joined
+                and self.tape.is_joined(old, new)
+            ):
+                self.lessons.joined.add(number)
+                raise Again
+        for name, old, new in zip(self.names, self.forms, forms, strict=True):
+            if old != new:
+                advice = "Give it one shape and type before the loop, and keep to them."
+                raise NotYet(f"leaves {name} in another form than it found it", advice)
+        for number, (old, new) in enumerate(zip(self.stand_ins, self.after.leaves, strict=True)):
+            if type(old) is Varying:
+                self._check_counter(number, old, new)
+
+    def _check_counter(self, number: int, old: Varying, new: Any) -> None:
+        guessed, found = values_of(old)[1:], self.numbers(new)[:-1]
+        if guessed == found or list(guessed) == list(found):
+            return
+        if type(new) is Varying:
+            follows = new.made_from and new.made_from[0] is old
+            rule = (
+                new.made_from[1] if new.made_from and follows else (operator.add, found[1] - found[0], False)
+            )
+            if rule != self.lessons.rules.get(number):
+                self.lessons.rules[number], self.lessons.in_place = rule, set()
+                raise Again
+        right = next(k for k, (guess, value) in enumerate(zip(guessed, found, strict=True)) if guess != value)
+        self.run.end_after(
+            right + 1, "has a Python number that changes by no simple rule", "Keep it in a tensor."
+        )
+
+    def numbers(self, leaf: Any) -> Sequence[Any]:
+        return values_of(leaf) if type(leaf) is Varying else [leaf] * self.run.steps
+
+    def state_names(self) -> list[str]:
+        """Name each state after the first place that holds it, and number those that share one."""
+        places = {id(self.stand_ins[k]): name for k, name in self._leaf_names.items()}
+        names = [
+            places.get(id(self.tape.values[slot]), "state").rpartition("self.")[2] for slot in self.starts
+        ]
+        return [
+            f"{name}[{names[:k].count(name)}]" if names.count(name) > 1 else name
+            for k, name in enumerate(names)
+        ]
+
+    def _sort_slots(self) -> None:
+        """List the slots of the states before and after the step, and of all that is kept from each step."""
+        tape = self.tape
+        self.starts, self.ends = list(tape.changed_in_place), list(tape.changed_in_place)
+        self.joins: dict[int, tuple[int, tuple[int, ...]]] = {}  # For each leaf, the axis and the pieces.
+        for number, (old, new) in enumerate(zip(self.stand_ins, self.after.leaves, strict=True)):
+            if number in self.lessons.joined and isinstance(old, Tensor):
+                start, *join = tape.growing.get(tape.slot(new), (None, 0, ()))
+                if start != tape.slot(old):
+                    raise Refusal("replaces a tensor that grows at each step")
+                self.joins[number] = tuple(join)  # type: ignore[assignment]
+            elif isinstance(old, Tensor):
+                self.starts.append(tape.slot(old))
+                self.ends.append(tape.result(new))
+        self.kept = [tape.result(leaf) for leaf in self.appended.leaves if isinstance(leaf, Tensor)]
+        joined = [slot for _, pieces in self.joins.values() for slot in pieces]
+        self.outputs = [*self.kept, *joined, *(write.slot for write in tape.writes)]
+
+    def _check_memory(self) -> None:
+        """What the loop writes, in the tensors around it, must reach the step by no other way."""
+        tape = self.tape
+        buffers = {id(write.buffer): write.buffer for write in tape.writes}
+        targets = [*buffers.values(), *(tape.originals[slot] for slot in tape.changed_in_place)]
+        borrowed = [*tape.outside.values(), *tape.read_whole]
+        if tape.written and not tape.written.isdisjoint(map(memory_of, tape.read_whole)):
+            raise Refusal("changes a tensor in place that it also indexes by the step's number")
+        if targets:
+            written = set(map(memory_of, targets))
+            if len(written) < len(targets) or not written.isdisjoint(map(memory_of, borrowed)):
+                raise Refusal(
+                    "reads back a tensor that it writes into", "Keep what the next step needs in a variable."
+                )
+            rebound = (tensor for slot, tensor in tape.originals.items() if slot not in tape.changed_in_place)
+            if not written.isdisjoint(map(memory_of, rebound)):
+                raise NotYet("carries a view of a tensor that it writes into", "Carry a clone.")
+            if any(
+                0 in each.stride() or (each.requires_grad and each.is_leaf and tape.training)
+                for each in targets
+            ):
+                raise Refusal("writes into a weight, or into a tensor that repeats its memory")
+            if len({(id(write.buffer), write.rows) for write in tape.writes}) > len(buffers):
+                raise Refusal("writes into one buffer at two different steps")
+        in_place = {memory_of(tape.values[slot]) for slot in tape.changed_in_place}
+        if any(memory_of(tape.values[slot]) in in_place for slot in self.ends[len(in_place) :] + self.kept):
+            raise Refusal("keeps a view of a state that it changes in place", "Keep a clone.")
+        if self.kept and not {memory_of(tape.values[slot]) for slot in self.kept}.isdisjoint(
+            map(memory_of, borrowed)
+        ):
+            raise Refusal(
+                "appends a view of a tensor from outside", "Append a clone, or index it after the loop."
+            )
+
+
+def _held_elsewhere(path: str) -> Refusal:
+    return Refusal(
+        f"appends to {readable(path)}, which it can also read by another way", "Give the list one name."
+    )
