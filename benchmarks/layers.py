@@ -3,8 +3,8 @@
     pip install ".[studies]"
     python benchmarks/layers.py [--avx2] [PART ...]
 
-The parts are training, release, inference, sample, one, compiled, packed, cells, guard, cores, scaling, recompute,
-first-call and memory.
+The parts are training, release, float64, inference, sample, one, compiled, packed, cells, guard, cores, scaling,
+recompute, first-call and memory.
 
 Run it with nothing else on the machine. `memory` needs Linux. `--avx2` holds us, PyTorch and JAX to AVX2.
 """
@@ -23,10 +23,10 @@ from unittest.mock import patch
 
 import torch
 from layers_process import train
-from layers_release import released_layers
 from layers_rivals import jax_training, onnx_inference
 from peak import peak_rate
-from timing import against, duel, header, hold_to_avx2, race, row, run_parts
+from release import released
+from timing import SHAPES, against, duel, header, hold_to_avx2, race, row, run_parts
 from torch.nn.utils.rnn import pack_padded_sequence
 
 import backthrough as bt
@@ -40,13 +40,6 @@ from backthrough.engine.layout import Layout
 from backthrough.engine.plans import survey
 from backthrough.nn.stepping import find_plan
 
-SHAPES = {  # B, T, I, H
-    "jena": (256, 120, 14, 32),
-    "small": (32, 120, 14, 32),
-    "text": (64, 100, 64, 128),
-    "long": (16, 1000, 8, 64),
-    "wide": (64, 100, 256, 256),
-}
 GATES = {"RNN": 1, "GRU": 3, "LSTM": 4}
 HERE = Path(__file__).parent
 
@@ -76,8 +69,8 @@ def training():
 
 
 def release():
-    old, means = released_layers(backend.host()), []
-    header("Training: 0.1.0's time over ours", *SHAPES)
+    old, means = released(backend.host()).nn, []
+    header("Training: the last release's time over ours", *SHAPES)
     for cell in GATES:
         gains = []
         for shape in SHAPES.values():
@@ -87,6 +80,17 @@ def release():
         row(cell, *(f"{gain:.2f}" for gain in gains))
         means += gains
     print(f"\nGeometric mean: {geometric_mean(means):.2f}×")
+
+
+def float64():
+    header("Training in float64: torch.nn's time over ours", *SHAPES, "Geometric mean")
+    for cell in GATES:
+        gains = []
+        for shape in SHAPES.values():
+            ours, theirs, x = (each.double() for each in contenders(cell, shape))
+            own, plain = duel(partial(train, ours, x), partial(train, theirs, x))
+            gains.append(plain / own)
+        row(cell, *(f"{gain:.1f}×" for gain in (*gains, geometric_mean(gains))))
 
 
 def inference():
@@ -311,6 +315,7 @@ if __name__ == "__main__":
     parts = [
         training,
         release,
+        float64,
         inference,
         sample,
         one,

@@ -1,7 +1,7 @@
 """Time bt.scan beside a PyTorch loop, JAX's scan and mambapy, and print Markdown tables.
 
     pip install ".[studies]"
-    python benchmarks/loops.py [training mamba resets scaling first-call memory]
+    python benchmarks/loops.py [training release mamba resets scaling first-call memory]
 
 Run it with nothing else on the machine. `memory` needs Linux.
 """
@@ -17,9 +17,11 @@ from pathlib import Path
 import loop_steps
 import torch
 from loop_steps import LOOPS
+from release import released
 from timing import against, header, race, row, run_parts
 
 import backthrough as bt
+from backthrough.engine.cpu import backend
 
 
 def python_loop(step, state, xs):
@@ -147,6 +149,14 @@ def in_fresh_process(call, **environment):
     return [float(word) for word in printed.split()]
 
 
+def release():
+    old = released(backend.host())
+    header("Loop", "Ours, ms", "The last release")
+    for name, make in LOOPS.items():
+        own, before = race(*(training_step(scan, make()) for scan in (bt.scan, old.scan)))
+        row(name, f"{own:.3g}", f"{before:.3g} ({before / own:.2f}×)")
+
+
 def first_seconds(name, **sizes):
     for loop in LOOPS[name](steps=3, **sizes), LOOPS[name](batch=1, steps=5, **sizes):
         start = time.perf_counter()
@@ -183,4 +193,4 @@ def memory():
 
 
 if __name__ == "__main__":
-    run_parts([training, mamba, resets, scaling, first_call, memory])
+    run_parts([training, release, mamba, resets, scaling, first_call, memory])

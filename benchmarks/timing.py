@@ -10,6 +10,13 @@ import torch
 from backthrough.engine.cpu import backend
 from backthrough.engine.cpu.codegen.target import Target
 
+SHAPES = {  # B, T, I, H
+    "jena": (256, 120, 14, 32),
+    "small": (32, 120, 14, 32),
+    "text": (64, 100, 64, 128),
+    "long": (16, 1000, 8, 64),
+    "wide": (64, 100, 256, 256),
+}
 ROUNDS, TURN_SECONDS = 5, 0.04
 
 

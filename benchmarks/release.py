@@ -1,4 +1,4 @@
-"""Load the layers of version 0.1.0 from the repository's history, under another name, to race them in one process."""
+"""Load the last release from the repository's history, under another name, to race it in one process."""
 
 import atexit
 import dataclasses
@@ -11,11 +11,11 @@ import tarfile
 import tempfile
 from pathlib import Path
 
-COMMIT, NAME = "963f9da", "backthrough_0_1"
+COMMIT, NAME = "aef5de3", "backthrough_released"
 
 
-def released_layers(target):
-    """Return that version's `nn`, which generates code for `target`."""
+def released(target):
+    """Return that version's package, which generates code for `target`."""
     folder = Path(tempfile.mkdtemp())
     atexit.register(shutil.rmtree, folder, ignore_errors=True)
     command = ["git", "archive", f"--prefix={NAME}/", f"{COMMIT}:src/backthrough"]
@@ -26,7 +26,8 @@ def released_layers(target):
     for path in folder.rglob("*.py"):
         path.write_text(path.read_text("utf-8").replace("backthrough", NAME), "utf-8")
     sys.path.append(str(folder))
-    plans = importlib.import_module(f"{NAME}.engine.plans")
-    own = type(plans.host())(*dataclasses.astuple(target))
-    plans.host = lambda: own
-    return importlib.import_module(f"{NAME}.nn")
+    backend = importlib.import_module(f"{NAME}.engine.cpu.backend")
+    fields = dataclasses.fields(backend.host())
+    own = dataclasses.replace(backend.host(), **{each.name: getattr(target, each.name) for each in fields})
+    backend.host = lambda: own
+    return importlib.import_module(NAME)
