@@ -3,7 +3,7 @@
 import math
 
 import torch
-from torch import nn
+from torch import distributions, linalg, nn
 from torch.nn import functional
 
 SIZES = [1, 2, 3, 4, 5, 8, 16, 19, 35]
@@ -13,7 +13,7 @@ MOST_NUMBERS = 1500  # in one sequence's part of a value
 class RandomStep(nn.Module):
     """`random` is a `random.Random`. The step reads its state and input, and folds the chain's end back in."""
 
-    def __init__(self, random, batch, moves=5):
+    def __init__(self, random, batch, moves=5, kinds=None):
         super().__init__()
         self.weights, self.batch = nn.ParameterList(), batch
         self.shape = tuple(random.sample(SIZES[:7], random.randint(0, 3)))
@@ -22,7 +22,9 @@ class RandomStep(nn.Module):
             if value.dim() == 1:
                 self.chain.append(lambda v: v[:, None])
                 value = value[:, None]
-            move = random.choice(MOVES)(random, value.shape, random.randrange(1, value.dim()), self._weight)
+            move = random.choice(kinds or MOVES)(
+                random, value.shape, random.randrange(1, value.dim()), self._weight
+            )
             if (result := move(value))[0].numel() <= MOST_NUMBERS and result.dim() <= 5:
                 self.chain.append(move)
                 value = result.detach()
@@ -131,4 +133,82 @@ def with_itself(random, shape, axis, weight):
     )
 
 
+def choose(random, shape, axis, weight):
+    size, table = shape[axis], weight(shape[axis], random.choice(SIZES[:5]))
+    # The slope parts ties, which two precisions could break differently.
+    slope = torch.arange(size).view(-1, *[1] * (len(shape) - axis - 1)) / 7
+
+    def index(v):
+        return (v + slope).argmax(axis, True)
+
+    return random.choice(
+        [
+            lambda v: v.sin().gather(axis, (index(v) * 5 + 3) % size),
+            lambda v: v.scatter(axis, index(v), v.mean(axis, True)),
+            lambda v: v.scatter_add(axis, size - 1 - index(v), v.narrow(axis, 0, 1)),
+            lambda v: v * functional.one_hot(index(v).squeeze(axis), size).movedim(-1, axis),
+            lambda v: functional.embedding(index(v).squeeze(axis), table) * v.sum(axis)[..., None].cos(),
+            lambda v: table[-index(v)] + v.amax(axis, True)[..., None],
+            lambda v: (v + slope).topk(min(2, size), axis).values,
+            lambda v: v * (v + slope).min(axis, True).indices,
+        ]
+    )
+
+
+def write_a_part(random, shape, axis, weight):
+    part = (slice(None),) * axis + (random.choice([-1, slice(0, None, 2), slice(shape[axis] // 2, None)]),)
+
+    def by_place(v):
+        changed = v.sin()
+        changed[part] *= v[part]
+        return changed
+
+    def by_mask(v):
+        changed = v * 2
+        changed[v > 0.37] -= v[v > 0.37].sqrt()
+        return changed
+
+    return random.choice([by_place, by_mask])
+
+
+def solve(random, shape, axis, weight):
+    size, kind = min(shape[axis], 5), random.randrange(5)
+
+    def move(v):
+        u = v.movedim(axis, -1)[..., :size].tanh()
+        symmetric = u[..., None] * u[..., None, :] + torch.eye(size)
+        if kind == 0:
+            return symmetric.roll(1, -1).inverse().sum(-1)
+        if kind == 1:
+            return linalg.solve(symmetric.flip(-2), u.cos()[..., None])[..., 0]
+        if kind == 2:
+            return symmetric.logdet() + symmetric.roll(1, -2).det()
+        factor = linalg.cholesky(symmetric)
+        return (
+            factor.sum(-2)
+            if kind == 3
+            else linalg.solve_triangular(factor, u[..., None], upper=False)[..., 0]
+        )
+
+    return move
+
+
+def rewritten(random, shape, axis, weight):
+    matrix, filters, slopes = weight(2, shape[-1], 3), weight(2, shape[1], 3), weight(shape[1])
+    normal, gamma = distributions.Normal, distributions.Gamma
+    return random.choice(
+        [
+            lambda v: (torch.complex(v, v.cos()) @ torch.complex(*matrix)).imag.tanh(),
+            lambda v: ((1j * v).exp() / (v.sin() + 2j) + 3).abs(),
+            lambda v: functional.conv1d(v.reshape(*shape[:2], -1)[..., :9], filters, padding=1).tanh(),
+            lambda v: functional.prelu(v, slopes),
+            lambda v: v.cos().cumprod(axis) + v.sin().prod(axis, True),
+            lambda v: torch.atan2(v, v.cos() + 2) + (v.tanh() * 9 % 2 * math.pi).sin(),
+            lambda v: gamma(v.sigmoid() * 9 + 1, 2.0).log_prob(v.cos() + 2),
+            lambda v: distributions.kl_divergence(normal(v, v.cos() + 2), normal(v.sin(), 1.5)).tanh(),
+        ]
+    )
+
+
 MOVES = [rearrange, cut_and_join, along_an_axis, with_weights, with_itself]
+ALL_MOVES = [*MOVES, choose, write_a_part, solve, rewritten]

@@ -177,7 +177,7 @@ def in_place(method):
     [
         (lambda cell, y: y if y.tolist()[0][0] > 0 else -y, "through tolist"),
         (lambda cell, y: y * float(y.detach().numpy().max()), "through numpy"),
-        (lambda cell, y: y * ((y > 0) + 1), "leaves float32"),
+        (lambda cell, y: y * ((y > 0).byte() + 1), "leaves float32"),
         (lambda cell, y: y * y.signbit(), "makes a mask"),
         (in_place(torch.Tensor.detach_), "detach_"),
         (in_place(lambda z: setattr(z, "data", -z)), r"sets \.data"),

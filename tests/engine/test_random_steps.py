@@ -14,7 +14,7 @@ import torch
 from hypothesis import Phase, assume, given, settings
 from hypothesis import strategies as st
 from layer_checks import assert_close, assert_scan_matches, guarded, plain_scan, scan_results, threads
-from random_steps import RandomStep
+from random_steps import ALL_MOVES, RandomStep
 
 from backthrough.engine.cpu import backend
 from backthrough.engine.cpu.codegen.target import host
@@ -39,7 +39,7 @@ def is_well_conditioned(step, state, xs, reverse):
 @given(seed=st.integers(0, 10**6), batch=st.sampled_from([3, 1, 4, 19]), reverse=st.booleans())
 def test_a_random_step_matches_float64(lanes, seed, batch, reverse):
     torch.manual_seed(seed)
-    step = RandomStep(random.Random(f"{lanes} {seed}"), batch)
+    step = RandomStep(random.Random(f"{lanes} {seed}"), batch, kinds=ALL_MOVES)
     example = step.example(3)
     assume(is_well_conditioned(step, *example, reverse))
     target = dataclasses.replace(host(), lanes=lanes)

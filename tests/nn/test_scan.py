@@ -296,7 +296,7 @@ def test_second_derivatives_pass_through_axes():
 
 def changes_a_view(h, x):
     h = h + x
-    h[:, 0] *= 2
+    h.T[0] *= 2
     return h, h
 
 
@@ -313,9 +313,9 @@ def changes_a_custom_result(h, x):
 @pytest.mark.parametrize(
     ("function", "cause"),
     [
-        (lambda h, x: (x + h.argmax(1, keepdim=True), h), "leaves float32 in argmax"),
-        (lambda h, x: (x + h.max(1, keepdim=True).indices, h), "such as an index"),
-        (lambda h, x: (torch.fft.fft(h + x).real / 4, h), "leaves float32"),
+        (lambda h, x: (x + h.argsort(1), h), "calls sort"),
+        (lambda h, x: (x + (h.argmax(1, keepdim=True) >> 1), h), "makes integers with"),
+        (lambda h, x: (torch.fft.fft(h + x).real / 4, h), "on complex numbers"),
         (lambda h, x: (x + h if h.sum() > 0 else x - h, h), "branches on its data"),
         (lambda h, x: (torch.cat([h, x], 1), h[:, -1]), "changes the form, shape or type"),
         (lambda h, x: (Clipped.apply(h) + x, h), "not a product with a slope"),

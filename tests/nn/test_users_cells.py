@@ -47,7 +47,7 @@ class Squashed(torch.autograd.Function):
 @pytest.mark.parametrize(
     ("finish", "cause"),
     [
-        (lambda y: y.cumprod(1), "cumprod"),
+        (lambda y: y.logcumsumexp(1), "logcumsumexp"),
         (lambda y: y - y.mean(0), "across the batch"),
         (lambda y: y if y.sum() > 0 else -y, "branches on its data"),
         (lambda y: y + torch.poisson(y.sigmoid()), "random numbers"),

@@ -49,15 +49,15 @@ def test_one_steps_warning_does_not_hide_anothers():
         return functools.wraps(function)(lambda *arguments: function(*arguments))
 
     steps = [
-        lambda h, x: (h.cumprod(1), None),
-        lambda h, x: (h.cumprod(1) + 1, None),
-        decorated(lambda h, x: (h.cumprod(1) + 2, None)),
-        decorated(lambda h, x: (h.cumprod(1) + 3, None)),
+        lambda h, x: (h.logcumsumexp(1), None),
+        lambda h, x: (h.logcumsumexp(1) + 1, None),
+        decorated(lambda h, x: (h.logcumsumexp(1) + 2, None)),
+        decorated(lambda h, x: (h.logcumsumexp(1) + 3, None)),
     ]
     with lines_warned_at("default") as lines:
         for step in steps * 2:
             scanned(step)
-    assert len(set(lines)) == len(lines) == 4 and all("cumprod" in line for line in lines)
+    assert len(set(lines)) == len(lines) == 4 and all("logcumsumexp" in line for line in lines)
 
 
 def under_autocast(call, x):

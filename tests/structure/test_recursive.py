@@ -247,13 +247,13 @@ class Attention(TreeCell):
 
 class Running(Sum):
     def forward(self, x, h):
-        return super().forward(x, h).cumprod(-1)
+        return super().forward(x, h).logcumsumexp(-1)
 
 
 def test_a_cell_of_ones_own_is_compiled_or_says_why_not():
     assert_fused_matches_float64(Recursive(Attention, INPUT, HIDDEN, ARITY), random_dag(60))
     layer = Recursive(Running, 2, 2)
-    with pytest.warns(UserWarning, match="calls cumprod"):
+    with pytest.warns(UserWarning, match="calls logcumsumexp"):
         assert layer(from_terms("f(a)"), torch.tensor([[2.0, 1.0], [9.0, 0.0]])).tolist() == [[11, 22]]
     assert layer.explain().startswith("Reference loop")
 

@@ -54,7 +54,10 @@ class Plan(NamedTuple):
             # A single sequence cannot show that rows are mixed up, so the first batch of several is tried anew.
             kind = layout.lengths is None, layout.batch > 1
             tensors = *given.xs, *given.constants, *given.states, *given.tensors
-            self.trial.require(kind, tensors, lambda: case_along_time(self.kernels, loop(), layout, given))
+            mixes = self.prologue.epilogue is not None
+            self.trial.require(
+                kind, tensors, lambda: case_along_time(self.kernels, loop(), layout, given, mixes)
+            )
 
 
 class Survey(NamedTuple):

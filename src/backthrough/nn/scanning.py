@@ -169,7 +169,10 @@ def record_scan(
 ) -> Recording:
     """Record a step, which runs the code of `owner`. Whatever else it reads is added to `tensors`."""
     xs, states, device = given.xs, given.states, given.states[0].device
-    _check_served([*floating_point(xs), *floating_point(states)] or states)
+    _check_served(
+        [*floating_point(xs), *floating_point(states)]
+        or [torch.empty(0, dtype=torch.float32, device=states[0].device)]
+    )
     if any(tensor.device != device for tensor in (*xs, *states)):
         raise Unsupported("has inputs and states on two devices")
     rows = [StandIn(x.shape[1:], x.dtype, Varies.WITH_TIME) for x in xs]
@@ -195,7 +198,7 @@ def run_scan(
     if lengths is None:
         lower = partial(lower_freely, recording, inputs, states)
     else:
-        lower = partial(lower_batch, recording, (inputs, 0, states), len(lengths))
+        lower = partial(lower_batch, recording, (inputs, 0, states), len(lengths), checks=True)
     plan = history.plan(
         (recording.key, lengths is None),
         lambda: (*lower(), recording),
@@ -213,13 +216,16 @@ def _run_plan(plan: Plan, layout: Layout, given: Arguments, launch: Launch = run
     if prologue.works_on_inputs and (lengths := layout.lengths_in_order()) is not None:
         xs = without_padding(xs, lengths)
     device = given.states[0].device
-    inputs, constants, weights = prologue.arguments(given.tensors, xs, layout.steps, layout.reverse, device)
-    first = [
-        port.rows(state, layout.batch, prologue.dtype)
-        for port, state in zip(prologue.states, given.states, strict=True)
-    ]
-    results = launch(plan.kernels, layout, [*inputs, *constants, *first, *weights])
-    return [port.tensor(rows) for port, rows in zip(prologue.outputs + prologue.states, results, strict=True)]
+    with prologue.undoing_noise(device):
+        inputs, constants, weights = prologue.arguments(
+            given.tensors, xs, layout.steps, layout.reverse, device
+        )
+        first = [
+            port.rows(state, layout.batch, prologue.dtype)
+            for port, state in zip(prologue.states, given.states, strict=True)
+        ]
+        results = launch(plan.kernels, layout, [*inputs, *constants, *first, *weights])
+        return prologue.finished(results, given.tensors)
 
 
 def _check_served(tensors: Sequence[Tensor]) -> None:

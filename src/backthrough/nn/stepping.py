@@ -154,12 +154,14 @@ def run_plan(plan: Plan, layout: Layout, given: Arguments, launch: Launch = run_
         states = [state if state is None else state.to(prologue.dtype) for state in states]
     if prologue.makes_only_weights:
         series = [x.to(prologue.dtype) for x in inputs] if narrow else inputs
-        results = launch(kernels, layout, [*series, *masks, *states, *prologue(tensors)])
+        results = prologue.checked(launch(kernels, layout, [*series, *masks, *states, *prologue(tensors)]))
     else:
-        made, constants, weights = prologue.arguments(
-            tensors, _padded(layout, inputs), layout.steps, layout.reverse, inputs[0].device
-        )
-        results = launch(kernels, layout, [*map(layout.unpad, made), *masks, *constants, *states, *weights])
+        with prologue.undoing_noise(inputs[0].device):
+            made, constants, weights = prologue.arguments(
+                tensors, _padded(layout, inputs), layout.steps, layout.reverse, inputs[0].device
+            )
+            arguments = [*map(layout.unpad, made), *masks, *constants, *states, *weights]
+            results = prologue.checked(launch(kernels, layout, arguments))
     if narrow or autocast_type():
         return [
             y.to(port.ref.dtype) for y, port in zip(results, prologue.outputs + prologue.states, strict=True)
@@ -244,10 +246,10 @@ def _run_eagerly(
             )
             try:
                 prove(cell, use, plan, directed, given, found)
+                results = run_plan(plan, directed, given)
             except Unsupported as failure:
                 refusal(cell, failure)
             else:
-                results = run_plan(plan, directed, given)
                 return results[: -len(states)], results[-len(states) :]
     rest = filled_states(cell, x, states, layout.batch), layout.lengths_in_order(), reverse
     if on_cudnn(cell) and x.numel() and not any(use):

@@ -25,7 +25,8 @@ from backthrough.engine.ir.operations import (
     Unit,
 )
 from backthrough.engine.tracing.calls import Varies
-from backthrough.engine.tracing.lower import Batching, lower
+from backthrough.engine.tracing.lower import lower
+from backthrough.engine.tracing.operands import Batching
 from backthrough.engine.tracing.record import StandIn, record
 from backthrough.engine.tracing.views import AcrossBatch
 from backthrough.streaming.model import Model, Refusal

@@ -1,6 +1,6 @@
 """A recording holds one step as the list of PyTorch calls that it made."""
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Container, Hashable, Sequence
 from enum import IntEnum
 from typing import Any, NamedTuple
 
@@ -23,10 +23,15 @@ class Ref(NamedTuple):
     varies: Varies
 
 
+Parts = tuple[Ref, Ref]  # These are a complex tensor's real and imaginary parts.
+
+
 class Call(NamedTuple):
     """A call has a Ref in place of each tensor. One that works in place gives its argument a new Ref."""
 
-    name: str  # It is ATen's, without the underscore of a form in place; or FILL, NOISE or "with_slope".
+    name: (
+        str  # It is ATen's, without the underscore of a form in place; or FILL, NOISE, CHECK or "with_slope".
+    )
     op: Any
     args: Sequence[Any]
     kwargs: dict[str, Any]
@@ -35,9 +40,14 @@ class Call(NamedTuple):
     in_place: bool = False
     detached: bool = False  # It ran with gradients off.
 
+    @property
+    def is_complex(self) -> bool:
+        return any(ref.dtype.is_complex for ref in (*self.reads, *self.results))
+
 
 FILL = "full"  # The call makes a tensor of one value, from (shape, value).
 NOISE = "noise"  # The op fills a tensor in place with random numbers. That tensor is not among the arguments.
+CHECK = "require"  # The call assumes that a mask is true, from (mask, reason). Its result stands for nothing.
 
 
 class Recording(NamedTuple):
@@ -49,13 +59,14 @@ class Recording(NamedTuple):
     results: list[Ref]
     key: Hashable
     reads_values: bool  # If so, other values in the tensors might give another recording.
+    device: torch.device
 
 
-def without_dead(calls: list[Call], results: Sequence[Ref]) -> list[Call]:
-    """Keep the calls on which `results` depend."""
+def without_dead(calls: list[Call], results: Sequence[Ref], given: Container[Ref] = ()) -> list[Call]:
+    """Keep the calls on which `results` depend, looking no further back than `given`."""
     wanted, live = set(results), []
     for call in reversed(calls):
-        if wanted.intersection(call.results):
+        if any(ref in wanted and ref not in given for ref in call.results):
             live.append(call)
             wanted.update(call.reads)
     return live[::-1]

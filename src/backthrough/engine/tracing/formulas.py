@@ -119,6 +119,23 @@ def _logaddexp(a: Node, b: Node) -> Node:
     return Pointwise.WITH_SLOPE(value, b, Pointwise.SIGMOID(b - a))
 
 
+def _is_negative(x: Node) -> Node:
+    return (x < 0).select(1, 1 / x < 0)  # −0 is negative too.
+
+
+def _atan2(y: Node, x: Node) -> Node:
+    angle = Pointwise.ATAN(_abs(y).equals(_abs(x)).select(y.select(1, 0), _abs(y) / _abs(x)))
+    angle = _is_negative(x).select(math.pi - angle, angle)
+    square = x * x + y * y
+    scale = square.select(1 / square.select(square, 1), 0)  # At the origin, PyTorch passes on no gradient.
+    value = Pointwise.DETACH(_is_negative(y).select(-angle, angle))
+    return Pointwise.WITH_SLOPE(Pointwise.WITH_SLOPE(value, y, x * scale), x, -y * scale)
+
+
+def _fill(x: Node, value: Operand = 0) -> Node:
+    return value if isinstance(value, Node) else x.graph.const(value, x.width)
+
+
 def _truth(x: Operand) -> Operand:
     return x.select(1, 0) if isinstance(x, Node) else bool(x)
 
@@ -167,6 +184,9 @@ MASK_FORMULAS: dict[str, Callable[..., Node]] = {
     "_to_copy": lambda x, **_: x.select(1, 0),
     "where": lambda condition, a, b: condition.select(a, b),
     "detach": lambda a: a,
+    "masked_fill": lambda x, mask, value: mask.select(_truth(value), x),
+    **dict.fromkeys(("fill", "zero"), lambda x, value=0: _fill(x, _truth(value))),
+    "copy": lambda x, source, non_blocking=False: source.select(1, 0),
 }
 
 # These operators give a result in float32. A mask among their arguments counts as 0 or 1.
@@ -200,6 +220,10 @@ FORMULAS: dict[str, Callable[..., Node]] = {
     "log2": lambda x: Pointwise.LOG(x) * (1 / math.log(2)),
     "log10": lambda x: Pointwise.LOG(x) * (1 / math.log(10)),
     "logaddexp": _logaddexp,
+    "atan2": _atan2,
+    **dict.fromkeys(("fill", "zero"), _fill),
+    "_neg_view": Pointwise.NEG,
+    "_prelu_kernel": lambda x, slope: (x > 0).select(x, (x > 0).select(0, x) * slope),
     "maximum": lambda a, b: _extreme(a, b, b, a),
     "minimum": lambda a, b: _extreme(a, b, a, b),
     "clamp": _clamp,

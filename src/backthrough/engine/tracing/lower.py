@@ -1,43 +1,43 @@
-"""Lower recorded calls to a graph over rows, keeping track of where the batch lies in each tensor."""
+"""Lower recorded calls to a graph over rows, and to the work that PyTorch does around the loop."""
 
 import math
-from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
-from typing import Any, NamedTuple
+from functools import cached_property
+from typing import Any
 
 import torch
 
-from backthrough.engine.ir.graph import Graph, Node, Program, Unsupported
-from backthrough.engine.ir.operations import Block, Const, Pointwise, Product, Row, Unit
+from backthrough.engine.ir.graph import Node, Program, Unsupported
+from backthrough.engine.ir.nest import Nest
+from backthrough.engine.ir.operations import Const, Product
 from backthrough.engine.ir.splitting import split_sliced
-from backthrough.engine.precision import float_types
-from backthrough.engine.tracing import contractions
-from backthrough.engine.tracing.calls import FILL, NOISE, Call, Recording, Ref, Varies, replaced, without_dead
-from backthrough.engine.tracing.contractions import EQUATIONS, WITH_BIAS, Labelled
-from backthrough.engine.tracing.formulas import FORMULAS, MASK_FORMULAS
-from backthrough.engine.tracing.moves import MOVES
-from backthrough.engine.tracing.prologue import Port, Prologue
-from backthrough.engine.tracing.reductions import MASK_REDUCTIONS, REDUCTIONS
-from backthrough.engine.tracing.views import AcrossBatch, Batch, View, joined, own_shape, pointwise
+from backthrough.engine.tracing import integers
+from backthrough.engine.tracing.calls import (
+    CHECK,
+    FILL,
+    NOISE,
+    Call,
+    Parts,
+    Recording,
+    Ref,
+    Varies,
+    without_dead,
+)
+from backthrough.engine.tracing.epilogue import Epilogue
+from backthrough.engine.tracing.operands import Batching
+from backthrough.engine.tracing.ports import Port
+from backthrough.engine.tracing.prologue import Prologue
+from backthrough.engine.tracing.reductions import REDUCTIONS
+from backthrough.engine.tracing.rewriting import Rewriter, formula_for
+from backthrough.engine.tracing.translation import Translator
+from backthrough.engine.tracing.views import AcrossBatch, Batch, View
 
 MAX_MATRICES = 400  # A step may have this many blocks of weights; 320 take about 7 s to compile.
 MAX_NODES = 5000  # A step may have this many operations, which take about a minute.
+_WIDEST_FORMULA = 1 << 16  # Past so many terms for one sequence, PyTorch's own operator is the faster.
 
-
-class Batching(NamedTuple):
-    """This says how a step's tensors are dealt out to sequences. With no axis, all of them make one sequence."""
-
-    sequences: int
-    axis: int | None  # An argument has the batch on this axis, if its size there is right.
-    strict: bool = False  # Every argument and result must have it there.
-    any_size: bool = False  # The plan must also serve every other size of batch.
-
-    def of(self, ref: Ref, axis: int) -> Batch | None:
-        return (
-            Batch(axis) if self.axis is not None and ref.shape[axis : axis + 1] == (self.sequences,) else None
-        )
+_WRITES = ("index_put", "select_scatter", "slice_scatter")
 
 
 def lower(recording: Recording, counts: tuple[int, int, int], batching: Batching) -> tuple[Program, Prologue]:
@@ -60,50 +60,47 @@ def lower(recording: Recording, counts: tuple[int, int, int], batching: Batching
     return program, prologue
 
 
-class _Lowering:
-    """A tensor is either inside the loop, with a view, or outside it, where the prologue makes it when asked."""
+class _Lowering(Translator):
+    """A lowering takes a recording's calls in turn, and leaves to PyTorch those before the loop and after it."""
 
     def __init__(self, recording: Recording, batching: Batching) -> None:
-        self.recording, self.batching, self.sequences = recording, batching, batching.sequences
-        self.calls = without_dead(recording.calls, recording.results)
-        self.makers = {ref: call for call in self.calls for ref in call.results}
-        self.graph = Graph()
-        states = [
-            ref for ref in recording.rows if ref.varies is Varies.WITH_STATE and ref.dtype.is_floating_point
-        ]
-        self.dtype, self.floats = float_types(ref.dtype for ref in states or recording.rows)
-        self.types = {*self.floats, torch.bool}
-        self.views: dict[Ref, View] = {}
-        self.ports: dict[str, dict[Port, Node]] = {"input": {}, "constant": {}, "state": {}}
-        self.weights: dict[tuple[Ref, tuple[int, int]], int] = {}
-        # For each tensor, these are the arguments, as (kind, number), to which autograd would hand its gradient.
-        self.sources: defaultdict[Ref, set[tuple[str, int]]] = defaultdict(set)
+        super().__init__(recording, batching)
+        self.calls: list[Call] = []  # These are the calls so far, with those of their formulas.
+        self.live: set[Ref] = set()
 
     def lower(self, inputs: int, constants: int, states: int) -> tuple[Program, Prologue]:
         rows, results, batching = self.recording.rows, self.recording.results, self.batching
         kinds = ["input"] * inputs + ["constant"] * constants + ["state"] * states
         for kind, ref in zip(kinds, rows, strict=True):
-            if ref.dtype in self.floats or (kind == "state" and ref.dtype is torch.bool):
+            if kind == "state" or ref.dtype in self.floats:
                 axis = batching.axis if kind == "state" and batching.axis else 0
-                self.views[ref] = self.argument(kind, Port(ref, batching.of(ref, axis), ref.shape))
-            elif kind == "state":
-                raise Unsupported(f"has a state of {ref.dtype}")
-        for call in self.calls:
-            self.lower_call(call)
+                self.enter(kind, Port(ref, batching.of(ref, axis), ref.shape))
+        checks = [call.results[0] for call in self.recording.calls if call.name == CHECK]
+        calls = without_dead(self.recording.calls, [*results, *checks])
+        self.live = {*results, *(ref for call in calls for ref in call.reads)}
+        needed = {call.results[0] for call in without_dead(calls, [*results[:states], *checks])}
+        for call in calls:
+            self.lower_call(call, optional=self.batching.has_epilogue and call.results[0] not in needed)
 
+        epilogue, outputs = self.epilogue(calls, results[states:])
         ends = [port._replace(ref=new) for port, new in zip(self.ports["state"], results, strict=False)]
-        for ref in results[states:]:
-            found = self.views.get(ref)
+        if any(
+            old.ref.dtype is not new.ref.dtype for old, new in zip(self.ports["state"], ends, strict=True)
+        ):
+            raise Unsupported("changes the type of its state")
+        for ref in outputs:
+            found = self.views.get(self.pairs.get(ref, (ref,))[0])
             ends.append(
                 Port(ref, found.batch if found and not batching.strict else batching.of(ref, 0), ref.shape)
             )
-        if any(port.ref.dtype not in self.types for port in ends):
-            raise Unsupported(f"returns a value that is not {self.dtype}")
-        if any(
-            old.ref.dtype is not new.ref.dtype for old, new in zip(self.ports["state"], ends, strict=False)
-        ):
-            raise Unsupported("changes the type of its state")
-        nodes = [self.result(port) for port in ends]
+        nodes, paths, reasons = list(map(self.result, ends)), [self.sources[port.ref] for port in ends], list[str]()
+        if self.checks.found:
+            if not batching.checks:
+                raise Unsupported(
+                    f"needs a check in case it {self.checks.found[0][0]}, and none is made here"
+                )
+            failures, reasons = self.checks.output()
+            nodes, paths = [*nodes, failures], [*paths, set()]
 
         def graph_ports(kind: str) -> tuple[Node, ...]:
             return tuple(self.ports[kind].values())
@@ -118,12 +115,56 @@ class _Lowering:
             tuple(nodes[:states]),
             tuple(nodes[states:]),
             tuple(shape for _, shape in self.weights),
-            tuple(tuple(sorted(map(places.index, self.sources[ref]))) for ref in results),
+            tuple(tuple(sorted(map(places.index, path))) for path in paths),
             self.dtype,
         )
-        return program, self.prologue(rows[:inputs], constants, ends[:states], ends[states:])
+        return program, self.prologue(
+            rows[:inputs], constants, ends[:states], ends[states:], reasons, epilogue
+        )
 
-    def prologue(self, xs: list[Ref], constants: int, states: list[Port], outputs: list[Port]) -> Prologue:
+    def enter(self, kind: str, port: Port) -> None:
+        ref = port.ref
+        if ref.dtype is self.dtype.to_complex():
+            both = self.argument(kind, port)
+            self.pairs[ref] = self.rewriter.part_of(ref), self.rewriter.part_of(ref)
+            for k, part in enumerate(self.pairs[ref]):
+                half = self.graph.gather(both.node, Nest.run(k * both.nest.size, both.nest.size))
+                self.views[part], self.sources[part] = replace(both, node=half), self.sources[ref]
+        elif ref.dtype in self.types:
+            self.views[ref] = self.argument(kind, port)
+            self.check_integers()
+        else:
+            raise Unsupported(f"has a state of {ref.dtype}")
+
+    @cached_property
+    def rewriter(self) -> Rewriter:
+        recording = self.recording
+        refs = *recording.rows, *recording.tensors, *(ref for call in recording.calls for ref in call.results)
+        return Rewriter(max(ref.number for ref in refs), recording.device)
+
+    def epilogue(self, calls: list[Call], outputs: list[Ref]) -> tuple[Epilogue | None, list[Ref]]:
+        """Return what is left to do after the loop, and what the kernels must put out."""
+        refs = {*outputs, *(ref for call in calls for ref in call.reads)}
+        given = {
+            ref for ref in refs if ref.varies is Varies.WITH_TIME or (ref.varies and self.is_inside(ref))
+        }
+        later = [ref for ref in outputs if ref.varies and ref not in given]
+        if not later or not self.batching.has_epilogue:
+            return None, outputs
+        calls = without_dead(calls, later, given)
+        read = [ref for call in calls for ref in call.reads if ref in given]
+        made = [ref for ref in outputs if ref not in later]
+        return Epilogue(calls, outputs), list(dict.fromkeys(made + read))
+
+    def prologue(
+        self,
+        xs: list[Ref],
+        constants: int,
+        states: list[Port],
+        outputs: list[Port],
+        reasons: list[str],
+        epilogue: Epilogue | None,
+    ) -> Prologue:
         inputs, added = list(self.ports["input"]), list(self.ports["constant"])[constants:]
         weights = [ref for ref, _ in self.weights]
         calls = without_dead(self.calls, [*(port.ref for port in inputs + added), *weights])
@@ -144,6 +185,8 @@ class _Lowering:
             states,
             outputs,
             self.dtype,
+            reasons,
+            epilogue,
         )
         if self.batching.any_size and not prologue.makes_only_weights:
             raise Unsupported(
@@ -151,84 +194,29 @@ class _Lowering:
             )
         return prologue
 
-    def argument(self, kind: str, port: Port) -> View:
-        ports, shape = self.ports[kind], own_shape(port.shape, port.batch, self.sequences)
-        if port not in ports:
-            self.sources[port.ref].add((kind, len(ports)))
-            ports[port] = self.graph.node(Row(f"{kind}{len(ports)}"), math.prod(shape))
-        return View.dense(ports[port], shape, port.batch)
-
-    def weight(self, ref: Ref, shape: tuple[int, int]) -> int:
-        number = self.weights.setdefault((ref, shape), len(self.weights))
-        self.sources[ref].add(("weight", number))
-        return number
-
     def result(self, port: Port) -> Node:
         if self.batching.strict and self.batching.axis is not None and port.batch is None:
             raise AcrossBatch
-        return self.stretched(port.ref, port.shape, port.batch).flat()
-
-    def view(self, ref: Ref, batch: Batch | None = None, extent: int = 0) -> View:
-        """Return a view that has the batch here, on an axis of that extent, or is the same all along that axis."""
-        found = self.views.get(ref)
-        if found and found.batch == batch and (batch is None or ref.shape[batch.axis] == extent):
-            return found
-        if (
-            found
-            and batch
-            and not found.batch
-            and (found.shape[batch.axis] == 1 or not found.strides[batch.axis])
-        ):
-            return found.take(batch.axis, range(1))
-        if ref.varies is Varies.WITH_STATE:
-            raise (
-                AcrossBatch if found else Unsupported(f"feeds back a value of {ref.dtype}, such as an index")
-            )
-        if not math.prod(ref.shape):
-            raise Unsupported("uses a tensor with no elements")
-        shape = (
-            ref.shape if batch is None else (*ref.shape[: batch.axis], extent, *ref.shape[batch.axis + 1 :])
+        parts = self.pairs.get(port.ref, (port.ref,))
+        if parts[0].dtype not in self.types:
+            raise Unsupported(f"returns a value of {port.ref.dtype}")
+        self.unchecked.clear()
+        rows = [self.stretched(part, port.shape, port.batch).flat() for part in parts]
+        self.check_integers()
+        width = rows[0].width
+        return self.graph.scatter(
+            len(rows) * width, [(row, Nest.run(k * width, width)) for k, row in enumerate(rows)]
         )
-        if (maker := self.makers.get(ref)) and maker.name == FILL:
-            value, own = (
-                torch.full((), maker.args[1], dtype=ref.dtype, device="cpu"),
-                own_shape(shape, batch, self.sequences),
-            )
-            return View.dense(self.graph.const(float(value), math.prod(own)), own, batch)
-        if maker and maker.name == "expand" and not maker.detached:
-            expanded = self.stretched(maker.args[0], shape, batch)
-            self.sources[ref] |= self.sources[maker.args[0]]
-            return expanded
-        # An axis of one might be a batch of one, unless the batch is a stand-in. Taken so, it never changes the graph.
-        if ref.varies or (batch and not (self.batching.any_size and ref.shape[batch.axis] == 1)):
-            return self.argument("input" if ref.varies else "constant", Port(ref, batch, tuple(shape)))
-        width = math.prod(ref.shape)
-        unit = Unit(Block(self.weight(ref, (1, width)), 0, 0, transposed=True))
-        return View.dense(self.graph.node(unit, width), ref.shape, None)
 
-    def aligned(self, ref: Ref, whole: Sequence[int], batch: Batch | None) -> View:
-        """Return the view of an operand that broadcasts to a result of this shape, with the batch here."""
-        if batch is None or batch.axis < len(whole) - len(ref.shape):
-            return self.view(ref)
-        return self.view(ref, batch.shifted(len(ref.shape) - len(whole)), whole[batch.axis])
-
-    def stretched(self, ref: Ref, whole: Sequence[int], batch: Batch | None) -> View:
-        return self.aligned(ref, whole, batch).broadcast(own_shape(whole, batch, self.sequences), batch)
-
-    def leader(self, refs: Sequence[Ref]) -> tuple[Ref, Batch | None]:
-        """Find the operand that decides where the batch is: one that has it and, if possible, follows the state."""
-        inside = [ref for ref in refs if ref in self.views] or refs[:1]
-        ref = max(
-            inside, key=lambda ref: (ref in self.views and self.views[ref].batch is not None, ref.varies)
-        )
-        return ref, self.views[ref].batch if ref in self.views else None
-
-    def broadcast_batch(self, refs: Sequence[Ref], rank: int) -> Batch | None:
-        ref, batch = self.leader(refs)
-        return batch and batch.shifted(rank - len(ref.shape))
-
-    def lower_call(self, call: Call) -> None:
+    def lower_call(self, call: Call, optional: bool = False) -> None:
+        """An `optional` call feeds no state, so the epilogue can make it."""
         first, varies = call.results[0], call.results[0].varies
+        self.calls.append(call)
+        self.makers.update(dict.fromkeys(call.results, call))
+        if call.name == CHECK:
+            holds, reason = call.args
+            found = self.views.get(holds) or self.view(holds, self.batching.of(holds, 0), self.sequences)
+            return self.checks.add(found.flat(), reason)
         # Left to the prologue, `zeros_like(h)` and what follows from it would be made for one size of batch.
         if (
             call.name == FILL
@@ -239,120 +227,62 @@ class _Lowering:
             self.views[first] = self.view(first, Batch(0), self.sequences)
         if varies is not Varies.WITH_STATE and not any(ref in self.views for ref in call.reads):
             return
+        inside, checks = varies is Varies.WITH_STATE or self.batching.any_size, len(self.checks.found)
         try:
-            made = self.apply(call)
-            for ref, view in zip(call.results, made if isinstance(made, list) else [made], strict=False):
-                if not math.prod(ref.shape):
-                    raise Unsupported(f"makes a tensor with no elements in {call.name}")
-                view = view.map(Pointwise.DETACH) if call.detached else view
-                self.views[ref] = view.reshape_whole(tuple(ref.shape), self.sequences)
-                if ref.dtype.is_floating_point and call.name != "detach" and not call.detached:
-                    self.sources[ref] = set().union(*(self.sources[read] for read in call.reads))
+            if formula := self.formula_for(call):
+                if inside or call.name in _WRITES:  # On inputs alone, PyTorch's own operator is the better.
+                    self.rewrite(call, formula)
+            elif call.is_complex:
+                raise Unsupported(
+                    f"calls {call.name} on complex numbers, which the compiler does not support"
+                )
+            elif inside or not integers.needs_exact(call):
+                self.keep(call, self.apply(call))
         except Unsupported:
-            if varies is Varies.WITH_STATE or self.batching.any_size:
+            if inside and not optional:
                 raise
+            del self.checks.found[checks:]
+            for ref in call.results:
+                self.views.pop(ref, None)
+                self.pairs.pop(ref, None)
 
-    def apply(self, call: Call) -> View | list[View]:
-        name, args, (_, whole, dtype, _) = call.name, call.args, call.results[0]
-        if dtype not in self.types:
-            raise Unsupported(f"leaves {str(self.dtype).removeprefix('torch.')} in {name}")
-        if call.op is torch.ops.aten.view.dtype:
-            raise Unsupported("reads the bits of one type as another")
-        if name == "index_put" and _sets_by_mask(*args):
-            name, args = "masked_fill", [args[0], args[1][0], args[2]]
-        if name == "nan_to_num":  # Its default bounds are those of its type.
-            x, nan, high, low = [*args, None, None, None][:4]
-            largest = torch.finfo(dtype).max if dtype.is_floating_point else 1
-            args = [x, nan or 0, largest if high is None else high, -largest if low is None else low]
-        masks = dtype is torch.bool
-        if masks and name == "constant_pad_nd":
-            args = [*args[:2], *map(bool, args[2:])]
-        if formula := (MASK_FORMULAS if masks else FORMULAS).get(name):
-            batch = self.broadcast_batch(call.reads, len(whole))
-            operands = replaced(args, Ref, lambda ref: self.aligned(ref, whole, batch))
-            return pointwise(partial(formula, **call.kwargs), *operands)
-        if rule := MOVES.get(name) or (MASK_REDUCTIONS if masks else REDUCTIONS).get(name):
-            return rule(
-                self.views.get(args[0]) or self.view(args[0]),
-                *replaced(args[1:], Ref, self.view),
-                **call.kwargs,
-            )
-        if name == "expand":
-            return self.stretched(args[0], whole, self.broadcast_batch(call.reads, len(whole)))
-        if name in ("cat", "stack"):
-            return self.join(name, *args)
-        if name == "einsum" or name in EQUATIONS:
-            return self.contract(EQUATIONS.get(name) or args[0], call.reads, whole)
-        if name in WITH_BIAS:
-            return self.biased(EQUATIONS[WITH_BIAS[name]], whole, *args, **call.kwargs)
-        raise Unsupported(
-            f"{'makes a mask with' if masks else 'calls'} {name}, which the compiler does not support"
-        )
+    def formula_for(self, call: Call) -> Callable[..., Any] | None:
+        only_values = call.name in REDUCTIONS and self.live.isdisjoint(call.results[1:])
+        return None if only_values and not call.is_complex else formula_for(call)
 
-    def join(self, name: str, refs: Sequence[Ref], dim: int = 0) -> View:
-        refs = [ref for ref in refs if math.prod(ref.shape)]
-        leader, batch = self.leader(refs)
-        if name == "cat" and batch and batch.axis == dim % len(leader.shape):
-            raise AcrossBatch
-        parts = [self.stretched(ref, ref.shape, batch) for ref in refs]
-        if name == "stack":
-            parts = [part.unsqueeze(dim % (len(part.shape) + 1)) for part in parts]
-        return joined(parts, dim)
+    def keep(self, call: Call, made: View | list[View]) -> None:
+        for ref, view in zip(call.results, made if isinstance(made, list) else [made], strict=False):
+            if not math.prod(ref.shape) and call.name != "slice":
+                raise Unsupported(f"makes a tensor with no elements in {call.name}")
+            if math.prod(ref.shape):
+                self.name(ref, view, call.reads, call.detached or call.name == "detach")
 
-    def biased(
-        self, equation: str, whole: Sequence[int], bias: Ref, *factors: Ref, beta: Any = 1, alpha: Any = 1
-    ) -> View:
-        product = self.contract(equation, factors, whole).map(lambda y: y * alpha)
-        if not beta:
-            return product
-        batch = product.batch
-        if bias in self.views and not batch:
-            raise AcrossBatch
-        return product.map(lambda y, b: y + b * beta, self.aligned(bias, whole, batch))
+    def rewrite(self, call: Call, formula: Callable[..., Any]) -> None:
+        if any(ref.varies is Varies.WITH_STATE and not self.is_inside(ref) for ref in call.reads):
+            raise Unsupported(f"hands {call.name} a value that the kernels do not make")
+        calls, made = self.rewriter.rewrite(call, formula, self.pairs)
+        wanted = {
+            ref: each for ref, each in zip(call.results, made, strict=False) if each and ref in self.live
+        }
+        roots = [part for each in wanted.values() for part in ((each,) if isinstance(each, Ref) else each)]
+        calls = without_dead(calls, roots + [each.results[0] for each in calls if each.name == CHECK])
+        self.live.update(roots, *(each.reads for each in calls))
+        for inner in calls:
+            self.lower_call(inner)
+            found = self.views.get(inner.results[0])
+            if found and found.node.width > _WIDEST_FORMULA and not call.is_complex:
+                raise Unsupported(f"calls {call.name} on a tensor so large that PyTorch is the faster")
+        for ref, each in wanted.items():
+            if isinstance(each, Ref):
+                self.name(ref, self.views.get(each) or self.view(each), [each], call.detached)
+            else:
+                self.name_pair(ref, each, call.detached)
 
-    def contract(self, equation: str, refs: Sequence[Ref], whole: Sequence[int]) -> View:
-        labels, result = contractions.parse(equation, [len(ref.shape) for ref in refs])
-        leader, batch = self.leader(refs)
-        operands = sorted(zip(refs, labels, strict=True), key=lambda operand: operand[0] != leader)
-        label = operands[0][1][batch.axis] if batch else "?"
-        if batch and (label not in result or any(own.count(label) > 1 for own in labels)):
-            raise AcrossBatch
-
-        def labelled(ref: Ref, own: str) -> Labelled:
-            if batch and label in own:
-                return Labelled(
-                    self.view(ref, Batch(own.index(label), batch.inner), whole[result.index(label)]), own
-                )
-            return Labelled(self.view(ref), own)
-
-        total = labelled(*operands[0])
-        for k, (ref, own) in enumerate(operands[1:], 2):
-            kept, packed = result + "".join(later for _, later in operands[k:]), None
-            if not ref.varies and label not in own:
-                stored, order = self.as_stored(ref, own)
-                packed = contractions.by_weight(
-                    total, order, stored.shape, kept, partial(self.weight, stored)
-                )
-                self.sources[ref] |= self.sources[stored]
-            total = packed or contractions.by_terms([total, labelled(ref, own)], kept)
-        if len(operands) == 1:
-            total = contractions.by_terms([total], result)
-        return replace(total.arranged(result), batch=batch and Batch(result.index(label), batch.inner))
-
-    def as_stored(self, ref: Ref, labels: str) -> tuple[Ref, str]:
-        """Look through the transpose of a matrix, as the kernels pack a weight from either order."""
-        maker = self.makers.get(ref)
-        if (
-            maker
-            and len(labels) == 2
-            and not maker.detached
-            and (maker.name == "t" or (maker.name, maker.args[-1]) == ("permute", [1, 0]))
-        ):
-            return maker.args[0], labels[::-1]
-        return ref, labels
-
-
-def _sets_by_mask(x: Ref, indices: Sequence[Ref | None], value: Ref, accumulate: bool = False) -> bool:
-    """Say whether an `index_put` is `x[mask] = number`."""
-    is_mask = [each and (each.shape, each.dtype) for each in indices] == [(x.shape, torch.bool)]
-    return is_mask and math.prod(value.shape) == 1 and not accumulate
+    def name_pair(self, ref: Ref, parts: Parts, detached: bool) -> None:
+        if ref.dtype is not self.dtype.to_complex():
+            raise Unsupported(f"makes a value of {ref.dtype}")
+        leader, batch = self.leader(parts)
+        names = self.rewriter.part_of(ref), self.rewriter.part_of(ref)
+        for name, part in zip(names, parts, strict=True):
+            self.name(name, self.stretched(part, leader.shape, batch), [part], detached)
+        self.pairs[ref], self.sources[ref] = names, self.sources[names[0]] | self.sources[names[1]]

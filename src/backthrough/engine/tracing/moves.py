@@ -73,6 +73,11 @@ def _repeat(x: View, repeats: Sequence[int]) -> View:
     return View.dense(x.node.graph.gather(x.node, Nest.of(x.offset, axes)), shape, x.batch)
 
 
+def _unfold(x: View, dim: int, size: int, step: int) -> View:
+    windows = x.take(dim, range(0, x.shape[dim] - size + 1, step))
+    return replace(windows, shape=(*windows.shape, size), strides=(*windows.strides, x.strides[dim]))
+
+
 def padded(x: View, dim: int, before: int, after: int, value: float = 0) -> View:
     """Put a value on both sides along an axis. A negative amount cuts that much off."""
     kept = x.take(dim, range(max(-before, 0), x.shape[dim] - max(-after, 0)))
@@ -100,5 +105,6 @@ MOVES: dict[str, Callable[..., View | list[View]]] = {
     "roll": _roll,
     "diagonal": _diagonal,
     "repeat": _repeat,
+    "unfold": _unfold,
     "constant_pad_nd": _pad,
 }

@@ -23,9 +23,13 @@ _NOISE = {
     **dict.fromkeys(("rand", "rand_like", "uniform_"), aten.uniform_.default),
     **dict.fromkeys(("randn", "randn_like", "normal_"), aten.normal_.default),
     **dict.fromkeys(("bernoulli", "bernoulli_"), aten.bernoulli_.float),
+    # These two have tensors of parameters, and reach the recorder only as `spellings` writes them.
+    "normal": aten.normal_.default,
+    "multinomial": aten.exponential_.default,
     "exponential_": aten.exponential_.default,
 }
 
+_BATCH_NORM = aten.native_batch_norm.default
 _SPLITS = ("split", "split_with_sizes", "unsafe_split", "unsafe_split_with_sizes", "unbind")
 
 
@@ -40,13 +44,20 @@ class Operator(NamedTuple):
     noise: Any
 
 
+def without_updates(func: Any, args: Any) -> tuple[Any, Any]:
+    """Tell batch normalisation in evaluation, which changes no buffer, from that in training."""
+    if func is _BATCH_NORM and not args[5]:
+        return aten._native_batch_norm_legit_no_training.default, (*args[:5], *args[6:])
+    return func, args
+
+
 @cache
 def operator(func: Any) -> Operator:
     name = func.overloadpacket.__name__
     if torch.Tag.nondeterministic_seeded in func.tags and name not in _NOISE:
         raise Unsupported(f"draws random numbers with {name}")
     if name == "native_batch_norm":  # It updates its buffers without saying so.
-        raise Unsupported("uses batch normalisation")
+        raise Unsupported("uses batch normalisation in training")
     if func.namespace != "aten":
         raise Unsupported(f"calls {func}, which is not one of PyTorch's own operators")
     in_place = torch_private.mutates(func)

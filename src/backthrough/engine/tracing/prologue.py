@@ -4,53 +4,20 @@ That is all work on weights alone, such as `sigmoid(self.leak)`; all noise; and 
 does not support, such as an embedding.
 """
 
-import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from backthrough.engine.precision import without_autocast
-from backthrough.engine.tracing.calls import NOISE, Call, Ref, replaced, tensors_in
+from backthrough.engine.tracing.calls import NOISE, Call, Ref
+from backthrough.engine.tracing.checks import FailedCheck, raise_failures
+from backthrough.engine.tracing.epilogue import Epilogue
+from backthrough.engine.tracing.ports import Port
+from backthrough.engine.tracing.running import run, run_for_all_steps
 from backthrough.engine.tracing.views import Batch
-
-
-class Port(NamedTuple):
-    """A port turns a tensor of the step into a row for each sequence, and back. A time axis in front is kept."""
-
-    ref: Ref
-    batch: Batch | None
-    shape: tuple[int, ...]  # The tensor is broadcast to this shape along its batch axis.
-
-    def rows(self, tensor: Tensor, sequences: int, dtype: torch.dtype) -> Tensor:
-        lead, size = tensor.shape[: tensor.dim() - len(self.shape)], math.prod(self.shape)
-        tensor = tensor.to(dtype)
-        if self.batch is None:
-            return tensor.reshape(*lead, 1, size).expand(*lead, sequences, size)
-        if self.shape != self.ref.shape:
-            tensor = tensor.expand(*lead, *self.shape)
-        if (outer := self._outer(sequences)) > 1:
-            tensor = tensor.reshape(*lead, outer, sequences, -1).transpose(-3, -2)
-        return _reshaped(tensor, (*lead, sequences, size // sequences))
-
-    def tensor(self, rows: Tensor) -> Tensor:
-        *lead, sequences, _ = rows.shape
-        if self.batch is None:
-            rows = rows[..., 0, :]
-        elif (outer := self._outer(sequences)) > 1:
-            rows = rows.unflatten(-1, (outer, -1)).transpose(-3, -2)
-        return _reshaped(rows, (*lead, *self.shape)).to(self.ref.dtype)
-
-    def _outer(self, sequences: int) -> int:
-        assert self.batch
-        return math.prod(self.shape[: self.batch.axis + 1]) // (sequences * self.batch.inner)
-
-
-def _reshaped(tensor: Tensor, shape: tuple[int, ...]) -> Tensor:
-    return tensor if tensor.shape == shape else tensor.reshape(shape)
 
 
 @dataclass(frozen=True)
@@ -67,6 +34,8 @@ class Prologue:
     states: list[Port]
     outputs: list[Port]
     dtype: torch.dtype  # It is the program's.
+    reasons: list[str]  # If there are any, the program's last output counts the checks that fail for each.
+    epilogue: Epilogue | None
 
     @cached_property
     def makes_only_weights(self) -> bool:
@@ -88,24 +57,43 @@ class Prologue:
         known = self._fixed(tensors)
         series = dict(zip(self.xs, xs, strict=True)) | self._noise(steps, reverse, device)
         if later := [port.ref for port in self.inputs if port.ref not in series]:
-
-            def one_step(*given: Tensor) -> list[Tensor]:
-                values = known | dict(zip(series, given, strict=True))
-                _run([c for c in self.calls if c.results[0].varies and c.name != NOISE], values)
-                return [values[ref] for ref in later]
-
-            try:
-                made = torch.vmap(one_step)(*series.values())
-            except RuntimeError:  # Some operators cannot be mapped. A true error is raised again below.
-                frames = map(one_step, *(each.unbind() for each in series.values()))
-                made = [torch.stack(each) for each in zip(*frames, strict=True)]
-            series |= dict(zip(later, made, strict=True))
+            calls = [call for call in self.calls if call.results[0].varies and call.name != NOISE]
+            series |= run_for_all_steps(calls, known, series, later)
         inputs = [port.rows(series[port.ref], self.sequences, self.dtype) for port in self.inputs]
         return (
             inputs,
             [port.rows(known[port.ref], self.sequences, self.dtype) for port in self.constants],
             self._weights(known),
         )
+
+    def checked(self, results: Sequence[Tensor]) -> Sequence[Tensor]:
+        """Take the checks out of the kernels' (*outputs, *last states), or raise `FailedCheck`."""
+        if not self.reasons:
+            return results
+        count = len(self.outputs)
+        raise_failures(results[count], self.reasons)
+        return [*results[:count], *results[count + 1 :]]
+
+    def finished(self, results: Sequence[Tensor], tensors: Sequence[Tensor]) -> list[Tensor]:
+        """Turn the kernels' results into the step's (*outputs, *last states), or raise `FailedCheck`."""
+        ports, count = self.outputs + self.states, len(self.outputs)
+        found = [port.tensor(rows) for port, rows in zip(ports, self.checked(results), strict=True)]
+        if self.epilogue:
+            series = {port.ref: each for port, each in zip(self.outputs, found, strict=False)}
+            found[:count] = self.epilogue(dict(zip(self.tensors, tensors, strict=True)), series)
+        return found
+
+    @contextmanager
+    def undoing_noise(self, device: torch.device) -> Iterator[None]:
+        """Put the generators back if a check fails, so that the plain loop draws what it would have."""
+        used = {call.kwargs["generator"] for call in self.calls if self.reasons and call.name == NOISE}
+        states = [(each, each.get_state()) for each in (own or _default_generator(device) for own in used)]
+        try:
+            yield
+        except FailedCheck:
+            for generator, state in states:
+                generator.set_state(state)
+            raise
 
     def reordered(self, positions: Sequence[int]) -> "Prologue":
         """Return the prologue for a list that holds each tensor at its given position."""
@@ -114,7 +102,7 @@ class Prologue:
 
     def _fixed(self, tensors: Sequence[Tensor]) -> dict[Ref, Tensor]:
         known = dict(zip(self.tensors, tensors, strict=True))
-        _run([call for call in self.calls if not call.results[0].varies], known)
+        run([call for call in self.calls if not call.results[0].varies], known)
         return known
 
     def _weights(self, known: dict[Ref, Tensor]) -> list[Tensor]:
@@ -132,26 +120,12 @@ class Prologue:
         return noise
 
 
+def _default_generator(device: torch.device) -> torch.Generator:
+    return torch.cuda.default_generators[device.index] if device.type == "cuda" else torch.default_generator
+
+
 def _room_for(draw: Call, steps: int, device: torch.device) -> Tensor:
     """Make room for all steps of a draw. Each has the strides that the step's own tensor had, as they set the order."""
     (_, shape, dtype, _), strides = draw.results[0], draw.kwargs["strides"]
     span = 1 + sum(max(size - 1, 0) * stride for size, stride in zip(shape, strides, strict=True))
     return torch.empty_strided((steps, *shape), (span, *strides), dtype=dtype, device=device)
-
-
-def _run(calls: Sequence[Call], known: dict[Ref, Tensor]) -> None:
-    for call in calls:
-        args, kwargs = replaced((call.args, call.kwargs), Ref, known.__getitem__)
-        with without_autocast():  # Its casts are among the calls.
-            made = tensors_in(_result(call, args, kwargs))
-        known.update(zip(call.results, map(torch.detach, made) if call.detached else made, strict=True))
-
-
-def _result(call: Call, args: Any, kwargs: dict[str, Any]) -> Any:
-    if call.name in ("view", "_unsafe_view") and not isinstance(args[1], torch.dtype):
-        return args[0].reshape(args[1])  # The strides may differ from those of the recording.
-    if not call.in_place:
-        return call.op(*args, **kwargs)
-    if call.reads[0].varies < call.results[0].varies:  # One step's tensor has no room for all steps' values.
-        return getattr(torch.ops.aten, call.name)(*args, **kwargs).to(args[0].dtype)
-    return call.op(args[0].clone(), *args[1:], **kwargs)

@@ -13,8 +13,11 @@ from torch.overrides import TorchFunctionMode
 from backthrough.engine import torch_private
 from backthrough.engine.ir.graph import Unsupported
 from backthrough.engine.tracing.calls import NOISE, Recording, Varies, replaced
+from backthrough.engine.tracing.checks import require
 from backthrough.engine.tracing.recorder import Recorder, is_custom_result
 from backthrough.engine.tracing.replay import Script, Writer
+from backthrough.engine.tracing.selections import REFUSAL, Selections
+from backthrough.engine.tracing.spellings import DRAWS, READS
 from backthrough.engine.tracing.surrogates import record_surrogates
 
 _APPLY = vars(torch.autograd.Function)["apply"].__func__.__code__
@@ -37,7 +40,8 @@ _READS_VALUES |= _SHARES_MEMORY
 _UNSETTLED = {"requires_grad", "grad_fn", "is_leaf", "grad", "_base", "_version"}
 _UNSETTLED |= {"is_inference", "is_contiguous", "stride", "storage_offset"}
 # PyTorch takes the first two apart in ways that depend on the size of the batch, so they are recorded whole.
-_WATCHED = {"einsum", "matmul", "bernoulli"} | _EDITS_AUTOGRAD | _READS_VALUES
+_WATCHED = {"einsum", "matmul", "require", *READS, *(draw.__name__ for draw in DRAWS)}
+_WATCHED |= _EDITS_AUTOGRAD | _READS_VALUES
 
 
 class StandIn(NamedTuple):
@@ -70,10 +74,12 @@ def record(
             row_refs = [recorder.given(row, each.varies) for row, each in zip(rows, arguments, strict=True)]
             copies = {id(tensor): tensor.detach().clone() for tensor in tensors if tensor.is_inference()}
             tensor_refs = [recorder.given(copies.get(id(tensor), tensor)) for tensor in tensors]
-            lookout = _Lookout(recorder, copies)
+            lookout = Lookout(recorder, copies)
             writer = Writer(recorder, rows, tensors)
             with recorder, lookout, writer:
                 returned = function(*rows)
+            if any(id(tensor) in lookout.selections.known for tensor in returned):
+                raise Unsupported(REFUSAL)
             results = [recorder.find(tensor) for tensor in returned]
             _check_order_of_noise(recorder, arguments, returned)
             if training and any(map(is_custom_result, recorder.made)):
@@ -81,7 +87,9 @@ def record(
         tensors += recorder.checked_strangers()
         tensor_refs += map(recorder.find, recorder.strangers)
         key = (*row_refs, *tensor_refs, *recorder.keys, *results)
-        recording = Recording(row_refs, tensor_refs, recorder.calls, results, key, recorder.has_read_values)
+        recording = Recording(
+            row_refs, tensor_refs, recorder.calls, results, key, recorder.has_read_values, device
+        )
         return recording, writer.script(returned, recording)
     finally:
         recorder.forget()  # Their graph holds the hooks and so the recorder, in a cycle that nothing would collect.
@@ -95,12 +103,12 @@ def _check_order_of_noise(recorder: Recorder, rows: Sequence[StandIn], returned:
                 raise Unsupported("draws noise, and returns a state whose axes are out of order in memory")
 
 
-class _Lookout(TorchFunctionMode):
+class Lookout(TorchFunctionMode):
     """This mode refuses what would pass the recorder unseen, and puts copies in place of the weights that were
     made in inference mode, which autograd does not take."""
 
     def __init__(self, recorder: Recorder, copies: dict[int, Tensor]) -> None:
-        self.recorder, self.copies = recorder, copies
+        self.recorder, self.copies, self.selections = recorder, copies, Selections(recorder)
         self.dispatch_modes = torch_private.dispatch_modes() + 1  # The recorder's is about to open.
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -112,17 +120,24 @@ class _Lookout(TorchFunctionMode):
         asked = func.__self__.__name__ if name == "__get__" else name
         if asked in _UNSETTLED and self.recorder.varies(args[0]) and not _in_custom_forward():
             raise Unsupported(f"asks for .{asked}, which can differ from step to step")
+        if self.selections.concern(asked, args, kwargs):
+            return self.selections.call(name, func, args, kwargs or {})
         if name in _WATCHED:
             if name in _EDITS_AUTOGRAD:
                 what = f"sets .{func.__self__.__name__}" if name == "__set__" else f"calls {name}"
                 raise Unsupported(f"{what} on a tensor, which changes autograd's graph or hooks into it")
-            if name == "bernoulli" and len(args) == 1 and not kwargs:
-                return (torch.rand_like(args[0], memory_format=torch.contiguous_format) < args[0]).to(
-                    args[0].dtype
-                )
+            if name == "as_tensor" and args and isinstance(args[0], Tensor):
+                return func(*args, **(kwargs or {}))  # It only casts.
+            if func is require:
+                return self.recorder.require(self.recorder.find(args[0]), args[1])
             read: list[Tensor] = []
             replaced((args, kwargs), Tensor, read.append)
-            if any(map(self.recorder.varies, read)):
+            varies = any(map(self.recorder.varies, read))
+            has_number = name == "bernoulli" and (len(args) > 1 or "p" in (kwargs or {}))
+            if spelling := (varies and READS.get(name)) or (read and not has_number and DRAWS.get(func)):
+                with self:
+                    return spelling(*args, **(kwargs or {}))
+            if varies:
                 if name in _READS_VALUES:
                     raise Unsupported(f"reads its data into Python through {name}")
                 if name == "matmul" and not kwargs:

@@ -14,10 +14,16 @@ from torch.autograd.function import BackwardCFunction
 from backthrough.engine import torch_private
 from backthrough.engine.ir.graph import Unsupported
 from backthrough.engine.precision import autocast_type
-from backthrough.engine.tracing.calls import FILL, NOISE, Call, Ref, Varies, tensors_in
-from backthrough.engine.tracing.operators import Operator, operator
+from backthrough.engine.tracing.calls import CHECK, FILL, NOISE, Call, Ref, Varies, replaced, tensors_in
+from backthrough.engine.tracing.checks import require
+from backthrough.engine.tracing.operators import Operator, aten, operator, without_updates
 
 _LIFT = torch.ops.aten.lift_fresh.default  # torch.tensor(...) or torch.from_numpy(...) inside the step
+
+# Each of these puts a changed view back into the tensor that it was taken from.
+_PUT_BACK = {aten.select.int: aten.select_scatter.default, aten.slice.Tensor: aten.slice_scatter.default}
+_INDICES = (torch.int32, torch.int64)
+_RESHAPES = {each.default for each in (aten.alias, aten.view, aten._unsafe_view, aten.unsqueeze)}
 
 _MOST_KNOWN_RESULTS = 4096
 _Form = tuple[torch.Size, tuple[int, ...], Tensor]  # a shape, strides, and an empty tensor of the type
@@ -50,6 +56,8 @@ class Recorder(torch_private.DispatchMode):
         self.read_only: set[int] = set()
         # A view has the id of the tensor that owns its memory, and a (call, part) for each split on the way there.
         self.views: dict[int, tuple[int, tuple[tuple[int, int], ...]]] = {}
+        # A view through which a change can be followed has the tensor that it was taken from, and that call.
+        self.parents: dict[int, tuple[Tensor, Call]] = {}
 
     def new_ref(self, shape: tuple[int, ...], dtype: torch.dtype, varies: Varies) -> Ref:
         self.count += 1
@@ -67,6 +75,11 @@ class Recorder(torch_private.DispatchMode):
     def find(self, tensor: Tensor) -> Ref:
         if ref := self.refs.get(id(tensor)):
             return ref
+        if id(tensor) in self.parents:  # Its memory has changed, so the view is taken anew.
+            parent, call = self.parents[id(tensor)]
+            base = self.find(parent)
+            with torch.set_grad_enabled(self.training):
+                return self.add(call.name, call.op, [base, *call.args[1:]], self.name(tensor, base.varies))
         if id(tensor) in self.kept:
             raise Unsupported("reads a tensor after changing a view of it in place")
         if self.closed:
@@ -96,7 +109,7 @@ class Recorder(torch_private.DispatchMode):
         return self.kept[key]
 
     def forget(self) -> None:
-        self.kept, self.made, self.unpacked, self.strangers = {}, [], [], []
+        self.kept, self.parents, self.made, self.unpacked, self.strangers = {}, {}, [], [], []
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if self.paused:
@@ -104,7 +117,10 @@ class Recorder(torch_private.DispatchMode):
         if func is _LIFT:
             self.has_read_values = True
             return self._constant(args[0])
+        func, args = without_updates(func, args)
         kind = operator(func)
+        if kind.name == "_linalg_check_errors":
+            return self._check_errors(func, args, kwargs or {})
         self.has_read_values |= kind.reads_values
         detached = self.training and not torch.is_grad_enabled()
         if kind.is_fill:
@@ -122,6 +138,7 @@ class Recorder(torch_private.DispatchMode):
         # As text, since 1, 1.0 and True are equal, as are 0.0 and −0.0, and NaN is not equal to itself.
         key = (id(func), detached, self.setting, repr(literals), *options, *reads)
         varies = max([ref.varies for ref in reads], default=Varies.NEVER)
+        around = self._around(args[0]) if kind.in_place else []
         if kind.in_place:
             self._overwrite(args[0], kind.name, detached)
 
@@ -141,13 +158,56 @@ class Recorder(torch_private.DispatchMode):
         results = [self.name(tensor, varies) for tensor in made]
         self.calls.append(Call(kind.name, func, named, options, reads, results, kind.in_place, detached))
         self.keys.append(key)
+        if kind.is_view and not detached and (func in _PUT_BACK or func in _RESHAPES):
+            # Any other view on the way from the owner, such as an expansion, might repeat its elements.
+            if id(args[0]) not in self.views or id(args[0]) in self.parents:
+                self.parents[id(result)] = args[0], self.calls[-1]
+        elif around and not detached:
+            self._put_back(results[0], around)
         return result
 
+    def require(self, holds: Ref, reason: str) -> None:
+        self.add(CHECK, require, [holds, reason], self.new_ref((), torch.bool, holds.varies))
+
+    def _check_errors(self, func: Any, args: Any, kwargs: dict[str, Any]) -> None:
+        """A factorisation raises its errors through this call, which has no result to keep it alive."""
+        if (code := self.find(args[0])).varies:
+            passed = self.new_ref(code.shape, torch.bool, code.varies)
+            self.require(
+                self.add("eq", aten.eq.Scalar, [code, 0], passed), "meets a matrix that it cannot factor"
+            )
+        else:
+            self.has_read_values = True
+            func(*args, **kwargs)
+
+    def _around(self, view: Tensor) -> list[tuple[Tensor, Call, Ref]]:
+        """List the tensors of which a view is a part, from the smallest, each with its value before a change."""
+        if id(view) not in self.parents:
+            return []
+        parent, call = self.parents[id(view)]
+        return [(parent, call, self.find(parent)), *self._around(parent)]
+
+    def _put_back(self, part: Ref, around: list[tuple[Tensor, Call, Ref]]) -> None:
+        for parent, call, before in around:
+            if put := _PUT_BACK.get(call.op):
+                after = self.name(parent, max(before.varies, part.varies))
+                part = self.add(f"{call.name}_scatter", put, [before, part, *call.args[1:]], after)
+            else:
+                part = self.add(
+                    "view", aten.view.default, [part, [*before.shape]], self.name(parent, part.varies)
+                )
+
     def _first_result(self, func: Any, kind: Operator, key: Hashable, args: Any, kwargs: Any) -> Any:
-        indexes_by_number = kind.name == "index" and all(t.dtype is torch.int64 for t in tensors_in(args[1]))
+        indexes_by_number = kind.name == "index" and all(t.dtype in _INDICES for t in tensors_in(args[1]))
         if kind.reads_values and not indexes_by_number:
             raise Unsupported(f"branches on its data through {kind.name}")
-        result = func(*args, **kwargs)
+        try:
+            result = func(*args, **kwargs)
+        except RuntimeError:
+            if kind.in_place:
+                raise
+            # A stand-in's values mean nothing, and may not be a divisor's or a probability's.
+            result = func(*replaced(args, Tensor, torch.ones_like), **kwargs)
         for tensor in tensors_in(result):
             if tensor.device != self.device:
                 raise Unsupported(f"moves its data to {tensor.device}")
@@ -224,7 +284,8 @@ class Recorder(torch_private.DispatchMode):
 
     def _noise(self, kind: Operator, args: Any, kwargs: dict[str, Any]) -> Tensor:
         """Record a draw without making it, so that the generator stays where it was."""
-        if tensors_in(args[1:]) or (kind.name == "bernoulli" and len(args) < 2 and not kind.in_place):
+        spelt = kind.name in ("normal", "multinomial") or (kind.name == "bernoulli" and len(args) < 2)
+        if tensors_in(args[1:]) or (spelt and not kind.in_place):
             raise Unsupported(f"draws random numbers with {kind.name} from a tensor of parameters")
         if kind.in_place:
             result: Tensor = args[0]

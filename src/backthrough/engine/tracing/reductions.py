@@ -147,8 +147,8 @@ def _glu(x: View, dim: int = -1) -> View:
 
 # These give a result of type bool.
 MASK_REDUCTIONS: dict[str, Callable[..., View | list[View]]] = {
-    "any": lambda x, *args: _amax(x.map(lambda x: x.select(1, 0)), *args),
-    "all": lambda x, *args: _amin(x.map(lambda x: x.select(1, 0)), *args),
+    **dict.fromkeys(("any", "amax", "max"), lambda x, *args: _amax(x.map(lambda x: x.select(1, 0)), *args)),
+    **dict.fromkeys(("all", "amin", "min"), lambda x, *args: _amin(x.map(lambda x: x.select(1, 0)), *args)),
 }
 
 REDUCTIONS: dict[str, Callable[..., View | list[View]]] = {

@@ -12,7 +12,8 @@ from torch.overrides import has_torch_function
 from backthrough.engine.ir.graph import Program, Signature, Unsupported
 from backthrough.engine.precision import autocast_type, without_kept_casts
 from backthrough.engine.tracing.calls import Recording, Ref, Varies, replaced
-from backthrough.engine.tracing.lower import Batching, lower
+from backthrough.engine.tracing.lower import lower
+from backthrough.engine.tracing.operands import Batching
 from backthrough.engine.tracing.prologue import Prologue
 from backthrough.engine.tracing.record import StandIn, record
 from backthrough.engine.tracing.replay import Script, follows
@@ -46,7 +47,9 @@ class Step(NamedTuple):
 
     def lower(self, recording: Recording, any_size: bool = False) -> tuple[Program, Prologue]:
         inputs, constants, states = map(len, self.signature)
-        return lower_batch(recording, (inputs, constants, states), recording.rows[0].shape[0], any_size)
+        return lower_batch(
+            recording, (inputs, constants, states), recording.rows[0].shape[0], any_size, checks=not any_size
+        )
 
 
 def record_step(
@@ -76,16 +79,25 @@ def record_step(
 
 
 def lower_batch(
-    recording: Recording, counts: tuple[int, int, int], sequences: int, any_size: bool = False
+    recording: Recording,
+    counts: tuple[int, int, int],
+    sequences: int,
+    any_size: bool = False,
+    checks: bool = False,
 ) -> tuple[Program, Prologue]:
-    """Lower a step whose arguments and results all have the batch as their first axis."""
+    """Lower a step whose arguments and results all have the batch as their first axis.
+
+    With `checks`, the caller must hand the kernels' results to `Prologue.checked`.
+    """
     with _failure_is_unsupported("in the compiler"):
         try:
-            return lower(recording, counts, Batching(sequences, 0, strict=True, any_size=any_size))
+            return lower(
+                recording, counts, Batching(sequences, 0, strict=True, any_size=any_size, checks=checks)
+            )
         except AcrossBatch:
             if sequences > 1:
                 raise
-        return lower(recording, counts, Batching(1, None))
+        return lower(recording, counts, Batching(1, None, strict=True, checks=checks))
 
 
 def lower_freely(recording: Recording, inputs: int, states: int) -> tuple[Program, Prologue]:
@@ -95,11 +107,19 @@ def lower_freely(recording: Recording, inputs: int, states: int) -> tuple[Progra
     tensors make one sequence.
     """
     largest = max((ref.shape for ref in recording.rows[inputs:]), key=math.prod)
+    batchings = [Batching(sequences, axis, checks=True) for axis, sequences in enumerate(largest[:2])]
+    # An epilogue can hide work along an axis that is no batch, so an axis that needs none comes first.
+    with_epilogue = []
     with _failure_is_unsupported("in the compiler"):
-        for axis, sequences in enumerate(largest[:2]):
+        for batching in batchings:
             with suppress(AcrossBatch):
-                return lower(recording, (inputs, 0, states), Batching(sequences, axis))
-        return lower(recording, (inputs, 0, states), Batching(1, None))
+                program, prologue = lower(recording, (inputs, 0, states), batching)
+                if not prologue.epilogue:
+                    return program, prologue
+                with_epilogue.append((program, prologue))
+        if with_epilogue and len(largest) > 1:
+            return with_epilogue[0]
+        return lower(recording, (inputs, 0, states), Batching(1, None, checks=True))
 
 
 def trace(

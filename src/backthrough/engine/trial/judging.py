@@ -32,7 +32,7 @@ class Case(NamedTuple):
     originals: Sequence[Tensor]
     plain: Callable[[Sequence[Tensor]], Sequence[Tensor]]
     fused: Sequence[tuple[Run, Sequence[Way]]]
-    compared: Run  # Its results are not zero at the elements that `fused` makes.
+    compared: Run | None  # Its results are not zero at the elements that `fused` makes, unless that is all.
 
 
 class Outcome(NamedTuple):
@@ -89,7 +89,7 @@ class _Sample:
             (c.results[0].dtype for c in recording.calls if c.name == NOISE), torch.float32
         )
         # The loop's own error is the gap between these two. A step in float64 is allowed that of float32 too.
-        doubles = any(row.dtype is torch.float64 for row in rows)
+        doubles = any(row.dtype.to_real() is torch.float64 for row in rows)
         self.precisions = (torch.float32, None) if doubles else (None, torch.float64)
         self._converted: dict[torch.dtype | None, list[Tensor]] = {}
         self.unseen: set[int] = (
@@ -117,10 +117,11 @@ class _Sample:
 
     def _difference(self, found: Sequence[Tensor]) -> str:
         expected = self._expected
+        results = len(expected) - len(self.rows) - len(self.tensors)
         for k, (ours, theirs) in enumerate(zip(found, expected, strict=True)):
             if k - len(expected) + len(self.tensors) in self.unseen or not theirs.numel():
                 continue
-            if k >= len(self._masks):  # A gradient that meets 0 · ∞ depends on the order of the chain rule.
+            if k >= results:  # A gradient that meets 0 · ∞ depends on the order of the chain rule.
                 theirs = theirs.masked_fill(theirs.isinf(), torch.nan)
             scale = max(float(theirs.nan_to_num(0, 0, 0).abs().max()), 1e-2)
             if (miss := _gap(ours, theirs)) <= TOLERANCE * scale:
@@ -128,7 +129,7 @@ class _Sample:
             rounded, exact = (self._in(dtype)[k] for dtype in self.precisions)
             truth = exact.masked_fill(theirs.isnan(), torch.nan)
             if not _gap(ours, truth) <= max(TOLERANCE * scale, _ROUNDING * _gap(rounded, truth, finite=True)):
-                what = "a gradient" if k >= len(self._masks) else "an output"
+                what = "a gradient" if k >= results else "an output"
                 return f"{what} differs from the plain loop's by {miss / scale:.1e} of its largest value"
         return ""
 
@@ -155,6 +156,8 @@ class _Sample:
 
     @cached_property
     def _masks(self) -> Sequence[Tensor]:
+        if self.case.compared is None:
+            return []
         with torch.no_grad(), self.same_noise():
             return [each != 0 for each in self.case.compared(self.rows, self.tensors)]
 
@@ -163,7 +166,9 @@ class _Sample:
         leaves = [_leaf(each, dtype) for each in (*self.rows, *self.tensors)]
         with self.same_noise():
             results = run(leaves[: len(self.rows)], leaves[len(self.rows) :])
-            results = [torch.where(mask, y, 0) for mask, y in zip(self._masks, results, strict=True)]
+            if self._masks:
+                results = [torch.where(mask, y, 0) for mask, y in zip(self._masks, results, strict=True)]
+            results = list(map(_real, results))
             terms = [(y * _uneven(y, k)).sum() for k, y in enumerate(results) if y.requires_grad]
             sources = [leaf for leaf in leaves if leaf.requires_grad] if terms else []
             found = (
@@ -173,12 +178,18 @@ class _Sample:
         nothing = torch.zeros((), device=self.rows[0].device)
         return [
             *(y.detach() if y.is_floating_point() else y.float() for y in results),
-            *(nothing if (d := gradients.get(id(leaf))) is None else d.to_dense() for leaf in leaves),
+            *(nothing if (d := gradients.get(id(leaf))) is None else _real(d.to_dense()) for leaf in leaves),
         ]
+
+
+def _real(tensor: Tensor) -> Tensor:
+    return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
 
 
 def _leaf(tensor: Tensor, dtype: torch.dtype | None) -> Tensor:
     copy = tensor.detach().clone() if tensor.is_inference() else tensor.detach()
+    if tensor.is_complex():
+        return copy.to(dtype.to_complex() if dtype else copy.dtype).requires_grad_(tensor.requires_grad)
     return (
         copy.to(dtype or copy.dtype).requires_grad_(tensor.requires_grad)
         if tensor.is_floating_point()

@@ -90,5 +90,8 @@ class InPrecision(torch_private.DispatchMode):
 
 
 def _converted(nested: Any, dtype: torch.dtype) -> Any:
-    nested = replaced(nested, torch.dtype, lambda each: dtype if each.is_floating_point else each)
-    return replaced(nested, Tensor, lambda each: each.to(dtype) if each.is_floating_point() else each)
+    def counterpart(own: torch.dtype) -> torch.dtype:
+        return dtype.to_complex() if own.is_complex else dtype if own.is_floating_point else own
+
+    nested = replaced(nested, torch.dtype, counterpart)
+    return replaced(nested, Tensor, lambda each: each.to(counterpart(each.dtype)))

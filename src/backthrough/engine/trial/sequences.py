@@ -45,11 +45,15 @@ class Loop(NamedTuple):
     any_batch: bool = False  # The step is known not to depend on the size of the batch.
 
 
-def case_along_time(kernels: Kernels[Layout], loop: Loop, layout: Layout, given: Arguments) -> Case:
+def case_along_time(
+    kernels: Kernels[Layout], loop: Loop, layout: Layout, given: Arguments, mixes: bool = False
+) -> Case:
+    """A loop that `mixes` its sequences after the kernels needs all of them."""
     every = (each for group in given for each in group if each is not None)
     training = torch.is_grad_enabled() and any(each.requires_grad for each in every)
     ways, steps, rows = kernels.rehearsal(layout, training)
     small, chosen, xs, others = _cut(layout, given, kernels.program.signature.states, steps, loop.any_batch)
+    chosen = np.arange(small.batch) if mixes else chosen
     inputs, fixed = len(xs), len(xs) + len(given.constants)
 
     def plain(values: Sequence[Tensor]) -> list[Tensor]:
@@ -68,9 +72,8 @@ def case_along_time(kernels: Kernels[Layout], loop: Loop, layout: Layout, given:
 
     picks = np.resize(chosen, max(rows, len(chosen)))
     runs = [(partial(fused, partial(_launch, picks, k % 2 == 1)), group) for k, group in enumerate(ways)]
-    return Case(
-        [*xs, *others], given.tensors, loop.originals, plain, runs, partial(fused, partial(_mark, chosen))
-    )
+    compared = None if mixes else partial(fused, partial(_mark, chosen))
+    return Case([*xs, *others], given.tensors, loop.originals, plain, runs, compared)
 
 
 def _cut(

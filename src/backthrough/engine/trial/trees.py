@@ -37,7 +37,7 @@ def case_up_levels(
         tensors,
         lambda values: [plain(values[0], dag)],
         [(run, group) for group in ways],
-        lambda *_: [x.new_ones(())],
+        None,
     )
 
 

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from backthrough.engine import torch_private
 from backthrough.engine.ir.graph import Unsupported
-from backthrough.engine.tracing.operators import operator
+from backthrough.engine.tracing.operators import operator, without_updates
 from backthrough.loops.symbolic.stops import Refusal
 
 _MOST_KNOWN = 8192
@@ -50,7 +50,7 @@ class _Inspector(torch_private.DispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         try:
-            kind = operator(func)
+            kind = operator(without_updates(func, args)[0])
         except Unsupported as cause:
             raise Refusal(str(cause)) from None
         self.draws |= kind.noise is not None

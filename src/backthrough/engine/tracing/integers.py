@@ -1,0 +1,70 @@
+"""An integer is held as a float. That is exact below 2²⁴, so whatever could pass that bound is checked."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from backthrough.engine.ir.graph import Node, Unsupported
+from backthrough.engine.ir.nest import Nest
+from backthrough.engine.tracing.calls import Call, Ref
+from backthrough.engine.tracing.formulas import FORMULAS
+from backthrough.engine.tracing.reductions import REDUCTIONS
+
+INTEGERS = frozenset({torch.int32, torch.int64})
+BOUND = 2**24
+TOO_LARGE = f"meets an integer of {BOUND:,} or more, which the kernels cannot hold exactly"
+
+CASTS = ("_to_copy", "copy")
+SUMS = ("sum", "cumsum")
+ARITHMETIC = ("add", "sub", "rsub", "mul")
+_CHOICES = ("abs", "sign", "relu", "maximum", "minimum", "clamp", "clamp_min", "clamp_max", "where")
+_CHOICES_TOO = ("neg", "masked_fill", "fill", "zero", "detach")
+
+
+def _whole(formula: Callable[..., Node]) -> Callable[..., Node]:
+    return lambda *args, **options: formula(*args, **options) + 0  # The sum turns −0 into 0.
+
+
+def _cast(name: str) -> Callable[..., Node]:
+    return _whole(lambda *args, **options: FORMULAS["trunc"](FORMULAS[name](*args, **options)))
+
+
+INTEGER_FORMULAS = {name: _whole(FORMULAS[name]) for name in (*ARITHMETIC, *_CHOICES, *_CHOICES_TOO)}
+INTEGER_FORMULAS |= {name: _cast(name) for name in CASTS}
+INTEGER_REDUCTIONS = {name: REDUCTIONS[name] for name in (*SUMS, "amax", "amin", "max", "min")}
+
+
+def is_exact(node: Node) -> Node:
+    return FORMULAS["abs"](node) < BOUND
+
+
+def adds_up_exactly(terms: Node) -> Node:
+    """Say whether every partial sum is exact, in whatever order it is taken."""
+    return terms.graph.scatter(1, [(FORMULAS["abs"](terms), Nest.of(0, [(terms.width, 0)]))]) < BOUND
+
+
+def can_grow(call: Call) -> bool:
+    return call.name in ARITHMETIC or (call.name in CASTS and call.reads[-1].dtype.is_floating_point)
+
+
+def refuse_inexact(call: Call) -> None:
+    """Refuse a call with an integer result that rounds an operand, or makes a value that no check would see."""
+    if call.name in CASTS:
+        return
+    numbers: Sequence[Any] = call.args[2:] if call.name == "constant_pad_nd" else ()
+    if call.name in INTEGER_FORMULAS:
+        numbers = [arg for arg in call.args if arg is not None and not isinstance(arg, Ref)]
+    scaled = call.kwargs.get("alpha", 1) != 1 or (call.name in ARITHMETIC and len(call.args) > 2)
+    if scaled or any(read.dtype.is_floating_point for read in call.reads):
+        raise Unsupported(f"rounds or scales an integer in {call.name}")
+    if not all(abs(number) < BOUND and number == int(number) for number in numbers):
+        raise Unsupported(TOO_LARGE)
+
+
+def needs_exact(call: Call) -> bool:
+    """Say whether a call makes or compares integers, and so needs them exact."""
+    types = {ref.dtype for ref in call.reads}
+    if call.results[0].dtype is torch.bool:
+        return not types <= {torch.bool} and not any(dtype.is_floating_point for dtype in types)
+    return not call.results[0].dtype.is_floating_point
