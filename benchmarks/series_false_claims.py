@@ -12,9 +12,10 @@ from collections.abc import Iterator
 
 import numpy as np
 import pandas as pd
+from scipy import signal
 
 from backthrough.settings.series import SeriesSettings
-from backthrough.stats import Blocks, difference, score_losses
+from backthrough.stats import Blocks, difference, mean_score, score_losses, time_blocks
 from backthrough.stats.paired import ALPHA
 from backthrough.tasks.series import SeriesTask
 from backthrough.tasks.series.evidence import blocks_of
@@ -80,6 +81,13 @@ def cells(steps: int, horizon: int, trials: int) -> Iterator[str]:
         yield f"{100 * false:.1f} / {100 * found:.0f}" if false or found else "no test"
 
 
+def lasting(memory: float, trials: int) -> float:
+    """Give the rate of false claims on 1,000 origins whose differences of loss fade over `memory` steps."""
+    shocks = np.random.default_rng(0).normal(size=(trials, 2000))
+    blocks, losses = time_blocks(np.arange(1000)), signal.lfilter([1], [1, 1 / memory - 1], shocks)[:, 1000:]
+    return float(np.mean([mean_score([score_losses(each, blocks)]).p < ALPHA for each in losses]))
+
+
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--trials", type=int, default=2000)
@@ -91,3 +99,5 @@ if __name__ == "__main__":
             print(
                 f"| {steps:,} | {horizon} |", " | ".join(cells(steps, horizon, given.trials)), "|", flush=True
             )
+    for memory in 10, 20, 50, 100:
+        print(f"A lead that lasts {memory} of 1,000 steps: {lasting(memory, given.trials):.1%}")

@@ -14,13 +14,13 @@ from backthrough.cli import main
 from backthrough.compare.search.halving import entrants, plan_rounds, winner
 from backthrough.runs import FitKey, RunFolder
 from backthrough.runs.search import TrialRecord
-from backthrough.stats import Contender, Metric, judge, score_losses, score_totals, time_blocks
+from backthrough.stats import Contender, Metric, judge, score_losses, score_totals
 
 pytestmark = pytest.mark.slow
 
 CASES = 400
 MAE = Metric("mae", "MAE")
-BLOCKS = time_blocks(np.arange(CASES), span=20)
+BLOCKS = np.arange(CASES) // 20
 # The standard deviation of a fit's score that is due to its seed, and to the draw of test cases.
 NOISE = {"seeds dominate": (1.0, 0.1), "both": (0.7, 0.7), "cases dominate": (0.1, 1.0)}
 

@@ -5,7 +5,7 @@ from scipy import fft
 from backthrough.stats import Company, mean_score, score_losses, time_blocks
 
 
-@pytest.mark.parametrize(("steps", "span", "cosines"), [(50, 1, 7), (1000, 1, 20), (100, 12, 8), (37, 12, 3)])
+@pytest.mark.parametrize(("steps", "span", "cosines"), [(50, 1, 7), (1000, 1, 8), (80, 12, 6), (37, 12, 3)])
 def test_the_variance_is_the_mean_square_of_the_slowest_cosines(steps, span, cosines):
     losses = np.random.default_rng(0).normal(size=(3, steps))
     blocks = time_blocks(np.tile(np.arange(steps), 3), span)

@@ -20,7 +20,8 @@ ENOUGH_SPANS = 8  # With more, the critical value falls only slowly.
 # Between close forecasts, a difference of absolute errors is only the error's sign, whose variance is least when its
 # mean is far from 0. Widening by 1 + this / spans² held that case to 5% in simulation.
 SIGN_ALLOWANCE = 8
-MOST_COSINES = 20
+MOST_COSINES = 8  # Faster ones would hide a lead that lasts for weeks, as one does on rivers.
+COMPANY_COSINES = 60
 FEWEST_SERIES = 5  # Series are blocks only if they are worth this many independent ones.
 _STRICT = 0.995  # Margins are compared at about the level of the first of Holm's tests.
 
@@ -74,7 +75,7 @@ class Company:
         Series that move against each other have losses that move together, so squared correlations count too.
         """
         length, number = int(np.ptp(steps)) + 1, int(np.count_nonzero(np.bincount(series)))
-        count = min(2 * length // span, length // 2, 3 * MOST_COSINES)
+        count = min(2 * length // span, length // 2, COMPANY_COSINES)
         if count < 2 or not changes.any():
             return cls(number, 1.0, 1)
         slow = (

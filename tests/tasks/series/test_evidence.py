@@ -4,7 +4,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from backthrough.stats import Contender, Metric, judge, score_losses
+from backthrough.stats import Contender, Metric, judge, mean_score, score_losses
 from backthrough.tasks import Fit
 from backthrough.tasks.series.evidence import blocks_of
 
@@ -82,6 +82,16 @@ def test_the_test_starts_early_where_that_gives_it_horizons(task_of, shape, opti
     task = task_of(panel_of(*shape), id="id", **{"lookback": 12} | options)
     assert task.cuts.test[0] == test_from
     assert any("starts early" in note for note in task.notes) == (test_from < int(0.85 * shape[0]))
+
+
+def test_a_steady_gap_between_series_of_different_years_is_no_noise(task_of):
+    days = pd.Timestamp("2001") + pd.to_timedelta(np.arange(900), "D")
+    fold = task_of(panel_of(300, 3).assign(day=days), id="id", lead=1).fold(0)
+    gains = np.random.default_rng(0).normal(size=len(fold.test.origins))
+    level, apart = (
+        mean_score([score_losses(each, fold.blocks)]) for each in (gains, gains + fold.test.series)
+    )
+    assert apart.error == pytest.approx(level.error)
 
 
 def test_rows_that_a_longer_test_holds_out_choose_no_column(task_of):

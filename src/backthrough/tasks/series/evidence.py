@@ -20,7 +20,9 @@ def blocks_of(panel: Panel, layout: Layout, origins: Rows, ends: Rows, folds: in
 
     How much the series move together is measured on all their rows before `ends`.
     """
-    blocks, series = time_blocks(*_overlap(panel, layout, origins)), panel.series_of[origins]
+    (steps, span), series = _overlap(panel, layout, origins), panel.series_of[origins]
+    abreast = _abreast(steps, series)
+    blocks = time_blocks(abreast if count_spans(abreast, span) >= ENOUGH_SPANS else steps, span)
     if len(blocks) < ENOUGH_SPANS and len(np.unique(series)) >= FEWEST_SERIES:
         blocks = _company(panel, layout, series, ends).blocks(series, blocks)
     if not len(blocks) and folds >= ENOUGH_SPANS and layout.leads[0] <= 1:
@@ -67,6 +69,15 @@ def _overlap(panel: Panel, layout: Layout, origins: Rows) -> tuple[Rows, int]:
     """Give the windows' steps, and the most steps that one reaches ahead. Other series may have rows between."""
     last = np.minimum(origins + layout.leads[-1], panel.ends[panel.series_of[origins]] - 1)
     return panel.steps[origins], max(int((panel.steps[last] - panel.steps[origins]).max()), 1)
+
+
+def _abreast(steps: Rows, series: Rows) -> Rows:
+    """Let periods that share no time start together. End to end, a gap between series would pass for a drift."""
+    firsts = np.flatnonzero(np.diff(series, prepend=-1))
+    order = np.argsort(steps[firsts])
+    starts, reached = steps[firsts][order], np.maximum.accumulate(np.maximum.reduceat(steps, firsts)[order])
+    starts = starts[np.append(True, starts[1:] > reached[:-1])]
+    return np.asarray(steps - starts[np.searchsorted(starts, steps, side="right") - 1])
 
 
 def _company(panel: Panel, layout: Layout, series: Rows, ends: Rows) -> Company:
