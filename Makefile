@@ -4,7 +4,7 @@ BIN := .venv/bin
 export OMP_WAIT_POLICY ?= passive
 PYTEST := -m pytest --numprocesses 2 --dist loadscope
 
-.PHONY: demo test test-slow fuzz lint test-lowest test-arm test-gpu test-tritons
+.PHONY: demo test test-slow fuzz lint test-lowest test-arm test-gpu test-tritons test-cortex
 
 demo: .venv/installed
 	$(BIN)/backthrough demo
@@ -49,6 +49,10 @@ test-tritons: .venv/installed
 		BACKTHROUGH_TEST_GPU=1 PYTHONPATH="$(CURDIR)/src:$$folder" TRITON_CACHE_DIR="$$folder/cache" \
 			$(BIN)/python -m pytest tests/gpu/test_builds.py; \
 	done
+
+# This needs Debian's gcc-arm-none-eabi, libnewlib-arm-none-eabi and qemu-system-arm, which take 850 MB.
+test-cortex: .venv/installed
+	BACKTHROUGH_TEST_CORTEX=1 $(BIN)/python $(PYTEST) tests/streaming/test_cortex.py
 
 # TORCH_INDEX names another package index for PyTorch alone, such as the one of its CPU builds.
 define environment

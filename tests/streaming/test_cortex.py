@@ -1,4 +1,4 @@
-"""Each C file passes its self-test on an emulated Cortex-M4. `make test-cortex` runs this, and names the tools."""
+"""Each C file passes its self-test on an emulated Cortex-M4. `make test-cortex` runs this."""
 
 import os
 

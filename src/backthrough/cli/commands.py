@@ -198,12 +198,15 @@ def export(
         bool,
         Parameter(help="Use the model as it was refitted on all the data, if it was.", negative="--no-refit"),
     ] = True,
+    stream: Annotated[
+        bool, Parameter(help="Write ONNX that takes a frame at a time, as a file in C does.", negative="")
+    ] = False,
     cells: OwnCells = (),
 ) -> None:
-    """Write a run's model as ONNX, and check it in ONNX Runtime."""
+    """Write a run's model as ONNX or, if --out ends in .c, as C."""
     from backthrough.runs import load
 
-    path, lines = load(run, cells=_split(cells))._export(out, model, seed, refit)
+    path, lines = load(run, cells=_split(cells))._export(out, model, seed, refit, stream)
     for line in (*lines, f"Model: {path}"):
         say(plain_console(), line)
 

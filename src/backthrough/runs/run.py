@@ -4,7 +4,7 @@ import os
 import warnings
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 import torch
@@ -18,12 +18,16 @@ from backthrough.runs.folder import RunFolder
 from backthrough.runs.models import ModelStore
 from backthrough.runs.results import FitKey
 from backthrough.runs.samples import sample_files
+from backthrough.runs.streams import cell_to_stream
 from backthrough.settings import PredictOptions, UpdateOptions, flag
 from backthrough.settings.events import SampleOptions
 from backthrough.stats import Metric
 from backthrough.tables import follow_choices
 from backthrough.tasks import Samples, SavedModel, task_class
 from backthrough.wording import listed
+
+if TYPE_CHECKING:
+    from backthrough.streaming import Stream
 
 
 def load(path: str | os.PathLike[str], *, cells: str | type | Iterable[str | type] = ()) -> "Run":
@@ -175,20 +179,44 @@ class Run:
         model: str | None = None,
         seed: int | None = None,
         refit: bool = True,
+        stream: bool = False,
     ) -> Path:
         """Write a model as ONNX, once it has passed a check in ONNX Runtime.
 
-        By default it is `best`, as for `predict`, and goes to the run's `export` folder.
+        By default it is `best`, as for `predict`, and goes to the run's `export` folder. With `stream`, or a path
+        that ends in .c, the file is that of `self.stream()`.
         """
-        return self._export(out, model, seed, refit)[0]
+        return self._export(out, model, seed, refit, stream)[0]
+
+    def stream(self, model: str | None = None, *, seed: int | None = None, refit: bool = True) -> "Stream":
+        """A cell of a run on sequences or on a log, which takes a frame at a time. Its `notes` say what that is."""
+        return self._stream(model, seed, refit)[1]
+
+    def _stream(self, model: str | None, seed: int | None, refit: bool) -> "tuple[str, Stream]":
+        name, notes = cell_to_stream(self.results, model, self._best_cell())
+        saved = self._store.load(name, seed, refit=refit)
+        with distrusting(self.path):
+            live = self._store.preparation_of(saved).stream(saved)
+        live.notes += notes
+        return name, live
 
     def _export(
-        self, out: str | os.PathLike[str] | None, model: str | None, seed: int | None, refit: bool
+        self,
+        out: str | os.PathLike[str] | None,
+        model: str | None,
+        seed: int | None,
+        refit: bool,
+        stream: bool = False,
     ) -> tuple[Path, list[str]]:
+        if stream or Path(out or "").suffix.lower() == ".c":
+            name, live = self._stream(model, seed, refit)
+            path = Path(out).expanduser() if out else self._store.folder.exports / f"{name}_stream.onnx"
+            self._store.folder.check_no_links(path, path.with_suffix(".h"))
+            return live.export(path), live.notes
         saved = self._store.load(model or self.best, seed, refit=refit)
         path = self._store.folder.exports / f"{saved.name}.onnx" if out is None else Path(out).expanduser()
         if path.suffix.lower() != ".onnx":
-            raise InputError(f"--out names the model's file, which ends in .onnx, unlike {path}.")
+            raise InputError(f"--out names the model's file, which ends in .onnx or .c, unlike {path}.")
         self._store.folder.check_no_links(path)
         with distrusting(self.path):
             content, lines = self._store.preparation_of(saved).export(saved)

@@ -36,6 +36,7 @@ if TYPE_CHECKING:
 
     from backthrough.figures import Section
     from backthrough.flow import Probe
+    from backthrough.streaming import Stream
 
 CellClass = type[nn.Module]
 
@@ -128,6 +129,10 @@ class Preparation(ABC, Generic[S, N]):
     def export(self, model: SavedModel[N]) -> tuple[bytes, list[str]]:
         """Return `model` as a checked ONNX file, and lines that tell the user about it."""
         raise InputError("The models of this kind of run cannot be exported.")
+
+    def stream(self, model: SavedModel[N]) -> Stream:
+        """Return a cell as a stream that has reproduced `predict`, with notes on its frame and its output."""
+        raise InputError("Only a run of sequences or of a log can be streamed, or written as C.")
 
     def refit_to(self, data: object, options: ReadOptions) -> Refit[S, N, Any]:
         """Read newer data, for `update`."""

@@ -1,7 +1,7 @@
 """What training taught besides weights, and prediction with it."""
 
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
@@ -23,6 +23,8 @@ from backthrough.tasks.shared.arrays import Floats
 from backthrough.tasks.shared.targets import MOST_CLASSES, Classes, Numbers
 from backthrough.wording import counted
 
+if TYPE_CHECKING:
+    from backthrough.streaming import Stream
 _FAR = 10  # An input so many spreads from the training mean is pointed out, as is a time step off by this factor.
 
 
@@ -122,6 +124,11 @@ class SequencesPreparation(Preparation[SequencesSettings, Network]):
                     f"The usual time step is {here:g}, and in training it was {usual:g}. Check its unit."
                 )
         return notes
+
+    def stream(self, model: SavedModel[Network]) -> "Stream":
+        from backthrough.tasks.sequences.streaming import stream  # `predict` does without its compiler.
+
+        return stream(self.settings, self.layout, self.scaling, model, self.answers)
 
     def export(self, model: SavedModel[Network]) -> tuple[bytes, list[str]]:
         from backthrough.tasks.sequences.export import export  # ONNX is an extra.

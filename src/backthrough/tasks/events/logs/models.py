@@ -80,11 +80,16 @@ class Network(LogModel):
         codes, gaps = inputs
         x = self.dropout(self.embedding(codes))
         if self.gap_scale is not None:
-            unit, spread = self.gap_scale
-            time = torch.stack([(gaps / unit).log1p() / spread, torch.ones_like(gaps)], -1)
-            x = torch.cat([x, torch.where(gaps.isfinite()[..., None], time, 0).to(x.dtype)], -1)
+            x = torch.cat([x, self.times(gaps).to(x.dtype)], -1)
         output, state = self.recurrent(x, state, lengths)
         return self.head(self.dropout(output)), state
+
+    def times(self, gaps: Tensor) -> Tensor:
+        """Give each gap's size and a one, or two zeros where it is unknown."""
+        assert self.gap_scale is not None
+        unit, spread = self.gap_scale
+        time = torch.stack([(gaps / unit).log1p() / spread, torch.ones_like(gaps)], -1)
+        return torch.where(gaps.isfinite()[..., None], time, 0)
 
     def logits(self, outputs: Tensor) -> Tensor:
         return torch.addmm(self.log_rates, outputs, self.embedding.weight.T)

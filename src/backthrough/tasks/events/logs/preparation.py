@@ -1,6 +1,6 @@
 """A run on a log builds its networks here, and predicts with them."""
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
@@ -15,6 +15,9 @@ from backthrough.tasks.events.logs.cases import MARKER, Cases
 from backthrough.tasks.events.logs.models import Network
 from backthrough.tasks.events.predictor import Predictor, replay
 from backthrough.tasks.events.preparation import EventsPreparation
+
+if TYPE_CHECKING:
+    from backthrough.streaming import Stream
 
 
 class LogPreparation(EventsPreparation):
@@ -70,6 +73,14 @@ class LogPreparation(EventsPreparation):
         )
         predictions.attrs["notes"] = notes
         return predictions
+
+    def stream(self, model: SavedModel[Predictor]) -> "Stream":
+        from backthrough.tasks.events.logs.streaming import (
+            stream_of_log,
+        )  # `predict` does without its compiler.
+
+        assert isinstance(model.network, Network)
+        return stream_of_log(model.network, self.names)
 
     def export(self, model: SavedModel[Predictor]) -> tuple[bytes, list[str]]:
         from backthrough.tasks.events.logs.export import export  # ONNX is an extra.

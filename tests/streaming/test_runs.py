@@ -1,0 +1,92 @@
+"""The stream of a run gives what `predict` gives for the sequence so far."""
+
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+from samples import QUICK, compare_sample, sample
+from stream_checks import COMPILERS, STRICT, needs_c, run, through_c, through_onnx
+
+import backthrough as bt
+from backthrough import cli
+
+pytestmark = pytest.mark.slow
+ROOT = Path(__file__).parents[2]
+ONE_CELL = QUICK | {"cells": "gru"}
+
+
+def prefixes(frame, name):
+    return pd.concat([frame[:steps].assign(**{name: steps}) for steps in range(1, len(frame) + 1)])
+
+
+@needs_c
+@pytest.mark.parametrize("pooling", ["max", "mean", "last"])
+def test_a_class_from_values_with_gaps(pooling, tmp_path, capsys):
+    made = compare_sample("sequences", tmp_path / "run", cells="lstm", bidirectional=False, pooling=pooling)
+    steps = sample("sequences", 9, seed=1).assign(y=lambda rows: rows["y"].mask(rows.index % 4 == 0))
+    expected = made.predict(prefixes(steps, "trial"), model="lstm").filter(like="p(")
+    x = steps[["x", "y"]].to_numpy(np.float32)
+    np.testing.assert_allclose(made.stream(model="lstm")(x), expected, atol=1e-4)
+    assert cli.main(["export", str(made.path), "--model", "lstm", "--out", str(tmp_path / "model.c")]) == 0
+    assert "'fall', 'level', 'rise'" in capsys.readouterr().out.replace("\n", " ")
+    np.testing.assert_allclose(through_c(tmp_path / "model.c", x), expected, atol=1e-4)
+    assert cli.main(["export", str(made.path), "--model", "lstm", "--stream"]) == 0
+    np.testing.assert_allclose(through_onnx(made.path / "export/lstm_stream.onnx", x), expected, atol=1e-4)
+
+
+def test_a_number_at_each_step_of_uneven_times(tmp_path):
+    rng, table = np.random.default_rng(0), sample("sequences", 240)[["trial", "x"]]
+    table["at"], table["wear"] = rng.exponential(size=len(table)).cumsum(), rng.normal(50, 9, len(table))
+    made = bt.compare_sequences(table, id="trial", time="at", target="wear", out=tmp_path / "run", **ONE_CELL)
+    steps = table[table["trial"] == 0]
+    expected = made.predict(steps, model="gru")[["prediction", "low", "high"]]
+    x = np.column_stack([steps["x"], steps["at"].diff().fillna(123)])
+    np.testing.assert_allclose(made.stream(model="gru")(x), expected, atol=1e-3)
+
+
+@needs_c
+@pytest.mark.parametrize("rate", [8000, 22050])
+def test_the_program_of_the_manual_names_a_sound(rate, tmp_path):
+    soundfile, rng = pytest.importorskip("soundfile"), np.random.default_rng(0)
+    names = [tmp_path / f"{k}.wav" for k in range(30)]
+    for k, name in enumerate(names):
+        tone = 0.3 * np.sin(np.arange(rate // 100 * (9 + k % 4)) * (0.2 + 0.5 * (k % 2)))
+        soundfile.write(name, tone + rng.normal(0, 0.01, len(tone)), rate)
+    pd.DataFrame({"file": names, "pitch": ["a", "b"] * 15}).to_csv(
+        index := tmp_path / "index.csv", index=False
+    )
+    options = {"files": "file", "label": "pitch", "bidirectional": False, "rate": rate}
+    made = bt.compare_sequences(index, out=tmp_path / "run", **options | ONE_CELL)
+    expected = made.predict(names[1], model="gru").filter(like="p(").to_numpy()[0]
+    samples = soundfile.read(names[1])[0].reshape(-1, rate // 100)
+    np.testing.assert_allclose(made.stream(model="gru")(samples)[-1], expected, atol=1e-4)
+    source, program = made.export(tmp_path / "digits.c", model="gru"), tmp_path / "digit"
+    run(COMPILERS[0], *STRICT, f"-I{tmp_path}", ROOT / "docs/digit.c", source, "-lm", "-o", program)
+    assert run(program, names[1]).decode() == f"{expected.argmax()} ({expected.max():.2f})\n"
+
+
+def test_the_next_event_of_a_log(tmp_path):
+    made = compare_sample("logs", tmp_path / "run", cells="lstm")
+    case = sample("logs", 9, seed=1).assign(ticket=0)
+    case.loc[3, "activity"] = "new"
+    expected = made.predict(prefixes(case, "ticket"), model="lstm")
+    live = made.stream(model="lstm")
+    numbers = {name: k for k in range(4) for name in "abcd" if f"{k} {name!r}" in live.notes[1]}
+    y = live(
+        np.column_stack([case["activity"].map(numbers).fillna(99), case["time"].diff().dt.total_seconds()])
+    )
+    np.testing.assert_allclose(y[:, -1], expected["p_end"], atol=1e-5)
+    np.testing.assert_allclose(np.delete(y, -2, 1).max(1), expected["p_1"], atol=1e-5)
+
+
+def test_what_cannot_be_streamed_says_why():
+    stored = ROOT / "tests/runs/format-2"
+    with pytest.raises(bt.InputError, match="--no-bidirectional"):
+        bt.load(stored / "sequences/run").stream()
+    with pytest.raises(
+        bt.InputError, match=r"transitions is none.* test .* is [\d.]+ against [\d.]+\. Give --model"
+    ):
+        bt.load(stored / "logs/run").stream(model="transitions")
+    with pytest.raises(bt.InputError, match="Only a run of sequences or of a log"):
+        bt.load(stored / "trees/run").stream()
