@@ -119,6 +119,26 @@ def oscillator(x):
     return x * wave
 
 
+def indexed_loop(x, first, second, head):
+    state, outputs = (torch.zeros(len(x), 6), torch.ones(len(x), 6)), []
+    for t in range(x.shape[1]):
+        state = first(x[:, t], state)
+        outputs.append(state[0])
+    h, rows = x.new_zeros(len(x), 6), []
+    for frame in torch.stack(outputs):
+        rows.append(h[:, None])
+        h = second(frame, h)
+    return head(torch.cat(rows, 1)) + x
+
+
+def layer_in_a_loop(x, layer):
+    h, padded, outputs = torch.zeros(1, 1, 4), F.pad(x, (0, 0, 1, 0)), []
+    for t in range(x.shape[1]):
+        y, h = layer(padded[:, t + 1 : t + 2] - padded[:, t : t + 1], h)
+        outputs.append(y)
+    return torch.cat(outputs, 1)
+
+
 CELL_MODELS = {name: lambda name=name: cell(name) for name in CELLS}
 MAIN = CELL_MODELS | {"own cell": lambda: cell(Leaky), "scan": scan, "convolution": convolution_and_skip}
 OTHERS = {
@@ -138,6 +158,12 @@ OTHERS = {
     "echo": lambda: (lambda x: x + 0.5 * F.pad(x, (300, 0))[: len(x)], (9,), 0),
     "heads": lambda: (Wrapped(heads, nn.Linear(3, 4), nn.GroupNorm(2, 8)), (2, 9, 6), 1),
     "across the batch": lambda: (lambda x: x - x.mean(0), (3, 9, 2), 1),
+    "loops": lambda: (
+        bt.accelerate(Wrapped(indexed_loop, nn.LSTMCell(3, 6), nn.GRUCell(6, 6), nn.Linear(6, 3))),
+        (2, 9, 3),
+        1,
+    ),
+    "layer in a loop": lambda: (Wrapped(layer_in_a_loop, nn.GRU(3, 4, batch_first=True)), (1, 9, 3), 1),
     "oscillator": lambda: (oscillator, (9,), 0),
 }
 

@@ -32,8 +32,15 @@ def written_late(x):
     return y
 
 
-def generator_loop(x):
-    return torch.stack([frame.tanh() for frame in x.unbind(1)], 1)
+def looping(step, finish=lambda outputs: torch.stack(outputs, 1)):
+    def model(x):
+        h, outputs = torch.zeros(1, 4), []
+        for t in range(x.shape[1]):
+            h = step(h, x, t)
+            outputs.append(h)
+        return finish(outputs)
+
+    return model
 
 
 def counting(x):
@@ -85,11 +92,25 @@ REFUSED = {
     "position": (lambda x: x + torch.arange(x.shape[1])[:, None], "position in it, with arange"),
     "length": (lambda x: x / x.shape[1] ** 0.5, "uses the length"),
     "attention": (nn.TransformerEncoderLayer(4, 1, 4, batch_first=True), "attention"),
-    "wrong axis": (nn.GRU(4, 4), "cannot be streamed"),
+    "wrong axis": (
+        Wrapped(lambda x, layer: layer(x[0].T[..., None])[0], nn.GRU(1, 4)),
+        "axis that is not time",
+    ),
     "branch on data": (lambda x: x if x.max() < 1e6 else -x, "branches on its data"),
     "noise": (lambda x: F.dropout(x, 1e-9), "random numbers"),
     "counter": (counting, "changes other Python state"),
-    "comprehension": (generator_loop, "Python loop"),
+    "loop with a late branch": (
+        looping(lambda h, x, t: h + x[:, t] if t != 5000 else h * 0),
+        "near step (4,99|5,00)",
+    ),
+    "loop with a late factor": (looping(lambda h, x, t: h * max(1, t - 5000) + x[:, t]), "near step 5,00"),
+    "loop with a clock": (looping(lambda h, x, t: h + x[:, t] * t), "not all alike"),
+    "loop backwards": (looping(lambda h, x, t: h + x[:, -1 - t]), "not all alike"),
+    "loop that wraps round": (looping(lambda h, x, t: h + x[:, t - 1]), "looks ahead"),
+    "loop less one step": (
+        looping(lambda h, x, t: h + x[:, t], lambda ys: torch.stack(ys, 1) - ys[1]),
+        "looks ahead",
+    ),
     "unknown operator": (lambda x: x.sort(-1).values, "calls sort"),
 }
 
@@ -107,7 +128,7 @@ def test_a_model_is_refused_with_the_cause_on_an_example_of_zeros(name):
         (torch.zeros(1, 0, 4), 1, "at least one step"),
         (torch.zeros(1, 5, 4), 3, "time=3"),
         ("sound.wav", 0, "real numbers"),
-        (torch.zeros(1, 5, 3), 1, r"fails on an input of shape \(1, 5, 3\)"),
+        (torch.zeros(1, 5, 3), 1, r"fails on an input of shape \(1, \d+, 3\)"),
     ],
 )
 def test_a_bad_example_is_refused(example, time, message):

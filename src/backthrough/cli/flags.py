@@ -68,7 +68,7 @@ def _parameter(name: str, declared: Declaration, default: Any, group: Group | st
         metavar=placeholder,
         group=group,
         show_default=False,
-        negative=flag(f"no_{name}") if declared.default is True else (),
+        negative=flag(f"no_{name}") if declared.default is True or hint == bool | None else (),
     )
     keyword = inspect.Parameter.KEYWORD_ONLY
     return inspect.Parameter(name, keyword, default=None, annotation=Annotated[hint, details])

@@ -61,4 +61,4 @@ def samples(model: Model, output_number: int, compiled: Compiled, tolerance: flo
     try:
         return of_length(_STEPS)
     except (RuntimeError, ValueError, AssertionError):  # The model may need an input as long as its delays.
-        return of_length(max(len(example), 5))
+        return of_length(len(example))

@@ -31,7 +31,7 @@ class Model(NamedTuple):
 
     def __call__(self, x: Tensor) -> list[Tensor]:
         """Return every tensor of the result, from the plain loops."""
-        with torch.no_grad(), reference(), _evaluating(getattr(self.function, "__self__", self.function)):
+        with torch.no_grad(), reference(), evaluating(self.function):
             return _tensors(self.function(x.clone()))
 
 
@@ -43,8 +43,9 @@ def _tensors(result: Any) -> list[Tensor]:
 
 
 @contextmanager
-def _evaluating(owner: object) -> Iterator[None]:
+def evaluating(function: object) -> Iterator[None]:
     """Whatever a call leaves in a module, such as its last state, is taken out again."""
+    owner = getattr(function, "__self__", function)
     modules = list(owner.modules()) if isinstance(owner, nn.Module) else []
     spaces = [space for module in modules for space in (vars(module), *torch_private.stores(module))]
     before = list(map(dict, spaces))

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -10,10 +11,12 @@ from torch import Tensor
 
 from backthrough.engine.places import Place
 from backthrough.engine.tracing.calls import NOISE, Call, Ref, replaced, without_dead
+from backthrough.streaming.late_steps import check_late_steps
 from backthrough.streaming.model import Model, Refusal
 from backthrough.streaming.recording import PYTHON_LOOP, Whole, record_whole
+from backthrough.streaming.rolling import rolled
 
-LONGEST = 1 << 17
+_SHORT, _LONGEST = 37, 1 << 17
 _MOST_FLOATS = 1 << 24  # A long recording holds about so many.
 _APART = 101  # A prime, so that no stride or block along time divides it.
 
@@ -53,12 +56,21 @@ class Outline:
 
 
 def outline_of(model: Model) -> Outline:
-    """Record near the example's length, and then on as long a sequence as is cheap.
+    try:
+        return _outline(model, _SHORT)
+    except Refusal:
+        if (steps := model.example.shape[model.time]) > _SHORT:
+            with suppress(Refusal):  # The model may need an input as long as its delays.
+                return _outline(model, steps)
+        raise
+
+
+def _outline(model: Model, steps: int) -> Outline:
+    """Record at about this length, and then on as long a sequence as is cheap.
 
     The long pair is the one that counts, as a short sequence can hide a delay or a late change.
     """
-    steps = max(model.example.shape[model.time], 5)
-    short = record_whole(model, steps), record_whole(model, steps + 2)
+    short = [rolled(record_whole(model, each)) for each in (steps, steps + 2)]
     number = _output_number(*short)
     names = [call.name for call in _calls(short, number)[0]]
     floats = 1
@@ -67,11 +79,15 @@ def outline_of(model: Model) -> Outline:
             cause = "relates every step to every other, as attention does"
             raise Refusal(cause, place=short[0].places.get(one.number))
         floats += len(axes) * math.prod(one.shape) // steps
-    steps = max(min(_MOST_FLOATS // floats, LONGEST), steps + 2 * _APART)
-    long = record_whole(model, steps), record_whole(model, steps - _APART)
+    longest = max(min(_MOST_FLOATS // floats, _LONGEST), steps + 2 * _APART)
+    steps = steps + _APART + 1 if short[0].loops else longest
+    long = [rolled(record_whole(model, each)) for each in (steps, steps - _APART)]
     if _output_number(*long) != number or [call.name for call in _calls(long, number)[0]] != names:
         raise Refusal(f"computes something else for {steps:,} steps than for {short[0].steps:,}")
-    return _compared(*long, number)
+    # The short try spares a loop that is not compiled a long run in Python.
+    for each in (steps, longest) if short[0].loops else ():
+        check_late_steps(model, short[0].loops, each)
+    return _compared(long[0], long[1], number)
 
 
 def _output_number(one: Whole, other: Whole) -> int:

@@ -27,13 +27,13 @@ from backthrough.streaming.model import Model, Refusal
 
 FRAME, STATE, SERIES, LAST = "frame", "state", "series", "last"
 PYTHON_LOOP = (
-    "takes other steps for another length, as a Python loop over time does",
-    "Write the loop with backthrough.scan.",
+    "has a Python loop over time whose steps are not all alike, or other calls for another length",
+    "Let each step read its own frame and append its output, and then stack those; or use backthrough.scan.",
 )
 
 NO_END = 1 << 40  # A slice that starts or ends this far out has no bound there.
 
-_MOST_CALLS = 20_000
+_MOST_CALLS = 100_000
 _LAYERS = {torch.lstm: None, torch.gru: torch.gru_cell, torch.rnn_tanh: torch.rnn_tanh_cell}
 _LAYERS[torch.rnn_relu] = torch.rnn_relu_cell
 
@@ -43,6 +43,7 @@ class Whole(NamedTuple):
     recording: Recording
     tensors: list[Tensor]
     places: dict[int, Place | None]  # These are the user's lines, by the number of the tensor that each made.
+    loops: int = 0  # So many Python loops have been rolled up.
 
 
 def record_whole(model: Model, steps: int) -> Whole:
@@ -77,6 +78,9 @@ def _one_step(
     owner: object,
 ) -> tuple[list[Tensor], list[Any]]:
     """Stand in for `unroll`."""
+    if xs and len(xs[0]) == 1:  # This is a layer that a Python loop calls on one frame.
+        with instead_of_unroll(None):
+            return unroll(step, xs, states, lengths, reverse)
     if reverse:
         raise Refusal("looks ahead: it runs a layer or a scan backwards")
     if lengths is not None:
