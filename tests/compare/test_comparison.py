@@ -155,7 +155,7 @@ def test_a_cell_may_move_but_not_change(own_run, wave, own_cells, tmp_path):
     edited.write_text(own_cells.read_text().replace("0.9 * h", "0.8 * h"))
     with pytest.raises(bt.InputError, match="the code of Leaky has changed"):
         bt.compare_series(wave, **options | {"cells": f"{edited}:Explosive,{edited}:Leaky"}, out=run.path)
-    with pytest.warns(UserWarning, match="Leaky has changed"):
+    with pytest.raises(bt.InputError, match="Leaky no longer computes"):
         bt.load(run.path, cells=f"{edited}:Leaky")
 
 

@@ -108,6 +108,12 @@ def test_workers_with_several_threads_share_the_fits(cluster):
     assert len(places) == 6 and len(set(places)) == 3
 
 
+def test_a_worker_of_another_version_gets_no_fit_though_it_joins_late(cluster, monkeypatch):
+    monkeypatch.setattr(dispatch, "__version__", "99")
+    with pytest.raises(bt.InputError, match="Install version 99"):
+        next(dispatch._on_cluster(Where(), range(2), cluster.scheduler_address, 1, print))
+
+
 def test_a_lost_scheduler_is_reported(cluster, monkeypatch):
     monkeypatch.setattr(dispatch, "CONNECT_SECONDS", 1)
     fits = dispatch._on_cluster(Where(), range(9), cluster.scheduler_address, 1, print)

@@ -146,7 +146,9 @@ def _reprint(request: Request, console: Console) -> Run:
     with distrusting(folder.path):
         redraw(folder.path)
     introduce(console, run.results["title"], run.results["notes"])
-    say(console, f"{folder.path} already holds this comparison. --overwrite fits it again.")
+    version = folder.read_manifest().versions.get("backthrough")
+    maker = "" if version == __version__ else f", as Backthrough {version} made and judged it"
+    say(console, f"{folder.path} already holds this comparison{maker}. --overwrite fits it again.")
     return run
 
 

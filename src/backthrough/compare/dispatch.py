@@ -13,7 +13,7 @@ import time
 import uuid
 import warnings
 from collections import deque
-from collections.abc import Callable, Generator, Iterator, Sequence
+from collections.abc import Callable, Collection, Generator, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
 from importlib import metadata
@@ -125,9 +125,17 @@ def _die_with(parent: int) -> None:
 def check_cluster(address: str) -> None:
     """Refuse a cluster that does not answer, or that would train with other code than this."""
     with _connect(address) as client:
-        found = client.run(metadata.version, "backthrough", on_error="return")
+        _check_workers(client, client.nthreads())
+
+
+def _check_workers(client: Any, workers: Collection[str]) -> None:
+    found = (
+        client.run(metadata.version, "backthrough", workers=[*workers], on_error="return") if workers else {}
+    )
     for worker, version in found.items():
-        if version != __version__:
+        if version != __version__ and not isinstance(
+            version, OSError
+        ):  # That is from a worker that has died.
             has = f"Backthrough {version}" if isinstance(version, str) else "no Backthrough"
             raise InputError(f"The worker {worker} has {has}. Install version {__version__} there.")
 
@@ -163,7 +171,9 @@ def _on_cluster(
         waiting, worker_of, ended = deque(work), dict[Any, str](), queue.SimpleQueue[Any]()
         try:
             while waiting or worker_of:
-                for worker in sorted(client.nthreads().keys() - worker_of.values())[: len(waiting)]:
+                free = sorted(client.nthreads().keys() - worker_of.values())[: len(waiting)]
+                _check_workers(client, free)  # One may have joined since the start.
+                for worker in free:
                     place = {"workers": [worker], "allow_other_workers": True}  # The worker may die.
                     future = client.submit(
                         _fit_on_cluster, parcel, waiting.popleft(), threads, pure=False, **place

@@ -3,17 +3,18 @@
 import os
 import platform
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Self
 
-import msgspec
 import numpy as np
 import pandas as pd
 import torch
 
 from backthrough.errors import InputError
 from backthrough.runs.checksums import UNREPEATABLE, code_checksum, data_checksum
+from backthrough.runs.codec import decode
+from backthrough.runs.own_cells import fixed_outputs
 from backthrough.settings import TASKS, Settings, cell_name, flag, settings_class
 from backthrough.tasks import task_class
 from backthrough.version import __version__
@@ -37,6 +38,8 @@ class Manifest:
     """Of "data", and of each further input file under its setting's name."""
     own_cells: dict[str, str]
     """A checksum of the code of each cell that the user wrote."""
+    own_outputs: dict[str, list[float]] = field(default_factory=dict)
+    """Those cells gave these `fixed_outputs`."""
     versions: dict[str, str]
     searched: tuple[str, ...] = ()
     """`--tune` varied these settings. A default that was typed stayed fixed, which `given` cannot show."""
@@ -63,6 +66,7 @@ class Manifest:
             data=Path(data).name if isinstance(data, str | os.PathLike) else type(data).__name__,
             checksums=checksums,
             own_cells={name: code_checksum(cells[name]) for name in settings.own_cells},
+            own_outputs={name: fixed_outputs(cells[name]) for name in settings.own_cells},
             versions={
                 "backthrough": __version__,
                 "python": platform.python_version(),
@@ -80,17 +84,8 @@ class Manifest:
         if values["task"] not in TASKS:
             raise InputError(f"This version of Backthrough has no task {values['task']!r}. Upgrade it.")
         given, settings = map(settings_class(values["task"]).from_dict, (values["given"], values["settings"]))
-        names = "checksums", "own_cells", "versions"
-        texts = {name: msgspec.convert(values[name], dict[str, str]) for name in names}
-        searched = msgspec.convert(values.get("searched", ()), tuple[str, ...])
-        return cls(
-            task=values["task"],
-            given=given,
-            settings=settings,
-            data=str(values["data"]),
-            searched=searched,
-            **texts,
-        )
+        manifest: Self = decode(cls, values, {}, given=given, settings=settings)
+        return manifest
 
     def changes(self, new: "Manifest") -> list[str]:
         """How `new` differs, in words. Files count by content, so they may move."""

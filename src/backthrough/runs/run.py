@@ -1,7 +1,6 @@
 """A finished run, as users hold it."""
 
 import os
-import warnings
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -12,10 +11,10 @@ from torch import nn
 
 from backthrough.errors import InputError
 from backthrough.files import write_outputs
-from backthrough.runs.checksums import code_checksum
 from backthrough.runs.files import distrusting
 from backthrough.runs.folder import RunFolder
 from backthrough.runs.models import ModelStore
+from backthrough.runs.own_cells import check_same_cell
 from backthrough.runs.results import FitKey
 from backthrough.runs.samples import sample_files
 from backthrough.runs.streams import cell_to_stream
@@ -48,8 +47,7 @@ def load(path: str | os.PathLike[str], *, cells: str | type | Iterable[str | typ
         cell = task_class(manifest.task).preparation_class.load_cell(spec)
         name = spec.rpartition(":")[2] if isinstance(spec, str) else spec.__name__
         if name in manifest.own_cells:
-            if code_checksum(cell) != manifest.own_cells[name]:
-                warnings.warn(f"The code of {name} has changed since it was trained.", stacklevel=2)
+            check_same_cell(name, cell, manifest.own_cells[name], manifest.own_outputs.get(name, []))
             named[name] = cell
     return Run(folder, named)
 
