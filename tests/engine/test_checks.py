@@ -158,3 +158,14 @@ def test_with_lengths_such_outputs_are_left_to_the_plain_loop():
     with pytest.warns(UserWarning, match="calls sort"):
         found = bt.scan(step, X, X[None], lengths=[1, 1, 1])
     torch.testing.assert_close(found, plain_scan(step, X, X[None]))
+
+
+def test_a_large_integer_that_is_written_into_an_input_keeps_its_digits():
+    def step(count, given):
+        x, number = given[0], given[1].clone()
+        number[x > 0] = 2**24 + 1
+        return count, number
+
+    example = step, INDEX, (X.T, INDEX.expand(4, 3))
+    with interpreted(), pytest.warns(UserWarning, match="an integer of"):
+        torch.testing.assert_close(bt.scan(*example), plain_scan(*example))

@@ -247,3 +247,27 @@ def test_a_formula_gives_pytorchs_values_gradients_and_draws(name):
 @pytest.mark.parametrize("kind", KINDS)
 def test_the_kernels_of_the_formulas_do_too(kind):
     assert_compiles_to_itself(lambda *given: [function(*given) for function in KINDS[kind].values()])
+
+
+@pytest.mark.filterwarnings("ignore:Sparse")
+@pytest.mark.parametrize("layout", [torch.sparse_coo, torch.sparse_csr])
+def test_a_small_sparse_weight_compiles(layout):
+    weight = CUBE[..., 0].relu().to_sparse(layout=layout)
+    assert_compiles_to_itself(
+        lambda x, m, i: (torch.sparse.mm(weight, x.T).T, (weight @ x.T).T, functional.linear(x, weight))
+    )
+
+
+def test_remainders_are_exact_and_the_gamma_function_is_close():
+    x = torch.cat([torch.arange(-2000, 2000) / 10, torch.randn(1000) * 30])
+    whole, size = torch.randint(1 - 2**24, 2**24, x.shape), torch.logspace(-20, 20, len(x))
+
+    def function(x, whole, size):
+        exact = x % 0.1, x.fmod(-torch.pi), x % -1, whole // 3, whole % -1021, whole // (whole % 4001 + 1)
+        return *exact, size.lgamma(), size.digamma(), (x.abs() / 20 + 0.01).lgamma()
+
+    with compiled():
+        found = through_the_state(function, x, whole, size)
+    torch.testing.assert_close(found[:6], list(function(x, whole, size)[:6]), rtol=0, atol=0)
+    expected = function(x.double(), whole, size.double())[6:]
+    torch.testing.assert_close(found[6:], list(expected), rtol=2e-6, atol=2e-6, check_dtype=False)

@@ -37,7 +37,7 @@ MAX_MATRICES = 400  # A step may have this many blocks of weights; 320 take abou
 MAX_NODES = 5000  # A step may have this many operations, which take about a minute.
 _WIDEST_FORMULA = 1 << 16  # Past so many terms for one sequence, PyTorch's own operator is the faster.
 
-_WRITES = ("index_put", "select_scatter", "slice_scatter")
+_SIMPLE_FORMULAS = {"index_put", "select_scatter", "slice_scatter", "_to_copy", "mul", "einsum", "mm"}
 
 
 def lower(recording: Recording, counts: tuple[int, int, int], batching: Batching) -> tuple[Program, Prologue]:
@@ -93,7 +93,11 @@ class _Lowering(Translator):
             ends.append(
                 Port(ref, found.batch if found and not batching.strict else batching.of(ref, 0), ref.shape)
             )
-        nodes, paths, reasons = list(map(self.result, ends)), [self.sources[port.ref] for port in ends], list[str]()
+        nodes, paths, reasons = (
+            list(map(self.result, ends)),
+            [self.sources[port.ref] for port in ends],
+            list[str](),
+        )
         if self.checks.found:
             if not batching.checks:
                 raise Unsupported(
@@ -225,12 +229,14 @@ class _Lowering(Translator):
             and self.batching.of(first, 0)
         ):
             self.views[first] = self.view(first, Batch(0), self.sequences)
-        if varies is not Varies.WITH_STATE and not any(ref in self.views for ref in call.reads):
+            self.check_integers()
+        if varies is not Varies.WITH_STATE and not any(map(self.is_inside, call.reads)):
             return
         inside, checks = varies is Varies.WITH_STATE or self.batching.any_size, len(self.checks.found)
         try:
             if formula := self.formula_for(call):
-                if inside or call.name in _WRITES:  # On inputs alone, PyTorch's own operator is the better.
+                # On inputs alone, PyTorch's own operator is better than any but the simplest formula.
+                if inside or call.name in _SIMPLE_FORMULAS:
                     self.rewrite(call, formula)
             elif call.is_complex:
                 raise Unsupported(
@@ -272,11 +278,13 @@ class _Lowering(Translator):
             found = self.views.get(inner.results[0])
             if found and found.node.width > _WIDEST_FORMULA and not call.is_complex:
                 raise Unsupported(f"calls {call.name} on a tensor so large that PyTorch is the faster")
+        self.unchecked.clear()
         for ref, each in wanted.items():
             if isinstance(each, Ref):
                 self.name(ref, self.views.get(each) or self.view(each), [each], call.detached)
             else:
                 self.name_pair(ref, each, call.detached)
+        self.check_integers()
 
     def name_pair(self, ref: Ref, parts: Parts, detached: bool) -> None:
         if ref.dtype is not self.dtype.to_complex():

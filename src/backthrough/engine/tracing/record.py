@@ -12,12 +12,12 @@ from torch.overrides import TorchFunctionMode
 
 from backthrough.engine import torch_private
 from backthrough.engine.ir.graph import Unsupported
-from backthrough.engine.tracing.calls import NOISE, Recording, Varies, replaced
+from backthrough.engine.tracing.calls import NOISE, Recording, Varies, replaced, tensors_in
 from backthrough.engine.tracing.checks import require
 from backthrough.engine.tracing.recorder import Recorder, is_custom_result
 from backthrough.engine.tracing.replay import Script, Writer
 from backthrough.engine.tracing.selections import REFUSAL, Selections
-from backthrough.engine.tracing.spellings import DRAWS, READS
+from backthrough.engine.tracing.spellings import DRAWS, PRODUCTS, READS, with_dense_weight
 from backthrough.engine.tracing.surrogates import record_surrogates
 
 _APPLY = vars(torch.autograd.Function)["apply"].__func__.__code__
@@ -122,6 +122,9 @@ class Lookout(TorchFunctionMode):
             raise Unsupported(f"asks for .{asked}, which can differ from step to step")
         if self.selections.concern(asked, args, kwargs):
             return self.selections.call(name, func, args, kwargs or {})
+        if name in PRODUCTS and any(each.layout is not torch.strided for each in tensors_in(args)):
+            with self:
+                return with_dense_weight(func, *args, **(kwargs or {}))
         if name in _WATCHED:
             if name in _EDITS_AUTOGRAD:
                 what = f"sets .{func.__self__.__name__}" if name == "__set__" else f"calls {name}"

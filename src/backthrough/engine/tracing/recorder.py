@@ -100,7 +100,8 @@ class Recorder(torch_private.DispatchMode):
         """Return the tensors from outside. One that is a stand-in under another name, as a Parameter can be, is not."""
         if self.strangers:
             own = {self.kept[at].untyped_storage().data_ptr() for at, ref in self.refs.items() if ref.varies}
-            if any(t.numel() and t.untyped_storage().data_ptr() in own for t in self.strangers):
+            dense = (t for t in self.strangers if t.layout is torch.strided and t.numel())
+            if any(t.untyped_storage().data_ptr() in own for t in dense):
                 raise Unsupported("wraps its data in a new tensor")
         return self.strangers
 
@@ -236,7 +237,11 @@ class Recorder(torch_private.DispatchMode):
         for value in values:
             if isinstance(value, Tensor):
                 # Noise fills memory in its order, which a result takes from its arguments.
-                literals.append(... if value.is_contiguous() else (..., value.stride()))
+                literals.append(
+                    ...
+                    if value.layout is not torch.strided or value.is_contiguous()
+                    else (..., value.stride())
+                )
                 value = self.find(value)
                 reads.append(value)
             elif isinstance(value, list):

@@ -153,7 +153,8 @@ class Writer(_Cast):
 
     def _refuse_fixed_integers(self, tensor: Tensor) -> None:
         """A function may read these straight from memory, as `tensor_split` does."""
-        if not (tensor.is_floating_point() or tensor.dtype is torch.bool or self.recorder.varies(tensor)):
+        whole = not (tensor.is_floating_point() or tensor.is_complex() or tensor.dtype is torch.bool)
+        if whole and not self.recorder.varies(tensor):
             raise _Departure
 
     def _line(self, cue: object, func: Any, result: Any, made_before: int) -> _Line:

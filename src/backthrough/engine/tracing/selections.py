@@ -25,7 +25,12 @@ _POINTWISE = {
     "minimum",
 }
 _POINTWISE |= {f"{side}{name}" for side in "ri" for name in _ARITHMETIC}
-_QUESTIONS = ("dtype", "device", "is_floating_point")  # The answers to these do not depend on the mask.
+_QUESTIONS = (
+    "dtype",
+    "device",
+    "is_floating_point",
+    "is_complex",
+)  # The answers to these do not depend on the mask.
 REFUSAL = "picks values by a mask, and does more than write them back under the same mask"
 
 

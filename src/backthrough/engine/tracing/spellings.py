@@ -1,4 +1,4 @@
-"""PyTorch's own code for these functions reads the data, or draws from it. So a step is recorded with ours.
+"""PyTorch's own code for these functions reads the data, draws from it or is sparse. So a step is recorded with ours.
 
 A draw becomes noise that is free of the data, and a formula. The noise is what PyTorch draws within that function, so
 a seed gives the plain loop's numbers.
@@ -12,10 +12,12 @@ import torch
 from torch import Tensor
 
 from backthrough.engine.ir.graph import Unsupported
+from backthrough.engine.tracing.calls import replaced
 from backthrough.engine.tracing.checks import require
 from backthrough.engine.tracing.rewrites.choices import hits
 
 INVALID = "gives a distribution a value outside its range"
+_MOST_IN_SPARSE = 1 << 18  # Past this, PyTorch's sparse product is the faster.
 
 
 def _is_all_true(holds: Tensor) -> Tensor:
@@ -26,7 +28,8 @@ def _is_all_true(holds: Tensor) -> Tensor:
 
 def _bernoulli(p: Tensor, generator: torch.Generator | None = None) -> Tensor:
     require((p >= 0) & (p <= 1), INVALID)
-    return (p.new_empty(p.shape).uniform_(generator=generator) < p).to(p.dtype)
+    noise = p.new_empty(p.shape, dtype=torch.promote_types(p.dtype, torch.float32))
+    return (noise.uniform_(generator=generator) < p).to(p.dtype)
 
 
 def _multinomial(
@@ -56,6 +59,23 @@ def _one_hot(tensor: Tensor, num_classes: int = -1) -> Tensor:
     return hits(tensor, num_classes).long()
 
 
+def with_dense_weight(func: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
+    """Multiply by a small sparse matrix as by a dense one, whose zeros differ only where they meet an infinity."""
+
+    def dense(tensor: Tensor) -> Tensor:
+        if tensor.layout is torch.strided:
+            return tensor
+        if tensor.requires_grad or tensor.numel() > _MOST_IN_SPARSE:
+            raise Unsupported(f"has a sparse weight that is trained, or has over {_MOST_IN_SPARSE:,} places")
+        return tensor.to_dense()
+
+    product = torch.mm if func.__name__ == "_sparse_mm" else func
+    result = product(*replaced(args, Tensor, dense), **kwargs)
+    require(result == result, "multiplies a sparse weight by a number that is not finite")
+    return result
+
+
+PRODUCTS = {"matmul", "mm", "mv", "linear", "_sparse_mm"}
 DRAWS: dict[Any, Callable[..., Tensor]] = {
     torch.bernoulli: _bernoulli,
     Tensor.bernoulli: _bernoulli,
