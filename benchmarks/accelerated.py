@@ -53,7 +53,9 @@ def written():
     gains = []
     for name, port in PORTS.items():
         module, inputs = LOOPS[name]()
-        plain, fast, ported = timed(*plain_and_fast(module, inputs), trained(partial(port, module), module, inputs))
+        plain, fast, ported = timed(
+            *plain_and_fast(module, inputs), trained(partial(port, module), module, inputs)
+        )
         gains.append(plain / fast)
         row(name, f"{fast:.3g}", against(plain, fast), f"{fast / ported:.2f}")
     row("geometric mean", "", f"{geometric_mean(gains):.1f}×", "")
@@ -72,7 +74,8 @@ def mamba(width, layers):
     from transformers import MambaConfig, MambaModel
 
     config = MambaConfig(vocab_size=100, hidden_size=width, num_hidden_layers=layers, use_cache=False)
-    return Calling(MambaModel(config), lambda result: result.last_hidden_state)
+    # The whole output is normalised, so the sum of its squares has no gradient.
+    return Calling(MambaModel(config), lambda result: result.last_hidden_state[..., ::2])
 
 
 class Spiking(nn.Module):

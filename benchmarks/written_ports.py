@@ -58,7 +58,9 @@ def spiking(m, spikes):
         out, second = fire(m.lif2, mems[1], m.fc2(hidden))
         return (first, second), (out, second)
 
-    return bt.scan(step, tuple(torch.zeros(spikes.size(1), fc.out_features) for fc in (m.fc1, m.fc2)), spikes)[1]
+    return bt.scan(
+        step, tuple(torch.zeros(spikes.size(1), fc.out_features) for fc in (m.fc1, m.fc2)), spikes
+    )[1]
 
 
 def ltc(m, x, elapsed):
@@ -79,7 +81,9 @@ def crf(m, emissions, tags, mask):
         alpha = torch.where(live.unsqueeze(1), torch.logsumexp(paths, dim=1), alpha)
         return (alpha, gold + (m.transitions[before, tag] + emission[rows, tag]) * live), None
 
-    (alpha, gold), _ = bt.scan(step, (first, first[rows, tags[0]]), (emissions[1:], tags[:-1], tags[1:], mask[1:]))
+    (alpha, gold), _ = bt.scan(
+        step, (first, first[rows, tags[0]]), (emissions[1:], tags[:-1], tags[1:], mask[1:])
+    )
     return torch.logsumexp(alpha + m.stop, dim=1) - gold - m.stop[tags[mask.sum(0) - 1, rows]]
 
 
@@ -98,7 +102,10 @@ def rk4(m, y0, times):
 
 
 def hbv(m, forcing):
-    p = {name: lo + (hi - lo) * r for (name, (lo, hi)), r in zip(m.bounds.items(), m.raw.sigmoid(), strict=True)}
+    p = {
+        name: lo + (hi - lo) * r
+        for (name, (lo, hi)), r in zip(m.bounds.items(), m.raw.sigmoid(), strict=True)
+    }
 
     def step(stores, weather):
         (snow, soil, upper, lower), (rain, temperature, pet) = stores, weather

@@ -11,9 +11,10 @@ from torch import nn
 from torch.nn.utils.parametrize import type_before_parametrizations
 
 from backthrough.engine.autograd import outside_dynamo
+from backthrough.engine.reference import why_reference
 from backthrough.engine.torch_private import compiling_one_graph
 from backthrough.errors import InputError
-from backthrough.loops.records import journal_of
+from backthrough.loops.records import is_switched_off, journal_of
 from backthrough.loops.runtime import entered
 from backthrough.loops.search import methods_with_loops
 from backthrough.nn.dropin import fused_class, plain_class
@@ -35,6 +36,8 @@ def accelerate(model: Subject, *, enabled: bool = True) -> Subject:
         return _fast_function(original) if enabled else original  # type: ignore[no-any-return]
     converted = False
     for module in model.modules():
+        if not enabled or is_switched_off(module):
+            journal_of(module).switched_off = not enabled
         kind = type_before_parametrizations(module)
         new = plain_class(vars(kind).get("_as_written", kind))
         if enabled and not isinstance(module, torch.jit.ScriptModule):
@@ -66,13 +69,14 @@ def _fast_function(function: Any) -> Any:
     def fast(*args: Any, **kwargs: Any) -> Any:
         return function(*args, **kwargs) if _is_being_traced() else _enter(fast, function, args, kwargs)
 
-    journal_of(fast).enters_modules = True
     return fast
 
 
 def _is_being_traced() -> bool:
-    """A graph that may not be broken gets the loop as it was written."""
-    return torch.compiler.is_exporting() or (torch.compiler.is_compiling() and _wants_one_graph())
+    """A graph that may not be broken gets the loop as it was written, and so does an outer loop's step."""
+    if torch.compiler.is_compiling():
+        return torch.compiler.is_exporting() or _wants_one_graph()
+    return why_reference() is not None
 
 
 def _wants_one_graph() -> bool:

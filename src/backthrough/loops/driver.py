@@ -1,7 +1,7 @@
 """Hand a loop the steps that Python must take, and between them take whole runs of steps on the kernels."""
 
 import gc
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterable, Iterator
 from types import FunctionType
 from typing import Any
 
@@ -35,14 +35,23 @@ def loop(site: Site, source: Any, step: FunctionType | None) -> Any:
     """Return what the `for` statement is to iterate over."""
     records = running.journal.records
     record = records.get(site) or records.setdefault(site, Record())
+    running.loops += 1
     if (sequence := described(source)) is None:
         if not isinstance(source, _NOT_OVER_TIME):
-            record.verdict = (
-                f"Python: the loop iterates over a {type(source).__name__}. Use a range, a tensor or a list."
-            )
-    elif len(sequence) <= SHORTEST_RUN:
+            kind = type(source).__name__
+            record.verdict = f"Python: the loop iterates over a {kind}. Use a range, a tensor or a list."
+        return source
+    items = None
+    if len(sequence) > SHORTEST_RUN:
+        items = _items(site, sequence, step, record)
+    elif not all(isinstance(each, list | tuple) for each in sequence.sources()):
         record.verdict = "Python: the loop is too short to gain."
-    elif step is None:
+    items = items or as_written(source)
+    return _watched(items, record) if record.is_innermost is None and len(sequence) else items
+
+
+def _items(site: Site, sequence: Sequence, step: FunctionType | None, record: Record) -> Iterator[Any] | None:
+    if step is None:
         record.verdict = f"Python: the loop {site.obstacle}."
     elif cause := why_not_fused([]) or _mode_in_the_way():
         record.verdict = f"Python: {cause}."
@@ -54,7 +63,13 @@ def loop(site: Site, source: Any, step: FunctionType | None) -> Any:
         if (verdict := memory.refusal(sizes)) is None:
             return _steps(Capture(site, step, sequence, memory), record, sizes)
         record.verdict = verdict
-    return as_written(source)
+    return None
+
+
+def _watched(items: Iterable[Any], record: Record) -> Iterator[Any]:
+    before = running.loops
+    yield from items
+    record.is_innermost = running.loops == before
 
 
 def _steps(capture: Capture, record: Record, sizes: Hashable) -> Iterator[Any]:

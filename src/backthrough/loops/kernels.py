@@ -15,9 +15,11 @@ from backthrough.engine.watching import FlatScan, Watcher
 from backthrough.loops.pure import PureStep, inputs_of, states_of
 from backthrough.loops.symbolic.step import Step
 from backthrough.loops.symbolic.stops import ForTheseSizes, Refusal
+from backthrough.loops.symbolic.tape import Tape
 from backthrough.nn.scanning import record_scan, run_scan
 
 _MOST_RECORDINGS = 256
+_WHOLE_NUMBERS = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
 _SEE = "docs/scan.md lists what compiles."
 
 
@@ -57,17 +59,22 @@ class Compiler:
         )
         if recording := self.recordings.get(key):
             return recording
-        # A custom function is Python code again, and a function may read whole numbers straight from memory.
         customs = [entry.function for step in steps for entry in step.tape.custom_entries]
         recording = record_scan(pure, customs, given, pure.weights)
-        whole = any(
-            not (tensor.is_floating_point() or tensor.dtype is torch.bool) for tensor in given.tensors
-        )
-        if not (customs or whole or recording.reads_values):
+        if not any(_depends_on_values(step.tape) for step in steps):
             if len(self.recordings) >= _MOST_RECORDINGS:
                 self.recordings.clear()
             self.recordings[key] = recording
         return recording
+
+
+def _depends_on_values(tape: Tape) -> bool:
+    """A function may also read whole numbers straight from memory, as `tensor_split` does. Indexing does not."""
+    whole = {slot for slot, tensor in tape.outside.items() if tensor.dtype in _WHOLE_NUMBERS}
+    readers = (entry for entry in tape.entries if not whole.isdisjoint(entry.reads))
+    return tape.reads_values or any(
+        not each.varies or each.function.__name__ != "__getitem__" for each in readers
+    )
 
 
 def follow(watcher: Watcher, steps: list[Step], name: str) -> tuple[list[Tensor], list[Tensor]]:
@@ -90,9 +97,9 @@ def _line_of(cause: str, steps: list[Step]) -> Place | None:
     """Find the first call that uses an operator which the compiler names."""
     words = set(re.findall(r"(?:calls|with|in|through) (\w+)", cause))
     origins = (
-        origin
+        place
         for step in steps
-        for entry, origin in zip(step.tape.entries, step.tape.origins, strict=True)
-        if entry.varies and not words.isdisjoint(origin.operators)
+        for entry, (place, operators) in zip(step.tape.entries, step.tape.origins, strict=True)
+        if entry.varies and not words.isdisjoint(operators)
     )
-    return next((origin.place for origin in origins), None)
+    return next(origins, None)

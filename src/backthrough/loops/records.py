@@ -42,6 +42,7 @@ class Memory:
 @dataclass
 class Record:
     verdict: str = ""  # It says how the last call ran.
+    is_innermost: bool | None = None  # Its steps led to no other loop, when that was watched.
     memories: dict[Hashable, Memory] = field(default_factory=dict)
 
     def memory(self, situation: Hashable) -> Memory:
@@ -56,9 +57,7 @@ class Journal:
     unread: dict[tuple[str, int, str], str] = field(
         default_factory=dict
     )  # functions whose source is not at hand
-    enters_modules: bool = (
-        False  # No module around was converted, so a call of one is followed into its `forward`.
-    )
+    switched_off: bool = False
     has_run: bool = False
 
     def lines(self) -> list[str]:
@@ -75,6 +74,7 @@ class Journal:
 class _Thread(threading.local):
     def __init__(self) -> None:
         self.journal = Journal()
+        self.loops = 0
 
 
 running = _Thread()
@@ -87,6 +87,10 @@ def journal_of(owner: object) -> Journal:
         journal = _journals[id(owner)] = Journal()
         weakref.finalize(owner, _journals.pop, id(owner), None)
     return journal
+
+
+def is_switched_off(owner: object) -> bool:
+    return id(owner) in _journals and _journals[id(owner)].switched_off
 
 
 def as_python(refusal: Refusal) -> str:

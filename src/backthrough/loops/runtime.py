@@ -15,11 +15,11 @@ from backthrough.engine.places import is_library
 from backthrough.engine.reference import why_reference
 from backthrough.engine.torch_private import has_global_hooks, has_hooks
 from backthrough.loops import driver, sequences
-from backthrough.loops.records import Journal, running
+from backthrough.loops.records import Journal, is_switched_off, running
 from backthrough.loops.symbolic.numbers import Varying, lifted, real, values_of
 from backthrough.loops.symbolic.sinks import Sink
-from backthrough.loops.symbolic.stops import Refusal, this_thread, unwatched
-from backthrough.loops.syntax.rewriting import has_loop, rewritten
+from backthrough.loops.symbolic.stops import Refusal, this_thread
+from backthrough.loops.syntax.rewriting import Site, has_loop, rewritten
 
 _OF_NUMBERS = {id(each) for each in (int, float, min, max, abs, round, pow, *vars(math).values())}
 _SELECTS = ("Tensor.select", "Parameter.select", "_VariableFunctionsClass.select")
@@ -40,8 +40,9 @@ def route(function: Any) -> Any:
     if kind is BuiltinFunctionType or kind is type:
         return function
     if isinstance(function, nn.Module):
-        plain = running.journal.enters_modules and kind.__call__ is nn.Module.__call__
-        return route(function.forward) if plain and _calls_only_forward(function) else function
+        forward = function.forward
+        routed = route(forward) if kind.__call__ is nn.Module.__call__ else forward
+        return routed if routed is not forward and _calls_only_forward(function) else function
     if kind is partial:
         return partial(route(function.func), *function.args, **function.keywords)
     if type(call := getattr(kind, "__call__", None)) is FunctionType and not isinstance(function, type):  # noqa: B004
@@ -51,7 +52,8 @@ def route(function: Any) -> Any:
 
 
 def _calls_only_forward(module: nn.Module) -> bool:
-    return not (has_hooks(module) or has_global_hooks() or vars(module).get("_compiled_call_impl"))
+    hooked = has_hooks(module) or has_global_hooks() or vars(module).get("_compiled_call_impl")
+    return not hooked and not is_switched_off(module)
 
 
 def _function(function: FunctionType) -> Any:
@@ -106,6 +108,7 @@ def entered(journal: Journal, function: Callable[..., Any], /, *args: Any, **kwa
     """Call a function with its loops in the driver's hands, and in this journal."""
     if why_reference():
         return function(*args, **kwargs)
+    running.loops += 1  # It may hold one.
     outer, running.journal, journal.has_run = running.journal, journal, True
     try:
         return route(function)(*args, **kwargs)
@@ -120,7 +123,11 @@ class _ByStep:
         self.items = items
 
     def __getitem__(self, index: Any) -> Any:
-        return unwatched(self._at_every_step, index) if type(index) is Varying else self.items[index]
+        return (
+            this_thread.audit.unwatched(self._at_every_step, index)
+            if type(index) is Varying
+            else self.items[index]
+        )
 
     def _at_every_step(self, index: Varying) -> Any:
         tape, places, size = this_thread.tape, values_of(index), len(self.items)
@@ -142,6 +149,12 @@ class _Runtime:
     loop = staticmethod(driver.loop)
     route = staticmethod(route)
     real = staticmethod(real)
+
+    @staticmethod
+    def router(site: Site) -> Callable[[Any], Any]:
+        """The calls of a loop that is known to lead to no other are left as they are, which costs nothing."""
+        record = running.journal.records.get(site)
+        return _itself if record and record.is_innermost else route
 
     @staticmethod
     def sequence(function: Any) -> Any:
@@ -172,6 +185,10 @@ class _Runtime:
     @staticmethod
     def leave() -> None:
         raise Refusal("ends early", "Run all of the steps, and hold the state still with torch.where.")
+
+
+def _itself(function: Any) -> Any:
+    return function
 
 
 def _type(*arguments: Any) -> Any:

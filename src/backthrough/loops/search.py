@@ -12,6 +12,7 @@ from backthrough.loops.syntax.rewriting import has_loop
 from backthrough.loops.syntax.source import nested_code
 
 _MOST_FUNCTIONS = 500
+_NOT_A_PASS = ("__", "init", "_init", "reset_param", "load_")
 
 
 def methods_with_loops(module: nn.Module, kind: type) -> tuple[str, ...]:
@@ -28,7 +29,9 @@ def methods_with_loops(module: nn.Module, kind: type) -> tuple[str, ...]:
     return tuple(
         name
         for name, method in methods.items()
-        if type(method) is FunctionType and not name.startswith("__") and _leads_to_loop(method, module)
+        if type(method) is FunctionType
+        and not name.startswith(_NOT_A_PASS)
+        and _leads_to_loop(method, module)
     )
 
 

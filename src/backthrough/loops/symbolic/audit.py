@@ -12,16 +12,19 @@ from collections.abc import Callable
 from functools import cache
 from itertools import pairwise
 from types import CodeType, FrameType, GeneratorType, MappingProxyType, ModuleType
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from backthrough.loops.symbolic.numbers import Varying, real
-from backthrough.loops.symbolic.stops import Again, Refusal, this_thread
+from backthrough.loops.symbolic.stops import Again, Refusal, failure, this_thread
 from backthrough.loops.syntax.source import nested_code
 
+Result = TypeVar("Result")
+
+_CHEAP_TO_UNHOOK = sys.version_info < (3, 12)  # Later versions instrument all running code anew.
 _APPLY: CodeType = torch.autograd.Function.apply.__code__
 _COMPUTED_NAMES = {
     "getattr",
@@ -132,8 +135,8 @@ class Audit:
 
     def __init__(self, reach: Reach, searched: set[int]) -> None:
         self.reach, self.searched = reach, searched
-        self.paused = False
-        self.on_custom_function: Callable[[FrameType, Any], None] = lambda frame, result: None
+        self.paused = True
+        self.on_custom_function: Callable[[FrameType, bool, Any], None] = lambda *_: None
 
     def call(self, function: Callable[[Any], object], argument: Any) -> None:
         """The collector is held back, as it would run other objects' finalisers in the middle of the step."""
@@ -151,8 +154,22 @@ class Audit:
             if collecting:
                 gc.enable()
 
+    def unwatched(self, function: Callable[..., Result], *arguments: Any) -> Result:
+        """Do work of our own within the step. The user's code must not catch its errors, as other steps differ."""
+        before, self.paused = self.paused, True
+        if unhooked := _CHEAP_TO_UNHOOK and not before and this_thread.stop is None:
+            sys.setprofile(None)
+        try:
+            return function(*arguments)
+        except Exception as error:
+            raise failure(error) from error
+        finally:
+            if unhooked:
+                sys.setprofile(self._event)
+            self.paused = before
+
     def _event(self, frame: FrameType, event: str, argument: Any) -> None:
-        if self.paused:
+        if self.paused or event == "c_return":
             return
         if event == "c_call":
             module = frame.f_globals.get("__name__", "")
@@ -164,7 +181,9 @@ class Audit:
                 raise Refusal(f"calls {name}, which must happen at every step", _BEFORE_THE_LOOP)
         elif frame.f_code is _APPLY:
             if event in ("call", "return"):
-                self.on_custom_function(frame, ... if event == "call" else argument)
+                self.paused = True
+                self.on_custom_function(frame, event == "return", argument)
+                self.paused = False
         elif event == "call" and not is_trusted(frame.f_globals.get("__name__", "")):
             self._admit(frame)
 

@@ -1,6 +1,6 @@
 """Find what a PyTorch function does besides returning a result, by watching it at work on copies."""
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -9,6 +9,8 @@ from torch import Tensor
 from backthrough.engine import torch_private
 from backthrough.engine.ir.graph import Unsupported
 from backthrough.engine.tracing.operators import operator, without_updates
+from backthrough.engine.tracing.calls import tensors_in
+from backthrough.loops.symbolic.entries import called
 from backthrough.loops.symbolic.stops import Refusal
 
 _MOST_KNOWN = 8192
@@ -18,6 +20,7 @@ class Effects(NamedTuple):
     draws: bool
     writes: tuple[int, ...]  # These are the places, among its tensors, of those that it changes.
     operators: frozenset[str]
+    reads_values: bool
 
 
 _known: dict[Hashable, Effects] = {}
@@ -28,24 +31,28 @@ def memory_of(tensor: Tensor) -> int:
     return tensor.untyped_storage().data_ptr() or id(tensor)
 
 
-def effects_of(key: Hashable, tensors: Sequence[Tensor], call: Callable[[list[Tensor]], Any]) -> Effects:
-    """`key` holds the function and its other arguments."""
-    key = key, *[(tensor.dtype, tensor.ndim) for tensor in tensors]
+def effects_of(
+    func: Any, arguments: Any, options: Any, reads: list[int], values: Sequence[Tensor]
+) -> Effects:
+    key = func, arguments, options, *[(values[slot].dtype, values[slot].ndim) for slot in reads]
     if (known := _known.get(key)) is None:
         with torch.no_grad():
-            copies = [tensor.clone() for tensor in tensors]
+            copies = {slot: values[slot].clone() for slot in reads}
             with _Inspector() as inspector:
-                call(copies)
-        writes = tuple(k for k, each in enumerate(copies) if memory_of(each) in inspector.written)
+                called(func, arguments, options, copies)
+        writes = tuple(k for k, slot in enumerate(reads) if memory_of(copies[slot]) in inspector.written)
         if len(_known) >= _MOST_KNOWN:
             _known.clear()
-        known = _known[key] = Effects(inspector.draws, writes, frozenset(inspector.operators))
+        known = _known[key] = Effects(
+            inspector.draws, writes, frozenset(inspector.operators), inspector.reads_values
+        )
     return known
 
 
 class _Inspector(torch_private.DispatchMode):
     def __init__(self) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
+        self.reads_values = False
         self.draws, self.written, self.operators = False, set[int](), set[str]()
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -55,6 +62,8 @@ class _Inspector(torch_private.DispatchMode):
             raise Refusal(str(cause)) from None
         self.draws |= kind.noise is not None
         self.operators.add(kind.name)
+        by_number = kind.name == "index" and all(each.dtype is torch.int64 for each in tensors_in(args[1]))
+        self.reads_values |= kind.reads_values and not by_number
         if kind.in_place:
             self.written.add(memory_of(args[0]))
         return func(*args, **(kwargs or {}))

@@ -1,6 +1,7 @@
 """An entry is one call of a PyTorch function, with a numbered *slot* in place of each tensor."""
 
 from collections.abc import Callable, Iterable
+from contextlib import nullcontext
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -26,18 +27,13 @@ class Entry(NamedTuple):
     detached: bool  # It ran with gradients off.
     varies: bool  # It may give another result at each step.
 
-    def call(self, values: Any) -> Any:
-        return self.function(*decoded(self.arguments, values), **dict(decoded(self.options, values)))
+
+# This is the user's line and the operators behind an entry, by which a refusal of the compiler's is traced back.
+Origin = tuple[Place | None, frozenset[str]]
 
 
-class Origin(NamedTuple):
-    """An origin lets a refusal by the compiler be traced to the user's line."""
-
-    place: Place | None
-    operators: frozenset[str]
-
-
-def encoded(items: Iterable[Any], slot: Callable[[Tensor], int]) -> tuple[Any, ...]:
+def encoded(items: Iterable[Any], slot: Callable[[Tensor], int], reads: list[int]) -> tuple[Any, ...]:
+    """The slot of each tensor is also added to `reads`."""
     codes: list[Any] = []
     for item in items:
         kind: Any = type(item)
@@ -47,13 +43,16 @@ def encoded(items: Iterable[Any], slot: Callable[[Tensor], int]) -> tuple[Any, .
         if kind in _LITERALS:
             codes.append((None, item, kind))
         elif issubclass(kind, Tensor):
-            codes.append(slot(item))
+            reads.append(slot(item))
+            codes.append(reads[-1])
         elif kind in _FRACTIONS:
-            codes.append((None, item, repr(item)))  # 0.0 and −0.0 are equal, but not the same.
+            codes.append(
+                (None, item, item == 0 and repr(item), kind)
+            )  # 0.0 and −0.0 are equal, but not the same.
         elif kind is list or issubclass(kind, tuple):
-            codes.append((list if kind is list else tuple, encoded(item, slot)))
+            codes.append((list if kind is list else tuple, encoded(item, slot, reads)))
         elif kind is slice:
-            codes.append((_slice, encoded((item.start, item.stop, item.step), slot)))
+            codes.append((_slice, encoded((item.start, item.stop, item.step), slot, reads)))
         else:
             if isinstance(item, list):
                 len(item)  # A sink refuses in its own words.
@@ -72,6 +71,12 @@ def decoded(codes: tuple[Any, ...], values: Any) -> list[Any]:
     ]
 
 
+def called(function: Any, arguments: tuple[Any, ...], options: tuple[Any, ...], values: Any) -> Any:
+    if options:
+        return function(*decoded(arguments, values), **dict(decoded(options, values)))
+    return function(*decoded(arguments, values))
+
+
 def _slice(parts: list[Any]) -> slice:
     return slice(*parts)
 
@@ -79,11 +84,8 @@ def _slice(parts: list[Any]) -> slice:
 def replay(entries: Iterable[Entry], values: dict[int, Tensor]) -> None:
     """Make the calls again on these tensors, and add their results."""
     for entry in entries:
-        if entry.detached:
-            with torch.no_grad():
-                result = entry.call(values)
-        else:
-            result = entry.call(values)
+        with torch.no_grad() if entry.detached else nullcontext():
+            result = called(entry.function, entry.arguments, entry.options, values)
         values.update(zip(entry.results, tensors_in(result), strict=True))
 
 

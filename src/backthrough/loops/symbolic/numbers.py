@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from backthrough.loops.symbolic.stops import NotYet, unwatched
+from backthrough.loops.symbolic.stops import NotYet, this_thread
 
 SHORTEST_RUN = 12  # Fewer steps than this never pay for their capture.
 NUMBERS = (int, float, np.float64, np.float32, np.int64, np.int32)
@@ -93,7 +93,7 @@ def lifted(function: Callable[..., Any], *arguments: Any, **options: Any) -> Any
     if run is None or options or not all(type(each) in (Varying, bool, *NUMBERS) for each in arguments):
         return function(*arguments, **options)
     columns = [values_of(each) if type(each) is Varying else repeat(each) for each in arguments]
-    return run.number(unwatched(_at_every_step, function, columns))
+    return run.number(this_thread.audit.unwatched(_at_every_step, function, columns))
 
 
 def _at_every_step(function: Callable[..., Any], columns: list[Any]) -> list[Any]:

@@ -1,6 +1,7 @@
 """A list that the loop appends to is replaced by a sink, which cannot be read without the step knowing."""
 
-from collections.abc import Callable, Iterable
+import weakref
+from collections.abc import Iterable
 from typing import Any, NoReturn
 
 from backthrough.loops.symbolic.heap import readable
@@ -13,8 +14,9 @@ class Sink:
 
     __slots__ = ("_carry", "_items", "_path", "added")
 
-    def __init__(self, path: str, items: list[Any], carry: Callable[["Sink", str, Any], Any]) -> None:
-        self._path, self._items, self._carry = path, items, carry
+    def __init__(self, path: str, items: list[Any], carry: weakref.WeakMethod[Any]) -> None:
+        self._path, self._items = path, items
+        self._carry: Any = carry  # It is weak, as a cycle would keep the step's tensors alive.
         self.added: list[Any] = []
 
     @property  # type: ignore[misc]
@@ -39,7 +41,7 @@ class Sink:
     def __getitem__(self, index: Any) -> Any:
         if not isinstance(index, int) or real(index) != -1:
             self._refuse()
-        return self.added[-1] if self.added else self._carry(self, self._path, self._items[-1])
+        return self.added[-1] if self.added else self._carry()(self, self._path, self._items[-1])
 
     def _refuse(self, *_: Any) -> NoReturn:
         advice = "Keep what the next step needs in a variable."

@@ -5,6 +5,7 @@ objects. By induction its tape then stands for every step of the run.
 """
 
 import operator
+import weakref
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from types import FunctionType
@@ -15,12 +16,13 @@ from torch import Tensor
 
 from backthrough.engine.reference import reference
 from backthrough.loops.symbolic.audit import Audit, Reach
+from backthrough.loops.symbolic.calls import Calls
 from backthrough.loops.symbolic.effects import memory_of
 from backthrough.loops.symbolic.forms import Form, Parts, built
 from backthrough.loops.symbolic.heap import MISSING, Changes, Heap, Holder, readable
 from backthrough.loops.symbolic.numbers import Rule, Run, Varying, counted, values_of
 from backthrough.loops.symbolic.sinks import Sink
-from backthrough.loops.symbolic.stops import Again, NotYet, Refusal, Stop, failure, this_thread, unwatched
+from backthrough.loops.symbolic.stops import Again, NotYet, Refusal, Stop, failure, this_thread
 from backthrough.loops.symbolic.tape import Tape
 
 
@@ -52,7 +54,7 @@ class Step:
         self.run, self.lessons = run, lessons
         self.heap = heap = Heap(function, sources, reach, lessons.carried, lessons.growing)
         self.audit = Audit(reach, heap.searched)
-        self.tape = Tape(run, self.audit, heap.seen, lessons.in_place, outcomes)
+        self.tape = Tape(run, heap.seen, lessons.in_place, outcomes)
         self.before, self.after = Parts(heap.seen, lessons.joined), Parts(heap.seen, lessons.joined)
         self.stand_ins: list[Any] = []  # There is one for each leaf of what the step starts from.
         self.forms: list[Form] = []
@@ -86,7 +88,10 @@ class Step:
             stand_in = self._stand_in(f"{holder.path}{key}", holder.before.get(key, MISSING))
             if stand_in is not MISSING:
                 holder.put(key, stand_in)
-        sinks = {at: Sink(path, items, self._tail) for at, (path, items) in heap.growing.items()}
+        sinks = {
+            at: Sink(path, items, weakref.WeakMethod(self._tail))
+            for at, (path, items) in heap.growing.items()
+        }
         self.sinks = [(heap.growing[at][1], sink) for at, sink in sinks.items()]
         for place, key, items in heap.lists:
             if id(items) in sinks:
@@ -112,24 +117,29 @@ class Step:
 
     def _tail(self, sink: Sink, path: str, item: Any) -> Any:
         if id(sink) not in self._tails:
-            self._tails[id(sink)] = sink, unwatched(self._stand_in, path, item)
+            self._tails[id(sink)] = sink, self.audit.unwatched(self._stand_in, path, item)
         return self._tails[id(sink)][1]
 
     def _call(self, function: FunctionType, item: Callable[[Tape], Any]) -> None:
-        this_thread.tape, this_thread.stop = self.tape, None
+        this_thread.tape, this_thread.audit, this_thread.stop = self.tape, self.audit, None
+        calls = Calls(self.tape, self.audit)
+        self.audit.on_custom_function = calls.custom_function
         try:
             with reference(), torch.set_grad_enabled(self.tape.training):
                 given = item(self.tape)
-                with self.tape:
+                with calls:
                     self.audit.call(function, given)
-                self.tape.check_settings()
+                if torch.is_grad_enabled() != self.tape.training:
+                    raise Refusal("leaves gradients switched on or off")
         except Exception as error:
             raise this_thread.stop or failure(error) from error
         except Stop:
             if this_thread.stop is None:
                 raise
         finally:
-            stop, this_thread.tape, this_thread.stop = this_thread.stop, None, None
+            stop = this_thread.stop
+            this_thread.tape = this_thread.audit = this_thread.stop = None
+            del self.audit.on_custom_function  # A cycle would keep the step's tensors alive.
         if stop:
             raise stop
 

@@ -1,17 +1,15 @@
 """These end a symbolic step early. No `except Exception` in the user's code can swallow one."""
 
 import threading
-from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 from backthrough.engine.places import Place
-
-Result = TypeVar("Result")
 
 
 class _Thread(threading.local):
     def __init__(self) -> None:
-        self.tape: Any = None  # It is that of the symbolic step, while one runs.
+        self.audit: Any = None  # These are those of the symbolic step, while one runs.
+        self.tape: Any = None
         self.stop: Stop | None = (
             None  # It is the first that the step met, which a bare `except` may have hidden.
         )
@@ -57,15 +55,3 @@ def failure(error: Exception) -> Refusal:
     refusal = ForTheseSizes(f"raises {type(error).__name__} ({message})")
     refusal.__cause__ = error
     return refusal
-
-
-def unwatched(function: Callable[..., Result], *arguments: Any) -> Result:
-    """Do work of our own in the middle of a step. The user's code must not catch its errors, as other steps differ."""
-    audit = this_thread.tape.audit
-    before, audit.paused = audit.paused, True
-    try:
-        return function(*arguments)
-    except Exception as error:
-        raise failure(error) from error
-    finally:
-        audit.paused = before

@@ -4,8 +4,9 @@
         h = cell(x[t], h)      →        nonlocal h
                                         t = item
                                         h = runtime.within(cell)(runtime.item(x, t), h)
-                                    for t in runtime.loop(site, range(n), step):
-                                        h = runtime.route(cell)(x[t], h)
+                                    route = runtime.router(site)
+                                for t in runtime.loop(site, range(n), step):
+                                        h = route(cell)(x[t], h)
 
 The loop itself stays, and takes every step that the runtime hands it. `step` is only ever run on stand-ins.
 """
@@ -90,6 +91,7 @@ class _Rewriter(_OwnScope):
         self.sites: dict[str, object] = {}
         self.steps: dict[ast.For, tuple[str, ast.stmt | None]] = {}
         self.changed = False
+        self.router = ""  # This variable routes the calls of the loop that is being rewritten.
 
     def edit(self, definition: ast.FunctionDef) -> bool:
         if any(map(_sees_the_frame, ast.walk(definition))):
@@ -142,10 +144,15 @@ class _Rewriter(_OwnScope):
     def visit_For(self, loop: ast.For) -> list[ast.stmt]:
         name, step = self.steps[loop]
         source, loop.iter = self._sequence(loop.iter), ast.Constant(None)
+        outer, self.router = self.router, f"<route {loop.lineno}>"
+        choice = ast.Assign(
+            [ast.Name(self.router, ast.Store())], _runtime("router", ast.Constant(name), at=loop)
+        )
         self.generic_visit(loop)
+        self.router = outer
         function = ast.Name(_STEP, ast.Load()) if step else ast.Constant(None)
         loop.iter, self.changed = _runtime("loop", ast.Constant(name), source, function, at=source), True
-        return [step, loop] if step else [loop]
+        return [*filter(None, [step]), ast.copy_location(choice, loop), loop]
 
     def _sequence(self, node: ast.expr) -> ast.expr:
         """`zip` and its like hide what they were given, so the runtime makes those of a loop's head."""
@@ -161,6 +168,8 @@ class _Rewriter(_OwnScope):
         self.generic_visit(call)
         if not plain:
             call.func, self.changed = _runtime("route", call.func, at=call.func), True
+            if self.router:
+                call.func.func = ast.Name(self.router, ast.Load())
         return call
 
     def is_library_call(self, node: ast.expr) -> bool:

@@ -1,0 +1,59 @@
+"""A custom `autograd.Function` is one entry of the tape, so that its backward half is kept."""
+
+from types import FrameType
+from typing import Any
+
+from torch import Tensor
+
+from backthrough.engine.tracing.calls import replaced, tensors_in
+from backthrough.loops.symbolic.effects import Effects, effects_of, memory_of
+from backthrough.loops.symbolic.entries import called, encoded
+from backthrough.loops.symbolic.stops import Refusal
+from backthrough.loops.symbolic.tape import Tape
+
+_UNKNOWN = Effects(True, (), frozenset(), True)  # It is Python code again, which may do anything.
+
+
+class CustomCall:
+    """This lasts from the call of `apply` to its return."""
+
+    def __init__(self, tape: Tape, frame: FrameType) -> None:
+        self.tape, self.frame, given = tape, frame, frame.f_locals
+        self.kind, self.args, self.kwargs = given["cls"], given["args"], given["kwargs"]
+        self.own: list[Tensor] = []
+        replaced((self.args, self.kwargs), Tensor, self.own.append)
+
+    def within(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        """The forward half may read its arguments, and change only what it has made."""
+        reads: list[int] = []
+        arguments, options = encoded(args, self._number, reads), encoded(kwargs.items(), self._number, reads)
+        if writes := effects_of(func, arguments, options, reads, self.own).writes:
+            given = [*self.tape.values]
+            replaced((self.args, self.kwargs), Tensor, given.append)
+            if not {memory_of(self.own[reads[k]]) for k in writes}.isdisjoint(map(memory_of, given)):
+                raise self._refusal("changes a tensor in place")
+        result = called(func, arguments, options, self.own)
+        self.own += tensors_in(result)
+        return result
+
+    def returned(self, result: Any) -> None:
+        tape, reads, made = self.tape, list[int](), tensors_in(result)
+        arguments = encoded(self.args, tape.result, reads)
+        options = encoded(self.kwargs.items(), tape.result, reads)
+        if not made or (made[0] is not result and len(made) < len(result)):
+            raise self._refusal("does not return tensors")
+        if any(id(each) in tape.numbers for each in made) or not tape.changed_in_place.keys().isdisjoint(
+            reads
+        ):
+            raise self._refusal("is given a tensor that is changed in place")
+        tape.note(self.kind.apply, arguments, options, reads, made, _UNKNOWN)
+        tape.custom_entries.append(tape.entries[-1])
+
+    def _number(self, tensor: Tensor) -> int:
+        for number, own in enumerate(self.own):
+            if own is tensor:
+                return number
+        raise self._refusal("reads a tensor that is not among its arguments")
+
+    def _refusal(self, what: str) -> Refusal:
+        return Refusal(f"calls {self.kind.__name__}, which {what}")
