@@ -46,6 +46,8 @@ class Capture:
         try:
             steps, after, last, outputs = self._with_any_lessons(start, rewind)
         except (Refusal, Exception) as cause:
+            if _is_a_checkpoints(cause):
+                raise
             rewind()
             refusal = cause if isinstance(cause, Refusal) else failure(cause)
             refusal.place = refusal.place or raised_at(refusal)
@@ -62,7 +64,9 @@ class Capture:
                 return self._attempt(start, rewind)
             except NotYet:
                 raise
-            except (Refusal, Exception):
+            except (Refusal, Exception) as cause:
+                if _is_a_checkpoints(cause):
+                    raise
                 self.memory.lessons = Lessons()
         return self._attempt(start, rewind)
 
@@ -195,6 +199,11 @@ def _random_state() -> Callable[[], None]:
             torch.cuda.set_rng_state_all(gpus)
 
     return rewind
+
+
+def _is_a_checkpoints(error: BaseException) -> bool:
+    """A checkpoint ends its second run by an exception, once it has the tensors that it wants."""
+    return type(error).__module__ == "torch.utils.checkpoint"
 
 
 @contextmanager

@@ -15,20 +15,11 @@ from backthrough.loops.capture import Capture
 from backthrough.loops.records import Memory, Record, as_python, running
 from backthrough.loops.sequences import Sequence, as_written, described
 from backthrough.loops.symbolic.numbers import SHORTEST_RUN
-from backthrough.loops.symbolic.stops import ForTheseSizes, NotYet, Refusal
+from backthrough.loops.symbolic.stops import ForTheseSizes, ForThisData, NotYet, Refusal
 from backthrough.loops.syntax.rewriting import Site
 
 _MOST_MISSES = 4  # After this many tries in a row that take no step, the rest of the loop is left to Python.
 _LONGEST_OPENING = 2
-_NOT_OVER_TIME: tuple[type, ...] = (
-    dict,
-    set,
-    str,
-    type({}.items()),
-    type({}.keys()),
-    type({}.values()),
-    nn.Module,
-)
 
 
 def loop(site: Site, source: Any, step: FunctionType | None) -> Any:
@@ -37,17 +28,14 @@ def loop(site: Site, source: Any, step: FunctionType | None) -> Any:
     record = records.get(site) or records.setdefault(site, Record())
     running.loops += 1
     if (sequence := described(source)) is None:
-        if not isinstance(source, _NOT_OVER_TIME):
-            kind = type(source).__name__
-            record.verdict = f"Python: the loop iterates over a {kind}. Use a range, a tensor or a list."
-        return source
+        return _watched(source, record, type(source).__name__) if record.is_innermost is None else source
     items = None
     if len(sequence) > SHORTEST_RUN:
         items = _items(site, sequence, step, record)
     elif not all(isinstance(each, list | tuple) for each in sequence.sources()):
         record.verdict = "Python: the loop is too short to gain."
     items = items or as_written(source)
-    return _watched(items, record) if record.is_innermost is None and len(sequence) else items
+    return _watched(items, record) if record.is_innermost is None else items
 
 
 def _items(site: Site, sequence: Sequence, step: FunctionType | None, record: Record) -> Iterator[Any] | None:
@@ -66,10 +54,14 @@ def _items(site: Site, sequence: Sequence, step: FunctionType | None, record: Re
     return None
 
 
-def _watched(items: Iterable[Any], record: Record) -> Iterator[Any]:
-    before = running.loops
-    yield from items
-    record.is_innermost = running.loops == before
+def _watched(items: Iterable[Any], record: Record, kind: str = "") -> Iterator[Any]:
+    """Learn whether the steps lead to other loops. A long loop over an unknown `kind` of thing is reported."""
+    before, count = running.loops, 0
+    for count, item in enumerate(items, 1):
+        if kind and count == SHORTEST_RUN + 1:
+            record.verdict = f"Python: the loop iterates over `{kind}`. Use a range, a tensor or a list."
+        yield item
+    record.is_innermost = running.loops == before if count else None
 
 
 def _steps(capture: Capture, record: Record, sizes: Hashable) -> Iterator[Any]:
@@ -99,7 +91,8 @@ def _steps(capture: Capture, record: Record, sizes: Hashable) -> Iterator[Any]:
     if not compiled:
         record.verdict = as_python(refusal)
         short = isinstance(refusal, NotYet) and misses < _MOST_MISSES
-        memory.remember(record.verdict, sizes if short or isinstance(refusal, ForTheseSizes) else None)
+        if not isinstance(refusal, ForThisData):
+            memory.remember(record.verdict, sizes if short or isinstance(refusal, ForTheseSizes) else None)
     elif len(sequence) - at > SHORTEST_RUN:
         record.verdict += f" From step {at}, {as_python(refusal)}"
     if sequence.has(at):

@@ -10,11 +10,12 @@ from backthrough.engine.ir.graph import Unsupported
 from backthrough.engine.places import Place
 from backthrough.engine.plans import History
 from backthrough.engine.tracing.calls import Recording
+from backthrough.engine.tracing.checks import FailedCheck
 from backthrough.engine.trial.sequences import Arguments
 from backthrough.engine.watching import FlatScan, Watcher
 from backthrough.loops.pure import PureStep, inputs_of, states_of
 from backthrough.loops.symbolic.step import Step
-from backthrough.loops.symbolic.stops import ForTheseSizes, Refusal
+from backthrough.loops.symbolic.stops import ForTheseSizes, ForThisData, Refusal
 from backthrough.loops.symbolic.tape import Tape
 from backthrough.nn.scanning import record_scan, run_scan
 
@@ -41,6 +42,8 @@ class Compiler:
         try:
             recording = self._recording(pure, given, steps)
             results, plan = run_scan(pure, recording, self.history, given, steps[0].run.steps)
+        except FailedCheck as cause:
+            raise ForThisData(str(cause)) from None
         except Unsupported as cause:
             raise Refusal(str(cause), _SEE, _line_of(str(cause), steps)) from None
         count = len(given.states)

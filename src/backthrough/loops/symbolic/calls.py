@@ -15,7 +15,7 @@ from backthrough.loops.symbolic.custom import CustomCall
 from backthrough.loops.symbolic.entries import called, decoded, encoded
 from backthrough.loops.symbolic.numbers import Varying, is_steady, values_of
 from backthrough.loops.symbolic.slots import check_type
-from backthrough.loops.symbolic.stops import Refusal
+from backthrough.loops.symbolic.stops import ForThisData, Refusal
 from backthrough.loops.symbolic.tape import Tape, Test, Write, into_python, users_line
 
 # A step's form fixes the answers to the first of these, and its shapes to the second.
@@ -143,7 +143,10 @@ def _data(tape: Tape, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
 
 
 def _all_true(tape: Tape, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    return tape.enter(Tensor.all, args)
+    """This is how a distribution checks its arguments. The kernels make that check at every step."""
+    if not tape.enter(func, args):
+        raise ForThisData("gives a distribution a value outside its range")
+    return True
 
 
 def _arithmetic(tape: Tape, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:

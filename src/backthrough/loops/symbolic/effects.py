@@ -8,8 +8,8 @@ from torch import Tensor
 
 from backthrough.engine import torch_private
 from backthrough.engine.ir.graph import Unsupported
-from backthrough.engine.tracing.operators import operator, without_updates
 from backthrough.engine.tracing.calls import tensors_in
+from backthrough.engine.tracing.operators import operator, without_updates
 from backthrough.loops.symbolic.entries import called
 from backthrough.loops.symbolic.stops import Refusal
 

@@ -41,6 +41,10 @@ class ForTheseSizes(Refusal):
     """A call with other shapes may fare better."""
 
 
+class ForThisData(Refusal):
+    """The next call may fare better."""
+
+
 class NotYet(Refusal):
     """The next few steps must run as Python. Those after them may be alike."""
 
