@@ -20,7 +20,7 @@ def explain(model: Callable[..., Any]) -> str:
     An accelerated model or function also gets a line for each loop, which says how it ran in the last call.
     """
     if is_accelerated_function(model):
-        return "\n".join(_loop_lines([model])) or "The function has run no loop."
+        return "\n".join(_loop_lines([getattr(model, "__func__", model)])) or "The function has run no loop."
     if not isinstance(model, nn.Module):
         raise InputError(
             f"The model must be a torch.nn.Module or an accelerated function, not {type(model).__name__}."
@@ -35,7 +35,9 @@ def explain(model: Callable[..., Any]) -> str:
             path = "Plain PyTorch: the model calls this cell itself, one step at a time."
         kind = type(layer).__name__
         lines.append(f"{name} ({kind}): {path}" if name else f"{kind}: {path}")
-    lines += _loop_lines(filter(is_converted, model.modules()))
+    kinds = {kind for module in model.modules() for kind in type(module).__mro__}
+    decorated = [each for kind in kinds for each in vars(kind).values() if is_accelerated_function(each)]
+    lines += _loop_lines([*filter(is_converted, model.modules()), *decorated])
     return "\n".join(lines) or f"{type(model).__name__} holds no recurrent layer that the kernels could run."
 
 

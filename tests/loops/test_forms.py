@@ -168,6 +168,23 @@ def the_last_one_appended(x, w):
 
 
 @form
+def the_row_written_last(x, w):
+    out = torch.zeros(3, 41, 4)
+    for t in reversed(range(len(x))):
+        out[:, t, :] = x[t] + 0.9 * out[:, t + 1]
+    return out
+
+
+@form
+def blocks(x, w):
+    x = x.reshape(-1, 4)
+    h, out = torch.zeros(3, 4), torch.zeros(120, 4)
+    for start in range(0, len(x), 3):
+        out[start : start + 3] = h = cell(x[start : start + 3], h, w)
+    return out
+
+
+@form
 def a_test_on_t(x, w):
     h, hs = torch.zeros(3, 4), []
     for t in range(len(x)):

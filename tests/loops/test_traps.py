@@ -404,6 +404,63 @@ def an_array_that_is_written(x, w):
 
 
 @trap
+def an_array_that_shares_a_buffers_memory(x, w):
+    h, out = zero(), torch.zeros(40, 3, 4)
+    seen = out.numpy()[:, 0, 0]
+    for t in range(len(x)):
+        h = cell(x[t] + seen[t - 1], h, w)
+        out[t] = h.detach()
+    return h
+
+
+@trap
+def an_attribute_of_a_tensor(x, w):
+    h, other, w.uses = zero(), zero(), 0
+    for row in x:
+        w.uses += 1
+        other.uses = w.uses
+        h = cell(row, h, w)
+    return h, w.uses, other.uses
+
+
+@trap
+def a_row_read_without_gradients(x, w):
+    h = zero()
+    for t in range(len(x)):
+        with torch.no_grad():
+            row = x[t]
+        h = cell(row, h, w)
+    return h
+
+
+@trap
+def noise_on_permuted_axes(x, w):
+    h = zero()
+    for row in x.transpose(1, 2).contiguous().transpose(1, 2):
+        h = row + 0.5 * nn.functional.dropout(h)
+    return h
+
+
+@trap
+def a_clock_behind_a_partial(x, w):
+    h, now, times = zero(), functools.partial(time.perf_counter_ns), []
+    for row in x:
+        h = cell(row, h, w)
+        times.append(now())
+    return h, len(set(times))
+
+
+@trap
+def a_range_that_is_not_meant_to_end(x, w):
+    h = zero() + 1
+    for t in range(10**12):
+        h = 0.9 * h
+        if t > 0 and h.max() < 0.01:
+            break
+    return h, t
+
+
+@trap
 def a_cache(x, w):
     h, cache, first = zero(), {}, functools.cache(lambda: torch.rand(3, 4))
     for row in x:

@@ -4,6 +4,7 @@ import copy
 import warnings
 from collections.abc import Callable
 from functools import cache, wraps
+from types import FunctionType, MethodType
 from typing import Any, TypeVar
 
 import torch
@@ -32,7 +33,10 @@ def accelerate(model: Subject, *, enabled: bool = True) -> Subject:
     if not callable(model) or isinstance(model, type):
         raise InputError(f"The model must be a torch.nn.Module or a function, not {type(model).__name__}.")
     if not isinstance(model, nn.Module):
-        original = model.__wrapped__ if is_accelerated_function(model) else model
+        original: Any = model
+        if is_accelerated_function(model):
+            inner = original.__wrapped__
+            original = MethodType(inner, model.__self__) if isinstance(model, MethodType) else inner
         return _fast_function(original) if enabled else original  # type: ignore[no-any-return]
     converted = False
     for module in model.modules():
@@ -57,7 +61,7 @@ def accelerate(model: Subject, *, enabled: bool = True) -> Subject:
 
 
 def is_accelerated_function(function: object) -> bool:
-    return getattr(function, "__code__", None) is _FAST
+    return isinstance(function, FunctionType | MethodType) and getattr(function, "__code__", None) is _FAST
 
 
 def is_converted(module: object) -> bool:

@@ -26,6 +26,10 @@ from backthrough.loops.symbolic.stops import Again, NotYet, Refusal, failure
 from backthrough.loops.syntax.rewriting import Site
 
 _MOST_TRIES = 200  # Each function that the step calls takes one, the first time.
+_LONGEST_RUN = 1 << 17
+_LONGEST_GUESS = (
+    1024  # A loop that tests its data and reads none may be meant to stop long before its range ends.
+)
 _MOST_PATHS = 6
 _CHOOSE = "Choose with torch.where."
 
@@ -100,7 +104,7 @@ class Capture:
         item, sources = partial(self.sequence.stand_in, start), self.sequence.sources()
         with _unseen_by_checkpoints():
             for _ in range(_MOST_TRIES):
-                run = Run(len(self.sequence) - start)
+                run = Run(min(len(self.sequence) - start, _LONGEST_RUN))
                 try:
                     steps = [
                         Step(self.function, item, sources, run, self.reach, lessons, outcomes)
@@ -117,6 +121,8 @@ class Capture:
         A state that is handed down from another one is renewed a step later.
         """
         run, (carried, read_later) = steps[0].run, self.site.variables
+        if steps[0].tape.tests and not steps[0].tape.read_whole:
+            run.end_after(_LONGEST_GUESS)
         if watcher() is not None:  # Gradient flow needs the values alone, and as many steps as it can get.
             count = int(bool(read_later - carried))
         elif (

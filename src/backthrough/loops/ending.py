@@ -17,7 +17,7 @@ def effects(step: Step) -> object:
     numbers = [leaf for leaf in (*step.after.leaves, *step.appended.leaves) if not isinstance(leaf, Tensor)]
     return (
         (step.names, step.forms, step.items, [list(step.numbers(leaf)) for leaf in numbers]),
-        [id(tape.originals[slot]) for slot in step.starts],
+        [(tape.originals[slot].data_ptr(), tape.originals[slot].shape) for slot in step.starts],
         [(id(write.buffer), write.rows, write.rest) for write in tape.writes],
         [(axis, [tape.values[slot].shape for slot in pieces]) for axis, pieces in step.joins.values()],
     )

@@ -29,8 +29,6 @@ _APPLY: CodeType = torch.autograd.Function.apply.__code__
 _COMPUTED_NAMES = {
     "getattr",
     "setattr",
-    "delattr",
-    "hasattr",
     "vars",
     "__dict__",
     "attrgetter",
@@ -176,7 +174,7 @@ class Audit:
             trusted = is_trusted(module)
             # PyTorch's own clearing up, once the step has been stopped, must not be cut short.
             exempt = trusted and (this_thread.stop is not None or module.startswith("backthrough."))
-            if not exempt and not _is_pure(argument, trusted):
+            if not exempt and not is_pure(argument, trusted):
                 name = argument.__qualname__
                 raise Refusal(f"calls {name}, which must happen at every step", _BEFORE_THE_LOOP)
         elif frame.f_code is _APPLY:
@@ -204,7 +202,7 @@ class Audit:
                     )
 
 
-def _is_pure(function: Any, by_pytorch: bool) -> bool:
+def is_pure(function: Any, by_pytorch: bool = False) -> bool:
     owner, name = function.__self__, function.__name__
     if name in _IMPURE or (name == "id" and not by_pytorch):
         return False

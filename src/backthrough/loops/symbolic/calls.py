@@ -167,6 +167,8 @@ def _get_item(tape: Tape, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     if indexing.is_by_step(index) and tape.slot(tensor) not in tape.varying:
         rows, rest = indexing.split(tensor, index, tape.run)
         row = tape.rows(tensor, rows)
+        if tape.training != torch.is_grad_enabled():
+            row = tape.enter(Tensor.detach, (row,))
         return tape.enter(func, (row, rest)) if rest else row
     if _is_mask_of(index, tensor) and tape.slot(index) in tape.varying:
         mask, whole = tape.result(index), tape.result(tensor)

@@ -60,7 +60,7 @@ class _Inspector(torch_private.DispatchMode):
             kind = operator(without_updates(func, args)[0])
         except Unsupported as cause:
             raise Refusal(str(cause)) from None
-        self.draws |= kind.noise is not None
+        self.draws |= torch.Tag.nondeterministic_seeded in func.tags
         self.operators.add(kind.name)
         by_number = kind.name == "index" and all(each.dtype is torch.int64 for each in tensors_in(args[1]))
         self.reads_values |= kind.reads_values and not by_number

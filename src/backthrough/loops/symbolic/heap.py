@@ -11,6 +11,7 @@ import sys
 import threading
 import types
 import weakref
+from abc import ABC
 from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from enum import Enum
@@ -22,7 +23,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from backthrough.loops.symbolic.audit import Reach, is_trusted
+from backthrough.engine.places import is_library
+from backthrough.loops.symbolic.audit import Reach, is_pure, is_trusted
 from backthrough.loops.symbolic.stops import Refusal
 from backthrough.loops.syntax.source import nested_code
 
@@ -35,7 +37,15 @@ VALUES |= {torch.dtype, torch.device, torch.layout, torch.memory_format}
 _INERT: tuple[Any, ...] = (
     *VALUES,
     *(np.generic, np.dtype, np.ufunc, type(np.sum), torch.finfo, torch.iinfo, torch.Generator, re.Pattern),
-    *(io.IOBase, type(threading.Lock()), type(threading.RLock()), Enum, slice, types.CodeType),
+    *(
+        io.IOBase,
+        type(threading.Lock()),
+        type(threading.RLock()),
+        Enum,
+        type(vars(ABC)["_abc_impl"]),
+        slice,
+        types.CodeType,
+    ),
     *(types.UnionType, types.GenericAlias, types.MemberDescriptorType, types.GetSetDescriptorType),
     *(types.MethodDescriptorType, types.WrapperDescriptorType, type(NamedTuple("Pair", [("a", int)]).a)),  # type: ignore[attr-defined]
 )
@@ -116,6 +126,8 @@ class Heap:
         self.carried: list[tuple[Holder, Any]] = []
         self.growing: dict[int, tuple[str, list[Any]]] = {}
         self.lists: list[tuple[Holder | None, Any, list[Any]]] = []  # Each is a place that holds a list.
+        self.arrays: list[np.ndarray[Any, Any]] = []
+        self._bare: list[Tensor] = []  # These have no attributes of Python's, as nearly every tensor.
         self.seen: dict[int, Any] = {}
         self.searched: set[int] = set()  # It has the code whose closures were followed.
         self._pending: list[tuple[str, Any]] = []
@@ -133,6 +145,9 @@ class Heap:
     def undo(self) -> Changes:
         """Put back all that has changed, and say what that was."""
         changes = Changes([], [], [])
+        for attributes in filter(None, map(vars, self._bare)):
+            changes.others.append(f"the attribute {min(attributes)} of a tensor")
+            attributes.clear()
         for holder in self.holders:
             if keys := holder.changed_keys():
                 if type(holder.target) is list and len(holder.target) != len(holder.before):
@@ -170,7 +185,9 @@ class Heap:
                     self.lists.append((holder, key, value))
                 if id(value) not in self.seen:
                     self.seen[id(value)] = value
-                    if kind is not Tensor and kind is not nn.Parameter:
+                    if (kind is Tensor or kind is nn.Parameter) and not vars(value):
+                        self._bare.append(value)
+                    else:
                         self._pending.append((f"{path}{key if type(key) in VALUES else id(key)}.", value))
 
     def _is_named(self, key: Any) -> bool:
@@ -207,6 +224,12 @@ class Heap:
             self._follow(None, path, [("owner", owner)])
 
     def _wrapper(self, path: str, wrapper: Any) -> None:
+        if (
+            isinstance(wrapper, partial)
+            and type(wrapper.func) is types.BuiltinFunctionType
+            and not is_pure(wrapper.func)
+        ):
+            self._opaque(path, wrapper)  # The audit does not see a call that compiled code makes.
         self._follow(None, path, enumerate(gc.get_referents(wrapper)))
 
     def _weak(self, path: str, reference: weakref.ref[Any]) -> None:
@@ -215,10 +238,11 @@ class Heap:
     def _module(self, path: str, module: types.ModuleType) -> None:
         if not is_trusted(module.__name__):
             space = vars(module)
-            if id(space) in self.reach.globals:  # Each place must have one holder.
-                names = self.reach.names - self.reach.globals[id(space)][1]
-            else:
-                names = self.reach.names
+            whole = self.reach.computes_names and not is_library(module.__name__)
+            names = {*self.reach.names, *(filter(self._is_named, space) if whole else ())}
+            names -= self.reach.globals.get(id(space), (space, frozenset()))[
+                1
+            ]  # Each place must have one holder.
             self._hold(path, space, partial(_some_of, space, sorted(names)), partial(_put_item, space))
 
     def _class(self, path: str, kind: type) -> None:
@@ -299,6 +323,7 @@ class Heap:
         def write(contents: bytes) -> None:
             array[...] = np.frombuffer(contents, array.dtype).reshape(array.shape)
 
+        self.arrays.append(array)
         self._whole(path, _Whole(array.tobytes, write, bytes.__eq__))
 
     def _whole(self, path: str, whole: "_Whole") -> None:
@@ -336,7 +361,8 @@ def is_plain_class(kind: type) -> bool:
 
 def _find_visitor(kind: type) -> Callable[[Heap, str, Any], None]:
     visitors: list[tuple[Any, Callable[[Heap, str, Any], None]]] = [
-        ((Tensor, *_INERT, type(MISSING)), Heap._ignore),
+        ((*_INERT, type(MISSING)), Heap._ignore),
+        (Tensor, Heap._attributes),
         (nn.Module, Heap._network),
         (types.FunctionType, Heap._function),
         (types.BuiltinFunctionType, Heap._builtin),

@@ -24,6 +24,7 @@ class Input(NamedTuple):
     slot: int
     base: int | None  # It is the slot of the tensor that `gather` takes, along with the number of steps.
     gather: Callable[[Any, int], Tensor]
+    rows: Rows | None
 
 
 class Slots:
@@ -71,21 +72,30 @@ class Slots:
     def result(self, tensor: Tensor) -> int:
         """Find the slot of a tensor that must have the same size at every step."""
         self.check_sizes([slot := self.slot(tensor)])
+        if slot not in self.outside:
+            check_bare(tensor)
         return slot
 
     def state(self, original: Tensor, grows: bool = False) -> Tensor:
         """Make a stand-in. Nothing but the place that it is put in leads to it."""
         check_type(original)
+        check_bare(original)
         stand_in = original.detach().clone()
         self.originals[slot := self.add(stand_in, True)] = original
         if grows:
             self.growing[slot] = slot, 0, ()
         return stand_in
 
-    def input(self, first: Tensor, gather: Callable[[Any, int], Tensor], base: int | None = None) -> Tensor:
+    def input(
+        self,
+        first: Tensor,
+        gather: Callable[[Any, int], Tensor],
+        base: int | None = None,
+        rows: Rows | None = None,
+    ) -> Tensor:
         check_type(first)
         stand_in = first.detach()
-        self.inputs.append(Input(self.add(stand_in, True), base, gather))
+        self.inputs.append(Input(self.add(stand_in, True), base, gather, rows))
         return stand_in
 
     def rows(self, tensor: Tensor, rows: Rows) -> Tensor:
@@ -94,7 +104,7 @@ class Slots:
         key = base, rows.axis, rows.window, rows.places if type(rows.places) is range else tuple(rows.places)
         if key not in self._rows:
             self.read_whole.append(tensor)
-            self._rows[key] = self.input(rows.first(tensor.detach()), rows.all, base)
+            self._rows[key] = self.input(rows.first(tensor.detach()), rows.all, base, rows)
         return self._rows[key]
 
     def items(self, items: Sequence[Any]) -> Any:
@@ -105,6 +115,8 @@ class Slots:
             run.end_after(next((k for k, kind in enumerate(kinds) if kind != kinds[0]), len(items)))
             if any(id(each) not in self.lasting for each in items[: run.steps]):
                 raise Refusal("picks, by the step's number, among tensors that change")
+            for each in items[: run.steps]:
+                check_bare(each)
             self.read_whole += items[: run.steps]
             return self.input(first, lambda _, steps: torch.stack(list(items[:steps])))
         if type(first) is tuple and all(type(each) is tuple and len(each) == len(first) for each in items):
@@ -133,6 +145,11 @@ class Slots:
             raise Refusal("reads a tensor that grows at each step", "Carry a state of one size.")
         if not self.selections.keys().isdisjoint(slots):
             raise Refusal("computes with what a mask selects, whose size changes", "Choose with torch.where.")
+
+
+def check_bare(tensor: Tensor) -> None:
+    if vars(tensor) and type(tensor) is not Row:
+        raise Refusal("keeps Python attributes on a tensor that changes")
 
 
 def check_type(tensor: Tensor) -> None:

@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from backthrough.engine.reference import reference
+from backthrough.loops.symbolic import aliasing
 from backthrough.loops.symbolic.audit import Audit, Reach
 from backthrough.loops.symbolic.calls import Calls
 from backthrough.loops.symbolic.effects import memory_of
@@ -80,7 +81,6 @@ class Step:
         self.appended = Parts(heap.seen)
         self.items = [[self.appended.form(item) for item in sink.added] for _, sink in self.sinks]
         self._sort_slots()
-        self._check_memory()
 
     def _put_stand_ins(self) -> None:
         heap = self.heap
@@ -233,40 +233,12 @@ class Step:
         self.kept = [tape.result(leaf) for leaf in self.appended.leaves if isinstance(leaf, Tensor)]
         joined = [slot for _, pieces in self.joins.values() for slot in pieces]
         self.outputs = [*self.kept, *joined, *(write.slot for write in tape.writes)]
-
-    def _check_memory(self) -> None:
-        """What the loop writes, in the tensors around it, must reach the step by no other way."""
-        tape = self.tape
-        buffers = {id(write.buffer): write.buffer for write in tape.writes}
-        targets = [*buffers.values(), *(tape.originals[slot] for slot in tape.changed_in_place)]
-        borrowed = [*tape.outside.values(), *tape.read_whole]
-        if tape.written and not tape.written.isdisjoint(map(memory_of, tape.read_whole)):
-            raise Refusal("changes a tensor in place that it also indexes by the step's number")
-        if targets:
-            written = set(map(memory_of, targets))
-            if len(written) < len(targets) or not written.isdisjoint(map(memory_of, borrowed)):
-                raise Refusal(
-                    "reads back a tensor that it writes into", "Keep what the next step needs in a variable."
-                )
-            rebound = (tensor for slot, tensor in tape.originals.items() if slot not in tape.changed_in_place)
-            if not written.isdisjoint(map(memory_of, rebound)):
-                raise NotYet("carries a view of a tensor that it writes into", "Carry a clone.")
-            if any(
-                0 in each.stride() or (each.requires_grad and each.is_leaf and tape.training)
-                for each in targets
-            ):
-                raise Refusal("writes into a weight, or into a tensor that repeats its memory")
-            if len({(id(write.buffer), write.rows) for write in tape.writes}) > len(buffers):
-                raise Refusal("writes into one buffer at two different steps")
-        in_place = {memory_of(tape.values[slot]) for slot in tape.changed_in_place}
-        if any(memory_of(tape.values[slot]) in in_place for slot in self.ends[len(in_place) :] + self.kept):
-            raise Refusal("keeps a view of a state that it changes in place", "Keep a clone.")
-        if self.kept and not {memory_of(tape.values[slot]) for slot in self.kept}.isdisjoint(
-            map(memory_of, borrowed)
-        ):
-            raise Refusal(
-                "appends a view of a tensor from outside", "Append a clone, or index it after the loop."
-            )
+        rebound = [slot for slot in tape.originals if slot not in tape.changed_in_place]
+        read_back = aliasing.carry_rows_read_back(tape)
+        aliasing.check_writes(tape, rebound, self.heap.arrays)
+        aliasing.check_results(tape, self.ends[len(tape.changed_in_place) :], self.kept)
+        self.starts += read_back
+        self.ends += read_back.values()
 
 
 def _held_elsewhere(path: str) -> Refusal:

@@ -52,6 +52,7 @@ class Tape(Slots):
         self.entries: list[Entry] = []
         self.origins: list[Origin] = []
         self.custom_entries: list[Entry] = []
+        self.noisy: list[int] = []  # PyTorch's own draws of noise made these.
         self.writes: list[Write] = []
         self.tests: list[Test] = []
 
@@ -93,6 +94,8 @@ class Tape(Slots):
             raise Refusal("turns gradients on")
         if len(self.entries) >= MOST_ENTRIES:
             raise Refusal(f"calls over {MOST_ENTRIES:,} functions in a step, so it is not along time")
+        if effects.draws and effects.operators:
+            self.noisy += results
         self.draws |= effects.draws
         self.reads_values |= effects.reads_values
         self.entries.append(Entry(func, arguments, options, tuple(reads), tuple(results), detached, varies))
