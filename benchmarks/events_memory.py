@@ -35,12 +35,13 @@ def sessions(items: int, rows: int) -> pd.DataFrame:
 def compare(path: Path, epochs: int) -> str:
     """One cell and one seed: further ones take time and no more memory."""
     start = time.process_time()
-    options = {"cells": "gru", "seeds": 1, "epochs": epochs, "threads": 1, "quiet": True}
+    options = {"cells": "gru", "seeds": 1, "epochs": epochs, "refit": False, "threads": 1, "quiet": True}
     run = bt.compare_events(path, id="session", event="item", out=path.with_suffix(""), **options)
     run.predict(pd.read_csv(path, nrows=10_000))
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
     cost = f"{peak / 1e9:.2f} GB at the peak, {time.process_time() - start:.0f} s of one core"
-    return f"{run.results['title']}: {cost}\n{run.scores.round(3)}"
+    seconds = {name: model["seconds"] for name, model in run.results["models"].items() if name != "blend"}
+    return f"{run.results['title']}: {cost}\n{run.scores.assign(seconds=pd.Series(seconds)).round(3)}"
 
 
 def write_file(path: Path, items: int, rows: int) -> None:

@@ -56,4 +56,4 @@ def test_the_folder_holds_the_values_that_were_used(sample_run):
 def test_a_network_is_rebuilt_with_its_own_settings_and_not_the_runs(tmp_path):
     run, fitter = compare_sample("events", tmp_path, cells="gru"), fitter_for("events", layers=2)
     RunFolder(run.path).write_fit(*fitter.fit(KEY, 1))
-    assert bt.load(run.path).network().recurrent.num_layers == 2
+    assert bt.load(run.path).network(refit=False).recurrent.num_layers == 2

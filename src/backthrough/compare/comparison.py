@@ -65,13 +65,13 @@ def compare(task: str, data: Any, options: Mapping[str, Any], *, stderr: bool = 
         with isolated(threads_for_a_fit(execution) * (execution.jobs or 1)):
             follow(console, fitter.task.groundwork(execution.device if execution.cluster is None else "cpu"))
         using_fits = partial(distrusting, folder.path) if resumed else nullcontext
+        folder.write_preparation(fitter.fold(fitter.last_fold).preparation)
         search = None
         if space is not None:
             search = run_search(fitter, space, folder, execution, console)
             fitter.tuned = search.winners()
         _fit_missing(fitter, request, console, using_fits)
         with using_fits():
-            folder.write_preparation(fitter.fold(fitter.last_fold).preparation)
             refits = _refit_chosen(fitter, request, console)
         with waiting(console, "Writing the report"), using_fits():
             folder.write_results(summarise(fitter, folder, manifest.data, *refits, search=search))
@@ -102,12 +102,11 @@ def _prepare(task: str, data: Any, request: Request) -> tuple[Fitter, Space | No
 
 
 def _refit_chosen(fitter: Fitter, request: Request, console: Console) -> tuple[list[FitKey], str]:
-    """Fit the chosen model and the best cell on all the data, if the task offers that."""
+    """Fit the chosen model and the best cell on all the data."""
     folder, execution, task = request.folder, request.execution, fitter.task
-    if (refit := task.refit(fitter.fold(fitter.last_fold).preparation)) is None:
+    if not task.settings.refit:
         return [], ""
-    here = RunFolder(folder.path.absolute())  # A worker may have been started in another directory.
-    store = ModelStore(here, folder.read_manifest(), fitter.plan(), task.metrics[0], fitter.cells)
+    refit, store = task.refit(fitter.fold(fitter.last_fold).preparation), _store(fitter, folder)
     refitter = Refitter(store, refit, execution.device if execution.cluster is None else "cpu")
 
     def make(keys: list[FitKey]) -> Iterator[tuple[Fit, Arrays]]:
@@ -118,6 +117,11 @@ def _refit_chosen(fitter: Fitter, request: Request, console: Console) -> tuple[l
 
     with waiting(console, "Fitting the chosen models on all the data"):
         return refit_models(refitter, chosen_models(fitter, folder), make)
+
+
+def _store(fitter: Fitter, folder: RunFolder) -> ModelStore:
+    here = RunFolder(folder.path.absolute())  # A worker may have been started in another directory.
+    return ModelStore(here, folder.read_manifest(), fitter.plan(), fitter.task.metrics[0], fitter.cells)
 
 
 def _is_finished(folder: RunFolder) -> bool:
@@ -204,7 +208,9 @@ def _fit_missing(
             if all(map(folder.has_fit, members)):
                 fits = [folder.read_fit(member)[0] for member in members]
                 with using_fits():
-                    blend = fitter.blend(key, threads_for_a_fit(request.execution), fits)
+                    blend = fitter.blend(
+                        key, threads_for_a_fit(request.execution), fits, _store(fitter, folder)
+                    )
                 folder.write_fit(blend, {})
                 progress.finished(blend)
                 blends.remove(key)

@@ -16,6 +16,7 @@ from backthrough.compare.trial import Attempt, Trial
 from backthrough.flow import FlowWatch
 from backthrough.memory import refusing_exhaustion
 from backthrough.runs import FitKey
+from backthrough.runs.models import ModelStore
 from backthrough.runs.search import TrialRecord, Values
 from backthrough.tasks import AnyFold, AnyTask, Arrays, Fit, Outcome
 from backthrough.training.history import Epoch
@@ -43,28 +44,28 @@ class Fitter:
 
     @property
     def last_fold(self) -> int:
-        return self.task.folds - 1 + self.task.refits
+        return self.task.folds - 1
 
     def plan(self) -> list[FitKey]:
         """Every fit, fold by fold. A blend follows the fits that it is made of."""
         settings = self.task.settings
         keys = []
-        for fold in range(self.last_fold + 1):
-            seeds = range(settings.seed, settings.seed + (settings.seeds if fold < self.task.folds else 1))
+        seeds = range(settings.seed, settings.seed + settings.seeds)
+        for fold in range(self.task.folds):
             keys += [FitKey(name, fold, None) for name in self.task.baselines]
             for seed in seeds:
                 keys += [FitKey(name, fold, seed) for name in self.cells]
                 blend = FitKey(BLEND, fold, None if self.task.blends_seeds else seed)
                 complete = seed == seeds[-1] or not self.task.blends_seeds
-                if self.task.blends and complete and len(self.members(blend, keys)) > 1:
+                if self.task.blends and complete:
                     keys.append(blend)
         return keys
 
     def members(self, blend: FitKey, plan: Sequence[FitKey]) -> list[FitKey]:
-        """List the fits that a blend may draw on: cells first, and then any baselines."""
+        """List the fits that a blend may draw on: cells first, and then the baselines."""
         fits = [key for key in plan if key.fold == blend.fold]
         cells = [key for key in fits if key.name in self.cells and blend.seed in (key.seed, None)]
-        return cells + [key for key in fits if key.name in self.task.baselines and self.task.blends_baselines]
+        return cells + [key for key in fits if key.name in self.task.baselines]
 
     def fold(self, index: int) -> AnyFold:
         """Fits come in the order of their folds, so one fold at a time is kept."""
@@ -128,13 +129,13 @@ class Fitter:
         with self._repeatable(trial.key, threads) as fold:
             return self._train(trial, fold.with_settings(trial.settings), on_batch, on_epoch)
 
-    def blend(self, key: FitKey, threads: int, members: Sequence[Fit]) -> Fit:
+    def blend(self, key: FitKey, threads: int, members: Sequence[Fit], store: ModelStore) -> Fit:
         """Combine those members that did not diverge."""
         members = [fit for fit in members if fit.outcome]
         outcome = None
-        if len(members) > 1:
-            with self._repeatable(key, threads) as fold:
-                outcome = self._filed(fold.blend(members), key)
+        if sum(fit.name not in self.task.trivial for fit in members) > 1:
+            with self._repeatable(key, threads) as fold, torch.no_grad():
+                outcome = self._filed(fold.blend(members, lambda fit: store.load(fit.name, fit.seed)), key)
             outcome = replace(outcome, members=outcome.members or tuple((f.name, f.seed) for f in members))
             members = [fit for fit in members if (fit.name, fit.seed) in outcome.members]
         return Fit(

@@ -117,10 +117,10 @@ def _variance(seeded: bool, folds: int) -> str:
     )
 
 
-def refit_methods(task: AnyTask, refits: Sequence[FitKey]) -> str:
-    if not (refits or task.refits):
+def refit_methods(refits: Sequence[FitKey]) -> str:
+    if not refits:
         return ""
-    names = listed(list(dict.fromkeys(key.name for key in refits))) if refits else "every model"
+    names = listed(list(dict.fromkeys(key.name for key in refits)))
     return f"For use on new data, and not for any score, we then fitted {names} on all the data."
 
 

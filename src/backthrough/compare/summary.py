@@ -43,7 +43,7 @@ def chosen_models(fitter: Fitter, folder: RunFolder) -> tuple[str, str | None]:
 
 def _judge(fitter: Fitter, folder: RunFolder) -> _Judged:
     metric = fitter.task.metrics[0]
-    fits = [folder.read_fit(key)[0] for key in fitter.plan() if key.fold < fitter.task.folds]
+    fits = [folder.read_fit(key)[0] for key in fitter.plan()]
     names = dict.fromkeys(fit.name for fit in sorted(fits, key=lambda fit: KINDS.index(fit.kind)))
     by_name = {name: [fit for fit in fits if fit.name == name] for name in names}
     trivial = [fit for fit in fits if fit.name in fitter.task.trivial]
@@ -89,7 +89,7 @@ def summarise(
         search.methods() if search else "",
         training_methods(task, fits),
         testing_methods(task, fits, verdict),
-        refit_methods(task, refits),
+        refit_methods(refits),
         software(manifest.versions),
     ]
     write_report(

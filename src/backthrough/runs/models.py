@@ -114,7 +114,7 @@ class ModelStore:
     def _network(self, fit: Fit, state: Arrays, preparation: AnyPreparation) -> nn.Module:
         """Build a cell's model only if the stored weights can fill it, so that no stored size is trusted."""
         preparation = replace(preparation, settings=self.settings_of(fit))
-        cell, hidden = self._cell(fit.name), fit.hidden or 0
+        cell, hidden = self.cell(fit.name), fit.hidden or 0
         misfit = f"The saved weights do not fit the cell {fit.name}."
         room = sum(array.size for array in state.values())
         planned = outline(lambda: preparation.build(cell, hidden))
@@ -131,7 +131,7 @@ class ModelStore:
             raise InputError(f"{misfit} {error}") from error
         return network
 
-    def _cell(self, name: str) -> Any:
+    def cell(self, name: str) -> Any:
         if name in self.cells:
             return self.cells[name]
         if name in self.manifest.own_cells:

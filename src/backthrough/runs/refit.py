@@ -1,11 +1,13 @@
 """The chosen model and the best cell are fitted again on all the data, once they have been judged."""
 
+import copy
 import time
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
+import torch
 
 from backthrough.memory import refusing_exhaustion
 from backthrough.runs.models import ModelStore, refit_key
@@ -46,8 +48,13 @@ def refit_models(
     needs = {key: [*_members(store, key), key] for key in chosen}
     folder.write_preparation(refit.preparation, refitted=True)
     needed = dict.fromkeys(each for keys in needs.values() for each in keys)
-    for fit, state in make([key for key in needed if not folder.has_fit(refit_key(key))]):
-        folder.write_fit(fit, state)
+    missing = [key for key in needed if not folder.has_fit(refit_key(key))]
+    # A blend waits for its members.
+    for wave in (
+        [key for key in missing if bool(_members(store, key)) is blends] for blends in (False, True)
+    ):
+        for fit, state in make(wave):
+            folder.write_fit(fit, state)
     sound = [key for key in chosen if all(folder.read_fit(refit_key(each))[0].outcome for each in needs[key])]
     done, failed = (
         " and ".join(key.name for key in chosen if (key in sound) is wanted) for wanted in (True, False)
@@ -70,15 +77,25 @@ def _members(store: ModelStore, key: FitKey) -> list[FitKey]:
 def _refit(store: ModelStore, refit: Refit[Any, Any, Any], key: FitKey, device: str) -> tuple[Fit, Arrays]:
     (judged, _), model = store.folder.read_fit(key), store.load(key.name, key.seed, refit=False)
     assert judged.outcome is not None
-    started, fold, history, state = time.perf_counter(), refit_key(key).fold, judged.history, {}
-    outcome = Outcome(
-        validation=judged.outcome.validation, fitted=refit.fitted(model), members=judged.outcome.members
-    )
-    if model.network is not None:
-        settings = store.settings_of(judged)
-        problem = refit.continuing(settings, min(judged.history.best_epoch or 1, settings.epochs))
+    started, fold, history, network = time.perf_counter(), refit_key(key).fold, judged.history, model.network
+    if network is not None:
         seed_torch(key.seed, fold)
-        history = train(problem, model.network.to(device), np.random.default_rng(entropy(key.seed, fold)))
-        state = {name: value.cpu().numpy() for name, value in model.network.state_dict().items()}
-    seconds, kept = time.perf_counter() - started, None if history.diverged else outcome
-    return replace(judged, fold=fold, outcome=kept, seconds=seconds, history=history, flow=None), state
+        settings = store.settings_of(judged)
+        epochs, cell = min(judged.history.best_epoch or 1, settings.epochs), store.cell(key.name)
+        problem, network = refit.training_of(copy.deepcopy(network), cell, settings, epochs)
+        history = train(problem, network.to(device), np.random.default_rng(entropy(key.seed, fold)))
+
+    members, outcome = _members(store, key), None
+    done = replace(store, refits=[*map(refit_key, members)])
+    if not history.diverged and all(store.folder.read_fit(each)[0].outcome for each in done.refits):
+        new = replace(
+            model, network=network, members=tuple(done.load(each.name, each.seed) for each in members)
+        )
+        with torch.no_grad():
+            fitted = refit.fitted(model, new)
+        outcome = Outcome(validation=judged.outcome.validation, fitted=fitted, members=judged.outcome.members)
+    state = (
+        {} if network is None else {name: value.cpu().numpy() for name, value in network.state_dict().items()}
+    )
+    seconds = time.perf_counter() - started
+    return replace(judged, fold=fold, outcome=outcome, seconds=seconds, history=history, flow=None), state

@@ -39,6 +39,7 @@ class Settings(ReadOptions):
         at_least=2,
         at_most=500,
     )
+    refit: bool = option(True, "After judging, fit the chosen model and the best cell again on all the data.")
     epochs: int = option(10, "The most passes over the training data.", at_least=1)
     patience: int = option(5, "Stop after this many epochs without a better validation score.", at_least=1)
     hidden: int | None = option(

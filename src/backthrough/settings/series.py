@@ -55,7 +55,6 @@ class SeriesSettings(StreamSettings, SeriesOptions):
     quantiles: tuple[float, ...] = option(
         (), "Forecast these quantiles too, such as 0.1,0.5,0.9.", above=0, below=1, commas=True
     )
-    refit: bool = option(True, "After judging, fit the chosen model and the best cell again on all the data.")
     loss: Literal["mae", "mse", "huber"] = option("huber", "The error that training lowers.")
     jitter: float = option(
         3.0,

@@ -5,8 +5,8 @@
 `Preparation`  holds what a fold's training part taught besides weights; `predict` has nothing else
 
 A comparison makes `NameTask(data, settings)` and then fits, on each `task.fold(i)`, every baseline,
-every cell with every seed, and the blends. The last fold's preparation and models are saved. If the task
-offers a `Refit`, the chosen model and the best cell are then fitted to all the data.
+every cell with every seed, and the blends. The last fold's preparation and models are saved. A `Refit`
+then fits the chosen model and the best cell to all the data.
 
 The classes are generic in the task's settings `S`, its network `N` and its description of a batch `B`.
 """
@@ -139,22 +139,22 @@ class Preparation(ABC, Generic[S, N]):
         raise InputError("Only a series run of this version can be updated. Compare again on the newer data.")
 
 
-class Refit(Problem[S, N, B]):
+class Refit(ABC, Generic[S, N, B]):
     """A refit takes judged models on to all the data. Nothing that it gives is scored."""
 
     preparation: Preparation[S, N]
-    """The refitted models predict with this. It builds the same networks as the judged one."""
-    notes: list[str]
+    """The refitted models predict with this."""
+    notes: Sequence[str] = ()
     extent: str
     """These words end "The model was fitted again on"."""
 
     @abstractmethod
-    def continuing(self, settings: S, epochs: int) -> Self:
-        """Return the problem on which a cell trains on, from weights that took `epochs` under `settings`."""
+    def training_of(self, judged: N, cell: CellClass, settings: S, epochs: int) -> tuple[Problem[S, N, B], N]:
+        """Give the problem and the network to train, for a cell that took `epochs` under `settings`."""
 
     @abstractmethod
-    def fitted(self, judged: SavedModel[N]) -> Arrays:
-        """Give a model's new `fitted`: a baseline's coefficients, and whatever is calibrated."""
+    def fitted(self, judged: SavedModel[N], refitted: SavedModel[N]) -> Arrays:
+        """Give a model's new `fitted`. `refitted` has its new network or members."""
 
 
 class Fold(Problem[S, N, B]):
@@ -207,13 +207,38 @@ class Fold(Problem[S, N, B]):
         validated = self.validate(model)
         return self.score_test(model, validated) if tested else validated
 
-    def blend(self, members: Sequence[Fit]) -> Outcome:
-        """Combine two or more fits. This is called only if `Task.blends`."""
-        raise NotImplementedError
+    @abstractmethod
+    def blend(self, members: Sequence[Fit], load: Callable[[Fit], SavedModel[N]]) -> Outcome:
+        """Combine two or more fits. Only those of the last fold can be loaded."""
+
+    def informed(self, members: Sequence[Fit]) -> list[Fit]:
+        """Leave out the trivial baselines."""
+        return [
+            fit for fit in members if fit.kind == "cell" or not self.preparation.baseline(fit.name).trivial
+        ]
 
     def probe(self) -> Probe | None:
         """Choose validation cases on which to measure gradient flow and ablation."""
         return None
+
+
+class FoldRefit(Refit[S, N, B]):
+    """Models are fitted anew on a fold that has no test part."""
+
+    extent = "all the data, less a part that stopped the training and set any thresholds or intervals"
+
+    def __init__(self, fold: Fold[S, N, B]) -> None:
+        self.fold, self.preparation = fold, fold.preparation
+
+    def training_of(self, judged: N, cell: CellClass, settings: S, epochs: int) -> tuple[Problem[S, N, B], N]:
+        assert settings.hidden is not None
+        fold = self.fold.with_settings(settings)
+        return fold, fold.new_model(cell, settings.hidden)
+
+    def fitted(self, judged: SavedModel[N], refitted: SavedModel[N]) -> Arrays:
+        if judged.kind == "baseline":
+            refitted = replace(refitted, fitted=self.fold.fit_baseline(judged.name))
+        return self.fold.validate(refitted).fitted
 
 
 class Task(ABC, Generic[S, N, B]):
@@ -232,14 +257,11 @@ class Task(ABC, Generic[S, N, B]):
     """Each baseline is explained here, for the methods paragraph."""
     trivial: Sequence[str] = ()
 
-    blends: bool = False
+    blends: bool = True
     blends_seeds: bool = False
     """If true, a fold has one blend of all the cells' seeds. Otherwise each seed has a blend of its own."""
-    blends_baselines: bool = False
     folds: int = 1
-    """This many folds have a test part."""
-    refits: bool = False
-    """If true, `fold(folds)` exists too. It has all the data and no test part, and serves `predict`."""
+    """This many folds have a test part. Unless `refit` is overridden, `fold(folds)` has all the data and none."""
     loss_name: str = "loss"
     """The learning curves call `Fold.validation_loss` by this name."""
     optimiser: str = "AdamW on a one-cycle schedule"
@@ -268,9 +290,9 @@ class Task(ABC, Generic[S, N, B]):
     def fold(self, index: int) -> Fold[S, N, B]:
         """Prepare a fold, the same every time. The caller keeps it for as long as it needs."""
 
-    def refit(self, judged: Preparation[S, N]) -> Refit[S, N, B] | None:
+    def refit(self, judged: Preparation[S, N]) -> Refit[S, N, B]:
         """Offer all the data to the chosen models of the last fold, whose preparation is `judged`."""
-        return None
+        return FoldRefit(self.fold(self.folds))
 
     @abstractmethod
     def title(self) -> str:

@@ -13,7 +13,15 @@ from backthrough.tasks.events import EventsTask, predictor
 from backthrough.tasks.events.fold import Batch
 from backthrough.tasks.events.frames.fold import MOST_EVENTS
 
-QUICK = {"cells": "gru", "seeds": 1, "hidden": 8, "epochs": 12, "learning_rate": 0.05, "dropout": 0}
+QUICK = {
+    "refit": False,
+    "cells": "gru",
+    "seeds": 1,
+    "hidden": 8,
+    "epochs": 12,
+    "learning_rate": 0.05,
+    "dropout": 0,
+}
 
 
 def scales(count, seed):

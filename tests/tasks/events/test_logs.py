@@ -18,6 +18,7 @@ from backthrough.tasks.events.fold import Batch
 from backthrough.tasks.events.logs import models
 
 QUICK = {
+    "refit": False,
     "cells": "gru",
     "seeds": 1,
     "hidden": 16,
@@ -74,7 +75,7 @@ def test_without_times_it_says_so_and_is_undecided(run):
         run.predict(TEST.drop(columns="at"))
 
 
-@pytest.mark.parametrize("model", ["gru", "transitions", "frequency"])
+@pytest.mark.parametrize("model", ["gru", "blend", "transitions", "frequency"])
 def test_the_scores_are_scikit_learns_on_the_replayed_predictions(run, model):
     replayed = run.predict(TEST, model=model, replay=True, top=99)
     happened = replayed["event"].fillna("(end)").map(NAMES.index).to_numpy()

@@ -67,7 +67,7 @@ def test_every_model_beats_the_constant(run_and_new):
     run, _ = run_and_new
     errors = run.scores["rmse"] if "rmse" in run.scores else 1 - run.scores["accuracy"]
     constant = errors.pop("mean" if "mean" in errors else "majority")
-    assert len(errors) == 3 and (errors < 0.7 * constant).all()
+    assert len(errors) == 4 and (errors < 0.7 * constant).all()
 
 
 def test_padding_changes_nothing(run_and_new):

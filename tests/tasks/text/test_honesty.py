@@ -52,7 +52,7 @@ def test_no_copy_of_a_test_text_is_trained_on_even_if_everyone_wrote_it(options)
         train, validation, test = task.fold(index).split
         assert set(frame["story"][test]).isdisjoint(frame["story"][[*train, *validation]])
         assert len(test) == pytest.approx(80, abs=8) and len(train) > 80
-    if task.refits:
+    if task.folds > 1:
         assert any({1, 101} <= set(test) for test in task.tests)
         assert set(frame["story"][np.concatenate(task.fold(3).split)]) == set(frame["story"])
 

@@ -18,7 +18,7 @@ from backthrough.tasks.trees import TreesTask, baselines
 from backthrough.tasks.trees.pool import Pool
 
 # The sizes are those of the other tests of this task, whose kernels then serve.
-QUICK = {"cells": "rnn", "seeds": 1, "hidden": 12, "embedding": 4, "quiet": True}
+QUICK = {"refit": False, "cells": "rnn", "seeds": 1, "hidden": 12, "embedding": 4, "quiet": True}
 
 
 def task(data, **options):

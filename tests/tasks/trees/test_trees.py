@@ -14,7 +14,7 @@ from backthrough.structure import from_brackets, from_nested, from_terms
 from backthrough.tasks.trees import TreesTask, baselines, charts
 
 COLUMNS = {"term": "term", "label": "first"}
-QUICK = {"cells": "rnn", "seeds": 1, "hidden": 12, "embedding": 4, "quiet": True}
+QUICK = {"refit": False, "cells": "rnn", "seeds": 1, "hidden": 12, "embedding": 4, "quiet": True}
 
 
 def term(rng, depth):

@@ -53,7 +53,7 @@ class Search:
     def findings(self) -> list[str]:
         where = ""
         if self.folds[1:]:
-            where = " for the final model" if self.task.refits else " on the last fold"
+            where = " on the last fold"
         sentences = []
         for cell in self.cells:
             best = self.winner(cell, self.folds[-1])

@@ -28,7 +28,7 @@ def run_search(
     fitter: Fitter, space: Space, folder: RunFolder, execution: Execution, console: Console
 ) -> Search:
     """Search for every cell on every fold, each time with that fold's training and validation parts alone."""
-    places = [(cell, fold) for fold in range(fitter.last_fold + 1) for cell in fitter.cells]
+    places = [(cell, fold) for fold in range(fitter.task.folds) for cell in fitter.cells]
     trials = {place: read_trials(search_path(folder, *place)) for place in places}
     search = Search(fitter.task, space, plan_rounds(len(space.points)), trials)
     _check_stored(search, folder)

@@ -2,7 +2,7 @@
 
 import math
 from abc import abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -13,11 +13,12 @@ from torch import Tensor
 from backthrough.figures import Figure
 from backthrough.settings.events import EventsSettings
 from backthrough.stats import Metric, score_losses, time_blocks
-from backthrough.tasks import Outcome, Results, SavedModel
+from backthrough.tasks import Arrays, Fit, Outcome, Results, SavedModel
 from backthrough.tasks.events.predictor import Predictor, moved, replay
 from backthrough.tasks.events.preparation import EventsPreparation
 from backthrough.tasks.events.steps import BLANK, Inputs, Steps
-from backthrough.tasks.shared.arrays import Indices, Logits
+from backthrough.tasks.shared.arrays import Indices
+from backthrough.tasks.shared.blending import choose_shares, cross_fit, log_loss, of_used
 from backthrough.tasks.shared.layers import SequenceFold
 from backthrough.training.problem import device_of
 from backthrough.training.truncation import truncated
@@ -58,8 +59,8 @@ class EventsFold(SequenceFold[EventsSettings, Predictor, Batch]):
         """Give the training inputs at the rows `read`, and the targets at `wanted`, varied by `changes`."""
 
     @abstractmethod
-    def scores(self, model: Predictor, steps: Steps) -> tuple[Sequence[float], Logits]:
-        """Give the values of the metrics after the first, and each step's NLL."""
+    def scores(self, model: Predictor, steps: Steps) -> tuple[Sequence[float], Arrays]:
+        """Give the values of the metrics after the first, and each step's "nll" among other arrays."""
 
     @abstractmethod
     def methods(self) -> str:
@@ -96,15 +97,37 @@ class EventsFold(SequenceFold[EventsSettings, Predictor, Batch]):
         return total / int(steps.lengths[members].sum())
 
     def validate(self, model: SavedModel[Predictor]) -> Outcome:
-        return Outcome(validation=self._judged(model, self.validation)[0], fitted=model.fitted)
+        if not self.test.size:  # Nothing is calibrated, so a final model needs no pass.
+            return Outcome(validation={}, fitted=model.fitted)
+        scores, arrays = self._judged(model, self.validation)
+        return Outcome(validation=scores, fitted=model.fitted, arrays={"validation": arrays["nll"]})
 
     def score_test(self, model: SavedModel[Predictor], validated: Outcome) -> Outcome:
-        test, nll = self._judged(model, self.test)
+        test, arrays = self._judged(model, self.test)
         enough = len(self.test.lengths) >= ENOUGH_SEQUENCES
         blocks = self.test.owner if enough else time_blocks(np.arange(self.test.size), PROBE_STEPS)
-        return replace(validated, test=test, score=score_losses(nll, blocks), arrays={"nll": nll})
+        score = score_losses(arrays["nll"], blocks)
+        return replace(validated, test=test, score=score, arrays=validated.arrays | arrays)
 
-    def _judged(self, model: SavedModel[Predictor], steps: Steps) -> tuple[dict[str, float], Logits]:
-        others, nll = self.scores(self.preparation.predictor(model), steps)
-        values = float(nll.mean(dtype=np.float64)), *others
-        return {metric.key: value for metric, value in zip(self.metrics, values, strict=True)}, nll
+    def blend(self, members: Sequence[Fit], load: Callable[[Fit], SavedModel[Predictor]]) -> Outcome:
+        members, owner = self.informed(members), self.validation.owner
+        nll = np.stack([fit.outcome.arrays["validation"] for fit in members if fit.outcome], dtype=np.float64)
+        # Each step's probabilities are relative to the best member's, so that none underflows.
+        least, chances = nll.min(0), np.exp(nll.min(0) - nll)
+        shares, mixed = cross_fit(
+            lambda steps: choose_shares(chances[:, steps], owner[steps], log_loss),
+            lambda shares, steps: shares @ chances[:, steps],
+            owner,
+        )
+        validation = {self.metrics[0].key: float(np.mean(least + log_loss(mixed)))}
+        outcome = of_used(Outcome(validation=validation, fitted={"shares": shares}), members)
+        used = [fit for fit in members if (fit.name, fit.seed) in outcome.members]
+        if not used[1:] and used[0].outcome:
+            return replace(used[0].outcome, fitted=outcome.fitted, members=outcome.members)
+        blend = SavedModel(name="", kind="blend", fitted=outcome.fitted, members=tuple(map(load, used)))
+        return self.score_test(blend, outcome)
+
+    def _judged(self, model: SavedModel[Predictor], steps: Steps) -> tuple[dict[str, float], Arrays]:
+        others, arrays = self.scores(self.preparation.predictor(model), steps)
+        values = float(arrays["nll"].mean(dtype=np.float64)), *others
+        return {metric.key: value for metric, value in zip(self.metrics, values, strict=True)}, arrays

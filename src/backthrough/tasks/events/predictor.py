@@ -1,6 +1,6 @@
 """Every cell and baseline of this task is a predictor, so that one loop scores them and one samples them."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from backthrough.tasks.events.steps import BLANK, Inputs, Steps
-from backthrough.tasks.shared.arrays import Indices
+from backthrough.tasks.shared.arrays import Floats, Indices
 from backthrough.training.problem import device_of
 
 _SEQUENCES_AT_ONCE = 32
@@ -38,6 +38,34 @@ class Predictor(nn.Module):
     def ends(self, drawn: Tensor) -> Tensor:
         """Mark the draws that end their sequence."""
         return torch.zeros(len(drawn), dtype=torch.bool)
+
+
+class Mixture(Predictor):
+    """A blend gives a step the weighted mean of its members' probabilities. Their outputs lie side by side."""
+
+    def __init__(self, members: Sequence[Any], shares: Floats) -> None:
+        super().__init__()
+        self.members = nn.ModuleList(members)
+        self.log_shares = torch.tensor(shares).log().float()
+        self._forms: list[tuple[int, torch.dtype]] = []
+
+    def steps(self, inputs: Inputs, state: Any = None, lengths: Tensor | None = None) -> tuple[Tensor, Any]:
+        members: Any = zip(self.members, state or [None] * len(self.members), strict=True)
+        outputs, states = zip(*(member.steps(inputs, own, lengths) for member, own in members), strict=True)
+        self._forms = [(each.shape[-1], each.dtype) for each in outputs]
+        return torch.cat([each.double() for each in outputs], -1), states
+
+    def parted(self, outputs: Tensor) -> Iterator[tuple[Any, Tensor, Tensor]]:
+        """Yield each member with its own outputs, and the logarithm of its share."""
+        parts = outputs.split([width for width, _ in self._forms], -1)
+        for member, own, (_, kind), share in zip(
+            self.members, parts, self._forms, self.log_shares, strict=True
+        ):
+            yield member, own.to(kind), share
+
+    def nll(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        terms = [share - member.nll(own, targets) for member, own, share in self.parted(outputs)]
+        return -torch.stack(terms).logsumexp(0)
 
 
 def replay(model: Predictor, steps: Steps, members: Indices | None = None) -> Iterator[tuple[Tensor, Tensor]]:

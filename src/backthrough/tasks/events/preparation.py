@@ -3,7 +3,7 @@
 from abc import abstractmethod
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import Any, ClassVar
 
 from backthrough.errors import InputError
 from backthrough.settings.events import EventsSettings, SampleOptions
@@ -11,7 +11,7 @@ from backthrough.tables import ReadOptions
 from backthrough.tasks import Preparation, Samples, SavedModel
 from backthrough.tasks.events.corpus import Columns, Corpus, Metre
 from backthrough.tasks.events.midi import USUAL, pitches_of
-from backthrough.tasks.events.predictor import Predictor
+from backthrough.tasks.events.predictor import Mixture, Predictor
 from backthrough.tasks.events.reading import read_new
 from backthrough.tasks.events.sampling import continuations, midi_files_of, sample_table
 from backthrough.tasks.events.steps import Steps
@@ -32,6 +32,8 @@ class Learned:
 
 @dataclass(frozen=True)
 class EventsPreparation(Preparation[EventsSettings, Predictor]):
+    mixture: ClassVar[type[Mixture]]
+
     learned: Learned
 
     @property
@@ -44,6 +46,8 @@ class EventsPreparation(Preparation[EventsSettings, Predictor]):
 
     def predictor(self, model: SavedModel[Predictor]) -> Any:
         """Make a model of any kind ready to run."""
+        if model.kind == "blend":
+            return self.mixture([*map(self.predictor, model.members)], model.fitted["shares"])
         return model.network or self.baseline(model.name).predictor(self.job, model.fitted)
 
     def read(self, data: object, options: ReadOptions, notes: list[str]) -> tuple[Corpus, Steps]:

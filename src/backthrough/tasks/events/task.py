@@ -21,6 +21,7 @@ from backthrough.tasks.events.logs.preparation import LogPreparation
 from backthrough.tasks.events.predictor import Predictor
 from backthrough.tasks.events.preparation import EventsPreparation
 from backthrough.tasks.events.reading import read_training
+from backthrough.tasks.shared.blending import blend_methods
 from backthrough.tasks.shared.division import for_reading
 from backthrough.tasks.shared.optimisers import WITH_EMBEDDINGS
 from backthrough.wording import counted
@@ -68,7 +69,11 @@ class EventsTask(Task[EventsSettings, Predictor, Batch]):
             )
 
     def fold(self, index: int) -> EventsFold:
-        return self.split
+        return (
+            self.split
+            if index < self.folds
+            else (LogFold if self.is_log else FrameFold).of(self.parts.final, self.settings)
+        )
 
     def title(self) -> str:
         if self.is_log:
@@ -86,6 +91,7 @@ class EventsTask(Task[EventsSettings, Predictor, Batch]):
             f"{self.sizes}, {self.parts.how}. There were {counted(self.distinct, 'distinct event')}. "
             f"{self.split.methods()} The score is the negative log-likelihood of a {step}, averaged over all test "
             f"{step}s, with {f'{self.noun}s' if enough else f'stretches of {step}s'} as blocks."
+            f"{blend_methods(results, 'a weighted mean of the probabilities of whole steps')}"
         )
 
     def sections(self, results: Results[Predictor]) -> list[Section]:

@@ -83,7 +83,8 @@ class Transitions:
         chances = base.copy()
         for level, rows in self._found(contexts):
             chances *= level.leftover[rows, None].astype(base.dtype)
-            chances += level.shares[rows].astype(base.dtype).toarray()
+            seen = level.shares[rows].tocoo()
+            chances[seen.row, seen.col] += seen.data.astype(base.dtype)
         return chances
 
     def log_chance(self, contexts: Indices, successors: Indices, log_base: Floats) -> Floats:
@@ -93,6 +94,25 @@ class Transitions:
                 seen = np.log(level.shares[rows, successors])
             log_base = np.logaddexp(seen, np.log(level.leftover[rows]) + log_base)
         return log_base
+
+    def likeliest(self, contexts: Indices, log_base: Floats, commonest: Indices) -> Indices:
+        """Rank as many successors to each context as `commonest` holds, which are those of the base rate.
+
+        A level scales down all that it has not seen, so its likeliest are among its own and the last level's.
+        """
+        count, best = len(commonest), np.tile(commonest, (len(contexts), 1))
+        for depth, level in enumerate(self.levels, 1):
+            keys = _keys(contexts[:, 2 - level.length :], self.symbols)
+            distinct, first, back = np.unique(keys, return_index=True, return_inverse=True)
+            seen = level.shares[level.rows(distinct)].tocoo()
+            earlier = np.arange(len(first))[:, None] * self.symbols + best[first]
+            rows, codes = np.divmod(
+                np.union1d(earlier, seen.row.astype(np.int64) * self.symbols + seen.col), self.symbols
+            )
+            shorter = Transitions(self.symbols, self.levels[:depth])
+            order = np.lexsort((-shorter.log_chance(contexts[first][rows], codes, log_base[codes]), rows))
+            best = codes[order][np.searchsorted(rows, back)[:, None] + np.arange(count)]
+        return best
 
     def _found(self, contexts: Indices) -> list[tuple[_Level, Indices]]:
         return [

@@ -65,6 +65,8 @@ class SequencesPreparation(Preparation[SequencesSettings, Network]):
 
     def answers(self, model: SavedModel[Network], scaled: Steps) -> Floats:
         """Give each case's probabilities (cases, classes), or its number (cases, 1) in the data's units."""
+        if model.kind == "blend":
+            return self.target.blended(model.fitted, [self.answers(each, scaled) for each in model.members])
         if model.network is not None:
             return self.target.answers(model.network.outputs(scaled))
         return self.target.answers(self.baseline(model.name).predictor(self.job, model.fitted)(scaled))

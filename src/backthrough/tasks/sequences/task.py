@@ -20,6 +20,8 @@ from backthrough.tasks.sequences.network import Network
 from backthrough.tasks.sequences.preparation import SequencesPreparation
 from backthrough.tasks.sequences.steps import Scaling
 from backthrough.tasks.shared.arrays import Indices
+from backthrough.tasks.shared.blending import blend_methods
+from backthrough.tasks.shared.targets import MOST_BLENDED
 from backthrough.wording import counted, listed, quoted
 
 UPDATES, EPOCHS, TRUNCATE = (
@@ -37,7 +39,10 @@ class SequencesTask(Task[SequencesSettings, Network, Indices]):
         self.dataset = dataset = read_dataset(data, settings)
         self.notes = [*dataset.notes, self._what_is_predicted()]
         self.division = divide_sequences(dataset, self.notes)
-        self.folds, self.refits = len(self.division.tests), dataset.parts is None
+        self.folds, self.blends = (
+            len(self.division.tests),
+            len(dataset.truth) * len(dataset.classes) <= MOST_BLENDED,
+        )
         train = self.division.split(0).train
         group = None if self.division.group is None else str(self.division.group.name)
         self.settings = replace(_with_defaults(dataset, train), group=group)
@@ -112,7 +117,8 @@ class SequencesTask(Task[SequencesSettings, Network, Indices]):
             f"There were {counted(len(lengths), 'sequence')} of {span}, with {target} for each {self._case}. "
             f"{self.division.sentence} The models read {self._inputs()}, in the standard units of the training part. "
             f"{network}"
-            f"{interval * (not dataset.classes)} The blocks of test cases were {self.division.unit}s."
+            f"{blend_methods(results)}{interval * (not dataset.classes)}"
+            f" The blocks of test cases were {self.division.unit}s."
             + " As a fold held only one of those, the variance between folds stood in for theirs."
             * lone
         )

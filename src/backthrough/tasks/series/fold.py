@@ -1,6 +1,6 @@
 """A fold is one split of the series. It fits the baselines and the blend, and scores every model."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -82,7 +82,7 @@ class SeriesFold(WindowProblem, SequenceFold[SeriesSettings, Forecaster, Rows]):
     def score_test(self, model: Model, validated: Outcome) -> Outcome:
         return self._tested(validated, forecast(model, self.windows, self.test.origins))
 
-    def blend(self, members: Sequence[Fit]) -> Outcome:
+    def blend(self, members: Sequence[Fit], load: Callable[[Fit], Model]) -> Outcome:
         """Weigh the mean of each cell's seeds, and the baselines, by their errors on validation data."""
         if not self.layout.season_in_sight:  # A blend should need no more rows than its cells do.
             members = [fit for fit in members if fit.name != "seasonal"]

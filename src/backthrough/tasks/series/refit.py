@@ -15,7 +15,7 @@ import torch
 
 from backthrough.errors import InputError
 from backthrough.settings.series import SeriesSettings
-from backthrough.tasks import Arrays, Preparation, Refit
+from backthrough.tasks import Arrays, CellClass, Preparation, Refit
 from backthrough.tasks.series import quantiles
 from backthrough.tasks.series.boosted import refit_boosted
 from backthrough.tasks.series.forecasts import Model, forecast
@@ -82,12 +82,14 @@ class SeriesRefit(WindowProblem, Refit[SeriesSettings, Forecaster, Rows]):
                 f", but not the odd series {listed(quoted(panel.ids[s]) for s in np.flatnonzero(odd))}"
             )
 
-    def continuing(self, settings: SeriesSettings, epochs: int) -> Self:
+    def training_of(
+        self, judged: Forecaster, cell: CellClass, settings: SeriesSettings, epochs: int
+    ) -> tuple[Self, Forecaster]:
         problem, more = copy.copy(self), math.ceil(epochs * max(self.new_share - 0.05, FEWEST_EPOCHS) - 1e-9)
         problem.settings = replace(
             settings, epochs=more, patience=more, learning_rate=RATE * settings.learning_rate
         )
-        return problem
+        return problem, judged
 
     def validation_loss(self, model: Forecaster) -> float:
         """Give the loss on some training windows, which shows only whether the fit is sound."""
@@ -99,7 +101,7 @@ class SeriesRefit(WindowProblem, Refit[SeriesSettings, Forecaster, Rows]):
             )
         return total / min(len(self.training), WATCHED_WINDOWS)
 
-    def fitted(self, judged: Model) -> Arrays:
+    def fitted(self, judged: Model, refitted: Model) -> Arrays:
         windows, fitted = self.windows, judged.fitted
         made = quantiles.Forecasts(self.held, self._forecast(judged), self._truth, self._scale)
         calibration = quantiles.calibrate(made, windows.panel, windows.framing)

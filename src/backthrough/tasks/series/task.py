@@ -27,7 +27,7 @@ from backthrough.wording import quoted
 class SeriesTask(Task[SeriesSettings, Forecaster, Rows]):
     preparation_class = SeriesPreparation
     trivial = ("persistence", "seasonal")
-    blends = blends_seeds = blends_baselines = True
+    blends_seeds = True
 
     def __init__(self, data: Any, settings: SeriesSettings) -> None:
         until = settings.validation_from or settings.test_from or TRAINING
@@ -76,9 +76,9 @@ class SeriesTask(Task[SeriesSettings, Forecaster, Rows]):
     def fold(self, index: int) -> SeriesFold:
         return SeriesFold(self.panel, self.layout, self.splits[index], self.settings, self.main)
 
-    def refit(self, judged: Preparation[SeriesSettings, Forecaster]) -> SeriesRefit | None:
+    def refit(self, judged: Preparation[SeriesSettings, Forecaster]) -> SeriesRefit:
         assert isinstance(judged, SeriesPreparation)
-        return judged.refit(self.panel, []) if self.settings.refit else None
+        return judged.refit(self.panel, [])
 
     def title(self) -> str:
         return self.job.title()

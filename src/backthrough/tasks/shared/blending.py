@@ -1,12 +1,15 @@
 """A category is blended by a logistic regression on the members' logits, and a number by a weighted mean."""
 
 from collections.abc import Callable, Sequence
-from typing import TypeVar
+from dataclasses import replace
+from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 from scipy import optimize, special
 
+from backthrough.stats.wording import listed
+from backthrough.tasks import Fit, Outcome, Results
 from backthrough.tasks.shared.arrays import Codes, Floats, Indices, Logits
 
 _PRIOR = 30.0  # This is the precision of a Gaussian round the weights that a fit starts from.
@@ -90,3 +93,31 @@ def choose_shares(terms: Floats, blocks: Indices, loss: Callable[[Floats], Float
     shares = np.mean(chosen, axis=0)
     shares[shares < min(_LEAST_SHARE, shares.max())] = 0  # Each member costs a refit, and time in `predict`.
     return np.asarray(shares / shares.sum())
+
+
+def log_loss(chances: Floats) -> Floats:
+    """Give −log p. A class that no member knows costs every blend the same."""
+    return np.asarray(-np.log(chances.clip(min=1e-12)))
+
+
+def of_used(outcome: Outcome, members: Sequence[Fit]) -> Outcome:
+    """Name a blend's members, and drop those that have no share."""
+    fitted = outcome.fitted
+    if "shares" in fitted:
+        members = [fit for fit, share in zip(members, fitted["shares"], strict=True) if share]
+        fitted = fitted | {"shares": fitted["shares"][fitted["shares"] > 0]}
+    # A blend of one model must not beat that model.
+    validation = (
+        members[0].outcome.validation if members[0].outcome and not members[1:] else outcome.validation
+    )
+    names = tuple((fit.name, fit.seed) for fit in members)
+    return replace(outcome, validation=validation, fitted=fitted, members=names)
+
+
+def blend_methods(results: Results[Any], how: str = "a weighted mean of the predictions") -> str:
+    if not results.blended:
+        return ""
+    return (
+        f" The blend was {how} of {listed(results.blended)}. It was fitted on validation data, and scored there on "
+        "cases that its weights had not seen."
+    )

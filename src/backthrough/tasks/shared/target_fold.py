@@ -1,13 +1,15 @@
-"""A fold whose cases each have a `Target` is validated and tested in one way."""
+"""A fold whose cases each have a `Target` is validated, tested and blended in one way."""
 
 from abc import abstractmethod
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Literal
 
 import numpy as np
 
-from backthrough.tasks import Arrays, Fold, Outcome, SavedModel
+from backthrough.tasks import Arrays, Fit, Fold, Outcome, SavedModel
 from backthrough.tasks.shared.arrays import Indices
+from backthrough.tasks.shared.blending import cross_fit, of_used
 from backthrough.tasks.shared.targets import Answers, Target, Truth
 from backthrough.training.problem import B, N, S
 
@@ -33,9 +35,21 @@ class TargetFold(Fold[S, N, B]):
         return self.validated(answers, model.fitted | self.calibrate(model, answers))
 
     def score_test(self, model: SavedModel[N], validated: Outcome) -> Outcome:
-        if not len(self.truth("test").values):
-            return validated
         return self.tested(self.answers(model, "test"), validated)
+
+    def blend(self, members: Sequence[Fit], load: Callable[[Fit], SavedModel[N]]) -> Outcome:
+        members, target, truth = self.informed(members), self.target, self.truth("validation")
+        held, test = (
+            np.stack([fit.outcome.arrays[part] for fit in members if fit.outcome])
+            for part in ("validation", "test")
+        )
+        weights, answers = cross_fit(
+            lambda cases: target.fit_blend(truth.take(cases), held[:, cases]),
+            lambda weights, cases: target.blended(weights, held[:, cases]),
+            truth.blocks,
+        )
+        validated = self.validated(answers, weights | target.calibrate(truth, answers))
+        return of_used(self.tested(target.blended(weights, test), validated), members)
 
     def calibrate(self, model: SavedModel[N], answers: Answers) -> Arrays:
         return self.target.calibrate(self.truth("validation"), answers)
@@ -44,12 +58,14 @@ class TargetFold(Fold[S, N, B]):
         return self.target.scores(self.truth(part), answers, fitted)
 
     def validated(self, answers: Answers, fitted: Arrays) -> Outcome:
-        return Outcome(validation=self.scores("validation", answers, fitted), fitted=fitted)
+        arrays = {"validation": self.target.kept(answers)}
+        return Outcome(validation=self.scores("validation", answers, fitted), fitted=fitted, arrays=arrays)
 
     def tested(self, answers: Answers, validated: Outcome) -> Outcome:
         score, arrays = self.target.tested(self.truth("test"), answers, validated.fitted)
         test = self.scores("test", answers, validated.fitted)
-        return replace(validated, test=test, score=score, arrays=validated.arrays | arrays)
+        arrays = validated.arrays | arrays | {"test": self.target.kept(answers)}
+        return replace(validated, test=test, score=score, arrays=arrays)
 
 
 def widened(answers: Answers, taught: Indices, classes: int) -> Answers:

@@ -6,6 +6,7 @@ probabilities of the classes, the number in the data's units, or the logits of t
 
 import math
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple
 
@@ -17,9 +18,11 @@ from backthrough.stats import Metric, Score, score_losses, score_totals
 from backthrough.tasks import Arrays, Results
 from backthrough.tasks.shared import classification
 from backthrough.tasks.shared.arrays import Codes, Floats, Indices
+from backthrough.tasks.shared.blending import blended, choose_shares, fit_blend, log_loss
 from backthrough.tasks.shared.thresholds import Rule
 
 MOST_CLASSES = 200
+MOST_BLENDED = 20_000_000  # Every fit would have to store more probabilities than this, so there is no blend.
 _MOST_RANKED = 10_000_000  # With more probabilities than this, the AUROC is that of evenly spaced cases.
 
 Answers = NDArray[Any]
@@ -54,6 +57,17 @@ class Target(ABC):
     @abstractmethod
     def tested(self, truth: Truth, answers: Answers, fitted: Arrays) -> tuple[Score, Arrays]:
         """Give the first metric for the paired tests, and what the charts need of each case."""
+
+    @abstractmethod
+    def fit_blend(self, truth: Truth, members: Answers) -> Arrays:
+        """Weigh the answers of some models, which lie along the first axis."""
+
+    def blended(self, fitted: Arrays, members: Sequence[Answers] | Answers) -> Answers:
+        return np.asarray(np.tensordot(fitted["shares"], members, 1))
+
+    def kept(self, answers: Answers) -> Answers:
+        """Give what a fit stores of its answers."""
+        return answers
 
     def findings(self, results: Results[Any]) -> list[str]:
         return []
@@ -98,6 +112,12 @@ class Classes(Target):
     def columns(self, answers: Answers, fitted: Arrays) -> dict[str, Any]:
         each = {f"p({name})": column for name, column in zip(self.names, answers.T, strict=True)}
         return {"prediction": np.array(self.names)[answers.argmax(1)], **each}
+
+    def fit_blend(self, truth: Truth, members: Answers) -> Arrays:
+        return {"shares": choose_shares(self._of_truth(truth, members), truth.blocks, log_loss)}
+
+    def kept(self, answers: Answers) -> Answers:
+        return answers[: None if answers.size <= MOST_BLENDED else 0].astype(np.float32)
 
     def _of_truth(self, truth: Truth, answers: Answers) -> Floats:
         return np.asarray(answers[..., np.arange(len(truth.values)), truth.values.astype(np.intp)])
@@ -157,6 +177,9 @@ class Numbers(Target):
         ends = zip(("low", "high"), (answers + fitted["misses"]).T, strict=True) if "misses" in fitted else ()
         return {"prediction": answers[:, 0], **dict(ends)}
 
+    def fit_blend(self, truth: Truth, members: Answers) -> Arrays:
+        return {"shares": choose_shares(members[..., 0] - truth.values, truth.blocks, np.square)}
+
     def findings(self, results: Results[Any]) -> list[str]:
         held = np.mean([fit.outcome.test["coverage"] for fit in results.of(results.best) if fit.outcome])
         if math.isnan(held):
@@ -199,5 +222,12 @@ class Categories(Target):
             answers, fitted["thresholds_prevalence"]
         )
         counts = classification.outcomes(truth.values, decisions, truth.known)
-        arrays = {"logits": answers, "decisions": decisions, "matched": matched}
+        arrays = {"decisions": decisions, "matched": matched}
         return score_totals(counts, classification.macro_f1, truth.blocks), arrays
+
+    def fit_blend(self, truth: Truth, members: Answers) -> Arrays:
+        assert truth.shares is not None
+        return {"blend": fit_blend(truth.shares, list(members), np.isfinite(truth.shares))}
+
+    def blended(self, fitted: Arrays, members: Sequence[Answers] | Answers) -> Answers:
+        return blended(fitted["blend"], list(members))

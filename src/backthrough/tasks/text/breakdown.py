@@ -26,7 +26,7 @@ def by_category(coded: Coded, rule: Rule) -> pd.DataFrame:
     names = coded.corpus.categories
     areas = pd.concat(
         pd.DataFrame(
-            ranking(coded.truth_of(fit), rule.probabilities(array(fit, "logits")), coded.known_of(fit))
+            ranking(coded.truth_of(fit), rule.probabilities(array(fit, "test")), coded.known_of(fit))
         ).assign(model=fit.name, category=names)
         for fit in coded.results.fits
     )

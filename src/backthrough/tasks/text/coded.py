@@ -45,7 +45,7 @@ class Coded:
         return [np.concatenate([array(fit, key) for fit in folds]) for folds in self.seeds[name]]
 
     def probabilities(self, name: str) -> list[Floats]:
-        return [self.rule.probabilities(logits) for logits in self.joined(name, "logits")]
+        return [self.rule.probabilities(logits) for logits in self.joined(name, "test")]
 
     @property
     def truth(self) -> Codes:

@@ -11,10 +11,9 @@ from torch.nn.functional import binary_cross_entropy_with_logits as cross_entrop
 
 from backthrough.flow import Probe
 from backthrough.settings.text import TextSettings
-from backthrough.tasks import Arrays, Fit, Outcome, SavedModel
+from backthrough.tasks import Arrays, Outcome, SavedModel
 from backthrough.tasks.shared import batches
 from backthrough.tasks.shared.arrays import Indices, Logits
-from backthrough.tasks.shared.blending import blended, fit_blend
 from backthrough.tasks.shared.classification import macro, macro_f1, outcomes
 from backthrough.tasks.shared.layers import SequenceFold
 from backthrough.tasks.shared.optimisers import FROM_SCRATCH, PRETRAINED, at_paces, with_embeddings
@@ -22,7 +21,7 @@ from backthrough.tasks.shared.splits import Split
 from backthrough.tasks.shared.target_fold import Part, TargetFold
 from backthrough.tasks.shared.targets import Categories, Truth
 from backthrough.tasks.text.agreement import icc_of_totals
-from backthrough.tasks.text.baselines import LINEAR, MAJORITY, TRIVIAL, Texts, features_of
+from backthrough.tasks.text.baselines import LINEAR, MAJORITY, Texts, features_of
 from backthrough.tasks.text.corpus import Corpus
 from backthrough.tasks.text.encoder import States
 from backthrough.tasks.text.linear import base_rates, linear_logits, regress
@@ -111,37 +110,21 @@ class TextFold(SequenceFold[TextSettings, Network, Indices], TargetFold[TextSett
         assert truth.known is not None
         counts = rule.decide(answers, fitted["thresholds"]), rule.probabilities(answers)
         agreement = [macro(icc_of_totals(truth.values, each, truth.known, groups)) for each in counts]
-        arrays = {"validation": answers, "agreement": np.array(agreement)}
-        return replace(super().validated(answers, fitted), arrays=arrays)
+        outcome = super().validated(answers, fitted)
+        return replace(outcome, arrays=outcome.arrays | {"agreement": np.array(agreement)})
 
     def score_test(self, model: SavedModel[Network], validated: Outcome) -> Outcome:
         test, corpus, outcome = self.split.test, self.corpus, super().score_test(model, validated)
-        if len(test) and model.name in LINEAR:
+        if model.name in LINEAR:
             return replace(outcome, arrays=outcome.arrays | {"curve": self._curve(model.fitted, outcome)})
-        if not len(test) or model.network is None:
+        if model.network is None:
             return outcome
         # Only the last fold's networks are kept, so this cannot wait for the report.
-        decisions, logits = outcome.arrays["decisions"], outcome.arrays["logits"]
+        decisions, logits = outcome.arrays["decisions"], outcome.arrays["test"]
         truth = np.where(corpus.known[test], corpus.codes[test], decisions)
         omit_words = partial(self._omit_words, model.network)
         mistakes = explain_mistakes(self._texts(test), truth, decisions, logits, omit_words)
         return replace(outcome, arrays=outcome.arrays | mistakes)
-
-    def blend(self, members: Sequence[Fit]) -> Outcome:
-        members = [fit for fit in members if fit.name not in TRIVIAL]
-        arrays = [fit.outcome.arrays for fit in members if fit.outcome]
-        targets, held = self.corpus.targets[self.split.validation], [each["validation"] for each in arrays]
-        weights = fit_blend(targets, held, np.isfinite(targets))
-        answers = blended(weights, held)
-        validated = self.validated(
-            answers, {"blend": weights} | self.target.calibrate(self.truth("validation"), answers)
-        )
-        outcome = (
-            self.tested(blended(weights, [each["logits"] for each in arrays]), validated)
-            if len(self.split.test)
-            else validated
-        )
-        return replace(outcome, members=tuple((fit.name, fit.seed) for fit in members))
 
     def probe(self) -> Probe | None:
         rows = self.split.validation[self.lengths[self.split.validation] > 1]

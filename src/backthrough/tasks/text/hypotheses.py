@@ -87,7 +87,7 @@ class Duel:
                     fit.fold,
                     coded.truth_of(fit)[:, kept],
                     corpus.groups[coded.tests[fit.fold]],
-                    array(fit, "logits")[:, kept],
+                    array(fit, "test")[:, kept],
                     coded.known_of(fit)[:, kept],
                 )
                 for fit in results.of(name)

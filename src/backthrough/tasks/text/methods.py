@@ -1,7 +1,5 @@
 """This module words the text task's part of the methods paragraph."""
 
-from collections.abc import Sequence
-
 from backthrough.settings.text import TextSettings
 from backthrough.stats.wording import listed
 from backthrough.tasks.shared.thresholds import Rule
@@ -19,16 +17,8 @@ def describe_methods(
     settings: TextSettings,
     rule: Rule,
     encoder: Encoder | None,
-    blended: Sequence[str],
+    blend: str,
 ) -> str:
-    blend = (
-        (
-            f" The blend was a logistic regression for each category on the logits of {listed(blended)}, fitted on "
-            "validation data."
-        )
-        if blended
-        else ""
-    )
     direction = "both directions" if settings.bidirectional else "one direction"
     return (
         f"{_data(corpus, settings)} {division} {_inputs(settings, encoder)} A recurrent layer read up to "

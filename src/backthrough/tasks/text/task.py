@@ -11,13 +11,14 @@ from backthrough.figures import Section
 from backthrough.settings.text import TextSettings, read_threshold
 from backthrough.tasks import Results, Task
 from backthrough.tasks.shared.arrays import Floats, Indices
+from backthrough.tasks.shared.blending import blend_methods
 from backthrough.tasks.shared.division import for_reading
 from backthrough.tasks.shared.optimisers import WITH_EMBEDDINGS
 from backthrough.tasks.shared.targets import Categories
 from backthrough.tasks.shared.thresholds import Rule, choice_of
 from backthrough.tasks.shared.words.pretrained import PRETRAINED_WIDTH, Pretrained
 from backthrough.tasks.shared.words.splitting import split
-from backthrough.tasks.text.baselines import BASELINES, Job
+from backthrough.tasks.text.baselines import Job
 from backthrough.tasks.text.coded import Coded
 from backthrough.tasks.text.corpus import read_corpus
 from backthrough.tasks.text.division import divide_texts
@@ -35,6 +36,7 @@ from backthrough.tasks.text.usability import Usability
 from backthrough.tasks.text.vocabulary import LEARNED_WIDTH, Vocabulary
 from backthrough.wording import counted, quoted
 
+_BLEND = "a logistic regression for each category on the logits"
 _UPDATES_AN_EPOCH = 150
 _TRY_AN_ENCODER = (
     "No pretrained encoder was tried, and on a few thousand texts one usually gains more than any choice of cell: "
@@ -46,7 +48,6 @@ _TRY_AN_ENCODER = (
 class TextTask(Task[TextSettings, Network, Indices]):
     preparation_class = TextPreparation
     metrics = Categories.metrics
-    blends = blends_baselines = True
     loss_name = "cross-entropy"
 
     def __init__(self, data: object, settings: TextSettings) -> None:
@@ -68,9 +69,10 @@ class TextTask(Task[TextSettings, Network, Indices]):
         self.rule = Rule.of(self.choice, settings.sensitivity, settings.specificity, threshold)
         self.corpus, self.division = divide_texts(corpus, settings, self.notes)
         self.tests = self.division.tests
-        self.folds, self.refits = len(self.tests), corpus.parts is None
+        self.folds = len(self.tests)
         self.offer(
-            BASELINES, Job(len(corpus.categories), self.rule.choice != "any", settings.encoder is not None)
+            TextPreparation.baselines,
+            Job(len(corpus.categories), self.rule.choice != "any", settings.encoder is not None),
         )
         if settings.encoder is None and not settings.freeze_vectors:
             self.optimiser = WITH_EMBEDDINGS
@@ -130,7 +132,7 @@ class TextTask(Task[TextSettings, Network, Indices]):
             width = self.pretrained.vectors.shape[1] if self.pretrained else given.embedding or LEARNED_WIDTH
         settings = replace(
             given,
-            folds=self.folds if self.refits else None,
+            folds=self.folds if self.corpus.parts is None else None,
             group=self.corpus.columns.get("group"),
             threshold=self.threshold,
             embedding=width,
@@ -156,7 +158,7 @@ class TextTask(Task[TextSettings, Network, Indices]):
             self.states.encoder if self.states else None,
         )
         described = describe_methods(
-            self.corpus, self.division.sentence, settings, self.rule, encoder, results.blended
+            self.corpus, self.division.sentence, settings, self.rule, encoder, blend_methods(results, _BLEND)
         )
         return described + describe_duel(Duel.of(self._coded(results)))
 
@@ -173,7 +175,7 @@ class TextTask(Task[TextSettings, Network, Indices]):
     def sections(self, results: Results[Network]) -> list[Section]:
         @torch.no_grad()
         def probabilities(texts: Sequence[str]) -> Floats:
-            preparation = self.fold(self.folds - 1 + self.refits).preparation
+            preparation = self.fold(self.folds - 1).preparation
             return self.rule.probabilities(preparation.new_logits(results.load(results.best), texts, []))
 
         return report_sections(self._coded(results), self.scales, probabilities)

@@ -81,6 +81,11 @@ class TreesPreparation(Preparation[TreesSettings, Network]):
 
     def answerer(self, model: SavedModel[Network]) -> Callable[[Forest, Tensor], Floats]:
         """Make a model of any kind ready to answer at some nodes of an `encoded` forest."""
+        if model.kind == "blend":
+            members = list(map(self.answerer, model.members))
+            return lambda forest, nodes: self.target.blended(
+                model.fitted, [each(forest, nodes) for each in members]
+            )
         run = model.network or self.baseline(model.name).predictor(self.job, model.fitted)
         return lambda forest, nodes: self.target.answers(run(forest, nodes).cpu().numpy())
 

@@ -11,10 +11,11 @@ from backthrough.settings.trees import TreesSettings
 from backthrough.structure import Forest
 from backthrough.tasks import Results, Task
 from backthrough.tasks.shared.arrays import Indices
+from backthrough.tasks.shared.blending import blend_methods
 from backthrough.tasks.shared.division import Cases, Division, divide, for_reading
 from backthrough.tasks.shared.optimisers import WITH_EMBEDDINGS
 from backthrough.tasks.shared.splits import PARTS, quarters
-from backthrough.tasks.shared.targets import MOST_CLASSES, Classes, Numbers
+from backthrough.tasks.shared.targets import MOST_BLENDED, MOST_CLASSES, Classes, Numbers
 from backthrough.tasks.trees import charts
 from backthrough.tasks.trees.fold import TreesFold, at_root, updates_an_epoch
 from backthrough.tasks.trees.models import Network
@@ -47,12 +48,12 @@ class TreesTask(Task[TreesSettings, Network, Forest]):
         _target(self.pool)
         self.division = _divide(self.pool, given, settings, self.notes)
         self.folds = len(self.division.splits)
-        self.refits = self.folds > 1
         self.settings = self._with_defaults(self.pool.forest[self.division.splits[0].train])
 
         fold = self.fold(0)
         self.first, self.target, self.loss_name = fold.preparation, fold.target, fold.target.loss_name
         self.offer(self.first.baselines, self.first.job)
+        self.blends = len(self.pool.truth) * self.target.outputs <= MOST_BLENDED
         main, *others = self.target.metrics
         at_roots = replace(main, key=f"root_{main.key}", label=f"root {main.label}")
         self.metrics = [main, *[at_roots] * (not self.roots_only), *others]
@@ -159,6 +160,7 @@ class TreesTask(Task[TreesSettings, Network, Forest]):
             f"and its children's states, {head}, and the gradient came from backpropagation through structure (Goller "
             f"and Küchler 1996). {groups}{lraam}{_MODES[settings.mode]} The score is the "
             f"{self.metrics[0].label} over all test targets, with {self.division.unit}s as blocks."
+            f"{blend_methods(results)}"
         )
 
     def findings(self, results: Results[Network]) -> list[str]:
@@ -167,7 +169,7 @@ class TreesTask(Task[TreesSettings, Network, Forest]):
     def sections(self, results: Results[Network]) -> list[Section]:
         return charts.sections(
             results,
-            self.fold(self.folds - 1 + self.refits),
+            self.fold(self.folds - 1),
             [self.pool[rows] for rows in self.division.tests],
         )
 

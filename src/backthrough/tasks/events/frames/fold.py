@@ -14,7 +14,7 @@ from backthrough.figures import Figure
 from backthrough.flow import Probe
 from backthrough.settings.events import EventsSettings
 from backthrough.stats import Metric
-from backthrough.tasks import Results
+from backthrough.tasks import Arrays, Results
 from backthrough.tasks.events.corpus import Corpus
 from backthrough.tasks.events.fold import (
     ABLATION_CASES,
@@ -33,7 +33,7 @@ from backthrough.tasks.events.midi import PITCHES, pitches_of
 from backthrough.tasks.events.predictor import Predictor, replay
 from backthrough.tasks.events.preparation import Learned
 from backthrough.tasks.events.steps import Inputs, Steps
-from backthrough.tasks.shared.arrays import Indices, Logits
+from backthrough.tasks.shared.arrays import Indices
 from backthrough.training.problem import device_of
 
 MOST_EVENTS = 10_000
@@ -92,7 +92,7 @@ class FrameFold(EventsFold):
                 piece.copy_(piece.roll(shift, -1))
         return (previous,), following
 
-    def scores(self, model: Predictor, steps: Steps) -> tuple[Sequence[float], Logits]:
+    def scores(self, model: Predictor, steps: Steps) -> tuple[Sequence[float], Arrays]:
         """Accuracy is TP / (TP + FP + FN), with the counts expected of frames drawn from the model."""
         assert isinstance(model, FrameModel)
         nll = torch.empty(steps.size)
@@ -102,7 +102,7 @@ class FrameFold(EventsFold):
             nll[rows] = model.nll(outputs, frames).cpu()
             hits += (chances * frames).sum().item()
             either += (chances + frames - chances * frames).sum().item()
-        return [hits / either if either else math.nan], nll.numpy()
+        return [hits / either if either else math.nan], {"nll": nll.numpy()}
 
     def probe(self) -> Probe | None:
         """Take validation frames, each with a window of the frames before it."""

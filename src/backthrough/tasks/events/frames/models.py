@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from backthrough.settings.events import EventsSettings
 from backthrough.tasks import CellClass
-from backthrough.tasks.events.predictor import Predictor
+from backthrough.tasks.events.predictor import Mixture, Predictor, pick
 from backthrough.tasks.events.steps import Inputs
 from backthrough.tasks.shared.arrays import Logits
 from backthrough.tasks.shared.layers import recurrent_layer
@@ -124,6 +124,21 @@ class JointNetwork(Network):
             logits.addcmul_(on, pairs)
             context.addcmul_(on, self.write[event])
         return logits
+
+
+class FrameMixture(Mixture, FrameModel):
+    def chances(self, outputs: Tensor, *, pooled: bool = False) -> Tensor:
+        terms = [
+            share.exp() * member.chances(own, pooled=pooled) for member, own, share in self.parted(outputs)
+        ]
+        return torch.stack(terms).sum(0)
+
+    def draw(self, outputs: Tensor, temperature: float, rng: np.random.Generator) -> Tensor:
+        """Draw a member for each frame, and let it draw the frame."""
+        frames = torch.stack([member.draw(own, temperature, rng) for member, own, _ in self.parted(outputs)])
+        return frames[
+            pick(self.log_shares.expand(len(outputs), -1), temperature, rng), torch.arange(len(outputs))
+        ]
 
 
 def frame_nll(logits: Tensor, frames: Tensor) -> Tensor:

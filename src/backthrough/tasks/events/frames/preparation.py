@@ -8,14 +8,14 @@ from backthrough.settings import PredictOptions
 from backthrough.tasks import CellClass, SavedModel
 from backthrough.tasks.events.corpus import Corpus
 from backthrough.tasks.events.frames.baselines import BASELINES, Job
-from backthrough.tasks.events.frames.models import JointNetwork, Network
+from backthrough.tasks.events.frames.models import FrameMixture, JointNetwork, Network
 from backthrough.tasks.events.frames.rolls import Rolls
 from backthrough.tasks.events.predictor import Predictor, replay
 from backthrough.tasks.events.preparation import EventsPreparation
 
 
 class FramePreparation(EventsPreparation):
-    baselines = BASELINES
+    baselines, mixture = BASELINES, FrameMixture
 
     @property
     def job(self) -> Job:

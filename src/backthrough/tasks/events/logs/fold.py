@@ -1,7 +1,7 @@
 """The cases of a log are trained on and scored here."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Self
 
@@ -14,7 +14,7 @@ from backthrough.figures import Figure
 from backthrough.flow import Probe
 from backthrough.settings.events import EventsSettings
 from backthrough.stats import Metric
-from backthrough.tasks import Results
+from backthrough.tasks import Arrays, Results
 from backthrough.tasks.events.corpus import Corpus
 from backthrough.tasks.events.fold import (
     ABLATION_CASES,
@@ -31,9 +31,10 @@ from backthrough.tasks.events.logs.preparation import LogPreparation
 from backthrough.tasks.events.predictor import Predictor, moved, replay
 from backthrough.tasks.events.preparation import Learned
 from backthrough.tasks.events.steps import Inputs, Steps
-from backthrough.tasks.shared.arrays import Indices, Logits
+from backthrough.tasks.shared.arrays import Indices
 from backthrough.tasks.shared.batches import shuffled
 from backthrough.tasks.shared.optimisers import with_embeddings
+from backthrough.tasks.shared.target_charts import handed_over
 from backthrough.training.problem import device_of
 
 MOST_EVENTS = 500_000
@@ -105,20 +106,21 @@ class LogFold(EventsFold):
                 )
         return (codes, gaps), targets
 
-    def scores(self, model: Predictor, steps: Steps) -> tuple[Sequence[float], Logits]:
-        nll, first, among = torch.empty(steps.size), 0, 0
-        for rows, own, best in self._guesses(model, steps):
-            nll[rows], hits = own, best == steps.targets(rows)[:, None]
-            first, among = first + int(hits[:, 0].sum()), among + int(hits.sum())
-        return [first / steps.size, among / steps.size], nll.numpy()
-
-    def _guesses(self, model: Predictor, steps: Steps) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
-        """Yield rows, with their NLL and their likeliest codes."""
+    def scores(self, model: Predictor, steps: Steps) -> tuple[Sequence[float], Arrays]:
         assert isinstance(model, LogModel) and self.settings.top is not None
+        nll, guessed, first, among = torch.empty(steps.size), torch.empty(steps.size, dtype=torch.int64), 0, 0
         for rows, outputs in replay(model, steps):
-            log_chances, best = model.likeliest(outputs, self.settings.top)
-            own = log_chances.gather(1, steps.targets(rows).to(outputs.device)[:, None])
-            yield rows, -own[:, 0].cpu(), best.cpu()
+            happened = steps.targets(rows)[:, None]
+            best, logs = (
+                each.cpu()
+                for each in model.likeliest(outputs, self.settings.top, happened.to(outputs.device))
+            )
+            nll[rows], guessed[rows], hits = -logs[:, -1], best[:, 0], best == happened
+            first, among = first + int(hits[:, 0].sum()), among + int(hits.sum())
+        return [first / steps.size, among / steps.size], {
+            "nll": nll.numpy(),
+            "guessed": guessed.int().numpy(),
+        }
 
     def probe(self) -> Probe | None:
         """Take the beginnings of the longer validation cases, each with the step that follows."""
@@ -162,12 +164,12 @@ class LogFold(EventsFold):
             f"{sampled * (self.train.width > RIVALS)}"
         )
 
-    @torch.no_grad()
     def figures(self, results: Results[Predictor]) -> list[Figure]:
-        guessed = torch.empty(self.test.size, dtype=torch.int64)
-        for rows, _, best in self._guesses(self.preparation.predictor(results.load(results.best)), self.test):
-            guessed[rows] = best[:, 0]
-        return guesses_by_event(self.test.codes[:-1], guessed.numpy(), self.preparation.names, results.best)
+        (fit,) = handed_over(results)
+        assert fit.outcome is not None
+        return guesses_by_event(
+            self.test.codes[:-1], fit.outcome.arrays["guessed"], self.preparation.names, fit.name
+        )
 
 
 def _check(train: Corpus, events: int) -> None:

@@ -1,5 +1,6 @@
 """A model of a log gives a softmax over the next event, any other event and the end of the case."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -9,9 +10,10 @@ from torch import Tensor, nn
 from backthrough.settings.events import EventsSettings
 from backthrough.tasks import Arrays, CellClass
 from backthrough.tasks.events.logs.cases import MARKER, OTHER
-from backthrough.tasks.events.predictor import Predictor, pick
+from backthrough.tasks.events.predictor import Mixture, Predictor, pick
 from backthrough.tasks.events.steps import Inputs
 from backthrough.tasks.events.transitions import Transitions
+from backthrough.tasks.shared.arrays import Floats
 from backthrough.tasks.shared.layers import recurrent_layer
 
 RIVALS = 1024  # With more codes than this, training sums the softmax over a sample of about this many.
@@ -30,17 +32,19 @@ class LogModel(Predictor):
     def logits(self, outputs: Tensor) -> Tensor:
         raise NotImplementedError
 
+    def chances(self, outputs: Tensor) -> Tensor:
+        return self.logits(outputs).softmax(1)
+
     def nll(self, outputs: Tensor, targets: Tensor) -> Tensor:
         return nn.functional.cross_entropy(self.logits(outputs), targets, reduction="none")
 
-    def likeliest(self, outputs: Tensor, count: int) -> tuple[Tensor, Tensor]:
-        """Give every code's log-probability, and the `count` likeliest codes that name something."""
+    def likeliest(self, outputs: Tensor, count: int, asked: Tensor) -> tuple[Tensor, Tensor]:
+        """Give the `count` likeliest codes that name something, and the log-probabilities of those and the `asked`."""
         log_chances = self.logits(outputs).log_softmax(1)
-        other = log_chances[:, OTHER].clone()
+        own = log_chances.gather(1, asked)
         log_chances[:, OTHER] = -torch.inf
-        best = log_chances.topk(min(count, log_chances.shape[1] - 1)).indices
-        log_chances[:, OTHER] = other
-        return log_chances, best
+        best = log_chances.topk(min(count, log_chances.shape[1] - 1))
+        return best.indices, torch.cat([best.values, own], 1)
 
     def draw(self, outputs: Tensor, temperature: float, rng: np.random.Generator) -> Tensor:
         logits = self.logits(outputs)
@@ -120,6 +124,7 @@ class Table(LogModel):
         self.log_rates = nn.Parameter(torch.tensor(fitted["log_rates"]).float(), requires_grad=False)
         width = len(self.log_rates)
         self.table = Transitions.restore(fitted, width) if "smoothing" in fitted else Transitions(width)
+        self._commonest = np.empty(0, np.intp)
 
     def steps(self, inputs: Inputs, state: Any = None, lengths: Tensor | None = None) -> tuple[Tensor, Any]:
         codes = inputs[0]
@@ -127,5 +132,34 @@ class Table(LogModel):
         return torch.stack([torch.cat([earlier, codes[:, :-1]], 1), codes], -1), codes[:, -1:]
 
     def logits(self, outputs: Tensor) -> Tensor:
+        return self.chances(outputs).log_()
+
+    def chances(self, outputs: Tensor) -> Tensor:
         rates = self.log_rates.exp().expand(len(outputs), -1)
-        return torch.from_numpy(self.table.spread(outputs.numpy(), rates.numpy())).log_()
+        return torch.from_numpy(self.table.spread(outputs.numpy(), rates.numpy()))
+
+    def likeliest(self, outputs: Tensor, count: int, asked: Tensor) -> tuple[Tensor, Tensor]:
+        """Among many events, only those that followed a context can pass the commonest."""
+        if len(self.log_rates) <= max(RIVALS, count + 1):
+            return super().likeliest(outputs, count, asked)
+        contexts, base = outputs.numpy(), self.log_rates.double().numpy()
+        if len(self._commonest) != count:
+            self._commonest = np.argsort(-np.where(np.arange(len(base)) == len(base) + OTHER, -np.inf, base))[
+                :count
+            ]
+        best = self.table.likeliest(contexts, base, self._commonest)
+        codes = np.hstack([best, asked.numpy()])
+        found = self.table.log_chance(contexts.repeat(codes.shape[1], 0), codes.ravel(), base[codes.ravel()])
+        return torch.from_numpy(best), torch.from_numpy(found).float().view(codes.shape)
+
+
+class LogMixture(Mixture, LogModel):
+    def __init__(self, members: Sequence[LogModel], shares: Floats) -> None:
+        super().__init__(members, shares)
+        self.log_rates = members[0].log_rates.detach()
+
+    def logits(self, outputs: Tensor) -> Tensor:
+        total = torch.full((len(outputs), len(self.log_rates)), torch.finfo().tiny)
+        for member, own, share in self.parted(outputs):
+            total.add_(member.chances(own), alpha=float(share.exp()))
+        return total.log_()

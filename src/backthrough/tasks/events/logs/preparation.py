@@ -12,7 +12,7 @@ from backthrough.tasks import CellClass, SavedModel
 from backthrough.tasks.events.corpus import END, Corpus
 from backthrough.tasks.events.logs.baselines import BASELINES
 from backthrough.tasks.events.logs.cases import MARKER, Cases
-from backthrough.tasks.events.logs.models import Network
+from backthrough.tasks.events.logs.models import LogMixture, Network
 from backthrough.tasks.events.predictor import Predictor, replay
 from backthrough.tasks.events.preparation import EventsPreparation
 
@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 
 class LogPreparation(EventsPreparation):
     predict_options = ("top",)
-    baselines = BASELINES
+    baselines, mixture = BASELINES, LogMixture
 
     @property
     def names(self) -> list[str]:
@@ -56,9 +56,10 @@ class LogPreparation(EventsPreparation):
         for rows, outputs in replay(predictor, cases):
             if (kept := torch.from_numpy(to_come[rows.numpy()] | options.replay)).any():
                 at, happened = np.searchsorted(wanted, rows[kept].numpy()), cases.targets(rows[kept])[:, None]
-                log_chances, codes = predictor.likeliest(outputs[kept], count)
-                asked = torch.cat([codes, torch.full_like(happened, cases.width + MARKER), happened], 1)
-                best[at], logs[at] = codes.numpy(), log_chances.gather(1, asked).numpy()
+                asked = torch.cat([torch.full_like(happened, cases.width + MARKER), happened], 1)
+                best[at], logs[at] = (
+                    each.numpy() for each in predictor.likeliest(outputs[kept], count, asked)
+                )
 
         columns: dict[str, Any] = {"step": cases.position[wanted] + 1}
         if options.replay:

@@ -42,7 +42,7 @@ def errors_section(coded: Coded, rule: Rule) -> Section | None:
 
 
 def _errors(coded: Coded, rule: Rule, fit: Fit) -> Iterator[dict[str, Any]]:
-    truth, logits = coded.truth_of(fit), array(fit, "logits")
+    truth, logits = coded.truth_of(fit), array(fit, "test")
     for (row, category), influence in zip(array(fit, "mistakes"), array(fit, "influence"), strict=True):
         yield {
             "row": coded.tests[fit.fold][row],

@@ -52,7 +52,7 @@ def _curves(coded: Coded, rule: Rule, model: str) -> Iterator[pd.DataFrame]:
     names = coded.corpus.categories
     sums, counts = np.zeros((len(names), len(_ALARMS))), np.zeros(len(names))
     for fit in coded.results.of(model):
-        truth, scores = coded.truth_of(fit), rule.probabilities(array(fit, "logits"))
+        truth, scores = coded.truth_of(fit), rule.probabilities(array(fit, "test"))
         known = coded.known_of(fit)
         for category in np.flatnonzero(truth.any(0) & (known & ~truth).any(0)):
             given = known[:, category]
