@@ -10,7 +10,7 @@ from backthrough.flow import Probe
 from backthrough.settings.series import SeriesSettings
 from backthrough.tasks import Arrays, Fit, Outcome, SavedModel
 from backthrough.tasks.series import quantiles
-from backthrough.tasks.series.boosted import choose_boosted
+from backthrough.tasks.series.baselines import Training, Validation
 from backthrough.tasks.series.evidence import blocks_of
 from backthrough.tasks.series.forecasts import Model, forecast
 from backthrough.tasks.series.layout import Layout, time_unit
@@ -18,9 +18,7 @@ from backthrough.tasks.series.metrics import METRICS, PINBALL, Main, Scorer
 from backthrough.tasks.series.model import Forecaster, inputs_of
 from backthrough.tasks.series.panel import Panel, Rows
 from backthrough.tasks.series.preparation import SeriesPreparation
-from backthrough.tasks.series.ridge import choose_ridge
 from backthrough.tasks.series.scaling import fit_framing
-from backthrough.tasks.series.smoothing import fit_smoothing
 from backthrough.tasks.series.splits import Split, sample, scored
 from backthrough.tasks.series.training import WindowProblem, batch_size, epoch_windows
 from backthrough.tasks.series.windows import Windows
@@ -63,18 +61,11 @@ class SeriesFold(WindowProblem, SequenceFold[SeriesSettings, Forecaster, Rows]):
 
     def fit_baseline(self, name: str) -> Arrays:
         windows, stopping = self.windows, self.stopping
-        match name:
-            case "ridge":
-                return choose_ridge(windows, self.training, stopping.origins, stopping.value)
-            case "boosted":
-                return choose_boosted(
-                    windows, self.training, stopping.origins[stopping.counted.any(axis=(1, 2))]
-                )
-            case "ets":
-                series = np.unique(windows.panel.series_of[self.training])
-                scale = self.preparation.scaling.change[windows.places]
-                return fit_smoothing(windows.panel, self.layout, series, self.cuts.validation, scale)
-        return {}
+        held = Validation(
+            stopping.origins, stopping.value, stopping.origins[stopping.counted.any(axis=(1, 2))]
+        )
+        train = Training(windows, self.training, self.cuts.validation)
+        return self.preparation.baseline(name).fit(self.preparation.job, train, held)
 
     def validate(self, model: Model) -> Outcome:
         return self._validated(model.fitted, forecast(model, self.windows, self.validation.origins))

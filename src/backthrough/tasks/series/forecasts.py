@@ -4,20 +4,18 @@ from collections.abc import Callable, Mapping
 from functools import partial
 
 import numpy as np
-import torch
 from torch import Tensor
 
-from backthrough.tasks import SavedModel
-from backthrough.tasks.series.boosted import forecast_boosted
+from backthrough.errors import InputError
+from backthrough.tasks import Preparation, SavedModel
+from backthrough.tasks.series.baselines import BASELINES, Forecast, FromView
+from backthrough.tasks.series.framing import Framing
 from backthrough.tasks.series.model import Forecaster, inputs_of, whole_layer
 from backthrough.tasks.series.naive import Anchor
 from backthrough.tasks.series.panel import Rows
-from backthrough.tasks.series.ridge import forecast_ridge
-from backthrough.tasks.series.smoothing import forecast_smoothing
 from backthrough.tasks.series.view import View
 from backthrough.tasks.series.windows import Windows
 from backthrough.tasks.shared.arrays import Floats
-from backthrough.tasks.shared.boosted_trees import BoostedTrees
 from backthrough.training.problem import device_of
 
 Model = SavedModel[Forecaster]
@@ -28,15 +26,17 @@ def forecast(model: Model, windows: Windows, origins: Rows, steps: int | None = 
     if model.kind == "blend":
         shares = zip(model.fitted["shares"], model.members, strict=True)
         return np.asarray(sum(share * forecast(member, windows, origins) for share, member in shares))
-    if model.kind == "baseline" and model.name in ("persistence", "seasonal"):
-        return windows.naive.baseline(model.name, origins)
-    if model.kind == "baseline" and model.name == "ets":
-        naive = windows.naive.baseline("seasonal", origins)
-        values = forecast_smoothing(model.fitted, windows.panel, windows.layout, origins, naive)
-        return np.asarray(np.maximum(values, windows.scale(origins).floor.numpy()))
-    with torch.no_grad():
-        from_view = window_model(model, {})
-        return torch.cat([from_view(windows.view(piece, steps)) for piece in windows.pieces(origins)]).numpy()
+    if model.network is not None:
+        return FromView(partial(_from_network, model.network))(windows, origins, steps)
+    return _baseline(windows.framing, model)(windows, origins)
+
+
+def _baseline(framing: Framing, model: Model) -> Forecast:
+    assert isinstance(framing, Preparation)
+    # Format 1 lists no baselines, and its `seasonal` is today's.
+    known = {each.name: each for each in framing.baselines or BASELINES}
+    found: Forecast = known[model.name].predictor(framing.job, model.fitted)
+    return found
 
 
 def far_reading(model: Model) -> list[Model]:
@@ -51,17 +51,19 @@ def window_model(model: Model, given: Mapping[str, Tensor]) -> Callable[[View], 
     if model.kind == "blend":
         shares, members = model.fitted["shares"].tolist(), [window_model(m, given) for m in model.members]
         return lambda view: sum((m(view) * s for s, m in zip(shares, members, strict=True)), view.zero)
-    match model.name:
-        case "boosted":
-            trees = BoostedTrees.restore(model.fitted)
-            return lambda view: forecast_boosted(trees, view)
-        case "ridge":
-            return lambda view: forecast_ridge(model.fitted, view)
-        case "persistence":
-            return lambda view: view.naive(Anchor.LAST).transpose(1, 2)
-        case "ets":
-            return lambda view: given["ets"].maximum(view.scale.floor)
-    return lambda view: given[model.name]
+
+    def from_view(view: View) -> Tensor:
+        if model.name in given:
+            return given[model.name].maximum(view.scale.floor) if model.name == "ets" else given[model.name]
+        if model.name == "persistence":
+            return view.naive(Anchor.LAST).transpose(1, 2)
+        if not isinstance(found := _baseline(view.framing, model), FromView):
+            raise InputError(
+                f"The baseline {model.name} cannot be exported. Name another model with --model."
+            )
+        return found.of_view(view)
+
+    return from_view
 
 
 def _from_network(network: Forecaster, view: View) -> Tensor:

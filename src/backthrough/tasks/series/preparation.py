@@ -12,7 +12,8 @@ from backthrough.settings.reading import ReadOptions
 from backthrough.settings.series import SeriesSettings
 from backthrough.tables import prepare_like
 from backthrough.tasks import CellClass, Preparation, Shapes, check_shapes
-from backthrough.tasks.series import boosted, quantiles, ridge, smoothing
+from backthrough.tasks.series import quantiles
+from backthrough.tasks.series.baselines import BASELINES, Job
 from backthrough.tasks.series.forecasts import Model
 from backthrough.tasks.series.framing import Framing, Scaling, check_windows
 from backthrough.tasks.series.model import Forecaster
@@ -27,6 +28,8 @@ from backthrough.wording import listed, quoted
 
 @dataclass(frozen=True)
 class SeriesPreparation(Framing, Preparation[SeriesSettings, Forecaster]):
+    baselines = BASELINES
+
     @classmethod
     def of(cls, framing: Framing) -> Self:
         return cls(**{field.name: getattr(framing, field.name) for field in fields(Framing)})
@@ -44,10 +47,12 @@ class SeriesPreparation(Framing, Preparation[SeriesSettings, Forecaster]):
         check_windows(self.recipe, self.layout, self.periods)
         check_shapes(self.scaling.arrays(), Scaling.shapes(len(self.ids), self.recipe, self.layout))
 
+    @property
+    def job(self) -> Job:
+        return Job(self.layout, len(self.recipe.targets), self.recipe.history)
+
     def fitted_shapes(self) -> Shapes:
-        leads, targets = self.scaling.gain.shape
-        baselines = ridge.shapes(leads * targets) | boosted.shapes(targets) | smoothing.shapes(targets)
-        return quantiles.shapes(self) | baselines | {"shares": (None,)}
+        return super().fitted_shapes() | quantiles.shapes(self)
 
     def predict(self, data: object, model: Model, options: PredictOptions) -> pd.DataFrame:
         return predict(self, data, model, options)

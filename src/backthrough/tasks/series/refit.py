@@ -17,14 +17,12 @@ from backthrough.errors import InputError
 from backthrough.settings.series import SeriesSettings
 from backthrough.tasks import Arrays, CellClass, Preparation, Refit
 from backthrough.tasks.series import quantiles
-from backthrough.tasks.series.boosted import refit_boosted
+from backthrough.tasks.series.baselines import Training, Validation
 from backthrough.tasks.series.forecasts import Model, forecast
 from backthrough.tasks.series.framing import Framing
 from backthrough.tasks.series.model import Forecaster, inputs_of
 from backthrough.tasks.series.oddities import mean_changes, odd_series
 from backthrough.tasks.series.panel import Panel, Rows
-from backthrough.tasks.series.ridge import fit_ridge
-from backthrough.tasks.series.smoothing import fit_smoothing
 from backthrough.tasks.series.splits import FEWEST_WINDOWS, TRAINING, candidates, sample, scored
 from backthrough.tasks.series.training import WindowProblem
 from backthrough.tasks.series.windows import Windows
@@ -105,16 +103,12 @@ class SeriesRefit(WindowProblem, Refit[SeriesSettings, Forecaster, Rows]):
         windows, fitted = self.windows, judged.fitted
         made = quantiles.Forecasts(self.held, self._forecast(judged), self._truth, self._scale)
         calibration = quantiles.calibrate(made, windows.panel, windows.framing)
-        match judged.kind, judged.name:
-            case "baseline", "ridge":
-                (fitted,) = fit_ridge(windows, self.all, fitted["penalty"].reshape(1))
-            case "baseline", "boosted":
-                fitted = refit_boosted(windows, self.all, fitted)
-            case "baseline", "ets":
-                panel, scale = windows.panel, windows.framing.scaling.change[windows.places]
-                fitted = fit_smoothing(
-                    panel, windows.layout, np.unique(panel.series_of[self.all]), panel.ends, scale
-                )
+        if judged.kind == "baseline":
+            held = Validation(
+                self.held, lambda values: float(np.nanmean(np.abs(values - self._truth))), self.held, fitted
+            )
+            train = Training(windows, self.all, windows.panel.ends)
+            fitted = self.preparation.baseline(judged.name).fit(self.preparation.job, train, held)
         return fitted | calibration
 
     @torch.no_grad()

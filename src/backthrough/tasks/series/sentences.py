@@ -21,13 +21,6 @@ from backthrough.tasks.series.training import epoch_windows
 from backthrough.wording import counted, listed, quoted
 
 LOSS_NAMES = {"mae": "absolute error", "mse": "squared error", "huber": "Huber loss"}
-BASELINES = {
-    "persistence": "the last value",
-    "seasonal": "the value a season earlier",
-    "ets": "exponential smoothing with a damped trend, fitted on the training period",
-    "ridge": "ridge regression on the window, with its penalty chosen on validation data",
-    "boosted": "gradient-boosted trees on lags and the head's inputs, with their number chosen on validation data",
-}
 FEW_FOR_A_CELL = 300  # With fewer training windows than this, a cell seldom learns what a baseline cannot.
 MOST_NAMED = 40  # The methods name this many columns.
 NOTABLE_BIAS = 10  # In per cent.
@@ -39,7 +32,6 @@ class Job:
     layout: Layout
     settings: SeriesSettings
     splits: Sequence[Split]
-    baselines: Sequence[str]
     lengthened: bool  # The test period is longer than its usual share.
 
     def title(self) -> str:
@@ -123,7 +115,6 @@ class Job:
             f" In training, each window's levels were shifted by normal noise with {settings.jitter:g} times "
             "the deviation of their means over eighths of the training period."
         )
-        baselines = "; ".join(f"{BASELINES[name]} ({name})" for name in self.baselines)
         periods = " ".join(filter(None, [self._split(), self._rolling()]))
         rows = memory(self.panel, layout)
         following = (
@@ -136,7 +127,7 @@ class Job:
             "window spanned a gap or was scored in two periods. Each column entered as its level, held within the "
             f"training range, and as its change from step to step, both scaled on the training period {scaled}."
             f"{self._calendar()}{jitter if settings.jitter and recipe.history else ''} {head}, and was trained on the "
-            f"{LOSS_NAMES[settings.loss]}. The baselines were {baselines}. "
+            f"{LOSS_NAMES[settings.loss]}. "
             f"{self._blend(results)}The {100 * settings.interval:g}% prediction intervals came from quantiles of "
             f"the validation errors{following}.{self._blocks()}"
         )

@@ -32,10 +32,6 @@ GAMMAS = 0.02, 0.1, 0.25, 0.5, 0.8  # As shares of 1 − α.
 TRENDS = (0.0, 0.0), *product((0.0, 0.03, 0.15), (0.85, 0.97, 1.0))  # β as a share of α, and φ.
 
 
-def suits(panel: Panel) -> bool:
-    return bool(np.median(panel.ends - panel.starts) <= LONGEST)
-
-
 def shapes(targets: int) -> Shapes:
     return {"smoothing": (targets, 4), "logged": (targets,), "seasonal": ()}
 

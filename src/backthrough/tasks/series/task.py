@@ -10,7 +10,8 @@ from backthrough.figures import Section
 from backthrough.settings.series import SeriesSettings
 from backthrough.tables import prepare_series
 from backthrough.tasks import Preparation, Results, Task
-from backthrough.tasks.series import charts, quantiles, sentences, smoothing
+from backthrough.tasks.series import charts, quantiles, sentences
+from backthrough.tasks.series.baselines import Job
 from backthrough.tasks.series.evidence import training_share
 from backthrough.tasks.series.fold import SeriesFold
 from backthrough.tasks.series.layout import Layout
@@ -26,7 +27,6 @@ from backthrough.wording import quoted
 
 class SeriesTask(Task[SeriesSettings, Forecaster, Rows]):
     preparation_class = SeriesPreparation
-    trivial = ("persistence", "seasonal")
     blends_seeds = True
 
     def __init__(self, data: Any, settings: SeriesSettings) -> None:
@@ -60,17 +60,11 @@ class SeriesTask(Task[SeriesSettings, Forecaster, Rows]):
         if settings.quantiles:
             self.metrics.insert(1, PINBALL)
         self.loss_name = METRICS[self.main].label
-        offered = {
-            "persistence": settings.history,
-            "seasonal": settings.history and self.layout.season is not None,
-            "ets": settings.history and smoothing.suits(self.panel),
-            "ridge": True,
-            "boosted": True,
-        }
-        self.baselines = tuple(name for name, suits in offered.items() if suits)
-        self.job = sentences.Job(
-            self.panel, self.layout, settings, self.splits, self.baselines, training < TRAINING
+        rows = float(np.median(self.panel.ends - self.panel.starts))
+        self.offer(
+            SeriesPreparation.baselines, Job(self.layout, len(found.recipe.targets), settings.history, rows)
         )
+        self.job = sentences.Job(self.panel, self.layout, settings, self.splits, training < TRAINING)
         self.notes = [*notes, *self.job.notes()]
 
     def fold(self, index: int) -> SeriesFold:

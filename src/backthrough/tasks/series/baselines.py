@@ -1,0 +1,130 @@
+"""A cell has to beat two naive forecasts, exponential smoothing, ridge regression and boosted trees."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from backthrough.tasks import Arrays, Baseline
+from backthrough.tasks.series import boosted, ridge, smoothing
+from backthrough.tasks.series.layout import Layout
+from backthrough.tasks.series.panel import Rows
+from backthrough.tasks.series.view import View
+from backthrough.tasks.series.windows import Windows
+from backthrough.tasks.shared.arrays import Floats
+from backthrough.tasks.shared.boosted_trees import BoostedTrees
+
+
+class Job(NamedTuple):
+    layout: Layout
+    targets: int
+    history: bool  # The models read the targets' past.
+    rows: float = 0  # The median series has so many. Only `suits` is told.
+
+
+class Training(NamedTuple):
+    windows: Windows
+    origins: Rows
+    ends: Rows  # Each series' training period ends before this row.
+
+
+class Validation(NamedTuple):
+    origins: Rows
+    error: Callable[[Floats], float]
+    """Score the forecasts from `origins`, lower being better."""
+    counted: Rows
+    """These origins have a value that is scored."""
+    chosen: Arrays | None = None
+    """A refit trains on these rows too, so it should keep the choices in the judged model's arrays."""
+
+
+Forecast = Callable[[Windows, Rows], Floats]
+"""A model forecasts (B, L, K) values in the data's units, from B origins."""
+
+
+@dataclass(frozen=True)
+class FromView:
+    """A model that reads only its window, in PyTorch, can be exported too."""
+
+    of_view: Callable[[View], Tensor]
+
+    def __call__(self, windows: Windows, origins: Rows, steps: int | None = None) -> Floats:
+        with torch.no_grad():
+            return torch.cat(
+                [self.of_view(windows.view(each, steps)) for each in windows.pieces(origins)]
+            ).numpy()
+
+
+def _naive(name: str, phrase: str, suits: Callable[[Job], bool]) -> Baseline[Job, Any, Forecast]:
+    return Baseline(
+        name=name,
+        phrase=phrase,
+        fit=lambda job, train, held: {},
+        predictor=lambda job, fitted: lambda windows, origins: windows.naive.baseline(name, origins),
+        shapes=lambda job: {},
+        suits=suits,
+        trivial=True,
+    )
+
+
+def _fit_ets(job: Job, train: Training, held: Validation) -> Arrays:
+    windows = train.windows
+    series, scale = (
+        np.unique(windows.panel.series_of[train.origins]),
+        windows.framing.scaling.change[windows.places],
+    )
+    return smoothing.fit_smoothing(windows.panel, job.layout, series, train.ends, scale)
+
+
+def _ets(fitted: Arrays, windows: Windows, origins: Rows) -> Floats:
+    naive = windows.naive.baseline("seasonal", origins)
+    values = smoothing.forecast_smoothing(fitted, windows.panel, windows.layout, origins, naive)
+    return np.asarray(np.maximum(values, windows.scale(origins).floor.numpy()))
+
+
+def _fit_ridge(job: Job, train: Training, held: Validation) -> Arrays:
+    if held.chosen:
+        return ridge.fit_ridge(train.windows, train.origins, held.chosen["penalty"].reshape(1))[0]
+    return ridge.choose_ridge(train.windows, train.origins, held.origins, held.error)
+
+
+def _fit_boosted(job: Job, train: Training, held: Validation) -> Arrays:
+    if held.chosen:
+        return boosted.refit_boosted(train.windows, train.origins, held.chosen)
+    return boosted.choose_boosted(train.windows, train.origins, held.counted)
+
+
+BASELINES: list[Baseline[Job, Any, Forecast]] = [
+    _naive("persistence", "the last value", lambda job: job.history),
+    _naive(
+        "seasonal", "the value a season earlier", lambda job: job.history and job.layout.season is not None
+    ),
+    Baseline(
+        name="ets",
+        phrase="exponential smoothing with a damped trend, fitted on the training period",
+        fit=_fit_ets,
+        predictor=lambda job, fitted: partial(_ets, fitted),
+        shapes=lambda job: smoothing.shapes(job.targets),
+        suits=lambda job: job.history and job.rows <= smoothing.LONGEST,
+    ),
+    Baseline(
+        name="ridge",
+        phrase="ridge regression on the window, with its penalty chosen on validation data",
+        fit=_fit_ridge,
+        predictor=lambda job, fitted: FromView(partial(ridge.forecast_ridge, fitted)),
+        shapes=lambda job: ridge.shapes(len(job.layout.leads) * job.targets),
+    ),
+    Baseline(
+        name="boosted",
+        phrase="gradient-boosted trees on lags and the head's inputs, with their number chosen on validation data",
+        fit=_fit_boosted,
+        predictor=lambda job, fitted: FromView(
+            partial(boosted.forecast_boosted, BoostedTrees.restore(fitted))
+        ),
+        shapes=lambda job: boosted.shapes(job.targets),
+    ),
+]
