@@ -65,7 +65,8 @@ def wave(tmp_path_factory):
     level = 10 + np.sin(np.arange(402) * np.pi / 12) + 0.2 * rng.standard_normal(402)
     times = pd.date_range("2024-01-01", periods=400, freq="h")
     path = tmp_path_factory.mktemp("data") / "wave.csv"
-    pd.DataFrame({"time": times, "level": level[:-2], "upstream": level[2:]}).to_csv(path, index=False)
+    upstream = level[2:] + 0.02 * rng.standard_normal(400)  # An exact copy would be set aside.
+    pd.DataFrame({"time": times, "level": level[:-2], "upstream": upstream}).to_csv(path, index=False)
     return path
 
 

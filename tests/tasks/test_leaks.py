@@ -16,7 +16,7 @@ from backthrough.tasks.shared.division import Cases, divide
 from backthrough.tasks.shared.giveaways import tells_class, tells_number
 from backthrough.tasks.shared.ragged import Ragged
 
-TINY = {"cells": "gru", "seeds": 1, "epochs": 1, "hidden": 8, "threads": 1, "quiet": True}
+TINY = {"cells": "gru", "seeds": 1, "epochs": 1, "hidden": 8, "threads": 1, "refit": False, "quiet": True}
 
 
 def compare(kind, data, out, **options):
@@ -70,6 +70,34 @@ def test_nothing_is_learned_from_noise_unless_the_user_lets_it_be_looked_up(kind
     assert compare(kind, data, tmp_path / "kept apart", **options).results["learned"] is False
     allowed = {"group": "none"} if leak == "groups" else {"keep_copies": True}
     assert compare(kind, data, tmp_path / "allowed", **options, **allowed).results["learned"] is True
+
+
+def planted_series(rng):
+    """Make a random walk in two shops, with a column that holds tomorrow's value in other units."""
+    walk = pd.DataFrame(
+        {"day": np.arange(400), "y": rng.normal(size=400).cumsum(), "other": rng.normal(size=400)}
+    )
+    walk = walk.assign(next_day=1.8 * walk["y"].shift(-1) + 32, same_day=2 * walk["y"])[:-1]
+    data = pd.concat([walk.assign(shop=shop) for shop in "ab"])
+    return data, {"target": "y", "id": "shop", "time": "day", "lookback": 5, "lead": 1}
+
+
+@pytest.mark.slow
+def test_nothing_is_learned_from_a_random_walk_unless_the_user_names_its_future(tmp_path):
+    data, options = planted_series(np.random.default_rng(0))
+    options |= {"windows": 256}
+    assert compare("series", data, tmp_path / "aside", **options).results["learned"] is False
+    assert (
+        compare("series", data, tmp_path / "named", **options, inputs="next_day").results["learned"] is True
+    )
+
+
+def test_only_an_input_that_runs_ahead_gives_a_series_away():
+    data, options = planted_series(np.random.default_rng(0))
+    made = task("series", data, **options)
+    assert made.panel.recipe.inputs == ("other", "same_day") and made.panel.values.shape[1] == 3
+    assert "giving the answer away: 'next_day'" in " ".join(made.notes)
+    assert task("series", data, **options | {"lead": 0}, history=False).panel.recipe.inputs == ("other",)
 
 
 def with_two_test_parts(kind, folder):

@@ -14,6 +14,7 @@ from backthrough.tasks.series import charts, quantiles, sentences
 from backthrough.tasks.series.baselines import Job
 from backthrough.tasks.series.evidence import training_share
 from backthrough.tasks.series.fold import SeriesFold
+from backthrough.tasks.series.giveaways import without_giveaways
 from backthrough.tasks.series.layout import Layout
 from backthrough.tasks.series.metrics import METRICS, PINBALL, Main
 from backthrough.tasks.series.model import Forecaster
@@ -39,6 +40,9 @@ class SeriesTask(Task[SeriesSettings, Forecaster, Rows]):
         self.layout, self.panel = Layout.of(settings, found.recipe.grid), Panel(found.series, found.recipe)
         _check_varies(self.panel)
         self.cuts = cut(self.panel, found.series, settings, training)
+        if settings.inputs is None:
+            fair = without_giveaways(found, self.panel, self.layout, self.cuts.validation, notes)
+            self.panel = self.panel if fair is found else Panel(fair.series, fair.recipe)
         if (season := self.layout.season) and season >= (self.cuts.validation - self.panel.starts).max():
             self.layout = replace(self.layout, season=None)
             notes.append(

@@ -227,8 +227,8 @@ def _one_split(cases: Cases, blocks: Indices, copies: Copies, unit: str, notes: 
         # Copies of test cases will be left out, so they count for nothing here.
         fresh = copies.without(pool, np.flatnonzero(parts == 2))
         shares, lots = [1 - HELD_OUT * len(missing), *[HELD_OUT] * len(missing)], np.zeros_like(blocks)
-        if len(fresh):
-            lots[blocks[fresh]] = np.array([0, *missing])[deal(cases.strata[fresh], blocks[fresh], shares)]
+        fresh = fresh if len(fresh) else pool
+        lots[blocks[fresh]] = np.array([0, *missing])[deal(cases.strata[fresh], blocks[fresh], shares)]
         parts[pool] = lots[blocks[pool]]
         drawn = ", and as many for ".join(PARTS[at] for at in missing)
         notes.append(f"Drew {HELD_OUT:.0%} of the {counted(len(pool), cases.noun)} at random for {drawn}.")
