@@ -39,9 +39,9 @@ class TextSettings(SequenceSettings, CaseSettings):
     ignore: tuple[str, ...] = column((), "Columns or categories to leave out.")
     separator: str | None = option(None, "What separates the names in a column of codes, if it is not found.")
     counts: bool = option(False, "The categories' columns hold counts, and any above 0 is a yes.")
-    join: bool | None = option(
+    same_text: Literal["join", "apart"] | None = option(
         None,
-        "Take rows with the same text as one text with all their codes; by default if their codes always differ.",
+        "Whether rows with the same text are one text with all their codes; by default if the codes always differ.",
     )
     blank_runs: Literal["uncoded", "no"] | None = option(
         None,

@@ -72,6 +72,12 @@ def written(form, times=WHEN):
             "Log Time": written("%I:%M:%S %p"),
         },
         {"event_date": written("%Y%m%d"), "event_time": written("%H%M%S")},
+        {
+            "year": 2024,
+            "month": WHEN.dt.month,
+            "day": WHEN.dt.day,
+            "time": written("%X"),
+        },
         {"date": written("%Y-%m-%d"), "time": UNIX % 86_400},
     ],
     ids=lambda columns: ", ".join(columns),
@@ -94,6 +100,26 @@ def test_the_rows_order_settles_a_doubtful_time_or_the_user_does():
     refused("--time 'updated_at'; or --time none", LOG.assign(updated_at=LATER), **TICKETS)
     exported = LOG.assign(updated_at=LATER, occurred_at=WHEN).sort_values("updated_at")
     refused("--time 'occurred_at' or --time 'updated_at'", exported, **TICKETS)
+
+
+@pytest.mark.parametrize(
+    ("columns", "time"),
+    [
+        ({"zeitpunkt": written("%Y%m%d%H%M%S")}, ["zeitpunkt"]),
+        ({"ERDAT": written("%Y%m%d"), "ERZET": written("%H%M%S")}, ["ERDAT", "ERZET"]),
+        ({"opened": "2024-02-13", "k": UNIX}, ["k"]),
+        ({"seq": [1, 2, 3, 4, 5] * 40}, ["seq"]),
+        ({"n": range(200)}, ["n"]),
+    ],
+)
+def test_a_log_in_the_alphabets_order_is_never_taken_as_it_stands(columns, time):
+    frame = LOG.assign(**columns).sort_values(["ticket", "activity"])
+    refused("--time", frame, **TICKETS)
+    assert cases(read(frame, **TICKETS, time=time)) == [STEPS] * 40
+
+
+def test_a_clock_without_am_and_pm():
+    refused("may lack AM and PM", LOG.assign(time=written("%Y-%m-%d %I:%M")), **TICKETS)
 
 
 def test_series_and_sequences_find_their_time_in_the_same_way():

@@ -127,6 +127,7 @@ def test_folders_and_names_that_only_look_like_an_archives(tmp_path):
     refused("with --id", long, label="kind")
 
 
+@pytest.mark.slow
 def test_a_run_on_folders_predicts_for_a_folder(tmp_path):
     quick = {"cells": "gru", "seeds": 1, "epochs": 1, "hidden": 4, "folds": 2, "quiet": True}
     bt.compare_sequences(CASES / "class_folders", **quick, out=tmp_path)
@@ -173,6 +174,7 @@ def test_an_archives_file_that_is_cut_off_is_refused(tmp_path, name, lost):
     refused(f"{name}.* cut off", path)
 
 
+@pytest.mark.slow
 def test_the_numbers_of_sequences_in_two_files_are_no_group(tmp_path):
     quick = {"cells": "gru", "seeds": 1, "epochs": 1, "hidden": 4, "quiet": True}
     bt.compare_sequences(CASES / "equal_TRAIN.ts", test=CASES / "equal_TEST.ts", **quick, out=tmp_path)

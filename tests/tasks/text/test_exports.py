@@ -81,10 +81,10 @@ def test_counts_beside_blanks_and_other_numbers():
 def test_rows_that_often_agree_are_copies_and_not_joined():
     rows = NAMED.explode().reset_index()
     assert codes(read(rows.sample(frac=1, random_state=0), labels="label")) == EXPECTED
-    assert len(read(rows, labels="label", join=False).texts) == 201
+    assert len(read(rows, labels="label", same_text="apart").texts) == 201
     twice = pd.concat([rows, rows])
     assert len(read(twice, labels="label").texts) == 402
-    assert codes(read(twice, labels="label", join=True)) == EXPECTED
+    assert codes(read(twice, labels="label", same_text="join")) == EXPECTED
 
 
 def test_label_studios_json_and_prodigys_choices(tmp_path):

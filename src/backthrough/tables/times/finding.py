@@ -14,9 +14,9 @@ from backthrough.tables.lookup import fold
 from backthrough.tables.table import Table
 from backthrough.tables.times.assembly import assemble
 from backthrough.tables.times.coordinates import NO_TIME, added
-from backthrough.tables.times.durations import DAY
+from backthrough.tables.times.durations import DAY, HOUR
 from backthrough.tables.times.hints import DateHints
-from backthrough.tables.times.numeric import is_recent_unix
+from backthrough.tables.times.numeric import could_be_times
 from backthrough.tables.times.parts import (
     Rows,
     TimeParts,
@@ -30,6 +30,7 @@ from backthrough.wording import listed, quoted
 
 _SLIPS = 0.02  # Rows are in order if so few of their moves go the other way.
 _BOOKKEEPING = re.compile("updat|modif|edit|ingest|loaded|export|import|sync|insert")
+_NAMES_AN_ORDER = re.compile(r"(event |step )?(seq|sequence|pos|position|seconds)( ?(no|nr|num|number))?")
 _NAMES_A_THING = re.compile(r"(\b|(?<=[a-z]))id$|\b(id|no|nr|number|key|code|phone)\b")
 
 
@@ -60,12 +61,22 @@ def _guess(table: Table, spare: Collection[str], keys: Integers, dates: str | No
     numeric = [name for name in free if table.frame[name].dtype.kind in "iuf"]
     if not candidates:
         return _among_numbers(table, numeric, keys, rows)
-    parts = candidates[0]
+    parts, hints = candidates[0], DateHints.parse(dates)
     if candidates[1:] or (rows == "events" and _is_bookkeeping(parts)):
-        parts = _choose(table, candidates, keys, DateHints.parse(dates), rows)
-    if rows == "events" and "date" in parts.values():
-        _check_time_of_day(table, parts, numeric, keys, DateHints.parse(dates))
-    return parts
+        parts = _choose(table, candidates, keys, hints, rows)
+    if rows != "events" or "date" not in parts.values():
+        return parts
+    at, others = _read(table, parts, hints), [name for name in numeric if name not in parts]
+    _check_time_of_day(table, parts, at, others, keys, hints)
+    hours = set(np.unique(at[~np.isnan(at)] % DAY // HOUR))
+    if {1, 12} <= hours <= {*range(1, 13)} and _disorder(at, keys):
+        raise InputError(
+            f"The clock in {listed(map(quoted, parts))} runs from 1 to 12 and goes back, so it may lack AM and PM. "
+            f"If the rows are oldest first, give --time none. If the times are right, give {_flags(parts)}."
+        )
+    # A date that belongs to the whole case orders none of its events.
+    constant = not pd.Series(at).groupby(keys).diff().any()
+    return (constant and _among_numbers(table, others, keys, rows)) or parts
 
 
 def _disorder(values: np.ndarray, keys: np.ndarray) -> float:
@@ -132,20 +143,20 @@ def _choose(
 
 
 def _among_numbers(table: Table, numeric: list[str], keys: Integers, rows: Rows) -> TimeParts:
-    """Unix time may have any name, but so may a number of its size. The rows must bear it out."""
+    """Unix time and packed digits may have any name, but so may other numbers. The rows must bear them out."""
     doubtful = None
     for name in numeric:
         values = table.frame[name].to_numpy(np.float64)
-        unix = is_recent_unix(values) and not _NAMES_A_THING.search(fold(name))
-        if (
-            not (unix or (rows == "events" and is_time_name(name)))
-            or not pd.Series(values).groupby(keys).diff().any()
-        ):
+        dated = could_be_times(values) and not _NAMES_A_THING.search(fold(name))
+        named = rows == "events" and is_time_name(name)
+        if rows == "events" and _NAMES_AN_ORDER.fullmatch(fold(name)) and _disorder(values, keys) > _SLIPS:
+            doubtful = doubtful or name
+        if not (dated or named) or not pd.Series(values).groupby(keys).diff().any():
             continue
         gaps = np.diff(np.unique(values[np.isfinite(values)]))
         even = len(gaps) > 3 and np.mean(gaps == np.median(gaps)) >= 0.8
         if even or (rows != "grid" and _disorder(values, keys) <= _SLIPS):
-            return {name: "date" if unix else "number"}
+            return {name: "date" if dated else "number"}
         doubtful = doubtful or name
     if doubtful is not None and rows == "events":
         raise InputError(
@@ -156,26 +167,21 @@ def _among_numbers(table: Table, numeric: list[str], keys: Integers, rows: Rows)
 
 
 def _check_time_of_day(
-    table: Table, parts: TimeParts, numeric: list[str], keys: Integers, hints: DateHints
+    table: Table, parts: TimeParts, whole: np.ndarray, numeric: list[str], keys: Integers, hints: DateHints
 ) -> None:
     """Beside a date, a column such as 'timeframe' or 'hours' may order each day's events, or say how long they took."""
     date, *finer = (name for name, part in parts.items() if part != "zone")
     sure = any(
         parts[name] == "hhmmss" or (parts[name] == "clock" and is_clock_of(date, name)) for name in finer
     )
-    others = [name for name in numeric if name not in parts and re.search("time|zeit|clock", fold(name))]
+    others = [name for name in numeric if re.search("time|zeit|clock", fold(name))]
     if sure or not (finer or others) or np.nansum((at := _read(table, {date: "date"}, hints)) % DAY):
         return
     if finer and _disorder(at, keys) > _SLIPS:
         return  # The rows are in no order, and so say nothing against it.
     days = pd.DataFrame({"key": keys, "at": at}).groupby(["key", "at"], dropna=False).ngroup().to_numpy()
     for names in [finer] if finer else [[name] for name in others]:
-        if (
-            _disorder(
-                _read(table, parts, hints) if finer else table.frame[names[0]].to_numpy(np.float64), days
-            )
-            > _SLIPS
-        ):
+        if _disorder(whole if finer else table.frame[names[0]].to_numpy(np.float64), days) > _SLIPS:
             raise InputError(
                 f"Column {quoted(names[0])} may order the events of one day, and the rows are not in its order. If "
                 f"it does, give {_flags([date, *names])}. If not, give {_flags([date])} alone."

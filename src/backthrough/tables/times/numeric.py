@@ -33,6 +33,11 @@ def is_recent_unix(values: np.ndarray) -> bool:
     return any(low / scale >= 7.9e8 and high / scale < 2.2e9 for scale in (1, 1e3, 1e6, 1e9))
 
 
+def could_be_times(values: np.ndarray) -> bool:
+    """Tell whether numbers look like times even without a name that says so."""
+    return is_recent_unix(values) or (numeric_form(values) == "digits" and np.nanmedian(values) > 1e7)
+
+
 def read_numeric(values: np.ndarray) -> Integers:
     present = np.isfinite(values)
     numbers = np.where(present, values, 0)

@@ -14,7 +14,7 @@ from backthrough.tables.lookup import find_columns, fold
 from backthrough.tables.numbers import first_word
 from backthrough.tables.table import Table
 from backthrough.tables.times.hints import DateHints
-from backthrough.tables.times.numeric import is_recent_unix, numeric_form
+from backthrough.tables.times.numeric import could_be_times, is_recent_unix, numeric_form
 from backthrough.tables.times.periods import WEEK_NAME, parse_number, read_periods
 from backthrough.tables.times.stamps import holds_dates
 from backthrough.tables.times.written import DOTTED_CLOCK, looks_like_clock, parse_month, parse_zone
@@ -89,18 +89,17 @@ def time_candidates(
         for name in dated
         if not (dated[1:] and name in numeric and _bare(name) == "time" and frame[name].max() < 250_000)
     ]
-    if dated:
-        days = [{name: "date"} for name in dated]
-    elif "year" in by_name and {"quarter", "month", "week", "day", "day of year"} & set(by_name):
-        days = [_date_parts(frame, by_name)]
-    elif clocks:
+    days = [{name: "date"} for name in dated]
+    if "year" in by_name and {"quarter", "month", "week", "day", "day of year"} & set(by_name):
+        days += [_date_parts(frame, by_name)] * (not dated or rows != "grid")
+    if clocks and not days:
         return [{clocks[0]: "clock"}]
-    else:
+    if not days:
         return [counter] if (counter := _find_counter(table, names, time_names, numeric, keys)) else []
     zone = {name: "zone" for name in names if _holds_zones(frame[name])}
     numeric = [name for name in numeric if name not in dated]
     for parts in days:
-        if not (dated and _has_time_of_day(frame[next(iter(parts))])):
+        if not ("date" in parts.values() and _has_time_of_day(frame[next(iter(parts))])):
             parts |= _time_of_day(frame, clocks, by_name, numeric, keys, list(parts), rows)
         parts |= dict([*zone.items()][:1])
     return days
@@ -125,7 +124,7 @@ def name_time(table: Table, typed: Sequence[str], dates: str | None) -> TimePart
                 raise _unreadable(table, name)
         elif not taken and (
             _is_numeric_date(name, column)
-            or is_recent_unix(column.to_numpy(float))
+            or could_be_times(column.to_numpy(float))
             or (names[1:] and numeric_form(column.to_numpy(float)))
         ):
             part = "date"

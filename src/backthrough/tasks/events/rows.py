@@ -27,6 +27,7 @@ _OVER = {
 }
 _OVER |= {"ended", "finished", "stop"}
 _MOST_ACTIVITIES = 1000
+_FEWEST_TIES = 30
 _FEWEST_PAIRS = 8  # So many different pairs of events are all in order by chance under 1% of the time.
 
 
@@ -94,7 +95,7 @@ def refuse_sorted_ties(events: list[str], codes: Indices, tied: Codes, later: Co
     """
     pairs, differ = np.column_stack([codes[:-1], codes[1:]]), np.diff(codes) != 0
     ties, others = pairs[tied & differ], pairs[later & differ]
-    if len(ties) < 30:
+    if len(ties) < _FEWEST_TIES:
         return
     for key in (natural, str, str.casefold):
         rank = np.argsort(sorted(range(len(events)), key=lambda at: key(events[at])))
@@ -105,10 +106,14 @@ def refuse_sorted_ties(events: list[str], codes: Indices, tied: Codes, later: Co
         frames = pd.Series(np.append(0, later)).groupby(np.append(0, ~tied & ~later).cumsum()).cumsum()
         places = frames.groupby(codes).mean().to_numpy()
         against = np.mean(np.diff(places[ties]) < 0) > 0.1
-        if len(np.unique(ties, axis=0)) >= _FEWEST_PAIRS / (1 + against):
+        # Numbered steps that always follow each other are in order by their nature, and words are not.
+        worded = all(len(events[at]) > 2 and not any(map(str.isdigit, events[at])) for at in np.unique(ties))
+        skipping = np.mean(np.abs(np.diff(rank[ties])) > 1) > 0.2
+        needed = _FEWEST_PAIRS // 2 if against or worded else _FEWEST_PAIRS if skipping else np.inf
+        if len(np.unique(ties, axis=0)) >= needed:
             first, second = (quoted(events[at]) for at in ties[0])
             raise InputError(
-                f"The events of one time are sorted by name, as {first} before {second}, so a model would learn "
-                "the sort. If they happen together, give --sets. If another column orders them, add it to --time. "
-                "If this is their true order, give --keep-rows."
+                f"The events of one time, or of none, are sorted by name, as {first} before {second}, so a model "
+                "would learn the sort. If they happen together, give --sets. If a column orders them, name it in "
+                "--time. If this is their true order, give --keep-rows."
             )

@@ -36,7 +36,13 @@ def read_log(data: Data, settings: EventsSettings, notes: list[str]) -> Corpus:
         raise InputError("--sets joins the rows of one time, so name that column with --time.")
     columns = Columns(key, event, time, timezone=settings.timezone, keep_rows=settings.keep_rows)
     return _corpus(
-        table, keys, ids, columns, DateHints.parse(settings.dates), sets=settings.sets, training=True
+        table,
+        keys,
+        ids,
+        columns,
+        DateHints.parse(settings.dates),
+        sets=settings.sets,
+        check_order=bool(time or not settings.time),
     )
 
 
@@ -103,7 +109,7 @@ def _corpus(
     hints: DateHints,
     *,
     sets: bool,
-    training: bool = False,
+    check_order: bool = False,
 ) -> Corpus:
     if not columns.keep_rows:
         mend_spellings(table, columns.event)
@@ -124,8 +130,10 @@ def _corpus(
     opens = ~tied if sets else np.ones(len(rows), bool)
     codes, events = pd.factorize(cells.iloc[rows])
     if not sets:
-        if training and not columns.keep_rows:
-            refuse_sorted_ties(list(events), codes, tied[1:], (np.diff(keys) == 0) & ~tied[1:])
+        within = np.diff(keys) == 0
+        unordered = tied[1:] if columns.time else within
+        if check_order and not columns.keep_rows:
+            refuse_sorted_ties(list(events), codes, unordered, within & ~unordered)
         _note_ties(table, rows[tied], len(rows))
     _note_spellings(table, list(events))
     cases, lengths = np.unique(keys[opens], return_counts=True)

@@ -72,7 +72,9 @@ def first_change(recordings: Recordings, column: pd.Series, changed: Codes) -> s
 def choose_inputs(recordings: Recordings, notes: list[str]) -> tuple[list[str], list[str]]:
     """Name the inputs, and the unused columns that have one value for each sequence."""
     settings, every = recordings.settings, recordings.columns
-    roles = [settings.label, settings.target, settings.group, settings.split_column, settings.files]
+    roles = [settings.label, settings.target, settings.group, settings.split_column]
+    # Several clips may come from one file, which is then like a group.
+    roles += recordings.ids[1:] if settings.files and recordings.ids[1:] else [settings.files]
     reserved = {found for name in filter(None, roles) for found in match_column(every, name)}
     named = find_columns(every, settings.inputs or (), "--inputs")
     if clash := [name for name in named if name in reserved]:

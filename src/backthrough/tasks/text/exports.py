@@ -30,8 +30,10 @@ def row_for_each_text(table: Table, settings: TextSettings) -> Table:
     frame = table.frame
     labels = find_columns(frame.columns, settings.labels, "--labels")
     if len(labels) != 1 or not (read_marks(frame[labels[0]], settings.counts) == OTHER).any():
-        if settings.join:
-            raise InputError("--join needs --labels, with the one column that names each row's code.")
+        if settings.same_text == "join":
+            raise InputError(
+                "--same-text join needs --labels, with the one column that names each row's code."
+            )
         return table
     column = labels[0]
     # In Label Studio's JSON, one choice is text and several are an object.
@@ -52,9 +54,9 @@ def row_for_each_text(table: Table, settings: TextSettings) -> Table:
             Answers(yes or (), no or ()) for yes, no in zip(accepted, rejected, strict=True)
         ]
         how = f"Took 'accept' in {quoted(verdicts)} for a yes and 'reject' for a no"
-    elif settings.join or (settings.join is None and _codes_come_in_rows(texts, names)):
+    elif settings.same_text == "join" or (settings.same_text is None and _codes_come_in_rows(texts, names)):
         cells = ["NA" if each is None else each for each in _gather(texts, names, np.ones(len(texts), bool))]
-        how = "Joined the codes of rows with the same text (--no-join keeps them apart)"
+        how = "Joined the codes of rows with the same text (--same-text apart keeps them apart)"
     else:
         return table
     table.notes.append(f"{how}: {counted(len(texts), 'row')} hold {counted(len(cells), 'text')}.")
