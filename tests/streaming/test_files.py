@@ -103,7 +103,7 @@ def test_the_self_test_passes_and_can_fail(live, compiler, tmp_path):
     build = compiler, *STRICT, "-DMY_AMP_2_SELF_TEST", source, "-lm", "-o", program
     run(*build)
     assert b"agree with PyTorch" in run(program)
-    source.write_text(source.read_text().replace("rise + 2.0f", "rise + 2.01f"))
+    source.write_text(source.read_text().replace("more = e.power + 1.0f", "more = e.power + 1.01f"))
     run(*build)
     assert subprocess.run([program], capture_output=True).returncode == 1
 

@@ -32,18 +32,34 @@ SMALLEST_STATE = 1e-30
 
 # Each helper comes after those that it uses. `$` stands for the file's name.
 _HELPERS = {
+    "$_table": """\
+#ifdef __GNUC__
+#define $_table static const float __attribute__((aligned(32)))
+#else
+#define $_table static const float
+#endif
+""",
+    "$_inline": """\
+#ifdef __GNUC__
+#define $_inline static inline __attribute__((always_inline))
+#else
+#define $_inline static inline
+#endif
+""",
     "$_bits": """\
 /* The bits of a float. An int of 16 bits cannot hold them. */
 #if defined(__SIZEOF_INT__) && __SIZEOF_INT__ < 4
 typedef unsigned long $_word;
+typedef long $_whole;
 #else
 typedef unsigned $_word;
+typedef int $_whole;
 #endif
 typedef char $_word_is_a_float[sizeof($_word) == sizeof(float) ? 1 : -1];
-typedef union { float number; $_word word; } $_bits;
+typedef union { float number; $_word word; $_whole whole; } $_bits;
 """,
     "$_choose": """\
-static inline float $_choose(float mask, float a, float b)
+$_inline float $_choose(float mask, float a, float b)
 {
     $_bits x, y;
     const $_word all = mask != 0.0f ? ~($_word)0 : 0;
@@ -53,43 +69,50 @@ static inline float $_choose(float mask, float a, float b)
     return x.number;
 }
 """,
-    "$_expm1": """\
-/* This is exp(x) - 1 + one, after x is held within the limit. With x = n ln 2 + r, exp(x) = 2^n (1 + r p(r)). */
-static inline float $_expm1(float x, float limit, float one)
+    "$_exp": """\
+/* exp(x) = power (even + odd) / (even - odd), by Pade's approximation of exp(r) with x = n ln 2 + r. */
+typedef struct { float power, even, odd; } $_ratio;
+
+$_inline $_ratio $_exp(float x, float limit)
 {
-    $_bits power;
-    float n, r, p;
+    $_bits shifted;
+    $_ratio e;
+    float r, square;
     x = fabsf(x) > limit ? copysignf(limit, x) : x;
-    power.number = x * 1.44269504f + 12583039.0f; /* The lowest bits are now n + 127. */
-    n = (float)((int)(power.word & 255u) - 127);
-    power.word <<= 23;
-    r = x - n * 0.693359375f + n * 2.12194440e-4f;
-    p = 1.0f + r * (0.5f + r * (0.16666573f + r * (0.04166655f + r * (0.008363767f + r * 0.0013926919f))));
-    return power.number * r * p + (power.number - (1.0f - one));
+    shifted.number = x * 1.44269504f + 12583039.0f; /* The lowest bits are now n + 127. */
+    r = x - (float)(shifted.whole - 0x4B40007F) * 0.693147181f;
+    shifted.word <<= 23;
+    square = (r + 1e-10f) * (r + 1e-10f); /* The shift keeps it from becoming denormal. */
+    e.power = shifted.number;
+    e.even = 1.0f + square * 0.1f;
+    e.odd = r * (0.5f + square * 0.00833333333f);
+    return e;
 }
 """,
     "$_sigmoid": """\
-static inline float $_sigmoid(float x)
+$_inline float $_sigmoid(float x)
 {
-    return 1.0f / $_expm1(-x, 87.0f, 2.0f);
+    const $_ratio e = $_exp(-x, 87.0f);
+    return (e.even - e.odd) / ((e.power + 1.0f) * e.even + (e.power - 1.0f) * e.odd);
 }
 """,
     "$_tanh": """\
-static inline float $_tanh(float x)
+$_inline float $_tanh(float x)
 {
-    const float rise = $_expm1(x + x, 20.0f, 0.0f);
-    return rise / (rise + 2.0f);
+    const $_ratio e = $_exp(x + x, 20.0f);
+    const float less = e.power - 1.0f, more = e.power + 1.0f;
+    return (less * e.even + more * e.odd) / (more * e.even + less * e.odd);
 }
 """,
     "$_larger": """\
-static inline float $_larger(float a, float b)
+$_inline float $_larger(float a, float b)
 {
     return a > b || a != a ? a : b;
 }
 """,
     "$_settled": f"""\
 /* A state that fades ends at zero. On the way it would become denormal, which many processors find slow. */
-static inline float $_settled(float x)
+$_inline float $_settled(float x)
 {{
     return fabsf(x) < {SMALLEST_STATE}f ? 0.0f : x;
 }}

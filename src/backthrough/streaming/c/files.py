@@ -142,7 +142,7 @@ def c_files(
     sizes = {"NAME": name.upper(), "steps": steps, "x_width": x_width, "y_width": y_width}
     parts = [
         f'/* The header describes this model. */\n#include "{path.stem}.h"\n\n#include <math.h>\n',
-        *helpers(function),
+        *helpers(f"$_table {function}"),
         *writer.functions,
         *(_table(*each) for each in writer.tables.items()),
         _FUNCTIONS.format(step=function, tables="\n".join(_table(*each) for each in stored.items()), **sizes),
@@ -181,4 +181,4 @@ def _function(head: str, body: Iterable[str]) -> str:
 def _table(name: str, values: Floats) -> str:
     numbers = list(map(literal, values.ravel().tolist()))
     rows = (", ".join(numbers[start : start + 8]) for start in range(0, len(numbers), 8))
-    return f"static const float {name}[{len(numbers)}] = {{\n    " + ",\n    ".join(rows) + "\n};\n"
+    return f"$_table {name}[{len(numbers)}] = {{\n    " + ",\n    ".join(rows) + "\n};\n"

@@ -1,4 +1,4 @@
-"""A product as C: its weights in panels of columns, and a function that keeps a panel's sums in registers."""
+"""A product as C: its weights, and a function whose loops any compiler can vectorise."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -8,7 +8,8 @@ import numpy as np
 from backthrough.engine.cpu.live import Floats
 
 _LANES = 8
-_PANEL = 80  # Ten vectors of sums hide a multiplication's latency, and leave AVX2 room for the operands.
+_ROWS = 4  # One pass over the result adds so many rows, whose factors stay in registers.
+_SPELT_OUT = 4  # So few passes are written one by one, as a compiler would vectorise a loop over them, and badly.
 
 
 class Written(NamedTuple):
@@ -20,38 +21,45 @@ def product(name: str, matrices: Sequence[Floats], bias: Floats | None) -> Writt
     """Each matrix is (in, out), and the bias (1, out)."""
     rows = np.concatenate([*([] if bias is None else [bias]), *matrices])
     depths, width = [len(matrix) for matrix in matrices], rows.shape[1]
-    if width < _LANES:
-        weights, body = rows.T.ravel(), _dots(depths, width, bias is not None)
-    else:
-        panels = -(-width // _PANEL)
-        size = min(width, -(-width // (panels * _LANES)) * _LANES)
-        weights = np.concatenate([rows[:, start : start + size].ravel() for start in range(0, width, size)])
-        body = _panels(depths, width // size, size, bias is not None)
-        body += _panels(depths, 1, width % size, bias is not None) if width % size else []
+    write, weights = (_dots, rows.T) if width < _LANES else (_passes, rows)
     operands = "".join(f"const float *x{k}, " for k in range(len(depths)))
-    sizes = " + ".join(map(str, depths))
     lines = [
-        f"/* A product from {sizes} numbers to {width}. */",
+        f"/* A product from {' + '.join(map(str, depths))} numbers to {width}. */",
         f"static inline void {name}(const float *w, {operands}float *y)",
         "{",
-        *(f"    {line}" for line in body),
+        *(f"    {line}" for line in write(depths, width, bias is not None)),
         "}\n",
     ]
-    return Written(weights, "\n".join(lines))
+    return Written(weights.ravel(), "\n".join(lines))
 
 
-def _panels(depths: Sequence[int], count: int, size: int, biased: bool) -> list[str]:
-    each = f"for (int j = 0; j < {size}; j++)"
-    lines = [f"float sum[{size}];", f"{each} sum[j] = {'w[j]' if biased else '0.0f'};"]
-    lines += [f"w += {size};"] * biased
+def _passes(depths: Sequence[int], width: int, biased: bool) -> list[str]:
+    """Each pass is a loop along the result with no loop inside it, which is the form that all compilers vectorise."""
+    lines: list[str] = []
+
+    def one_pass(factors: Sequence[str], first: bool) -> list[str]:
+        bias = first and biased
+        terms = ["w[j]"] * bias + [f"f{k} * w[{(k + bias) * width} + j]" for k in range(len(factors))]
+        return [
+            f"    const float {', '.join(f'f{k} = {factor}' for k, factor in enumerate(factors))};",
+            f"    for (long j = 0; j < {width}; j++)",
+            f"        y[j] {'=' if first else '+='} {' + '.join(terms).replace('[0 + j', '[j')};",
+            f"    w += {len(terms) * width};",
+            "}",
+        ]
+
     for k, depth in enumerate(depths):
-        lines += [f"for (long k = 0; k < {depth}; k++, w += {size})", f"    {each} sum[j] += x{k}[k] * w[j];"]
-    lines.append(f"{each} y[j] = sum[j];")
-    return [
-        f"for (int panel = 0; panel < {count}; panel++, y += {size}) {{",
-        *(f"    {x}" for x in lines),
-        "}",
-    ]
+        start = 0
+        while start < depth:
+            if lines and (passes := (depth - start) // _ROWS) > _SPELT_OUT:
+                stop = start + passes * _ROWS
+                lines.append(f"for (long k = {start}; k < {stop}; k += {_ROWS}) {{")
+                lines += one_pass([f"x{k}[k + {row}]" for row in range(_ROWS)], first=False)
+            else:
+                stop = min(start + _ROWS, depth)
+                lines += ["{", *one_pass([f"x{k}[{row}]" for row in range(start, stop)], first=not lines)]
+            start = stop
+    return lines
 
 
 def _dots(depths: Sequence[int], width: int, biased: bool) -> list[str]:
@@ -66,7 +74,6 @@ def _dots(depths: Sequence[int], width: int, biased: bool) -> list[str]:
         if whole < depth:
             lines.append(f"for (long k = {whole}; k < {depth}; k++) rest += x{k}[k] * w[k];")
         lines.append(f"w += {depth};")
-    lines.append(
-        "y[column] = rest + (((sum[0] + sum[4]) + (sum[2] + sum[6])) + ((sum[1] + sum[5]) + (sum[3] + sum[7])));"
-    )
+    halves = "((sum[0] + sum[4]) + (sum[2] + sum[6])) + ((sum[1] + sum[5]) + (sum[3] + sum[7]))"
+    lines.append(f"y[column] = rest + ({halves});")
     return [f"for (int column = 0; column < {width}; column++) {{", *(f"    {x}" for x in lines), "}"]

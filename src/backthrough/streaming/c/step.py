@@ -1,11 +1,11 @@
 """Write the function that takes one stream a step on. It follows the schedule of the CPU's kernels."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import assert_never
 
 from backthrough.engine.cpu.live import Floats
 from backthrough.engine.cpu.schedule import AFTER, BEFORE, SCRATCH, Place, Sweep, schedule_forward
-from backthrough.engine.ir.graph import Node, Program, Unsupported
+from backthrough.engine.ir.graph import Node, Program, Unsupported, needed
 from backthrough.engine.ir.nest import Nest
 from backthrough.engine.ir.operations import Const, Gather, Largest, Pointwise, Product, Row, Scatter, Unit
 from backthrough.streaming.c.arithmetic import EXPRESSIONS, literal
@@ -99,45 +99,52 @@ class StepWriter:
         return f"{name}({name}_weights, {', '.join(arrays)});"
 
     def _sweep(self, sweep: Sweep) -> list[str]:
+        """An activation is a long chain of operations. In a loop of its own, more of them are under way at once."""
         nests = [node.op.nest for node in sweep.nodes if isinstance(node.op, Gather)]
         loops = Loops(sweep.width, nests + [each.nest for each in sweep.deposits])
         here, computed, lines = loops.column(Nest.run(0, sweep.width)), set(sweep.nodes), list[str]()
-        known: dict[Node, str] = {}
+        kept: dict[Node, str] = {}
 
         def value(node: Node) -> str:
             if isinstance(node.op, Const):
                 return literal(node.op.value)
-            if node not in computed:
-                return f"{self._array(node)}[{here}]"
+            if node in kept or node not in computed:
+                return f"{kept.get(node) or self._array(node)}[{here}]"
             match node.op:
                 case Gather(nest):
                     return f"{self._array(node.args[0])}[{loops.column(nest)}]"
                 case Pointwise():
-                    return known[node]
+                    return f"v{node.index}"
                 case Row() | Unit() | Product() | Scatter() | Largest():
                     raise AssertionError(f"{node.op!r} is not computed in a sweep")
                 case _:
                     assert_never(node.op)
 
-        for node in sweep.nodes:
-            if isinstance(node.op, Pointwise):
-                if node.op not in EXPRESSIONS:
-                    raise Unsupported(f"computes {node.op!r}, for which there is no C yet")
-                known[node] = f"v{len(known)}"
-                lines.append(
-                    f"const float {known[node]} = {EXPRESSIONS[node.op].format(*map(value, node.args))};"
-                )
-        lines += [
-            f"{self._named(place, node.width)}[{here}] = {value(node)};" for node, place in sweep.stores
-        ]
+        def definitions(roots: list[Node]) -> list[str]:
+            own = {node for node in computed if isinstance(node.op, Pointwise) and node not in kept}
+            given = {arg for node in own for arg in node.args}.union(roots) - own
+            nodes = [node for node in needed(roots, given) if node in own]
+            return [f"const float {value(node)} = {_expression(node, map(value, node.args))};" for node in nodes]
+
+        activations = [node for node in sweep.nodes if node.op in (Pointwise.SIGMOID, Pointwise.TANH)]
+        for node in activations if sweep.width > 1 else ():
+            lines += loops.around([*definitions([node]), f"t{node.index}[{here}] = {value(node)};"])
+            kept[node], self.locals[f"t{node.index}"] = f"t{node.index}", node.width
+        body = definitions([*(node for node, _ in sweep.stores), *(each.source for each in sweep.deposits)])
+        body += [f"{self._named(place, node.width)}[{here}] = {value(node)};" for node, place in sweep.stores]
         for source, nest, target in sweep.deposits:
             into = f"{self._array(target)}[{loops.column(nest)}]"
             largest = isinstance(target.op, Largest)
-            lines.append(
-                f"{into} = $_larger({into}, {value(source)});" if largest else f"{into} += {value(source)};"
-            )
-        self.operations += sweep.width * (len(known) + len(sweep.deposits))
-        return loops.around(lines)
+            body.append(f"{into} = $_larger({into}, {value(source)});" if largest else f"{into} += {value(source)};")
+        pointwise = sum(isinstance(node.op, Pointwise) for node in sweep.nodes)
+        self.operations += sweep.width * (pointwise + len(sweep.deposits))
+        return lines + loops.around(body)
+
+
+def _expression(node: Node, operands: Iterable[str]) -> str:
+    if not isinstance(node.op, Pointwise) or node.op not in EXPRESSIONS:
+        raise Unsupported(f"computes {node.op!r}, for which there is no C yet")
+    return EXPRESSIONS[node.op].format(*operands)
 
 
 def _each(width: int, statement: str) -> str:
