@@ -139,6 +139,14 @@ def layer_in_a_loop(x, layer):
     return torch.cat(outputs, 1)
 
 
+def filled_buffer(x):
+    level, outputs = x[:, 0], torch.empty(len(x), x.shape[1], 3)
+    for t in range(x.shape[1]):
+        outputs[:, t] = level
+        level = torch.lerp(level, x[:, t], 0.3)
+    return outputs
+
+
 CELL_MODELS = {name: lambda name=name: cell(name) for name in CELLS}
 MAIN = CELL_MODELS | {"own cell": lambda: cell(Leaky), "scan": scan, "convolution": convolution_and_skip}
 OTHERS = {
@@ -164,6 +172,7 @@ OTHERS = {
         1,
     ),
     "layer in a loop": lambda: (Wrapped(layer_in_a_loop, nn.GRU(3, 4, batch_first=True)), (1, 9, 3), 1),
+    "loop with a buffer": lambda: (filled_buffer, (2, 9, 3), 1),
     "oscillator": lambda: (oscillator, (9,), 0),
 }
 

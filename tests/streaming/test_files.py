@@ -58,6 +58,8 @@ def test_a_random_step_agrees_under_the_sanitisers(seed, tmp_path):
         return torch.cat([y.reshape(*x.shape[:2], -1) for y in bt.scan(step, state, x)[1]], -1)
 
     live = bt.stream(model, x[:3], time=0)
+    x = x[: 30_000_000 // live(x[0]).numel()]  # A wide step gets fewer, to bound the memory.
+    live.reset()
     y = model(x).numpy()
     with bt.reference():
         exact = model(x[:200]).numpy(), step.double() and model(x[:200].double(), state.double()).numpy()
@@ -67,6 +69,7 @@ def test_a_random_step_agrees_under_the_sanitisers(seed, tmp_path):
     source = live.export(tmp_path / "model.c")
     found = [live(x).numpy(), through_onnx(live.export(tmp_path / "model.onnx"), x.numpy())]
     found.append(through_c(source, x, SANITISED, COMPILERS[seed % len(COMPILERS)]).reshape(y.shape))
+    print(seed, len(x), [float(np.abs(each - y).max()) for each in found])
     for each in found:
         np.testing.assert_allclose(each, y, rtol=0, atol=allowed)
 
@@ -86,7 +89,8 @@ def test_every_operation_keeps_its_digits_and_its_special_values(tmp_path):
     x, live = torch.cat([sizes, -sizes]), bt.stream(model, torch.ones(3), time=0)
     source, expected = live.export(tmp_path / "model.c"), model(x).numpy()
     for compiler in COMPILERS:
-        np.testing.assert_allclose(through_c(source, x, SANITISED, compiler), expected, 1e-6, 1e-37)
+        # Far in the sigmoid's tail, this is what half a unit in the last place of x is worth.
+        np.testing.assert_allclose(through_c(source, x, SANITISED, compiler), expected, 4e-6, 1e-37)
     found = through_onnx(live.export(tmp_path / "model.onnx"), x.numpy())
     np.testing.assert_allclose(found, expected, 1e-5, 1e-6)
 

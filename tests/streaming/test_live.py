@@ -15,7 +15,11 @@ from backthrough.engine.ir.operations import Pointwise
 
 
 @pytest.mark.parametrize(
-    "name", [pytest.param(name, marks=[pytest.mark.slow] * (name in CELL_MODELS)) for name in MAIN | OTHERS]
+    "name",
+    [
+        pytest.param(name, marks=[pytest.mark.slow] * (name in CELL_MODELS or "loop" in name))
+        for name in MAIN | OTHERS
+    ],
 )
 def test_frames_give_the_whole_sequence(name):
     live, case = built(name)
@@ -105,6 +109,16 @@ def test_the_model_is_left_as_it_was_and_its_weights_are_copied():
     expected = model.eval()(given).detach()
     model.layer.weight_hh_l0.data.zero_()
     torch.testing.assert_close(live(x), expected)
+
+
+def test_tokens_are_streamed_and_one_past_the_table_gives_nan():
+    model, tokens = (
+        nn.Sequential(nn.Embedding(20, 4), nn.GRU(4, 5, batch_first=True)),
+        torch.randint(20, (2, 30)),
+    )
+    live = bt.stream(model, tokens[:, :1])
+    torch.testing.assert_close(live(tokens), model(tokens)[0].detach())
+    assert live(torch.tensor([19, 20])).isnan().all(1).tolist() == [False, True]
 
 
 def test_a_wrong_kernel_fails_the_check_on_an_example_of_zeros(monkeypatch, tmp_path):

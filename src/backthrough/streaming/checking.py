@@ -39,13 +39,15 @@ def samples(model: Model, output_number: int, compiled: Compiled, tolerance: flo
     """Noise about the example's mean, positive noise and the example itself each give a sample."""
     generator, example = torch.Generator().manual_seed(0), model.example.movedim(model.time, 0)
 
+    nudge = _NUDGE * model.dtype.is_floating_point
+
     def answer(x: Tensor) -> Tensor:
         y = model(x.movedim(0, model.time).contiguous())[output_number].float()
         return y.movedim(compiled.output_time, 0).reshape(len(x), compiled.streams, -1)
 
     def sample(x: Tensor) -> Sample:
         y = answer(x)
-        moved = answer(x * (1 + _NUDGE * torch.randn(x.shape, generator=generator))) - y
+        moved = answer(x * (1 + nudge * torch.randn(x.shape, generator=generator))) - y
         sizes, drift = (each.nan_to_num(0, 0, 0).abs() for each in (y, moved))
         allowed = tolerance * sizes.max().clamp(min=0.01) + _MARGIN * drift.amax(2, True).cummax(0).values
         return Sample(
@@ -54,6 +56,9 @@ def samples(model: Model, output_number: int, compiled: Compiled, tolerance: flo
 
     def of_length(steps: int) -> list[Sample]:
         own = example[torch.arange(steps) % len(example)]
+        if not model.dtype.is_floating_point:  # Other whole numbers might index past a table.
+            drawn = own.flatten()[torch.randint(own.numel(), own.shape, generator=generator)]
+            return [sample(drawn), sample(own)]
         finite = own.nan_to_num(0, 0, 0)
         noise = finite.mean(0) + (float(finite.std()) or 1) * torch.randn(own.shape, generator=generator)
         return [sample(x) for x in (noise, torch.rand(own.shape, generator=generator), own)]

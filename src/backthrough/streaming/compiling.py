@@ -1,9 +1,10 @@
 """Compile a model's step into a program for one stream, which owns its weights."""
 
+import math
 from collections import defaultdict
 from collections.abc import Hashable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import assert_never
 
 import numpy as np
@@ -93,7 +94,7 @@ def _program(outline: Outline, frame: Tensor, streams: int, inners: Inners) -> t
     # As the frame counts as a state, no work on it is left to PyTorch.
     rows, tensors = [StandIn(shape, torch.float32, Varies.WITH_STATE) for shape in shapes], list[Tensor]()
     recording, _ = record(step, rows, tensors, device=frame.device, closed=False)
-    batching = Batching(streams, 0, strict=True) if streams > 1 else Batching(1, None)
+    batching = Batching(streams, 0 if streams > 1 else None, strict=True, checks=True)
     program, prologue = lower(recording, (1, 0, len(met.old)), batching)
     if program.dtype is not torch.float32:
         raise Refusal(f"computes in {program.dtype}", "A stream computes in float32.")
@@ -102,7 +103,16 @@ def _program(outline: Outline, frame: Tensor, streams: int, inners: Inners) -> t
     )
     if not all(torch.equal(each, each[:1].expand_as(each)) for each in constants):
         raise AcrossBatch
-    return _Owner(program, weights, [each[0] for each in constants]).owning()
+    return _Owner(_nan_on_failure(program), weights, [each[0] for each in constants]).owning()
+
+
+def _nan_on_failure(program: Program) -> Program:
+    """A device cannot raise. So where PyTorch would, as for an index past its table, the step's output is NaN."""
+    (y, *failures), graph = program.outputs, program.graph
+    for counts in failures:
+        total = graph.scatter(1, [(counts, Nest.of(0, [(counts.width, 0)]))])
+        y = graph.gather(total, Nest.of(0, [(y.width, 0)])).select(math.nan, y)
+    return replace(program, outputs=(y,))
 
 
 class _Owner:

@@ -91,7 +91,7 @@ def _names_time(outline: Outline, call: Call) -> bool:
 
 def _random(like: Tensor, generator: torch.Generator) -> Tensor:
     values = torch.rand(_POSITIONS, *like.shape, generator=generator)
-    return values < 0.5 if like.dtype is torch.bool else values.to(like.dtype)
+    return (values if like.is_floating_point() or like.is_complex() else values < 0.5).to(like.dtype)
 
 
 def _equal(one: Tensor, other: Tensor) -> bool:

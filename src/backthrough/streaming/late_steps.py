@@ -36,7 +36,7 @@ def check_late_steps(model: Model, loops: int, steps: int) -> None:
 
     with watch_scans(skip), evaluating(model.function), _accelerated(model.function) as fast:
         try:
-            fast(torch.zeros(model.shape(steps)))
+            fast(torch.zeros(model.shape(steps), dtype=model.dtype))
         except _Changes:
             cause = f"has a loop that does something else near step {runs[-1].steps:,} ({runs[-1].name})"
             raise Refusal(cause) from None

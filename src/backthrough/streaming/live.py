@@ -43,7 +43,10 @@ def stream_within(tolerance: float, model: Callable[[Tensor], Any], example: Any
         )
     if isinstance(missing := backend_for("cpu"), str):
         raise InputError(f"Nothing can be streamed, as {missing}.")
-    whole = Model(model, torch.tensor(given), time % given.ndim)
+    dtype = (example if isinstance(example, Tensor) else torch.from_numpy(np.array(example))).dtype
+    whole = Model(
+        model, torch.tensor(given), time % given.ndim, torch.float32 if dtype.is_floating_point else dtype
+    )
     try:
         with torch.inference_mode(False), torch.autocast("cpu", enabled=False):
             outline = outline_of(whole)

@@ -23,8 +23,9 @@ class Refusal(Unsupported):
 
 class Model(NamedTuple):
     function: Callable[[Tensor], Any]
-    example: Tensor
+    example: Tensor  # Like every input here, it is held as float32.
     time: int
+    dtype: torch.dtype  # The function takes this, which is float32 or a type of whole numbers.
 
     def shape(self, steps: int) -> tuple[int, ...]:
         return (*self.example.shape[: self.time], steps, *self.example.shape[self.time + 1 :])
@@ -32,7 +33,7 @@ class Model(NamedTuple):
     def __call__(self, x: Tensor) -> list[Tensor]:
         """Return every tensor of the result, from the plain loops."""
         with torch.no_grad(), reference(), evaluating(self.function):
-            return _tensors(self.function(x.clone()))
+            return _tensors(self.function(x.to(self.dtype, copy=True)))
 
 
 def _tensors(result: Any) -> list[Tensor]:

@@ -32,7 +32,7 @@ _OPERATORS = {
 def _log1p(g: "_Writer", x: str) -> str:
     """The ratio undoes the rounding of u = 1 + x."""
     u = g("Add", x, 1.0)
-    exact = g("Or", g("Equal", u, 1.0), g("IsInf", u))
+    exact = g("Or", g("Equal", u, 1.0), g("Equal", u, np.inf))
     return g("Where", exact, x, g("Mul", g("Log", u), g("Div", x, g("Sub", u, 1.0))))
 
 

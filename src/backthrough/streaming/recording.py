@@ -129,6 +129,10 @@ class _Opener(TorchFunctionMode):
         elif func in (Tensor.__getitem__, Tensor.__setitem__):
             args = (args[0], _showing_ends(args[1]), *args[2:])
         result = func(*args, **(kwargs or {}))
+        if func in (torch.empty, torch.zeros, torch.ones, torch.full) and not result.is_meta:
+            result = (
+                result.clone()
+            )  # These give a detached view, through which the recorder follows no write.
         if len(self.places) <= self.recorder.count:
             self.places |= dict.fromkeys(range(len(self.places), self.recorder.count + 1), running_now())
         return result

@@ -4,13 +4,14 @@ A loop ends in a join of T pieces, made at equal distances in the list of calls.
 which must be equal but for the step that they read from each sequence.
 """
 
+from collections import defaultdict
 from collections.abc import Hashable, Iterator, Sequence
 from itertools import count
 from typing import Any, NamedTuple
 
 import torch
 
-from backthrough.engine.tracing.calls import Call, Ref, Varies, replaced, without_dead
+from backthrough.engine.tracing.calls import FILL, Call, Ref, Varies, replaced, without_dead
 from backthrough.streaming.recording import FRAME, LAST, NO_END, SERIES, STATE, Whole
 
 aten = torch.ops.aten
@@ -28,7 +29,11 @@ class _Frame(NamedTuple):
 def rolled(whole: Whole) -> Whole:
     """The tensors are numbered anew, so that every length gives the same numbers."""
     recording, loops = whole.recording, 0
-    calls, results, numbers = recording.calls, recording.results, count(len(whole.places))
+    calls, results, numbers = (
+        _stacking(recording.calls, whole.steps),
+        recording.results,
+        count(len(whole.places)),
+    )
     while loop := next(filter(_Loop.is_regular, _candidates(calls, whole.steps, numbers)), None):
         calls, results = loop.rolled(results)
         loops += 1
@@ -47,6 +52,47 @@ def rolled(whole: Whole) -> Whole:
     )
     places = {each.number: whole.places.get(ref.number) for ref, each in new.items()}
     return whole._replace(recording=recording, places=places, loops=loops)
+
+
+def _stacking(calls: list[Call], steps: int) -> list[Call]:
+    """Turn `buffer[t] = value`, done for each t in turn with no other use of the buffer, into a stack of the values."""
+    readers = defaultdict[Ref, list[Call]](list)
+    for call in calls:
+        for ref in call.reads:
+            readers[ref].append(call)
+    changes: dict[Ref, list[Call]] = {}  # What stands in for the call that makes each of these
+    for call in calls:
+        if call.name != "select_scatter" or call.args[3] != 0:
+            continue
+        buffer, dim, found, parts = call.args[0], call.args[2], dict[Ref, list[Call]](), list[Ref]()
+        while len(parts) < steps and [each.name for each in readers[buffer]] == ["select", "select_scatter"]:
+            (take, put), place = readers[buffer], [dim, len(parts)]
+            (old,), new = take.results, put.args[1]
+            overwritten = [(each.name, each.reads.count(old), *each.results) for each in readers[old]] == [
+                ("copy", 1, new)
+            ]
+            if not (overwritten and take.args[1:] == put.args[2:] == place):
+                break
+            blank = Call(FILL, torch.full, [old.shape, 0], {"dtype": old.dtype}, [], [old])
+            buffer, parts = put.results[0], [*parts, new]
+            found |= {old: [blank], buffer: []}
+        if len(parts) == steps == buffer.shape[dim]:
+            changes |= found | {
+                buffer: [Call("stack", aten.stack.default, [parts, dim], {}, parts, [buffer])]
+            }
+    stacks = [each for new in changes.values() for each in new if each.name == "stack"]
+    kept = [
+        each
+        for call in calls
+        for each in changes.get(call.results[0], [call])
+        if each.name != "stack" or each is call
+    ]
+    # A stack goes before its first reader, so that it does not lie within the last step.
+    for stack in stacks:
+        kept.insert(
+            next((at for at, call in enumerate(kept) if stack.results[0] in call.reads), len(kept)), stack
+        )
+    return kept
 
 
 def _candidates(calls: list[Call], steps: int, numbers: Iterator[int]) -> Iterator["_Loop"]:

@@ -9,7 +9,9 @@ from backthrough.engine.cpu.live import Floats
 
 _LANES = 8
 _ROWS = 4  # One pass over the result adds so many rows, whose factors stay in registers.
-_SPELT_OUT = 4  # So few passes are written one by one, as a compiler would vectorise a loop over them, and badly.
+_SPELT_OUT = (
+    4  # So few passes are written one by one, as a compiler would vectorise a loop over them, and badly.
+)
 
 
 class Written(NamedTuple):

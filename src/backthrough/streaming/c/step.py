@@ -124,7 +124,9 @@ class StepWriter:
             own = {node for node in computed if isinstance(node.op, Pointwise) and node not in kept}
             given = {arg for node in own for arg in node.args}.union(roots) - own
             nodes = [node for node in needed(roots, given) if node in own]
-            return [f"const float {value(node)} = {_expression(node, map(value, node.args))};" for node in nodes]
+            return [
+                f"const float {value(node)} = {_expression(node, map(value, node.args))};" for node in nodes
+            ]
 
         activations = [node for node in sweep.nodes if node.op in (Pointwise.SIGMOID, Pointwise.TANH)]
         for node in activations if sweep.width > 1 else ():
@@ -135,7 +137,9 @@ class StepWriter:
         for source, nest, target in sweep.deposits:
             into = f"{self._array(target)}[{loops.column(nest)}]"
             largest = isinstance(target.op, Largest)
-            body.append(f"{into} = $_larger({into}, {value(source)});" if largest else f"{into} += {value(source)};")
+            body.append(
+                f"{into} = $_larger({into}, {value(source)});" if largest else f"{into} += {value(source)};"
+            )
         pointwise = sum(isinstance(node.op, Pointwise) for node in sweep.nodes)
         self.operations += sweep.width * (pointwise + len(sweep.deposits))
         return lines + loops.around(body)
