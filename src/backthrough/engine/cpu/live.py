@@ -68,7 +68,7 @@ class LiveKernels:
         workers = 1 if crew else min(threads, batch)
         fields = [parallel_for(), threads, workers, self._start, Order.AT_ONCE]
         fields += [0] * (2 * len(program.weight_shapes)) + [batch, steps, 0, 0, 0, 0, 0]
-        for series, node in (x, *program.inputs), (y, *program.outputs):
+        for series, node in (x, program.inputs[0]), (y, program.outputs[0]):
             fields += [_address(series, (steps, batch, node.width)), batch * node.width, node.width]
         for state, width in [*zip(states, program.signature.states, strict=True)] * 2:
             fields += [_address(state, (batch, width)), 0, width]
