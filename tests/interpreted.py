@@ -55,7 +55,7 @@ def through_the_state(function, *arguments):
     return bt.scan(step, (arguments, blanks), 1)[0][1]
 
 
-def with_gradients(function, *arguments):
+def with_gradients(function, *arguments, twice=False):
     arguments = [each.detach().requires_grad_(is_number(each)) for each in arguments]
     results = tree_leaves(function(*arguments))
     reals = [
@@ -65,4 +65,8 @@ def with_gradients(function, *arguments):
     sources = [each for each in arguments if each.requires_grad]
     if not reals:
         return results, [torch.zeros_like(each) for each in sources]
-    return results, list(torch.autograd.grad(loss, sources, materialize_grads=True))
+    slopes = list(torch.autograd.grad(loss, sources, create_graph=twice, materialize_grads=True))
+    if twice:
+        size = sum(each.square().sum() for each in (*slopes, *sources))
+        slopes += torch.autograd.grad(size, sources)
+    return results, slopes

@@ -46,7 +46,7 @@ def masked_writes(x, m, i):
 
 
 def positive(m):
-    return m @ m.mT + torch.eye(4)
+    return m @ m.mT + torch.eye(4, dtype=m.dtype)
 
 
 def complex_of(x, m):
@@ -241,6 +241,18 @@ def assert_compiles_to_itself(function):
 def test_a_formula_gives_pytorchs_values_gradients_and_draws(name):
     with interpreted():
         assert_compiles_to_itself(EACH[name])
+
+
+@pytest.mark.float64_kernels
+@pytest.mark.parametrize("name", ["inv", "det", "cholesky", "triangular"])
+def test_matrices_have_pytorchs_second_derivatives_in_float64(name):
+    x, m, i = arguments()
+    expected = with_gradients(MATRICES[name], x.double(), m.double(), i, twice=True)
+    with interpreted(), compiled():
+        found = with_gradients(
+            partial(through_the_state, MATRICES[name]), x.double(), m.double(), i, twice=True
+        )
+    torch.testing.assert_close(found, expected, rtol=1e-8, atol=1e-8)
 
 
 @pytest.mark.slow

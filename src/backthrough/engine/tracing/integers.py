@@ -32,6 +32,8 @@ def _cast(name: str) -> Callable[..., Node]:
 
 INTEGER_FORMULAS = {name: _whole(FORMULAS[name]) for name in (*ARITHMETIC, *_CHOICES, *_CHOICES_TOO)}
 INTEGER_FORMULAS |= {name: _cast(name) for name in CASTS}
+# Below the bound, rounding never carries a quotient past a whole number. Flooring is a formula over this.
+INTEGER_FORMULAS["div"] = _whole(lambda a, b, rounding_mode: FORMULAS["trunc"](a / b))
 INTEGER_REDUCTIONS = {name: REDUCTIONS[name] for name in (*SUMS, "amax", "amin", "max", "min")}
 
 
@@ -45,7 +47,9 @@ def adds_up_exactly(terms: Node) -> Node:
 
 
 def can_grow(call: Call) -> bool:
-    return call.name in ARITHMETIC or (call.name in CASTS and call.reads[-1].dtype.is_floating_point)
+    return call.name in (*ARITHMETIC, "div") or (
+        call.name in CASTS and call.reads[-1].dtype.is_floating_point
+    )
 
 
 def refuse_inexact(call: Call) -> None:

@@ -28,7 +28,7 @@ REWRITES: dict[str, Callable[..., Any]] = {
 def formula_for(call: Call) -> Callable[..., Any] | None:
     if call.is_complex:
         return complex_numbers.formula_for(call.name, call.op, call.in_place)
-    if call.name == "div" and not call.kwargs.get("rounding_mode"):
+    if call.name == "div" and call.kwargs.get("rounding_mode") != "floor":
         return None
     return REWRITES.get(call.name)
 

@@ -142,11 +142,11 @@ def _launch(
     count = len(kernels.program.outputs)
     found = [*(wide.pad(y)[times, np.arange(len(picks))] for y in results[:count]), *results[count:]]
     index, shares = (torch.from_numpy(each).to(found[0].device) for each in (picks, _shares(picks)))
+    # In float64 the mean of a large integer's copies is still exact.
+    means = (y.new_zeros(*y.shape[:-2], layout.batch, y.shape[-1], dtype=torch.float64) for y in found)
     return [
-        y.new_zeros(*y.shape[:-2], layout.batch, y.shape[-1]).index_add(
-            -2, index, y * shares.float()[:, None]
-        )
-        for y in found
+        mean.index_add(-2, index, y * shares[:, None]).to(y.dtype)
+        for mean, y in zip(means, found, strict=True)
     ]
 
 

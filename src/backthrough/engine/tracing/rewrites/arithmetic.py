@@ -18,18 +18,17 @@ _BERNOULLI = (1 / 6, -1 / 30, 1 / 42, -1 / 30, 5 / 66, -691 / 2730, 7 / 6)
 
 
 def _whole_quotient(a: Tensor, b: Tensor | int, floor: bool) -> Tensor:
-    """Divide integers. Below 2²⁴, rounding never carries their quotient past a whole number."""
     if isinstance(b, Tensor):
         require(b != 0, "divides an integer by zero")
         b = torch.where(b == 0, 1, b)
-    quotient = (a / b).to(torch.result_type(a, b))
+    quotient = torch.div(a, b, rounding_mode="trunc")
     return quotient - ((a != quotient * b) & ((a < 0) != (b < 0))).to(quotient.dtype) if floor else quotient
 
 
-def _divide(a: Tensor, b: Tensor | int, rounding_mode: str = "floor") -> Tensor:
+def _floor_divide(a: Tensor, b: Tensor | int, **_: Any) -> Tensor:
     if torch.result_type(a, b).is_floating_point:
         raise Unsupported("divides floats with rounding")
-    return _whole_quotient(a, b, rounding_mode == "floor")
+    return _whole_quotient(a, b, floor=True)
 
 
 def _fmod(a: Tensor, b: Any) -> Tensor:
@@ -127,8 +126,8 @@ def _xlogy(x: Any, y: Any) -> Tensor:
 
 
 REWRITES: dict[str, Callable[..., Any]] = {
-    "div": _divide,
-    "floor_divide": _divide,
+    "div": _floor_divide,
+    "floor_divide": _floor_divide,
     "fmod": _fmod,
     "remainder": _remainder,
     "cumprod": _cumprod,

@@ -15,7 +15,7 @@ from backthrough.engine.ir.graph import Unsupported
 from backthrough.engine.tracing.checks import require
 
 _MOST_OF_TOP = 16
-_MOST_IN_TABLE = 1 << 20  # A row is looked up by a product with the whole table.
+_MOST_IN_TABLE = 1 << 22  # Each row is looked up by a product with the whole table, so all of them count.
 _MOST_TERMS = 1 << 25  # This is for the whole batch.
 
 Indices = Sequence[Tensor | None]
@@ -121,8 +121,8 @@ def _scatter_add(x: Tensor, dim: int, index: Tensor, source: Tensor) -> Tensor:
 
 
 def _looked_up(table: Tensor, chosen: Tensor) -> Tensor:
-    if table.numel() > _MOST_IN_TABLE:
-        raise Unsupported(f"looks up a row of a table with over {_MOST_IN_TABLE:,} numbers")
+    if chosen.numel() * table.shape[1] > _MOST_IN_TABLE:
+        raise Unsupported("looks up rows of a table so large that PyTorch is the faster")
     rows = chosen.to(table.dtype) @ table
     require(rows == rows, "looks up a row of a table that is not finite")
     return rows

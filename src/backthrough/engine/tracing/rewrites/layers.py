@@ -12,7 +12,7 @@ from backthrough.engine.ir.graph import Unsupported
 from backthrough.engine.tracing.checks import require
 from backthrough.engine.tracing.rewrites.choices import hits, picked
 
-_MOST_TERMS = 1 << 15  # Past this, for one sequence, PyTorch's convolutions are the faster.
+_MOST_TERMS = 1 << 19  # Past this, for the whole batch, PyTorch's convolutions are the faster.
 _NONE, _MEAN = 0, 1  # These are ATen's codes for a loss's reduction.
 
 Sizes = Sequence[int]
@@ -29,7 +29,7 @@ def _convolution(
     for axis, size in enumerate(weight.shape[2:]):
         reach = (size - 1) * dilation[axis] + 1
         windows = windows.unfold(2 + axis, reach, stride[axis])[..., :: dilation[axis]]
-    if weight.numel() * math.prod(windows.shape[2 : 2 + axes]) > _MOST_TERMS:
+    if len(x) * weight.numel() * math.prod(windows.shape[2 : 2 + axes]) > _MOST_TERMS:
         raise Unsupported(f"has a convolution of over {_MOST_TERMS:,} terms, for which PyTorch is the faster")
     at, within = "xy"[:axes], "uv"[:axes]
     grouped = windows.unflatten(1, (groups, -1)), weight.unflatten(0, (groups, -1))

@@ -52,7 +52,7 @@ def _eliminate(a: Tensor, b: Tensor | None = None) -> _Elimination:
         else:
             largest = first_extreme(a[..., 0].abs().masked_fill(rows < k, -1))
             chosen = largest[..., None] == rows
-            row = picked(chosen[..., None, :], a.mT)
+            row = picked(chosen[..., None], a, -2)
             pivot = torch.where(largest == k, row[..., 0], -row[..., 0])
             a = torch.where(chosen[..., None], a[..., k : k + 1, :], a)
         require(pivot.abs() > floors[..., k], _SINGULAR)
@@ -115,11 +115,9 @@ def _solve_triangular(
 
 def _solve_by_factor(b: Tensor, factor: Tensor, upper: bool = False) -> Tensor:
     lower = factor.mT if upper else factor
-    x = _solve_triangular(lower.mT.detach(), _solve_triangular(lower.detach(), b, False), True)
-    # PyTorch gives the factor the gradient of L Lᵀ x = b in both of its triangles, though it reads only one.
-    change = lower - lower.detach()
-    change = change @ (lower.mT.detach() @ x) + lower.detach() @ (change.mT @ x)
-    return x - _solve_triangular(lower.mT.detach(), _solve_triangular(lower.detach(), change, False), True)
+    # PyTorch reads one triangle of the factor, but gives both the gradient of L Lᵀ x = b.
+    require(lower.triu(1) == 0, "hands cholesky_solve a factor that is not triangular")
+    return _eliminate(lower @ lower.mT, b).solution
 
 
 REWRITES: dict[str, Callable[..., Any]] = {
