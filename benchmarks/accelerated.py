@@ -1,7 +1,7 @@
 """Time `bt.accelerate` on loops as they were written, forwards and backwards, and print Markdown tables.
 
     pip install transformers ncps snntorch pytorch-crf    # for the part `packages`
-    python benchmarks/accelerated.py [written packages wide small uncaptured]
+    python benchmarks/accelerated.py [readme written packages wide small uncaptured]
 
 Run it with nothing else on the machine.
 """
@@ -48,16 +48,38 @@ def plain_and_fast(module, inputs):
     return trained(module, module, inputs), trained(fast, fast, inputs)
 
 
+class Leaky(nn.Module):
+    """This is the README's example."""
+
+    def __init__(self, size):
+        super().__init__()
+        self.mix, self.leak = nn.Linear(size, size), nn.Parameter(torch.zeros(size))
+
+    def forward(self, x):
+        h, states = torch.zeros_like(x[0]), []
+        for t in range(len(x)):
+            keep = self.leak.sigmoid()
+            h = keep * h + (1 - keep) * torch.tanh(x[t] + self.mix(h))
+            states.append(h)
+        return torch.stack(states)
+
+
+def readme():
+    header("As written, ms", "Training", "Inference")
+    in_both_modes("B 16, T 500, H 32", Leaky(32), [torch.randn(500, 16, 32)])
+
+
 def written():
     header("Loop", "Accelerated, ms", "As written", "Over a port to `bt.scan`")
     gains = []
     for name, port in PORTS.items():
         module, inputs = LOOPS[name]()
-        plain, fast, ported = timed(
-            *plain_and_fast(module, inputs), trained(partial(port, module), module, inputs)
-        )
+        calls = plain_and_fast(module, inputs)
+        plain, fast = timed(*calls)
+        # These two race apart, as whichever follows the plain loop finds the caches cold.
+        ours, ported = timed(calls[1], trained(partial(port, module), module, inputs))
         gains.append(plain / fast)
-        row(name, f"{fast:.3g}", against(plain, fast), f"{fast / ported:.2f}")
+        row(name, f"{fast:.3g}", against(plain, fast), f"{ours / ported:.2f}")
     row("geometric mean", "", f"{geometric_mean(gains):.1f}×", "")
 
 
@@ -119,7 +141,8 @@ def in_both_modes(name, module, inputs):
     calls, cells = plain_and_fast(module, inputs), []
     for training in (True, False):
         with torch.set_grad_enabled(training):
-            cells.append(against(*timed(*calls)))
+            plain, fast = timed(*calls)
+            cells.append(f"{plain:.3g} ({plain / fast:.2f}×)")
     row(name, *cells)
 
 
@@ -161,4 +184,4 @@ def uncaptured():
 
 
 if __name__ == "__main__":
-    run_parts([written, packages, wide, small, uncaptured])
+    run_parts([readme, written, packages, wide, small, uncaptured])

@@ -12,7 +12,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
-from loop_checks import check, sample
+from loop_checks import assert_same, check, observed, sample
 from torch import nn
 
 import backthrough as bt
@@ -611,6 +611,36 @@ def test_a_change_between_calls_takes_effect():
         change()
         torch.testing.assert_close(fast(*given), run(*given), rtol=1e-3, atol=1e-3)
         assert "Compiled" in bt.explain(fast)
+
+
+def test_a_surrogate_gradient_that_changes_between_calls():
+    class Spike(torch.autograd.Function):
+        slope, backward_calls = 1.0, None
+
+        @staticmethod
+        def forward(ctx, x):
+            ctx.save_for_backward(x)
+            return (x > 0).float()
+
+        @staticmethod
+        def backward(ctx, gradient):
+            if Spike.backward_calls is not None:
+                Spike.backward_calls += 1
+            return gradient / (1 + Spike.slope * ctx.saved_tensors[0].abs())
+
+    def spiking(x, w):
+        h = zero()
+        for row in x:
+            h = 0.5 * h + row - Spike.apply(h)
+        return h
+
+    fast = bt.accelerate(spiking)
+    for Spike.slope in (1.0, 1.0, 5.0):
+        assert_same(observed(fast, sample, 0), observed(spiking, sample, 0))
+        assert "Compiled" in bt.explain(fast)
+    Spike.backward_calls = 0
+    fast(*sample()).sum().backward()
+    assert Spike.backward_calls == 39
 
 
 def appending(x, w):

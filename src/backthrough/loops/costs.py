@@ -9,8 +9,8 @@ from backthrough.loops.symbolic.stops import ForTheseSizes
 # Each pair is for inference and for training.
 _CALL = (3, 10)  # This is what Python spends on one of PyTorch's functions,
 _ELEMENT = (1e-4, 5e-4)  # and on each element of its result.
-_CAPTURE = (330, 550)  # This is what a run costs us before its first step,
-_TRACED_CALL = (20, 25)  # with this much for each function.
+_CAPTURE = (750, 1100)  # This is what a run costs us before its first step,
+_TRACED_CALL = (30, 35)  # with this much for each function.
 _ROW = (1, 2)  # Appending a row costs this much.
 _GATHERED = (1.5e-3, 0)  # The kernels gather strided inputs, and in training Python's gradient does worse.
 

@@ -52,6 +52,7 @@ class Compiler:
     def _recording(self, pure: PureStep, given: Arguments, steps: list[Step]) -> Recording:
         key = (
             pure.key(),
+            *[tuple(call.log) for step in steps for call in step.calls.customs],
             torch.is_grad_enabled(),
             torch.get_default_dtype(),
             *[(x.shape[1:], x.dtype, x.device) for x in given.xs],
@@ -60,11 +61,12 @@ class Compiler:
                 for t in (*given.states, *given.tensors)
             ],
         )
-        if recording := self.recordings.get(key):
+        settled = not any(_depends_on_values(step.tape) for step in steps)
+        if settled and (recording := self.recordings.get(key)):
             return recording
-        customs = [entry.function for step in steps for entry in step.tape.custom_entries]
+        customs = [call.kind.apply for step in steps for call in step.calls.customs]
         recording = record_scan(pure, customs, given, pure.weights)
-        if not any(_depends_on_values(step.tape) for step in steps):
+        if settled:
             if len(self.recordings) >= _MOST_RECORDINGS:
                 self.recordings.clear()
             self.recordings[key] = recording

@@ -72,7 +72,8 @@ Handler = Callable[[Tape, Any, Any, dict[str, Any]], Any]
 class Calls(TorchFunctionMode):
     def __init__(self, tape: Tape, audit: Audit) -> None:
         self.tape, self.audit = tape, audit
-        self.custom: CustomCall | None = None
+        self.custom: CustomCall | None = None  # This one is running.
+        self.customs: list[CustomCall] = []
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if self.audit.paused:
@@ -92,6 +93,16 @@ class Calls(TorchFunctionMode):
         elif self.custom and frame is self.custom.frame:
             call, self.custom = self.custom, None
             call.returned(result)
+            self.customs.append(call)
+
+    def log_backward_halves(self) -> None:
+        for call in self.customs:
+            if not isinstance(call.result, Tensor):
+                self.tape.reads_values = True
+            elif call.result.grad_fn:
+                self.custom, backward = call, call.backward()
+                with self:
+                    self.audit.call(backward, None)
 
 
 @lru_cache(4096)

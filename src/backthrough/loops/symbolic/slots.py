@@ -80,7 +80,7 @@ class Slots:
         """Make a stand-in. Nothing but the place that it is put in leads to it."""
         check_type(original)
         check_bare(original)
-        stand_in = original.detach().clone()
+        stand_in = _as_if_learned(original).clone()
         self.originals[slot := self.add(stand_in, True)] = original
         if grows:
             self.growing[slot] = slot, 0, ()
@@ -94,7 +94,7 @@ class Slots:
         rows: Rows | None = None,
     ) -> Tensor:
         check_type(first)
-        stand_in = first.detach()
+        stand_in = _as_if_learned(first)
         self.inputs.append(Input(self.add(stand_in, True), base, gather, rows))
         return stand_in
 
@@ -145,6 +145,14 @@ class Slots:
             raise Refusal("reads a tensor that grows at each step", "Carry a state of one size.")
         if not self.selections.keys().isdisjoint(slots):
             raise Refusal("computes with what a mask selects, whose size changes", "Choose with torch.where.")
+
+
+def _as_if_learned(tensor: Tensor) -> Tensor:
+    """Some step's value may need a gradient, so a custom function must be asked for it."""
+    tensor = tensor.detach()
+    if torch.is_grad_enabled() and tensor.is_floating_point():
+        return (tensor.clone() if tensor.is_inference() else tensor).requires_grad_()
+    return tensor
 
 
 def check_bare(tensor: Tensor) -> None:

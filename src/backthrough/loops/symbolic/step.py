@@ -56,6 +56,7 @@ class Step:
         self.heap = heap = Heap(function, sources, reach, lessons.carried, lessons.growing)
         self.audit = Audit(reach, heap.searched)
         self.tape = Tape(run, heap.seen, lessons.in_place, outcomes)
+        self.calls = Calls(self.tape, self.audit)
         self.before, self.after = Parts(heap.seen, lessons.joined), Parts(heap.seen, lessons.joined)
         self.stand_ins: list[Any] = []  # There is one for each leaf of what the step starts from.
         self.forms: list[Form] = []
@@ -68,7 +69,7 @@ class Step:
         self._sink_places: list[tuple[Holder, Any, Sink]] = []
         try:
             self._put_stand_ins()
-            self._call(function, item)
+            self._watched(lambda: self._call(function, item))
             left = [holder.read().get(key, MISSING) for holder, key in heap.carried]
             kept = {
                 (id(holder), key) for holder, key, sink in self._sink_places if holder.read().get(key) is sink
@@ -81,6 +82,8 @@ class Step:
         self.appended = Parts(heap.seen)
         self.items = [[self.appended.form(item) for item in sink.added] for _, sink in self.sinks]
         self._sort_slots()
+        if self.calls.customs and self.tape.training:
+            self._log_backward_halves()
 
     def _put_stand_ins(self) -> None:
         heap = self.heap
@@ -121,16 +124,19 @@ class Step:
         return self._tails[id(sink)][1]
 
     def _call(self, function: FunctionType, item: Callable[[Tape], Any]) -> None:
+        given = item(self.tape)
+        with self.calls:
+            self.audit.call(function, given)
+        if torch.is_grad_enabled() != self.tape.training:
+            raise Refusal("leaves gradients switched on or off")
+
+    def _watched(self, work: Callable[[], None]) -> None:
+        """Raise the first `Stop` that the work meets, even if the user's code has swallowed it."""
         this_thread.tape, this_thread.audit, this_thread.stop = self.tape, self.audit, None
-        calls = Calls(self.tape, self.audit)
-        self.audit.on_custom_function = calls.custom_function
+        self.audit.on_custom_function = self.calls.custom_function
         try:
             with reference(), torch.set_grad_enabled(self.tape.training):
-                given = item(self.tape)
-                with calls:
-                    self.audit.call(function, given)
-                if torch.is_grad_enabled() != self.tape.training:
-                    raise Refusal("leaves gradients switched on or off")
+                work()
         except Exception as error:
             raise this_thread.stop or failure(error) from error
         except Stop:
@@ -142,6 +148,17 @@ class Step:
             del self.audit.on_custom_function  # A cycle would keep the step's tensors alive.
         if stop:
             raise stop
+
+    def _log_backward_halves(self) -> None:
+        """Where a log cannot be had, the compiler reads the custom functions anew at every call."""
+        try:
+            self._watched(self.calls.log_backward_halves)
+        except Refusal:
+            self.tape.reads_values = True
+        finally:
+            changes = self.heap.undo()
+        if any(changes):
+            raise Refusal("calls a custom autograd.Function whose backward half changes Python's state")
 
     def _learn(self, changes: Changes, sinks_kept: set[tuple[int, Any]]) -> None:
         if changes.others:

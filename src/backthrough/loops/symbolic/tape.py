@@ -51,7 +51,6 @@ class Tape(Slots):
         self.reads_values = False  # Other values in the same tensors might take other operators.
         self.entries: list[Entry] = []
         self.origins: list[Origin] = []
-        self.custom_entries: list[Entry] = []
         self.noisy: list[int] = []  # PyTorch's own draws of noise made these.
         self.writes: list[Write] = []
         self.tests: list[Test] = []
