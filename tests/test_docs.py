@@ -1,5 +1,6 @@
 """The examples in the README and the manual run, and their links lead somewhere."""
 
+import linecache
 import re
 import runpy
 import shlex
@@ -43,7 +44,13 @@ def test_examples_run(page, tmp_path, monkeypatch, request):
     names = {"__name__": "__main__"}
     for language, block in BLOCK.findall(page.read_text("utf-8")):
         if language == "python":
-            exec(compile(block, page, "exec"), names)
+            name = (
+                f"<{page.name} {hash(block)}>"  # A loop is compiled from its source, as a notebook keeps it.
+            )
+            monkeypatch.setitem(
+                linecache.cache, name, (len(block), None, block.splitlines(keepends=True), name)
+            )
+            exec(compile(block, name, "exec"), names)
         elif language == "bash":
             for program, *arguments in commands(block):
                 assert program == "backthrough"
