@@ -69,4 +69,4 @@ def with_gradients(function, *arguments, twice=False):
     if twice:
         size = sum(each.square().sum() for each in (*slopes, *sources))
         slopes += torch.autograd.grad(size, sources)
-    return results, slopes
+    return results, [each.to_dense() for each in slopes]

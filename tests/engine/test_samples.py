@@ -34,6 +34,8 @@ FUNCTIONAL = """
 TYPES = torch.float32, torch.int64, torch.bool, torch.complex64
 COUNT = int(os.environ.get("BACKTHROUGH_SAMPLES", 4))
 MOST_NUMBERS = 8000
+# These turn an infinity into NaN or not, by where it lies and which routine PyTorch picks. We keep the infinity.
+UNSETTLED_AT_INFINITY = "var_mean", "nn.functional.gelu"
 
 
 @cache
@@ -56,10 +58,10 @@ def as_function(info, sample):
     return function, [leaves[k] for k in places]
 
 
-def with_extremes(tensor):
+def with_extremes(tensor, infinity):
     if not tensor.is_floating_point():
         return tensor
-    extremes = torch.tensor([torch.inf, -torch.inf, torch.nan, 0])[torch.randint(4, tensor.shape)]
+    extremes = torch.tensor([infinity, -infinity, torch.nan, 0])[torch.randint(4, tensor.shape)]
     return torch.where(torch.rand(tensor.shape) < 0.2, extremes.to(tensor.dtype), tensor)
 
 
@@ -86,7 +88,7 @@ def compiles_to_itself(run, function, tensors):
 
 @pytest.mark.parametrize("name", OPERATORS.split() + [f"nn.functional.{name}" for name in FUNCTIONAL.split()])
 def test_an_operator_gives_pytorchs_result_on_its_own_samples(name):
-    compiled = 0
+    compiled, infinity = 0, torch.nan if name in UNSETTLED_AT_INFINITY else torch.inf
     for info, dtype in ((info, dtype) for info in table() if info.name == name for dtype in TYPES):
         if not info.supports_dtype(dtype, "cpu"):
             continue
@@ -97,13 +99,15 @@ def test_an_operator_gives_pytorchs_result_on_its_own_samples(name):
         random.Random(0).shuffle(samples)
         for sample, function, tensors in samples[: 4 * count]:
             if name in ("lgamma", "digamma"):  # Only positive numbers compile.
-                tensors = [each.abs() + 0.01 for each in tensors]
+                tensors = [(each * 1.0).abs() + 0.01 for each in tensors]
             try:
                 with interpreted():
                     if not compiles_to_itself(with_gradients, function, tensors):
                         continue
                     if dtype is torch.float32:
-                        compiles_to_itself(values, function, list(map(with_extremes, tensors)))
+                        compiles_to_itself(
+                            values, function, [with_extremes(each, infinity) for each in tensors]
+                        )
             except AssertionError as error:
                 raise AssertionError(f"{sample.summary()}: {error}") from error
             compiled += 1

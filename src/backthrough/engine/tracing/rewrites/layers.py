@@ -34,14 +34,17 @@ def _convolution(
     at, within = "xy"[:axes], "uv"[:axes]
     grouped = windows.unflatten(1, (groups, -1)), weight.unflatten(0, (groups, -1))
     y = torch.einsum(f"bgi{at}{within},goi{within}->bgo{at}", *grouped).flatten(1, 2)
+    # Whether the padding times an infinity is NaN depends on the routine that PyTorch picks.
+    require(y == y, "meets a NaN in a convolution")
     return y if bias is None else y + bias[(..., *[None] * axes)]
 
 
 def _batch_norm(x: Tensor, gain: Tensor | None, bias: Tensor | None, *rest: Any) -> Tensor:
     (mean, variance, _, eps), along = rest, (..., *[None] * (x.dim() - 2))
     scale = (variance.detach() + eps).rsqrt()
-    y: Tensor = (x - mean.detach()[along]) * (scale if gain is None else scale * gain)[along]
-    return y if bias is None else y + bias[along]
+    scale = scale if gain is None else scale * gain
+    shift = -mean.detach() * scale if bias is None else bias - mean.detach() * scale
+    return torch.addcmul(shift[along], x, scale[along])
 
 
 def _reduced(losses: Tensor, reduction: int, weight: Tensor | None = None) -> Tensor:
