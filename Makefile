@@ -4,7 +4,7 @@ BIN := .venv/bin
 export OMP_WAIT_POLICY ?= passive
 PYTEST := -m pytest --numprocesses 2 --dist loadscope
 
-.PHONY: demo test test-slow fuzz lint test-lowest test-arm test-gpu test-tritons test-cortex
+.PHONY: demo test test-slow test-samples fuzz lint test-lowest test-arm test-gpu test-tritons test-cortex
 
 demo: .venv/installed
 	$(BIN)/backthrough demo
@@ -19,6 +19,11 @@ test-slow: .venv/installed
 # A thousand fresh random programs take about a quarter of an hour.
 fuzz: .venv/installed
 	$(BIN)/python tests/fuzz.py $(FUZZ)
+
+# PyTorch's own samples of each operator. Importing them changes its global settings, so they have a process of their own.
+SAMPLES ?= 20
+test-samples: .venv/installed
+	BACKTHROUGH_SAMPLES=$(SAMPLES) $(BIN)/python -m pytest tests/engine/test_samples.py
 
 lint: .venv/installed
 	$(BIN)/ruff check .

@@ -13,7 +13,9 @@ import torch
 from interpreted import interpreted, through_the_state, with_gradients
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
-pytestmark = pytest.mark.slow
+COUNT = int(os.environ.get("BACKTHROUGH_SAMPLES", 0))
+if not COUNT:
+    pytest.skip("`make test-samples` runs these", allow_module_level=True)
 
 OPERATORS = """
     __getitem__ __rpow__ __rsub__ abs add addcdiv addcmul addmm addmv all amax amin angle any argmax argmin atan atan2
@@ -32,7 +34,6 @@ FUNCTIONAL = """
     nll_loss normalize one_hot prelu relu relu6 rms_norm selu silu smooth_l1_loss softplus softsign
 """
 TYPES = torch.float32, torch.int64, torch.bool, torch.complex64
-COUNT = int(os.environ.get("BACKTHROUGH_SAMPLES", 4))
 MOST_NUMBERS = 8000
 # These turn an infinity into NaN or not, by where it lies and which routine PyTorch picks. We keep the infinity.
 UNSETTLED_AT_INFINITY = "var_mean", "nn.functional.gelu"
