@@ -65,17 +65,11 @@ def under_autocast(call, x):
         return call(x)
 
 
-def under_vmap(call, x):
-    return torch.func.vmap(call)(x[None])
+def under_jvp(call, x):
+    return torch.func.jvp(call, (x,), (x,))
 
 
-def under_grad(call, x):
-    return torch.func.grad(lambda x: call(x).sum())(x)
-
-
-@pytest.mark.parametrize(
-    ("mode", "cause"), [(under_autocast, "autocast"), (under_vmap, "torch.func"), (under_grad, "torch.func")]
-)
+@pytest.mark.parametrize(("mode", "cause"), [(under_autocast, "autocast"), (under_jvp, "torch.func")])
 def test_a_mode_that_keeps_the_kernels_out_is_named_once(mode, cause):
     layer, drop_in, tree = bt.nn.Recurrent("mingru", 3, 3), bt.nn.GRU(3, 3), Recursive("rnn", 3, 3)
     step, forest, x = torch.nn.Identity(), from_terms("f(a)"), torch.ones(4, 2, 3)

@@ -3,7 +3,7 @@
 import math
 import sys
 from collections.abc import Callable, Sequence
-from functools import lru_cache, wraps
+from functools import lru_cache, partial, wraps
 from itertools import compress
 from typing import Any, ParamSpec, TypeVar
 
@@ -16,6 +16,7 @@ from backthrough.engine.ir.derive import differentiates_in_vain, reached_along_t
 from backthrough.engine.ir.graph import Program
 from backthrough.engine.layout import Layout, Levels
 from backthrough.engine.reference import replay
+from backthrough.engine.transforms import run_transformed
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -40,6 +41,8 @@ def run_fused(
     kernels: Kernels[Any], layout: Layout | Levels, arguments: Sequence[Tensor | None]
 ) -> Sequence[Tensor]:
     """Run the kernels, saving for the backward pass only if one can follow. `Kernels` gives the orders."""
+    if torch_private.transforms_are_active():
+        return run_transformed(partial(run_fused, kernels), kernels.program, layout, arguments)
     if torch.is_grad_enabled() and any(tensor is not None and tensor.requires_grad for tensor in arguments):
         results: Sequence[Tensor] = Fused.apply(kernels, layout, *arguments)  # type: ignore[no-untyped-call]
         return results

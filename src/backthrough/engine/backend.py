@@ -118,10 +118,13 @@ def are_plain(tensors: Sequence[object], types: Container[torch.dtype]) -> bool:
     return True
 
 
-def why_not_fused(tensors: Sequence[Tensor], *, gpu: bool = False, narrow: bool = True) -> str | None:
+def why_not_fused(
+    tensors: Sequence[Tensor], *, gpu: bool = False, narrow: bool = True, func: bool = False
+) -> str | None:
     """Say why no kernel can serve a call on these tensors just now, or return None if one can.
 
-    `gpu` says that the caller could use a GPU's kernels too, and `narrow` that it takes bfloat16, float16 and autocast.
+    `gpu` says that the caller could use a GPU's kernels too, `narrow` that it takes bfloat16, float16 and autocast,
+    and `func` that it takes `torch.func.vmap` and `grad`.
     """
     if cause := why_reference():
         return cause
@@ -131,7 +134,12 @@ def why_not_fused(tensors: Sequence[Tensor], *, gpu: bool = False, narrow: bool 
     if not torch_private.MISSING:
         if torch_private.has_global_hooks():
             return "a hook is registered for all modules"
-        if torch_private.transforms_are_active():
+        if torch_private.transforms_are_active() and not (
+            func
+            and not compiling
+            and all(t.is_cpu for t in tensors)
+            and torch_private.transforms_are_vmap_or_grad()
+        ):
             return "a torch.func transform or forward-mode differentiation is active"
     if not tensors:
         return torch_private.MISSING

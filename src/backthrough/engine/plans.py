@@ -50,6 +50,8 @@ class Plan(NamedTuple):
 
     def prove(self, layout: Layout, given: Arguments, loop: Callable[[], Loop]) -> None:
         """Raise `Unsupported` unless the kernels pass their trial for such a call along time."""
+        if torch_private.transforms_are_active() and not self.prologue.can_be_transformed:
+            raise Unsupported("draws noise or checks its data, which is not compiled under torch.func")
         if layout.rows:
             # A single sequence cannot show that rows are mixed up, so the first batch of several is tried anew.
             kind = layout.lengths is None, layout.batch > 1
@@ -91,7 +93,8 @@ class History:
                 if text not in alike and len(alike) >= MAX_PROGRAMS:
                     raise Unsupported("reads Python values that keep changing; make them buffers or tensors")
                 alike.add(text)
-                kernels = make_kernels(program)
+                with torch_private.outside_transforms():
+                    kernels = make_kernels(program)
                 plan = Plan(kernels, prologue, Trial(kernels, recording))
             except Unsupported as cause:
                 # A copy has no traceback, and so keeps no tensor alive.

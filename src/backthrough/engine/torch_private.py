@@ -33,8 +33,44 @@ def transforms_are_active() -> bool:
     return bool(torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0)
 
 
+def transforms_are_vmap_or_grad() -> bool:
+    levels = torch._C._functorch.get_interpreter_stack() or ()
+    return forward_ad._current_level < 0 and all(level.key().name in ("Vmap", "Grad") for level in levels)
+
+
 def outside_transforms() -> AbstractContextManager[Any]:
-    return torch._C._DisableFuncTorch() if not MISSING and transforms_are_active() else nullcontext()
+    return _without_transforms() if not MISSING and transforms_are_active() else nullcontext()
+
+
+@contextmanager
+def _without_transforms() -> Iterator[None]:
+    """`torch.func.grad` also forbids hooks on saved tensors, which are allowed again here."""
+    autograd = torch._C._autograd
+    forbidden = autograd._saved_tensors_hooks_get_disabled_error_message()
+    with _functorch().temporarily_clear_interpreter_stack():
+        autograd._saved_tensors_hooks_enable()
+        try:
+            yield
+        finally:
+            if forbidden is not None:
+                autograd._saved_tensors_hooks_disable(forbidden)
+
+
+def _functorch() -> Any:
+    return import_module("torch._functorch.pyfunctorch")
+
+
+def wrappers(tensor: Tensor) -> Iterator[tuple[Tensor, int | None]]:
+    """Yield a tensor and each one that it wraps in turn. With each comes the axis of the next that it maps over."""
+    functorch = torch._C._functorch
+    while functorch.is_functorch_wrapped_tensor(tensor):
+        yield tensor, functorch.maybe_get_bdim(tensor) if functorch.is_batchedtensor(tensor) else None
+        tensor = functorch.get_unwrapped(tensor)
+    yield tensor, None
+
+
+def without_function_modes() -> AbstractContextManager[Any]:
+    return torch._C.DisableTorchFunction()
 
 
 @contextmanager
@@ -120,7 +156,13 @@ def compiling_one_graph() -> bool:
 def _first_missing() -> str | None:
     try:
         _dispatch_mode(), transforms_are_active(), has_storage(torch.empty(0)), has_global_hooks()
-        mutates(torch.ops.aten.neg.default), dispatch_modes(), torch._C._DisableFuncTorch
+        (
+            mutates(torch.ops.aten.neg.default),
+            dispatch_modes(),
+            _functorch().temporarily_clear_interpreter_stack,
+        )
+        torch._C._autograd._saved_tensors_hooks_get_disabled_error_message()
+        transforms_are_vmap_or_grad(), list(wrappers(torch.empty(0))), without_function_modes()
         without_dispatch_modes(), current_dispatch_mode()
         function_modes(), without_subclasses(), saved_tensors_are_hooked()
         for name in (*_STORES, *_HOOKS):

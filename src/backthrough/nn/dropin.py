@@ -20,7 +20,12 @@ from backthrough.engine.places import warn
 from backthrough.engine.plans import Plan, Survey, refusal, survey, warn_of_loop
 from backthrough.engine.precision import NARROW, autocast_type, without_autocast
 from backthrough.engine.reference import unroll
-from backthrough.engine.torch_private import recurrent_weight_names, recurrent_weights, unobserved
+from backthrough.engine.torch_private import (
+    outside_transforms,
+    recurrent_weight_names,
+    recurrent_weights,
+    unobserved,
+)
 from backthrough.engine.trial.sequences import Arguments
 from backthrough.nn.brief import is_brief, run_briefly
 from backthrough.nn.narrow import run_widened
@@ -63,7 +68,7 @@ class _Standard(NamedTuple):
 
 @cache
 def _standard(resets: bool, dtype: torch.dtype, *shape: Any) -> _Standard:
-    with torch.inference_mode(False):
+    with torch.inference_mode(False), outside_transforms():
         cell = blank_cell(*shape).to(dtype).to_empty(device="cpu")
     found = survey(cell)
     with without_autocast():
@@ -78,7 +83,11 @@ def _standard(resets: bool, dtype: torch.dtype, *shape: Any) -> _Standard:
 def _try_fused(layer: nn.RNNBase, given: Any, state: Any, resets: Tensor | None) -> tuple[Any, Any] | None:
     """None for a call that the kernels do not serve. That includes mistakes, so PyTorch's errors are raised."""
     data = given.data if isinstance(given, PackedSequence) else given
-    if not are_plain([data], precision.SERVED) or why_not_fused([data]) or data.dim() not in (2, 3):
+    if (
+        not are_plain([data], precision.SERVED)
+        or why_not_fused([data], func=True)
+        or data.dim() not in (2, 3)
+    ):
         return None
     mixed = autocast_type() and data.dtype is not torch.float64
     types, weights = {torch.float32, *NARROW} if mixed else (data.dtype,), recurrent_weights(layer)

@@ -44,7 +44,7 @@ def scan(
     loop = _Loop(step, state, xs, reverse, lengths)
     if (follow := watcher()) is not None and (followed := loop.run_watched(follow)):
         return followed
-    if cause := why_not_fused([]):
+    if cause := why_not_fused([], func=True):
         warn_of_loop(step, cause)
         return loop.run_plain()
     return loop.run_fused() or loop.run_plain()
@@ -229,5 +229,5 @@ def _run_plan(plan: Plan, layout: Layout, given: Arguments, launch: Launch = run
 
 
 def _check_served(tensors: Sequence[Tensor]) -> None:
-    if cause := why_not_fused(tensors, gpu=True):
+    if cause := why_not_fused(tensors, gpu=True, func=True):
         raise Unsupported(f"cannot be compiled: {cause}")

@@ -225,7 +225,7 @@ def _run_eagerly(
     use, on_cpu = Use(mask is not None, traced, len(inputs) > 1), x.is_cpu
     gpu = not on_cpu and (any(use) or not on_cudnn(cell))
     rows = [x, *(state for state in states if state is not None)]
-    cause = found and why_not_fused([*rows, *floating_point(found.tensors)], gpu=gpu)
+    cause = found and why_not_fused([*rows, *floating_point(found.tensors)], gpu=gpu, func=True)
     if found and not cause and any(row.dtype is not x.dtype for row in rows):
         cause = "its input and its state are of different types"
     if found and not cause:

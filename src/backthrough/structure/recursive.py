@@ -113,7 +113,7 @@ class Recursive(nn.Module):
             )
 
         device, dtype = (inputs[0].device, inputs[0].dtype) if inputs else (torch.device("cpu"), None)
-        cause = why_not_fused([*inputs, *floating_point(found.tensors)], narrow=False)
+        cause = why_not_fused([*inputs, *floating_point(found.tensors)], narrow=False, func=True)
         plan = cause or plan_for(
             cell, found, "levels", describe, _up_levels, device=device, dtype=dtype, warn=warn
         )

@@ -43,6 +43,10 @@ class Prologue:
         return self.inputs == plain and not self.constants and all(call.name != NOISE for call in self.calls)
 
     @property
+    def can_be_transformed(self) -> bool:
+        return not self.reasons and all(call.name != NOISE for call in self.calls)
+
+    @property
     def works_on_inputs(self) -> bool:
         return any(port.ref not in self.xs for port in self.inputs)
 

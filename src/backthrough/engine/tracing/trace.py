@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.overrides import has_torch_function
 
+from backthrough.engine import torch_private
 from backthrough.engine.ir.graph import Program, Signature, Unsupported
 from backthrough.engine.precision import autocast_type, without_kept_casts
 from backthrough.engine.tracing.calls import Recording, Ref, Varies, replaced
@@ -17,6 +18,7 @@ from backthrough.engine.tracing.operands import Batching
 from backthrough.engine.tracing.prologue import Prologue
 from backthrough.engine.tracing.record import StandIn, record
 from backthrough.engine.tracing.replay import Script, follows
+from backthrough.engine.tracing.samples import on_samples
 from backthrough.engine.tracing.side_effects import no_side_effects
 from backthrough.engine.tracing.views import AcrossBatch
 from backthrough.errors import InputError
@@ -62,6 +64,12 @@ def record_step(
     closed: bool = True,
 ) -> Recording:
     """Record one step, unless it follows its script. Raises `Unsupported` if the next step might be another."""
+    if torch_private.transforms_are_active():
+        with on_samples() as samples:
+            own = list(map(samples.sample, tensors))
+            recording = record_step(function, owner, rows, own, device, None, closed)
+        tensors += map(samples.original, own[len(tensors) :])
+        return recording
     key = (*rows, device, closed, torch.is_grad_enabled(), autocast_type())
     if scripts is None or has_torch_function(_PLAIN_TENSOR):  # A mode of the caller's may change any call.
         scripts = {}
@@ -146,7 +154,8 @@ def _text(prologue: Prologue) -> str:
 def _failure_is_unsupported(where: str) -> Iterator[None]:
     """Leave a step that fails here to the reference loop, which runs it or raises the error that it deserves."""
     try:
-        yield
+        with torch_private.outside_transforms():
+            yield
     except (Unsupported, InputError):
         raise
     except Exception as error:

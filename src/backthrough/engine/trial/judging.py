@@ -1,5 +1,6 @@
 """Compare the kernels' results and gradients on a small case with those of the user's own step."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from functools import cached_property, partial
@@ -99,7 +100,7 @@ class _Sample:
     @cached_property
     def in_domain(self) -> bool:
         try:
-            return not any(each.isnan().any() for each in self._expected)
+            return not any(each.numel() and math.isnan(_size(each)) for each in self._expected)
         except Unsupported:
             return False
 
@@ -120,6 +121,10 @@ class _Sample:
         results = len(expected) - len(self.rows) - len(self.tensors)
         for k, (ours, theirs) in enumerate(zip(found, expected, strict=True)):
             if k - len(expected) + len(self.tensors) in self.unseen or not theirs.numel():
+                continue
+            if (
+                _size(ours - theirs) <= TOLERANCE * _size(theirs) < math.inf
+            ):  # This settles nearly all, and quickly.
                 continue
             if k >= results:  # A gradient that meets 0 · ∞ depends on the order of the chain rule.
                 theirs = theirs.masked_fill(theirs.isinf(), torch.nan)
@@ -201,6 +206,11 @@ def _leaf(tensor: Tensor, dtype: torch.dtype | None) -> Tensor:
 
 def _uneven(like: Tensor, phase: int) -> Tensor:
     return torch.arange(phase, phase + like.numel(), device=like.device).float().cos().view(like.shape)
+
+
+def _size(tensor: Tensor) -> float:
+    low, high = tensor.aminmax()
+    return float(torch.maximum(-low, high))
 
 
 def _gap(found: Tensor, expected: Tensor, finite: bool = False) -> float:

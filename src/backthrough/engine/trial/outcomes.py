@@ -7,9 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from backthrough.engine import disk_cache
+from backthrough.engine import disk_cache, torch_private
 from backthrough.engine.backend import FailedTrial, Kernels
 from backthrough.engine.tracing.calls import Recording
+from backthrough.engine.tracing.samples import on_samples
 from backthrough.engine.trial.judging import Case, judge
 from backthrough.engine.trial.plain import apart
 
@@ -35,6 +36,11 @@ class Trial:
 
         Which `tensors` get a gradient decides the machine code that runs, so each such choice is a use of its own.
         """
+        if torch_private.transforms_are_active():  # They run the kernels both with a tape and without.
+            for training in {torch.is_grad_enabled(), False}:
+                with on_samples(), torch.set_grad_enabled(training):
+                    self.require(kind, tensors, make_case)
+            return
         use = kind, torch.is_grad_enabled() and tuple([t is not None and t.requires_grad for t in tensors])
         if use not in self._tried and not self.failure:
             self._try(disk_cache.key(self._subject, repr(use)), make_case)
