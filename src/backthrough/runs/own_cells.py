@@ -26,7 +26,7 @@ def fixed_outputs(cell: Any) -> list[float]:
     try:
         with torch.random.fork_rng(devices=[]), reference():
             torch.default_generator.manual_seed(0)
-            layer = (Recursive if on_trees else Recurrent)(cell, _INPUTS, _UNITS).eval()
+            layer: Any = (Recursive if on_trees else Recurrent)(cell, _INPUTS, _UNITS).eval()
             for _, weight in sorted(layer.state_dict(keep_vars=True).items()):
                 if weight.is_floating_point():  # A buffer may be a variance, so it stays positive.
                     weight.copy_(torch.as_tensor(rng.uniform(-0.4 * weight.requires_grad, 0.4, weight.shape)))

@@ -94,7 +94,9 @@ class Cache:
     def _open(self) -> Iterator[sqlite3.Connection]:
         try:
             self.path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-            with closing(sqlite3.connect(self.path, timeout=_WAIT_SECONDS)) as base:
+            with closing(
+                sqlite3.connect(self.path, timeout=_WAIT_SECONDS, isolation_level="IMMEDIATE")
+            ) as base:
                 if not base.execute("PRAGMA table_info(uses)").fetchall():
                     base.executescript(_SCHEMA)
                 base.execute("PRAGMA secure_delete = ON")

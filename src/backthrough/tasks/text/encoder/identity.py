@@ -40,7 +40,7 @@ class Encoder:
     most_tokens: _Size
     conventions: Conventions = field(default_factory=Conventions)
     older_keys: bool = True
-    """A stored run may have been trained on a network that ignored the older spellings in `config.json`."""
+    """This is false for a stored run whose network was built without the older spellings in `config.json`."""
 
     @classmethod
     def named(cls, name: str, revision: str | None = None) -> Self:
