@@ -114,7 +114,7 @@ def test_the_self_test_passes_and_can_fail(live, compiler, tmp_path):
 
 @pytest.mark.skipif(not (shutil.which("g++") and shutil.which("nm")), reason="needs GCC and nm")
 def test_the_file_serves_cpp_and_has_no_variables_of_its_own(live, tmp_path):
-    live.notes = ['A "name" */ #error /* ??/ $ é\n \\']
+    live.notes = ['A "name" */ #error /* ??/ $ @ é\n \\']
     source = live.export(tmp_path / "amp.c")
     live.notes = []
     assert re.findall("#include <(.*)>", source.read_text().partition("SELF_TEST")[0]) == ["math.h"]
@@ -149,7 +149,7 @@ def test_onnx_takes_any_number_of_streams(tmp_path):
 
 def test_nothing_is_written_that_is_wrong_or_cannot_be_named(live, tmp_path, monkeypatch):
     monkeypatch.setitem(onnx_file._OPERATORS, Pointwise.TANH, "Sin")
-    monkeypatch.delitem(arithmetic.EXPRESSIONS, Pointwise.TANH)
+    monkeypatch.delitem(arithmetic.EXPRESSIONS["float"], Pointwise.TANH)
     for name, message in [
         ("a.onnx", "ONNX Runtime differs"),
         ("a.c", "TANH, for which there is no C"),

@@ -1,12 +1,14 @@
 """The stream of a run gives what `predict` gives for the sequence so far."""
 
+import ctypes
 from pathlib import Path
 
 import numpy as np
+import onnxruntime
 import pandas as pd
 import pytest
 from samples import QUICK, compare_sample, sample
-from stream_checks import COMPILERS, STRICT, needs_c, run, through_c, through_onnx
+from stream_checks import COMPILERS, SANITISED, STRICT, needs_c, run, through_c, through_onnx
 
 import backthrough as bt
 from backthrough import cli
@@ -78,6 +80,42 @@ def test_the_next_event_of_a_log(tmp_path):
     )
     np.testing.assert_allclose(y[:, -1], expected["p_end"], atol=1e-5)
     np.testing.assert_allclose(np.delete(y, -2, 1).max(1), expected["p_1"], atol=1e-5)
+
+
+@needs_c
+@pytest.mark.parametrize("panel", [False, True])
+def test_a_forecast_from_one_window(panel, tmp_path):
+    table = sample("series", 200).assign(level=lambda rows: rows["level"] + 1e6)
+    options = {"target": "level", "lookback": 30, "horizon": 20, "windows": 256, "cells": "lstm"}
+    if panel:
+        table = pd.concat([table.assign(site="a"), table.assign(site="b */", level=table["level"] * 2)])
+        options |= {"id": "site", "known": "rain", "quantiles": [0.25, 0.5], "cells": "mingru", "horizon": 3}
+    made, cell = bt.compare_series(table, out=tmp_path / "run", **QUICK | options), options["cells"]
+    source = made.export(tmp_path / "model.c", model=cell)
+    for compiler in COMPILERS:
+        run(compiler, *STRICT, *SANITISED, "-DMODEL_SELF_TEST", source, "-lm", "-o", tmp_path / "test")
+        assert b"agree with PyTorch" in run(tmp_path / "test")
+    run(COMPILERS[0], "-shared", "-fPIC", source, "-lm", "-o", tmp_path / "model.so")
+    session = onnxruntime.InferenceSession(made.export(tmp_path / "model.onnx", model=cell))
+    rows = table[100:130]
+    given = {
+        "history": rows[["level", "rain"]],
+        "clock": rows["time"].to_numpy("datetime64[s]").astype(np.int64),
+    }
+    for series in [0, -1][: 1 + panel]:
+        given |= {"known": table[["rain"]][130:133], "series": series}
+        taken = {each.name for each in session.get_inputs()}
+        inputs = {name: np.asarray(each)[None].copy() for name, each in given.items() if name in taken}
+        expected = session.run(None, inputs)
+        arrays = [
+            *(each.astype(float) for each in inputs.values()),
+            *(found := [0 * each for each in expected]),
+        ]
+        ctypes.CDLL(tmp_path / "model.so").model_forecast(
+            *(ctypes.c_void_p(each.ctypes.data) for each in arrays)
+        )
+        for ours, theirs in zip(found, expected, strict=True):
+            np.testing.assert_allclose(ours, theirs, rtol=0, atol=1e-4)
 
 
 def test_what_cannot_be_streamed_says_why():

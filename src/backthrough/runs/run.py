@@ -181,22 +181,19 @@ class Run:
     ) -> Path:
         """Write a model as ONNX, once it has passed a check in ONNX Runtime.
 
-        By default it is `best`, as for `predict`, and goes to the run's `export` folder. With `stream`, or a path
-        that ends in .c, the file is that of `self.stream()`.
+        By default it is `best`, as for `predict`, and goes to the run's `export` folder. With `stream`, the file
+        is that of `self.stream()`. A path that ends in .c gets that stream, or a forecast from one window, as C.
         """
         return self._export(out, model, seed, refit, stream)[0]
 
     def stream(self, model: str | None = None, *, seed: int | None = None, refit: bool = True) -> "Stream":
         """A cell of a run on sequences or on a log, which takes a frame at a time. Its `notes` say what that is."""
-        return self._stream(model, seed, refit)[1]
-
-    def _stream(self, model: str | None, seed: int | None, refit: bool) -> "tuple[str, Stream]":
         name, notes = cell_to_stream(self.results, model, self._best_cell())
         saved = self._store.load(name, seed, refit=refit)
         with distrusting(self.path):
             live = self._store.preparation_of(saved).stream(saved)
         live.notes += notes
-        return name, live
+        return live
 
     def _export(
         self,
@@ -207,10 +204,15 @@ class Run:
         stream: bool = False,
     ) -> tuple[Path, list[str]]:
         if stream or Path(out or "").suffix.lower() == ".c":
-            name, live = self._stream(model, seed, refit)
+            name, notes = cell_to_stream(self.results, model, self._best_cell())
+            saved = self._store.load(name, seed, refit=refit)
             path = Path(out).expanduser() if out else self._store.folder.exports / f"{name}_stream.onnx"
             self._store.folder.check_no_links(path, path.with_suffix(".h"))
-            return live.export(path), live.notes
+            with distrusting(self.path):
+                preparation = self._store.preparation_of(saved)
+                made = preparation.stream(saved) if stream else preparation.for_c(saved)
+                made.notes += notes
+                return made.export(path), made.notes
         saved = self._store.load(model or self.best, seed, refit=refit)
         path = self._store.folder.exports / f"{saved.name}.onnx" if out is None else Path(out).expanduser()
         if path.suffix.lower() != ".onnx":

@@ -15,6 +15,7 @@ from backthrough.streaming.tracks import Track
 _POSITIONS = 5
 _TAKES_SIZES = {FILL, "view", "_unsafe_view", "expand", "repeat", "native_group_norm"}
 _MOVES_AXES = {"unsqueeze", "squeeze", "transpose", "permute", "stack"}
+_WINDOWS = "kernel_size", "dilation", "padding"
 _BY_POSITION = {"tril", "triu"}
 
 
@@ -83,6 +84,11 @@ def _names_time(outline: Outline, call: Call) -> bool:
         return False
     axis, rank = outline.axes[call.reads[0]].axis, len(call.reads[0].shape)
     named = named_arguments(call.op, call.args, call.kwargs)
+    if call.name == "constant_pad_nd":
+        return any(named["pad"][2 * (rank - 1 - axis) :][:2])
+    # A window along time may reach further than the trial's few positions.
+    if any(isinstance(named.get(name), list) and axis >= rank - len(named[name]) for name in _WINDOWS):
+        return True
     dims = [
         [value] if isinstance(value, int) else value for name, value in named.items() if name[:3] == "dim"
     ]

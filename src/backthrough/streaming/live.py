@@ -36,6 +36,9 @@ def stream(model: Callable[[Tensor], Any], example: Any, time: int = 1) -> "Stre
 def stream_within(tolerance: float, model: Callable[[Tensor], Any], example: Any, time: int) -> "Stream":
     if not callable(model):
         raise InputError(f"The model must be a module or a function, not {type(model).__name__}.")
+    weights = model.parameters() if isinstance(model, torch.nn.Module) else ()
+    if any(not each.is_cpu or each.dtype not in (torch.float32, torch.complex64) for each in weights):
+        raise InputError("A stream computes in float32 on the CPU. Give it model.float().cpu().")
     given = _floats(example, "The example")
     if not (isinstance(time, int) and -given.ndim <= time < given.ndim and given.size):
         raise InputError(

@@ -36,7 +36,7 @@ if TYPE_CHECKING:
 
     from backthrough.figures import Section
     from backthrough.flow import Probe
-    from backthrough.streaming import Stream
+    from backthrough.streaming import Stream, WindowModel
 
 CellClass = type[nn.Module]
 
@@ -132,7 +132,11 @@ class Preparation(ABC, Generic[S, N]):
 
     def stream(self, model: SavedModel[N]) -> Stream:
         """Return a cell as a stream that has reproduced `predict`, with notes on its frame and its output."""
-        raise InputError("Only a run of sequences or of a log can be streamed, or written as C.")
+        raise InputError("Only a run of sequences or of a log can be streamed.")
+
+    def for_c(self, model: SavedModel[N]) -> Stream | WindowModel:
+        """Return a cell in the form that is written as C."""
+        return self.stream(model)
 
     def refit_to(self, data: object, options: ReadOptions) -> Refit[S, N, Any]:
         """Read newer data, for `update`."""

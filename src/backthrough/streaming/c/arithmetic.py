@@ -7,36 +7,41 @@ import numpy as np
 
 from backthrough.engine.ir.operations import Pointwise
 
-EXPRESSIONS = {
-    Pointwise.ADD: "{} + {}",
-    Pointwise.SUB: "{} - {}",
-    Pointwise.MUL: "{} * {}",
-    Pointwise.DIV: "{} / {}",
-    Pointwise.NEG: "-({})",
-    Pointwise.DETACH: "{}",
-    Pointwise.WITH_SLOPE: "{}",
-    Pointwise.LESS: "(float)({} < {})",
-    Pointwise.AT_MOST: "(float)({} <= {})",
-    Pointwise.EQUAL: "(float)({} == {})",
+
+def _expressions(real: str, suffix: str) -> dict[Pointwise, str]:
+    library = "sqrt", "exp", "expm1", "log", "log1p", "sin", "cos", "atan", "erf", "tanh"
+    return {getattr(Pointwise, name.upper()): name + suffix + "({})" for name in library} | {
+        Pointwise.ADD: "{} + {}",
+        Pointwise.SUB: "{} - {}",
+        Pointwise.MUL: "{} * {}",
+        Pointwise.DIV: "{} / {}",
+        Pointwise.NEG: "-({})",
+        Pointwise.DETACH: "{}",
+        Pointwise.WITH_SLOPE: "{}",
+        Pointwise.LESS: f"({real})({{}} < {{}})",
+        Pointwise.AT_MOST: f"({real})({{}} <= {{}})",
+        Pointwise.EQUAL: f"({real})({{}} == {{}})",
+        Pointwise.SELECT: "{} != 0 ? {} : {}",
+        Pointwise.SIGMOID: "1 / (1 + exp(-({})))",
+        Pointwise.ROUND: "rint" + suffix + "({})",
+        Pointwise.POW: "pow" + suffix + "({}, {})",
+    }
+
+
+_OWN = {
     Pointwise.SELECT: "$_choose({}, {}, {})",
     Pointwise.SIGMOID: "$_sigmoid({})",
     Pointwise.TANH: "$_tanh({})",
-    Pointwise.ROUND: "rintf({})",
-    Pointwise.POW: "powf({}, {})",
-} | {
-    getattr(Pointwise, name.upper()): f"{name}f({{}})"
-    for name in ("sqrt", "exp", "expm1", "log", "log1p", "sin", "cos", "atan", "erf")
 }
-
-SMALLEST_STATE = 1e-30
+EXPRESSIONS = {"float": _expressions("float", "f") | _OWN, "double": _expressions("double", "")}
 
 # Each helper comes after those that it uses. `$` stands for the file's name.
 _HELPERS = {
     "$_table": """\
 #ifdef __GNUC__
-#define $_table static const float __attribute__((aligned(32)))
+#define $_table static const __attribute__((aligned(32)))
 #else
-#define $_table static const float
+#define $_table static const
 #endif
 """,
     "$_inline": """\
@@ -104,18 +109,12 @@ $_inline float $_tanh(float x)
     return (less * e.even + more * e.odd) / (more * e.even + less * e.odd);
 }
 """,
-    "$_larger": """\
-$_inline float $_larger(float a, float b)
-{
-    return a > b || a != a ? a : b;
-}
-""",
-    "$_settled": f"""\
+    "$_settled": """\
 /* A state that fades ends at zero. On the way it would become denormal, which many processors find slow. */
 $_inline float $_settled(float x)
-{{
-    return fabsf(x) < {SMALLEST_STATE}f ? 0.0f : x;
-}}
+{
+    return fabsf(x) < 1e-30f ? 0.0f : x;
+}
 """,
 }
 
@@ -129,12 +128,12 @@ def helpers(code: str) -> Collection[str]:
     return found[::-1]
 
 
-def literal(value: float) -> str:
-    """Write a float with the fewest digits that give it back."""
+def literal(value: float, real: str) -> str:
+    """Write a number with the fewest digits that give it back."""
     with np.errstate(over="ignore"):
-        single = np.float32(value)
-    if math.isnan(single):
-        return "NAN"
-    if math.isinf(single):
-        return "INFINITY" if single > 0 else "-INFINITY"
-    return f"{single!s}f"
+        number = np.float32(value) if real == "float" else np.float64(value)
+    if math.isfinite(number):
+        return str(number) + "f" * (real == "float")
+    return "(double)" * (real != "float") + (
+        "NAN" if math.isnan(number) else "INFINITY" if number > 0 else "-INFINITY"
+    )

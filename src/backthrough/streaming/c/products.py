@@ -19,23 +19,23 @@ class Written(NamedTuple):
     function: str  # It takes the weights, each operand, and the place of the result.
 
 
-def product(name: str, matrices: Sequence[Floats], bias: Floats | None) -> Written:
+def product(name: str, real: str, matrices: Sequence[Floats], bias: Floats | None) -> Written:
     """Each matrix is (in, out), and the bias (1, out)."""
     rows = np.concatenate([*([] if bias is None else [bias]), *matrices])
     depths, width = [len(matrix) for matrix in matrices], rows.shape[1]
     write, weights = (_dots, rows.T) if width < _LANES else (_passes, rows)
-    operands = "".join(f"const float *x{k}, " for k in range(len(depths)))
+    operands = "".join(f"const {real} *x{k}, " for k in range(len(depths)))
     lines = [
         f"/* A product from {' + '.join(map(str, depths))} numbers to {width}. */",
-        f"static inline void {name}(const float *w, {operands}float *y)",
+        f"static inline void {name}(const {real} *w, {operands}{real} *y)",
         "{",
-        *(f"    {line}" for line in write(depths, width, bias is not None)),
+        *(f"    {line}" for line in write(depths, width, bias is not None, real)),
         "}\n",
     ]
     return Written(weights.ravel(), "\n".join(lines))
 
 
-def _passes(depths: Sequence[int], width: int, biased: bool) -> list[str]:
+def _passes(depths: Sequence[int], width: int, biased: bool, real: str) -> list[str]:
     """Each pass is a loop along the result with no loop inside it, which is the form that all compilers vectorise."""
     lines: list[str] = []
 
@@ -43,7 +43,7 @@ def _passes(depths: Sequence[int], width: int, biased: bool) -> list[str]:
         bias = first and biased
         terms = ["w[j]"] * bias + [f"f{k} * w[{(k + bias) * width} + j]" for k in range(len(factors))]
         return [
-            f"    const float {', '.join(f'f{k} = {factor}' for k, factor in enumerate(factors))};",
+            f"    const {real} {', '.join(f'f{k} = {factor}' for k, factor in enumerate(factors))};",
             f"    for (long j = 0; j < {width}; j++)",
             f"        y[j] {'=' if first else '+='} {' + '.join(terms).replace('[0 + j', '[j')};",
             f"    w += {len(terms) * width};",
@@ -64,9 +64,9 @@ def _passes(depths: Sequence[int], width: int, biased: bool) -> list[str]:
     return lines
 
 
-def _dots(depths: Sequence[int], width: int, biased: bool) -> list[str]:
+def _dots(depths: Sequence[int], width: int, biased: bool, real: str) -> list[str]:
     """A few columns cannot fill a vector, so each is a dot product with several partial sums."""
-    lines = [f"float sum[{_LANES}] = {{0.0f}}, rest = {'*w++' if biased else '0.0f'};"]
+    lines = [f"{real} sum[{_LANES}] = {{0}}, rest = {'*w++' if biased else 0};"]
     for k, depth in enumerate(depths):
         if whole := depth // _LANES * _LANES:
             lines += [

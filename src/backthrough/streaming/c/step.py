@@ -1,7 +1,10 @@
 """Write the function that takes one stream a step on. It follows the schedule of the CPU's kernels."""
 
+import math
 from collections.abc import Iterable, Sequence
 from typing import assert_never
+
+import torch
 
 from backthrough.engine.cpu.live import Floats
 from backthrough.engine.cpu.schedule import AFTER, BEFORE, SCRATCH, Place, Sweep, schedule_forward
@@ -12,12 +15,14 @@ from backthrough.streaming.c.arithmetic import EXPRESSIONS, literal
 from backthrough.streaming.c.delays import with_rings
 from backthrough.streaming.c.loops import Loops
 from backthrough.streaming.c.products import product
+from backthrough.streaming.c.text import function
 
 
 class StepWriter:
     """Once made, it holds the parts of the file as text, in which `$` stands for the file's name."""
 
-    def __init__(self, program: Program, weights: Sequence[Floats]) -> None:
+    def __init__(self, program: Program, weights: Sequence[Floats], prefix: str = "$") -> None:
+        self.prefix, self.real = prefix, "double" if program.dtype is torch.float64 else "float"
         self.program, self.rings = with_rings(program)
         self.schedule, self.weights = schedule_forward(self.program, (), lanes=1)[0], weights
         self.state_numbers = {column: k for k, column in enumerate(self.schedule.records[BEFORE].columns)}
@@ -25,6 +30,7 @@ class StepWriter:
         self.functions: list[str] = []
         self.locals: dict[str, int] = {}  # These are the widths of the arrays on the stack.
         self.operations = 0
+        self._read: set[str] = set()
         self._products: dict[Product, str] = {}
         self.fields = [f"float state{k}[{node.width}];" for k, node in enumerate(self.program.states)]
         self.body = self._body()
@@ -32,7 +38,7 @@ class StepWriter:
     def _body(self) -> list[str]:
         lines = []
         for node in self.schedule.targets:
-            start = "-INFINITY" if isinstance(node.op, Largest) else "0.0f"
+            start = literal(-math.inf if isinstance(node.op, Largest) else 0, self.real)
             lines.append(_each(node.width, f"{self._array(node)}[i] = {start};"))
         for products, sweeps in self.schedule.stages:
             lines += map(self._product, products)
@@ -48,13 +54,14 @@ class StepWriter:
                 f"s->oldest{k} = s->oldest{k} < {(length - 1) * width} ? s->oldest{k} + {width} : 0;"
             )
         lines.append(_each(self.program.outputs[0].width, "y[i] = output0[i];"))
-        used = "\n".join(lines)
-        head = [f"float {name}[{width}];" for name, width in self.locals.items()]
-        rings = (f"ring{k}" for k in range(len(self.rings)))
-        head += [
-            f"const float *{name} = s->{name} + s->oldest{name[4:]};" for name in rings if f" {name}[" in used
-        ]
-        return [*head, *["(void)x;"] * (" x[" not in used), *["(void)s;"] * (not self.fields), *lines]
+        head = [f"{self.real} {name}[{width}];" for name, width in self.locals.items()]
+        rings = sorted(name for name in self._read if name.startswith("ring"))
+        head += [f"const float *{name} = s->{name} + s->oldest{name.removeprefix('ring')};" for name in rings]
+        return [*head, *["(void)x;"] * ("input0" not in self._read), *lines]
+
+    def function(self, head: str) -> str:
+        """Give the step as a function of `x` and `y`, and of `s` if the head names that."""
+        return function(head, ["(void)s;"] * (" *s," in head and not self.fields) + self.body)
 
     @property
     def state_floats(self) -> int:
@@ -63,6 +70,7 @@ class StepWriter:
         )
 
     def _named(self, place: Place, width: int) -> str:
+        self._read.add(place.space)
         if place.space == BEFORE:
             return f"s->state{self.state_numbers[place.column]}"
         if place.space == "input0":
@@ -77,25 +85,22 @@ class StepWriter:
 
     def _array(self, node: Node) -> str:
         if isinstance(node.op, Unit):
-            self.tables[name := f"$_weights{node.op.block.weight}"] = self.weights[
-                node.op.block.weight
-            ].ravel()
+            name = f"{self.prefix}_weights{node.op.block.weight}"
+            self.tables[name] = self.weights[node.op.block.weight].ravel()
             return name
         return self._named(self.schedule.origins.get(node) or self.schedule.homes[node], node.width)
 
     def _product(self, node: Node) -> str:
         assert isinstance(node.op, Product)
         if node.op not in self._products:
-            name = self._products[node.op] = f"$_product{len(self._products)}"
+            name = self._products[node.op] = f"{self.prefix}_product{len(self._products)}"
             matrices = [self.weights[block.weight] for block in node.op.matrices]
             bias = next((self.weights[block.weight] for block in node.op.biases), None)
-            self.tables[f"{name}_weights"], function = product(name, matrices, bias)
+            self.tables[f"{name}_weights"], function = product(name, self.real, matrices, bias)
             self.functions.append(function)
         self.operations += 2 * node.width * sum(arg.width for arg in node.args)
-        name, arrays = (
-            self._products[node.op],
-            [self._named(self.schedule.place(each), each.width) for each in (*node.args, node)],
-        )
+        name = self._products[node.op]
+        arrays = [self._named(self.schedule.place(each), each.width) for each in (*node.args, node)]
         return f"{name}({name}_weights, {', '.join(arrays)});"
 
     def _sweep(self, sweep: Sweep) -> list[str]:
@@ -107,7 +112,7 @@ class StepWriter:
 
         def value(node: Node) -> str:
             if isinstance(node.op, Const):
-                return literal(node.op.value)
+                return literal(node.op.value, self.real)
             if node in kept or node not in computed:
                 return f"{kept.get(node) or self._array(node)}[{here}]"
             match node.op:
@@ -125,7 +130,8 @@ class StepWriter:
             given = {arg for node in own for arg in node.args}.union(roots) - own
             nodes = [node for node in needed(roots, given) if node in own]
             return [
-                f"const float {value(node)} = {_expression(node, map(value, node.args))};" for node in nodes
+                f"const {self.real} {value(node)} = {_expression(node, self.real, map(value, node.args))};"
+                for node in nodes
             ]
 
         activations = [node for node in sweep.nodes if node.op in (Pointwise.SIGMOID, Pointwise.TANH)]
@@ -136,19 +142,20 @@ class StepWriter:
         body += [f"{self._named(place, node.width)}[{here}] = {value(node)};" for node, place in sweep.stores]
         for source, nest, target in sweep.deposits:
             into = f"{self._array(target)}[{loops.column(nest)}]"
-            largest = isinstance(target.op, Largest)
-            body.append(
-                f"{into} = $_larger({into}, {value(source)});" if largest else f"{into} += {value(source)};"
-            )
+            new = value(source)
+            if isinstance(target.op, Largest):
+                body.append(f"if ({new} > {into} || {new} != {new}) {into} = {new};")
+            else:
+                body.append(f"{into} += {new};")
         pointwise = sum(isinstance(node.op, Pointwise) for node in sweep.nodes)
         self.operations += sweep.width * (pointwise + len(sweep.deposits))
         return lines + loops.around(body)
 
 
-def _expression(node: Node, operands: Iterable[str]) -> str:
-    if not isinstance(node.op, Pointwise) or node.op not in EXPRESSIONS:
+def _expression(node: Node, real: str, operands: Iterable[str]) -> str:
+    if not isinstance(node.op, Pointwise) or node.op not in EXPRESSIONS[real]:
         raise Unsupported(f"computes {node.op!r}, for which there is no C yet")
-    return EXPRESSIONS[node.op].format(*operands)
+    return EXPRESSIONS[real][node.op].format(*operands)
 
 
 def _each(width: int, statement: str) -> str:

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, fields
 from functools import cached_property, partial
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import pandas as pd
 import torch
@@ -24,6 +24,9 @@ from backthrough.tasks.series.scaling import rescaled
 from backthrough.tasks.series.view import head_widths
 from backthrough.tasks.shared.layers import recurrent_layer
 from backthrough.wording import listed, quoted
+
+if TYPE_CHECKING:
+    from backthrough.streaming import WindowModel
 
 
 @dataclass(frozen=True)
@@ -61,6 +64,11 @@ class SeriesPreparation(Framing, Preparation[SeriesSettings, Forecaster]):
         from backthrough.tasks.series.export import export  # ONNX is optional.
 
         return export(self, model, partial(window_outputs, self))
+
+    def for_c(self, model: Model) -> "WindowModel":
+        from backthrough.tasks.series.c_export import window_model_of  # `predict` does without its compiler.
+
+        return window_model_of(self, model)
 
     def refit_to(self, data: Any, options: ReadOptions) -> SeriesRefit:
         found = prepare_like(data, self.recipe, options, needs_target=True)
