@@ -147,8 +147,8 @@ def filled_buffer(x):
     return outputs
 
 
-CELL_MODELS = {name: lambda name=name: cell(name) for name in CELLS}
-MAIN = CELL_MODELS | {"own cell": lambda: cell(Leaky), "scan": scan, "convolution": convolution_and_skip}
+MAIN = {name: lambda name=name: cell(name) for name in CELLS}
+MAIN |= {"own cell": lambda: cell(Leaky), "scan": scan, "convolution": convolution_and_skip}
 OTHERS = {
     "bare": lambda: (nn.LSTM(3, 6, 2, proj_size=4), (9, 2, 3), 0),
     "unbatched": lambda: (with_head(nn.RNN(3, 5, nonlinearity="relu", bias=False), 5), (9, 3), 0),

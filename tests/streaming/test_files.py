@@ -149,10 +149,8 @@ def test_onnx_takes_any_number_of_streams(tmp_path):
 
 def test_nothing_is_written_that_is_wrong_or_cannot_be_named(live, tmp_path, monkeypatch):
     monkeypatch.setitem(onnx_file._OPERATORS, Pointwise.TANH, "Sin")
-    monkeypatch.delitem(arithmetic.EXPRESSIONS["float"], Pointwise.TANH)
     for name, message in [
         ("a.onnx", "ONNX Runtime differs"),
-        ("a.c", "TANH, for which there is no C"),
         ("2a.c", "a letter first"),
         ('a"b.c', "ASCII letters"),
         ("math.c", "C's headers"),
@@ -160,4 +158,7 @@ def test_nothing_is_written_that_is_wrong_or_cannot_be_named(live, tmp_path, mon
     ]:
         with pytest.raises(bt.InputError, match=message):
             live.export(tmp_path / name)
+    monkeypatch.delitem(arithmetic.EXPRESSIONS["float"], Pointwise.TANH)
+    with pytest.raises(bt.InputError, match="TANH, for which there is no C"):
+        live.export(tmp_path / "a.c")
     assert not any(tmp_path.iterdir())

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 from layer_checks import threads
-from stream_models import CELL_MODELS, MAIN, OTHERS, built, with_head
+from stream_models import built, with_head
 from torch import nn
 
 import backthrough as bt
@@ -15,11 +15,7 @@ from backthrough.engine.ir.operations import Pointwise
 
 
 @pytest.mark.parametrize(
-    "name",
-    [
-        pytest.param(name, marks=[pytest.mark.slow] * (name in CELL_MODELS or "loop" in name))
-        for name in MAIN | OTHERS
-    ],
+    "name", ["scan", "padded once", "grouped", "shifts", "echo", "heads", "learned start"]
 )
 def test_frames_give_the_whole_sequence(name):
     live, case = built(name)

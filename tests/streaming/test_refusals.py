@@ -68,8 +68,14 @@ REFUSED = {
         r"looks ahead by 1 step \(test_refusals.py:\d+\)|by 1 step\.",
     ),
     "far ahead": (across(nn.Conv1d(4, 4, 3, padding="same", dilation=2000)), "looks ahead by 2,000 steps"),
-    "transposed": (across(nn.ConvTranspose1d(4, 4, 3, padding=900, dilation=900)), "along time, with convolution"),
-    "far, on a shared axis": (Wrapped(lambda x, f: f(x.view(1, 1, -1)).view(x.shape), nn.Conv1d(1, 1, 3, 1, 900, 900)), "with convolution"),
+    "transposed": (
+        across(nn.ConvTranspose1d(4, 4, 3, padding=900, dilation=900)),
+        "along time, with convolution",
+    ),
+    "far, on a shared axis": (
+        Wrapped(lambda x, f: f(x.view(1, 1, -1)).view(x.shape), nn.Conv1d(1, 1, 3, 1, 900, 900)),
+        "with convolution",
+    ),
     "doubles": (gru().double(), r"model.float\(\)"),
     "unpadded": (across(nn.Conv1d(4, 4, 3)), "returns 2 steps fewer"),
     "uncut": (across(nn.Conv1d(4, 4, 3, padding=2)), "returns 2 steps more"),

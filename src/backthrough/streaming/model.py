@@ -21,6 +21,10 @@ class Refusal(Unsupported):
         self.advice, self.place = advice, place
 
 
+class MaybeTooShort(Refusal):
+    """A model that delays by slices does this on an input that is shorter than its delay."""
+
+
 class Model(NamedTuple):
     function: Callable[[Tensor], Any]
     example: Tensor  # Like every input here, it is held as float32.

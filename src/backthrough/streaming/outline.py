@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -12,7 +11,7 @@ from torch import Tensor
 from backthrough.engine.places import Place
 from backthrough.engine.tracing.calls import NOISE, Call, Ref, replaced, without_dead
 from backthrough.streaming.late_steps import check_late_steps
-from backthrough.streaming.model import Model, Refusal
+from backthrough.streaming.model import MaybeTooShort, Model, Refusal
 from backthrough.streaming.recording import PYTHON_LOOP, Whole, record_whole
 from backthrough.streaming.rolling import rolled
 
@@ -58,11 +57,10 @@ class Outline:
 def outline_of(model: Model) -> Outline:
     try:
         return _outline(model, _SHORT)
-    except Refusal:
-        if (steps := model.example.shape[model.time]) > _SHORT:
-            with suppress(Refusal):  # The model may need an input as long as its delays.
-                return _outline(model, steps)
-        raise
+    except MaybeTooShort:
+        if (steps := model.example.shape[model.time]) <= _SHORT:
+            raise
+    return _outline(model, steps)
 
 
 def _outline(model: Model, steps: int) -> Outline:
@@ -96,7 +94,8 @@ def _output_number(one: Whole, other: Whole) -> int:
     if len(one.recording.results) != len(other.recording.results):
         raise Refusal("returns a tensor for each step", "Stack them.")
     if not numbers:
-        raise Refusal("returns no sequence", "Return the output of every step, and not only of the last.")
+        advice = "Return the output of every step, and give an example that is longer than any delay."
+        raise MaybeTooShort("returns no sequence", advice)
     if len(numbers) > 1:
         raise Refusal(f"returns {len(numbers)} sequences", "Return one, or join them with torch.cat.")
     return numbers[0]

@@ -23,7 +23,7 @@ from backthrough.engine.tracing.record import StandIn, record
 from backthrough.engine.tracing.recorder import Recorder
 from backthrough.engine.tracing.side_effects import no_side_effects
 from backthrough.nn.nested import filled, leaves
-from backthrough.streaming.model import Model, Refusal
+from backthrough.streaming.model import MaybeTooShort, Model, Refusal
 
 FRAME, STATE, SERIES, LAST = "frame", "state", "series", "last"
 PYTHON_LOOP = (
@@ -63,7 +63,7 @@ def record_whole(model: Model, steps: int) -> Whole:
         raise Refusal(str(cause), getattr(cause, "advice", ""), raised_at(cause)) from cause
     except Exception as error:
         failure = f"fails on an input of shape {row.shape} ({type(error).__name__}: {error})"
-        raise Refusal(failure, "It must take any length, along the axis that `time` names.") from error
+        raise MaybeTooShort(failure, "It must take any length, along the axis that `time` names.") from error
     return Whole(steps, recording, tensors, places)
 
 
