@@ -18,6 +18,8 @@ from written_ports import PORTS
 
 import backthrough as bt
 
+DECODERS = "viterbi", "greedy"  # These are timed without gradients.
+
 
 def trained(function, module, inputs):
     """Return a function that gives the outputs, and the gradients of the sum of their squares."""
@@ -36,10 +38,13 @@ def trained(function, module, inputs):
 
 def timed(*calls):
     """Each call must give what the first gives."""
+    torch.manual_seed(0)
     expected = calls[0]()
     for call in calls[1:]:
+        torch.manual_seed(0)
         for ours, theirs in zip(call(), expected, strict=True):
-            torch.testing.assert_close(ours, theirs, rtol=0, atol=1e-3 * float(theirs.detach().abs().max()))
+            share = 5e-2 if theirs.dtype is torch.bfloat16 else 1e-3  # The loop rounds at every operation.
+            torch.testing.assert_close(ours, theirs, rtol=0, atol=share * float(theirs.detach().abs().max()))
     return duel(*calls)
 
 
@@ -71,16 +76,21 @@ def readme():
 
 def written():
     header("Loop", "Accelerated, ms", "As written", "Over a port to `bt.scan`")
-    gains = []
-    for name, port in PORTS.items():
-        module, inputs = LOOPS[name]()
-        calls = plain_and_fast(module, inputs)
-        plain, fast = timed(*calls)
-        # These two race apart, as whichever follows the plain loop finds the caches cold.
-        ours, ported = timed(calls[1], trained(partial(port, module), module, inputs))
-        gains.append(plain / fast)
-        row(name, f"{fast:.3g}", against(plain, fast), f"{ours / ported:.2f}")
-    row("geometric mean", "", f"{geometric_mean(gains):.1f}×", "")
+    gains = {}
+    for name, make in LOOPS.items():
+        torch.manual_seed(0)
+        module, inputs = make()
+        calls, over_port = plain_and_fast(module, inputs), ""
+        with torch.set_grad_enabled(name not in DECODERS):
+            plain, fast = timed(*calls)
+        if name in PORTS:
+            # These two race apart, as whichever follows the plain loop finds the caches cold.
+            ours, ported = timed(calls[1], trained(partial(PORTS[name], module), module, inputs))
+            over_port = f"{ours / ported:.2f}"
+        gains[name] = plain / fast
+        row(name, f"{fast:.3g}", against(plain, fast), over_port)
+    row("geometric mean", "", f"{geometric_mean(gains.values()):.1f}×", "")
+    row("of those with a port", "", f"{geometric_mean(gains[name] for name in PORTS):.1f}×", "")
 
 
 class Calling(nn.Module):

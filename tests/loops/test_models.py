@@ -13,7 +13,6 @@ from torch import nn
 from torch.nn.utils import parametrizations, parametrize
 from torch.utils.checkpoint import checkpoint
 from written_loops import LOOPS
-from written_ports import PORTS
 
 import backthrough as bt
 from backthrough.loops import capture
@@ -58,7 +57,7 @@ def test_loops_from_research_code(name):
     torch.manual_seed(0)
     module, given = LOOPS[name]()
     explanation = check(module, lambda: given, calls=1, tolerance=5e-2 if name == "slstm_bf16" else 1e-3)
-    assert "Compiled" in explanation or name not in PORTS
+    assert ("Compiled" in explanation) == (name != "conv_lstm")
 
 
 def test_only_the_instance_is_changed_and_there_is_a_way_back():
