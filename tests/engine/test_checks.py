@@ -169,3 +169,10 @@ def test_a_large_integer_that_is_written_into_an_input_keeps_its_digits():
     example = step, INDEX, (X.T, INDEX.expand(4, 3))
     with interpreted(), pytest.warns(UserWarning, match="an integer of"):
         torch.testing.assert_close(bt.scan(*example), plain_scan(*example))
+
+
+def test_a_result_with_a_gradient_of_zero_raises_no_false_alarm_in_the_trial():
+    """PyTorch gives the sign a place in autograd's graph, and the kernels do not."""
+    matrices = torch.tensor([[[1.0, 2], [3, 1]]], requires_grad=True).repeat(3, 1, 1)
+    with compiled():
+        torch.testing.assert_close(through_the_state(torch.slogdet, matrices), list(matrices.slogdet()))

@@ -175,8 +175,8 @@ class _Sample:
                 results = [torch.where(mask, y, 0) for mask, y in zip(self._masks, results, strict=True)]
             results = list(map(_real, results))
             # No finite loss uses a NaN, so none gets a gradient here.
-            used = [y.masked_fill(y.isnan(), 0) for y in results if y.requires_grad]
-            terms = [(y * _uneven(y, k)).sum() for k, y in enumerate(used)]
+            used = {k: y.masked_fill(y.isnan(), 0) for k, y in enumerate(results) if y.requires_grad}
+            terms = [(y * _uneven(y, k)).sum() for k, y in used.items()]
             sources = [leaf for leaf in leaves if leaf.requires_grad] if terms else []
             found = (
                 torch.autograd.grad(torch.stack(terms).sum(), sources, allow_unused=True) if sources else ()
