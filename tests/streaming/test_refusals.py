@@ -113,9 +113,11 @@ REFUSED = {
         "near step (4,99|5,00)",
     ),
     "loop with a late factor": (looping(lambda h, x, t: h * max(1, t - 5000) + x[:, t]), "near step 5,00"),
+    "loop with a slow clock": (looping(lambda h, x, t: h + x[:, t] * (1 + t // 5000)), "counter|near step"),
+    "loop that starts again": (looping(lambda h, x, t: h + x[:, t % 5000]), "counter|near step"),
     "loop with a clock": (looping(lambda h, x, t: h + x[:, t] * t), "not all alike"),
     "loop backwards": (looping(lambda h, x, t: h + x[:, -1 - t]), "not all alike"),
-    "loop that wraps round": (looping(lambda h, x, t: h + x[:, t - 1]), "looks ahead"),
+    "loop that wraps round": (looping(lambda h, x, t: h + x[:, t - 1]), "more than the next frame"),
     "loop less one step": (
         looping(lambda h, x, t: h + x[:, t], lambda ys: torch.stack(ys, 1) - ys[1]),
         "looks ahead",

@@ -21,6 +21,7 @@ class FlatScan(NamedTuple):
     reverse: bool
     lengths: Tensor | None
     name: str = "scan"
+    in_turn: bool = True  # A loop's counter only picks each next row of the inputs.
 
 
 # It returns the last states and the stacked outputs, or None to let the scan run as usual.

@@ -93,7 +93,7 @@ def follow(watcher: Watcher, steps: list[Step], name: str) -> tuple[list[Tensor]
     scan = FlatScan(
         step, states_of(first), first.state_names(), inputs_of(first), first.run.steps, False, None, name
     )
-    if (found := watcher(scan)) is None:
+    if (found := watcher(scan._replace(in_turn=all(each.in_turn for each in first.tape.inputs)))) is None:
         raise Refusal("carries nothing that a gradient could pass along")
     return found
 

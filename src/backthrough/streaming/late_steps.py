@@ -30,16 +30,17 @@ def check_late_steps(model: Model, loops: int, steps: int) -> None:
         if scan.name != "scan":
             runs.append(scan)
             if _FEW < scan.steps < steps - _LEFT_TO_PYTHON:
-                raise _Changes
+                raise _Changes(f"has a loop that does something else near step {scan.steps:,} ({scan.name})")
+            if scan.steps > _FEW and not scan.in_turn:
+                raise _Changes(f"has a loop that uses its counter for more than the next frame ({scan.name})")
         states, ys = scan.step([x[0] for x in scan.xs], scan.states)
         return states, [y.expand(scan.steps, *y.shape).clone() for y in ys]
 
     with watch_scans(skip), evaluating(model.function), _accelerated(model.function) as fast:
         try:
             fast(torch.zeros(model.shape(steps), dtype=model.dtype))
-        except _Changes:
-            cause = f"has a loop that does something else near step {runs[-1].steps:,} ({runs[-1].name})"
-            raise Refusal(cause) from None
+        except _Changes as change:
+            raise Refusal(str(change)) from None
         if sum(scan.steps >= steps - _LEFT_TO_PYTHON for scan in runs) < loops:
             causes = [
                 line for line in explain(fast).splitlines() if "Python" in line and "too short" not in line

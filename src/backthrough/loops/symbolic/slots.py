@@ -25,6 +25,7 @@ class Input(NamedTuple):
     base: int | None  # It is the slot of the tensor that `gather` takes, along with the number of steps.
     gather: Callable[[Any, int], Tensor]
     rows: Rows | None
+    in_turn: bool  # Each step takes the next row or item, and the input is not made from the step's number.
 
 
 class Slots:
@@ -92,10 +93,11 @@ class Slots:
         gather: Callable[[Any, int], Tensor],
         base: int | None = None,
         rows: Rows | None = None,
+        in_turn: bool = False,
     ) -> Tensor:
         check_type(first)
         stand_in = _as_if_learned(first)
-        self.inputs.append(Input(self.add(stand_in, True), base, gather, rows))
+        self.inputs.append(Input(self.add(stand_in, True), base, gather, rows, in_turn))
         return stand_in
 
     def rows(self, tensor: Tensor, rows: Rows) -> Tensor:
@@ -104,7 +106,8 @@ class Slots:
         key = base, rows.axis, rows.window, rows.places if type(rows.places) is range else tuple(rows.places)
         if key not in self._rows:
             self.read_whole.append(tensor)
-            self._rows[key] = self.input(rows.first(tensor.detach()), rows.all, base, rows)
+            in_turn = type(rows.places) is range and rows.places.step == 1
+            self._rows[key] = self.input(rows.first(tensor.detach()), rows.all, base, rows, in_turn)
         return self._rows[key]
 
     def items(self, items: Sequence[Any]) -> Any:
@@ -118,7 +121,8 @@ class Slots:
             for each in items[: run.steps]:
                 check_bare(each)
             self.read_whole += items[: run.steps]
-            return self.input(first, lambda _, steps: torch.stack(list(items[:steps])))
+            in_turn = len(set(map(id, items))) == len(items)
+            return self.input(first, lambda _, steps: torch.stack(list(items[:steps])), in_turn=in_turn)
         if type(first) is tuple and all(type(each) is tuple and len(each) == len(first) for each in items):
             return tuple(self.items(column[: run.steps]) for column in zip(*items, strict=True))
         if type(first) in VALUES or type(first) in NUMBERS:
