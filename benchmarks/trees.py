@@ -20,14 +20,14 @@ from torch import nn
 
 import backthrough as bt
 from backthrough.tasks.trees.batches import Batches
-from backthrough.tasks.trees.models import Network
+from backthrough.tasks.trees.models import TreeNetwork
 from backthrough.training.adamw import AdamW
 from backthrough.training.sparse import RowAdagrad
 
 UNITS, BATCH, BATCHES, ROUNDS = 64, 64, 12, 15
 
 
-class Model(Network):
+class Model(TreeNetwork):
     """This is the network of `compare trees`, with further ways to the state of each node."""
 
     def __init__(self, forest):

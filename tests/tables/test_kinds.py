@@ -20,7 +20,7 @@ from backthrough.tables import (
     prepare_like,
     prepare_series,
 )
-from backthrough.tasks.series.layout import Layout
+from backthrough.tasks.series.layout import WindowLayout
 from backthrough.tasks.series.new_file import choose_origins, read_panel
 
 N = 120
@@ -352,7 +352,7 @@ def test_dates_as_written_are_never_mended():
 
 
 def test_a_holiday_in_the_lookback_names_the_flag_that_closes_it():
-    frame, layout = frame_of("days").drop(range(N - 9, N - 3)), Layout(7, (1,), None)
+    frame, layout = frame_of("days").drop(range(N - 9, N - 3)), WindowLayout(7, (1,), None)
 
     def origins(**options):
         panel, notes = read_panel(frame, prepared(frame, **options).recipe, layout, PredictOptions())

@@ -12,7 +12,7 @@ from samples import KINDS, OPTIONS, compare_sample, kind_of, sample, task_of
 
 from backthrough.settings import PredictOptions, settings_class
 from backthrough.tasks import SavedModel, task_class
-from backthrough.tasks.events.logs.models import LogModel, Table
+from backthrough.tasks.events.logs.models import LogModel, LogTable
 from backthrough.tasks.sequences.preparation import SequencesPreparation
 
 
@@ -84,11 +84,11 @@ def test_a_blend_gives_the_weighted_mean_of_its_members_probabilities(kind):
 def test_the_likeliest_of_many_events_are_those_of_the_whole_table():
     rng = np.random.default_rng(0)
     fold = first_fold("events", (rng.zipf(1.2, (900, 8)) % 5000).tolist())
-    table, codes = Table(fold.fit_baseline("transitions")), torch.from_numpy(fold.test.codes[:300])
+    table, codes = LogTable(fold.fit_baseline("transitions")), torch.from_numpy(fold.test.codes[:300])
     assert fold.train.width > 1024
     contexts = torch.stack([codes.roll(1), codes], 1)
     sparse, dense = (
-        each.likeliest(table, contexts, 20, codes.roll(-1)[:, None]) for each in (Table, LogModel)
+        each.likeliest(table, contexts, 20, codes.roll(-1)[:, None]) for each in (LogTable, LogModel)
     )
     torch.testing.assert_close(sparse[1], dense[1], atol=1e-4, rtol=0)
     torch.testing.assert_close(

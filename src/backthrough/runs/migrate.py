@@ -120,3 +120,9 @@ def _a_layout_lay_flat(stored: Stored) -> None:
     numbers = {"usual_gap": stored.arrays.pop("usual_gap").item(), "timed": stored.arrays.pop("timed").item()}
     stored.document["values"] = {"layout": stored.document["values"], **numbers}
     stored.nest("scaling", *numbers)
+
+
+@_step(2, "fit", "sequences")
+def _an_interval_was_called_misses(stored: Stored) -> None:
+    if "fitted/misses" in stored.arrays:
+        stored.arrays["fitted/interval"] = stored.arrays.pop("fitted/misses")

@@ -199,7 +199,7 @@ def test_scores_are_scikit_learns_and_intervals_hold_their_share():
             "kappa": metrics.cohen_kappa_score(truth, chances.argmax(1)),
         }
     )
-    found = Numbers(0, 1).scores(Truth(truth, truth), chances[:, :1], {"misses": np.array([-1, 1])})
+    found = Numbers(0, 1).scores(Truth(truth, truth), chances[:, :1], {"interval": np.array([-1, 1])})
     assert found["rmse"] == pytest.approx(metrics.root_mean_squared_error(truth, chances[:, 0]))
     assert found["r2"] == pytest.approx(metrics.r2_score(truth, chances[:, 0]))
     # Between two uniform errors lies the share that is their difference.
@@ -208,7 +208,7 @@ def test_scores_are_scikit_learns_and_intervals_hold_their_share():
 
 
 def interval(residuals):
-    return Numbers(0, 1).calibrate(Truth(residuals, residuals), np.zeros((len(residuals), 1)))["misses"]
+    return Numbers(0, 1).calibrate(Truth(residuals, residuals), np.zeros((len(residuals), 1)))["interval"]
 
 
 def test_too_few_cases_give_no_interval():

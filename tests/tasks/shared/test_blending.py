@@ -7,9 +7,9 @@ from backthrough.tasks.shared.blending import choose_shares, cross_fit
 
 
 def test_shares_go_by_inverse_variance_and_a_poor_model_gets_none():
-    misses = np.random.default_rng(0).normal(size=(3, 4000, 2)) * np.array([1, 2**0.5, 30])[:, None, None]
+    residuals = np.random.default_rng(0).normal(size=(3, 4000, 2)) * np.array([1, 2**0.5, 30])[:, None, None]
     np.testing.assert_allclose(
-        choose_shares(misses, np.arange(4000) // 100, np.square), [2 / 3, 1 / 3, 0], atol=0.04
+        choose_shares(residuals, np.arange(4000) // 100, np.square), [2 / 3, 1 / 3, 0], atol=0.04
     )
 
 

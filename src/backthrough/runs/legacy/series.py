@@ -18,11 +18,11 @@ from backthrough.settings.series import SeriesSettings
 from backthrough.tasks import Arrays, CellClass, Preparation, SavedModel, Shapes, check_shapes
 from backthrough.tasks.series.calendar import PERIODS
 from backthrough.tasks.series.forecasts import far_reading, forecast
-from backthrough.tasks.series.framing import Framing, check_windows
 from backthrough.tasks.series.model import whole_layer
 from backthrough.tasks.series.naive import Anchor, seasonal_lags
 from backthrough.tasks.series.new_file import choose_origins, forecast_table, read_panel
 from backthrough.tasks.series.panel import Rows
+from backthrough.tasks.series.preprocessing import Preprocessing, check_windows
 from backthrough.tasks.series.view import Batch
 from backthrough.tasks.series.windows import Windows
 from backthrough.tasks.shared.arrays import Floats
@@ -75,7 +75,7 @@ class Forecaster(nn.Module):
 
 
 @dataclass(frozen=True)
-class Format1Preparation(Framing, Preparation[SeriesSettings, Any]):
+class Format1Preparation(Preprocessing, Preparation[SeriesSettings, Any]):
     scaling: Scaling  # type: ignore[assignment]
 
     def check(self) -> None:
@@ -139,14 +139,14 @@ class Format1Preparation(Framing, Preparation[SeriesSettings, Any]):
 class _Window:
     """Values are (B, T, columns), and forecasts (B, L, K)."""
 
-    def __init__(self, framing: Format1Preparation, batch: Batch) -> None:
-        self.framing, self.batch, self.values = framing, batch, batch.history
-        self.length, self.targets = batch.history.shape[1], len(framing.recipe.targets)
+    def __init__(self, preprocessing: Format1Preparation, batch: Batch) -> None:
+        self.preprocessing, self.batch, self.values = preprocessing, batch, batch.history
+        self.length, self.targets = batch.history.shape[1], len(preprocessing.recipe.targets)
         self.past = self.values[:, :, : self.targets]
 
     def own(self, name: str, columns: slice = slice(None)) -> Tensor:
         """Take each window's row of a table, shaped to broadcast over steps or leads."""
-        table = torch.from_numpy(getattr(self.framing.scaling, name)[:, None, columns])
+        table = torch.from_numpy(getattr(self.preprocessing.scaling, name)[:, None, columns])
         return table if self.batch.series is None else table.index_select(0, self.batch.series)
 
     def standard(self, values: Tensor, columns: slice = slice(None)) -> Tensor:
@@ -158,12 +158,12 @@ class _Window:
 
     def from_cell(self, network: Forecaster) -> Tensor:
         parts = [self.level(self.values), _change(self.values, 1) / self.own("step")]
-        if season := self.framing.season:
+        if season := self.preprocessing.season:
             parts.append(_change(self.past, season) / self.own("seasonal"))
         x = torch.cat([_soften(torch.cat(parts, 2)), *(wave.float() for wave in self._waves())], 2)
         correction: Tensor = network(x, *map(_soften, self._known()))
 
-        anchors, lags = self.framing.scaling.anchors, seasonal_lags(self.framing.layout)
+        anchors, lags = self.preprocessing.scaling.anchors, seasonal_lags(self.preprocessing.layout)
         rows = torch.from_numpy(self.length - 1 - np.where(lags < self.length, lags, 0))
         naive = self.past.mean(1, keepdim=True).where(
             torch.from_numpy(anchors == Anchor.MEAN), self.past[:, -1:]
@@ -190,7 +190,7 @@ class _Window:
     def _waves(self) -> list[Tensor]:
         if self.batch.clock is None:
             return []
-        lengths = torch.tensor([PERIODS[name] for name in self.framing.periods])
+        lengths = torch.tensor([PERIODS[name] for name in self.preprocessing.periods])
         phase = self.batch.clock[:, :, None].remainder(lengths).double() * (2 * np.pi / lengths.double())
         return [phase.sin(), (phase + np.pi / 2).sin()]
 

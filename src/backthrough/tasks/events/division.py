@@ -18,7 +18,7 @@ _ROUTINE = 0.1  # A path that this share of a log's cases takes is the way thing
 _LEAST_BEFORE = 1 / 3  # With a smaller share of their steps before the cut, the early cases teach too little.
 
 
-class Parts:
+class DividedCorpus:
     """A corpus is divided. `judged` holds each of `PARTS`, and `final` all the data with no test part."""
 
     def __init__(self, corpus: Corpus, settings: EventsSettings, notes: list[str]) -> None:

@@ -12,7 +12,7 @@ from backthrough.settings.events import EventsSettings
 from backthrough.tasks import Results, Task
 from backthrough.tasks.events import charts
 from backthrough.tasks.events.corpus import Corpus
-from backthrough.tasks.events.division import Parts
+from backthrough.tasks.events.division import DividedCorpus
 from backthrough.tasks.events.fold import ENOUGH_SEQUENCES, Batch, EventsFold
 from backthrough.tasks.events.frames.fold import FrameFold
 from backthrough.tasks.events.frames.preparation import FramePreparation
@@ -42,7 +42,7 @@ class EventsTask(Task[EventsSettings, Predictor, Batch]):
         self.notes = []
         corpus = read_training(data, for_reading(settings), self.notes)
         _check_options(corpus, settings)
-        self.parts = Parts(corpus, settings, self.notes)
+        self.parts = DividedCorpus(corpus, settings, self.notes)
         parts = self.parts.judged
         self.split: EventsFold = (LogFold if corpus.is_log else FrameFold).of(parts, settings)
         self.settings = self.split.settings

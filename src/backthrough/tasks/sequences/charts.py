@@ -12,7 +12,7 @@ from backthrough.stats.wording import figure
 from backthrough.tables.series.rows import natural
 from backthrough.tasks import Fit, Results
 from backthrough.tasks.sequences.dataset import Dataset
-from backthrough.tasks.sequences.network import Network
+from backthrough.tasks.sequences.network import SequenceNetwork
 from backthrough.tasks.sequences.sound import HOP
 from backthrough.tasks.shared.arrays import Indices
 from backthrough.tasks.shared.division import Division
@@ -25,7 +25,7 @@ _DRAWN, _DRAWN_INPUTS, _DRAWN_STEPS = 3, 5, 400
 
 
 def sections(
-    results: Results[Network], dataset: Dataset, division: Division, target: Classes | Numbers
+    results: Results[SequenceNetwork], dataset: Dataset, division: Division, target: Classes | Numbers
 ) -> list[Section]:
     tests = division.tests
     every = pd.concat(_cases(fit, dataset, tests[fit.fold]) for fit in results.fits)

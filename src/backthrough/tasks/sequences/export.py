@@ -12,8 +12,8 @@ from backthrough.settings.sequences import SequencesSettings
 from backthrough.tasks import Arrays, SavedModel
 from backthrough.tasks.sequences import baselines, features, sound
 from backthrough.tasks.sequences.dataset import MOST_WHOLE_STEPS
-from backthrough.tasks.sequences.network import Network
-from backthrough.tasks.sequences.steps import CLIP, GRAIN, Layout, Scaling, Steps, stretches
+from backthrough.tasks.sequences.network import SequenceNetwork
+from backthrough.tasks.sequences.steps import CLIP, GRAIN, ColumnLayout, Scaling, Steps, stretches
 from backthrough.tasks.shared.arrays import Floats
 from backthrough.tasks.shared.boosted_trees import BoostedTrees
 from backthrough.tasks.shared.graph import DOUBLE, FLOAT, INT64, Example, Graph, no_graph
@@ -25,10 +25,10 @@ _TRIALS = [12], [40, 1, 7, 23]  # The file is checked on batches of these length
 
 def export(
     settings: SequencesSettings,
-    layout: Layout,
+    layout: ColumnLayout,
     scaling: Scaling,
-    model: SavedModel[Network],
-    answers: Callable[[SavedModel[Network], Steps], Floats],
+    model: SavedModel[SequenceNetwork],
+    answers: Callable[[SavedModel[SequenceNetwork], Steps], Floats],
 ) -> tuple[bytes, list[str]]:
     log_mel = sound.LogMel(settings.rate, settings.bands) if settings.rate else None
     if log_mel is not None and layout.inputs != log_mel.names:
@@ -36,7 +36,7 @@ def export(
     writer = _Writer(layout, scaling, log_mel)
     g, shape = writer.g, ["batch", "steps"] if settings.each_step else ["batch"]
 
-    def single(one: SavedModel[Network]) -> Any:
+    def single(one: SavedModel[SequenceNetwork]) -> Any:
         outputs = writer.network(one.network) if one.network else writer.baseline(one, settings.each_step)
         return (
             g.Softmax(outputs, axis=-1)
@@ -49,7 +49,7 @@ def export(
         meaning = f"of {listed(map(quoted, layout.classes), 30)}"
         g.output("probabilities", answer, [*shape, len(layout.classes)], meaning)
     else:
-        shifts += model.fitted["misses"].tolist()
+        shifts += model.fitted["interval"].tolist()
         ends = {end: f"the {end} end of its {settings.interval:.0%} interval" for end in ("low", "high")}
         for (name, meaning), shift in zip(
             ({"prediction": quoted(layout.target)} | ends).items(), shifts, strict=True
@@ -97,7 +97,7 @@ def _random_inputs(
 class _Writer:
     """Once made, it has the graph's inputs, and `x` (B, T, width) is what `Scaling` makes of them."""
 
-    def __init__(self, layout: Layout, scaling: Scaling, log_mel: sound.LogMel | None) -> None:
+    def __init__(self, layout: ColumnLayout, scaling: Scaling, log_mel: sound.LogMel | None) -> None:
         self.g = g = Graph()
         if log_mel is None:
             meaning = f"oldest first, with NaN where missing: {listed(map(quoted, layout.inputs), 30)}"
@@ -164,7 +164,7 @@ class _Writer:
             parts.append(g.Unsqueeze(rounded(g.Log(g.Div(g.Add(ratio, 1.0), 2.0))), [2]))
         return g.Concat(*parts, axis=2)
 
-    def network(self, network: Network) -> Any:
+    def network(self, network: SequenceNetwork) -> Any:
         g, layer = self.g, network.recurrent
         value, cells = g.Transpose(g.Cast(self.x, to=FLOAT), perm=[1, 0, 2]), iter(layer.cells)
         for cell in cells:
@@ -186,7 +186,7 @@ class _Writer:
             value = g.Concat(last, *(g.Gather(way, 0, axis=1) for way in ways[1:]), axis=1)
         return self._double(g.linear(value, network.head))
 
-    def baseline(self, model: SavedModel[Network], each_step: bool) -> Any:
+    def baseline(self, model: SavedModel[SequenceNetwork], each_step: bool) -> Any:
         if model.name not in (*baselines.CONSTANTS, "summary", "rocket", "boosted"):
             raise no_graph(model.name)
         g, fitted, bias = self.g, model.fitted, model.fitted["bias"].astype(np.float64)

@@ -15,10 +15,10 @@ from backthrough.tasks import SavedModel
 from backthrough.tasks.sequences import baselines
 from backthrough.tasks.sequences.baselines import Labelled
 from backthrough.tasks.sequences.dataset import MOST_WHOLE_STEPS, Dataset
-from backthrough.tasks.sequences.network import Network, errors
+from backthrough.tasks.sequences.network import SequenceNetwork, errors
 from backthrough.tasks.sequences.preparation import SequencesPreparation
 from backthrough.tasks.sequences.sound import HOP
-from backthrough.tasks.sequences.steps import Layout, Scaling, stretches
+from backthrough.tasks.sequences.steps import ColumnLayout, Scaling, stretches
 from backthrough.tasks.shared.arrays import Floats, Indices
 from backthrough.tasks.shared.batches import bucketed, by_length
 from backthrough.tasks.shared.layers import SequenceFold
@@ -32,7 +32,8 @@ _PROBE_STEPS, _PROBE_CASES, _ABLATION_CASES = 256, 16, 256
 
 
 class SequencesFold(
-    SequenceFold[SequencesSettings, Network, Indices], TargetFold[SequencesSettings, Network, Indices]
+    SequenceFold[SequencesSettings, SequenceNetwork, Indices],
+    TargetFold[SequencesSettings, SequenceNetwork, Indices],
 ):
     preparation: SequencesPreparation
     train: Labelled
@@ -46,7 +47,7 @@ class SequencesFold(
         units = (
             {} if dataset.classes else {"centre": float(truth.mean()), "spread": float(truth.std()) or 1.0}
         )
-        layout = Layout(
+        layout = ColumnLayout(
             inputs=dataset.inputs,
             channels=dataset.channels,
             codes=dataset.codes,
@@ -70,7 +71,7 @@ class SequencesFold(
         standard = ((truth - layout.centre) / layout.spread).astype(np.float32)
         return Labelled(self.preparation.scaling(dataset.steps.take(sequences)), standard)
 
-    def start(self, model: Network) -> None:
+    def start(self, model: SequenceNetwork) -> None:
         with torch.no_grad():
             model.head.bias.copy_(
                 torch.from_numpy(baselines.base_outputs(self.train.truth, self.preparation.target.outputs))
@@ -84,7 +85,7 @@ class SequencesFold(
         batches = bucketed(lengths, self.settings.batch_size, rng)
         return [batch[part] for batch in batches for part in by_length(lengths[batch], room)]
 
-    def losses(self, model: Network, batch: Indices) -> Iterator[Tensor]:
+    def losses(self, model: SequenceNetwork, batch: Indices) -> Iterator[Tensor]:
         device, (steps, truth) = device_of(model), self.train
         x, lengths = steps.padded(batch)
         if self.settings.noise:
@@ -104,7 +105,7 @@ class SequencesFold(
         real = torch.arange(len(x))[:, None] < lengths
         yield from truncated(step, x, y, real, every=math.ceil(len(x) / updates), dim=0)
 
-    def validation_loss(self, model: Network) -> float:
+    def validation_loss(self, model: SequenceNetwork) -> float:
         steps, truth = self.validation
         total = errors(torch.from_numpy(model.outputs(steps)), torch.from_numpy(truth)).double().sum().item()
         return total / max(int(np.isfinite(truth).sum()), 1)
@@ -118,7 +119,7 @@ class SequencesFold(
         values = dataset.truth[dataset.cases(sequences)]
         return Truth(values, self.blocks[dataset.owners(sequences)]).take(np.flatnonzero(np.isfinite(values)))
 
-    def answers(self, model: SavedModel[Network], part: Part) -> Floats:
+    def answers(self, model: SavedModel[SequenceNetwork], part: Part) -> Floats:
         dataset, sequences = self.dataset, getattr(self.split, part)
         steps = (self.validation if part == "validation" else self._part(sequences)).steps
         found = self.preparation.answers(model, steps)[np.isfinite(dataset.truth[dataset.cases(sequences)])]
@@ -145,7 +146,7 @@ class SequencesFold(
                 outputs[-1] if each_step else outputs, torch.from_numpy(truth[cases[at]]).to(outputs)
             )
 
-        def ablate(model: Network, last: int) -> Tensor:
+        def ablate(model: SequenceNetwork, last: int) -> Tensor:
             x, lengths = windows(chosen, last)
             return losses(model(x.to(device_of(model)), lengths), chosen).cpu()
 

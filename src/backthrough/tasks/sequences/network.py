@@ -15,7 +15,7 @@ from backthrough.training.problem import device_of
 _STEPS_AT_ONCE = 2**15
 
 
-class Network(nn.Module):
+class SequenceNetwork(nn.Module):
     """Its outputs are a logit for each class, or one number in standard units."""
 
     def __init__(

@@ -14,10 +14,10 @@ from backthrough.settings.sequences import SequencesSettings
 from backthrough.tables.notes import by_column
 from backthrough.tasks import CellClass, Preparation, SavedModel, Shapes, check_shapes
 from backthrough.tasks.sequences.baselines import BASELINES, Job
-from backthrough.tasks.sequences.network import Network
+from backthrough.tasks.sequences.network import SequenceNetwork
 from backthrough.tasks.sequences.reading import read
 from backthrough.tasks.sequences.recordings import MOST_INPUTS, Recordings
-from backthrough.tasks.sequences.steps import Layout, Scaling, Steps
+from backthrough.tasks.sequences.steps import ColumnLayout, Scaling, Steps
 from backthrough.tasks.sequences.tabular import Known
 from backthrough.tasks.shared.arrays import Floats
 from backthrough.tasks.shared.targets import MOST_CLASSES, Classes, Numbers
@@ -29,10 +29,10 @@ _FAR = 10  # An input so many spreads from the training mean is pointed out, as 
 
 
 @dataclass(frozen=True)
-class SequencesPreparation(Preparation[SequencesSettings, Network]):
+class SequencesPreparation(Preparation[SequencesSettings, SequenceNetwork]):
     baselines = BASELINES
 
-    layout: Layout
+    layout: ColumnLayout
     scaling: Scaling
 
     def check(self) -> None:
@@ -58,12 +58,12 @@ class SequencesPreparation(Preparation[SequencesSettings, Network]):
         return Job(self.scaling.width, self.target.outputs, self.settings.each_step)
 
     def fitted_shapes(self) -> Shapes:
-        return super().fitted_shapes() | {"misses": (2,)}
+        return super().fitted_shapes() | {"interval": (2,)}
 
-    def build(self, cell: CellClass, hidden: int) -> Network:
-        return Network(cell, self.scaling.width, hidden, self.target.outputs, self.settings)
+    def build(self, cell: CellClass, hidden: int) -> SequenceNetwork:
+        return SequenceNetwork(cell, self.scaling.width, hidden, self.target.outputs, self.settings)
 
-    def answers(self, model: SavedModel[Network], scaled: Steps) -> Floats:
+    def answers(self, model: SavedModel[SequenceNetwork], scaled: Steps) -> Floats:
         """Give each case's probabilities (cases, classes), or its number (cases, 1) in the data's units."""
         if model.kind == "blend":
             return self.target.blended(model.fitted, [self.answers(each, scaled) for each in model.members])
@@ -71,7 +71,9 @@ class SequencesPreparation(Preparation[SequencesSettings, Network]):
             return self.target.answers(model.network.outputs(scaled))
         return self.target.answers(self.baseline(model.name).predictor(self.job, model.fitted)(scaled))
 
-    def predict(self, data: object, model: SavedModel[Network], options: PredictOptions) -> pd.DataFrame:
+    def predict(
+        self, data: object, model: SavedModel[SequenceNetwork], options: PredictOptions
+    ) -> pd.DataFrame:
         """Give each case its likeliest class and every class's probability, or its number and an interval."""
         layout, settings = self.layout, self.settings
         reading: dict[str, Any] = {name: getattr(options, name) for name in declarations(ReadOptions)}
@@ -127,12 +129,12 @@ class SequencesPreparation(Preparation[SequencesSettings, Network]):
                 )
         return notes
 
-    def stream(self, model: SavedModel[Network]) -> "Stream":
+    def stream(self, model: SavedModel[SequenceNetwork]) -> "Stream":
         from backthrough.tasks.sequences.streaming import stream  # `predict` does without its compiler.
 
         return stream(self.settings, self.layout, self.scaling, model, self.answers)
 
-    def export(self, model: SavedModel[Network]) -> tuple[bytes, list[str]]:
+    def export(self, model: SavedModel[SequenceNetwork]) -> tuple[bytes, list[str]]:
         from backthrough.tasks.sequences.export import export  # ONNX is an extra.
 
         return export(self.settings, self.layout, self.scaling, model, self.answers)

@@ -44,7 +44,7 @@ def stretches(values: NDArray[Any], starts: Indices, lengths: Indices, fill: flo
     return torch.from_numpy(found)
 
 
-class Layout(msgspec.Struct, frozen=True, kw_only=True):
+class ColumnLayout(msgspec.Struct, frozen=True, kw_only=True):
     """A layout says what the models read and what they give."""
 
     inputs: list[str]

@@ -14,8 +14,8 @@ from backthrough.settings.sequences import SequencesSettings
 from backthrough.streaming import Stream, stream_within
 from backthrough.tasks import SavedModel
 from backthrough.tasks.sequences import sound
-from backthrough.tasks.sequences.network import Network
-from backthrough.tasks.sequences.steps import CLIP, GRAIN, Layout, Scaling, Steps
+from backthrough.tasks.sequences.network import SequenceNetwork
+from backthrough.tasks.sequences.steps import CLIP, GRAIN, ColumnLayout, Scaling, Steps
 from backthrough.tasks.shared.arrays import Floats
 from backthrough.wording import counted, quoted
 
@@ -26,10 +26,10 @@ _STEPS = 40
 
 def stream(
     settings: SequencesSettings,
-    layout: Layout,
+    layout: ColumnLayout,
     scaling: Scaling,
-    model: SavedModel[Network],
-    answers: Callable[[SavedModel[Network], Steps], Floats],
+    model: SavedModel[SequenceNetwork],
+    answers: Callable[[SavedModel[SequenceNetwork], Steps], Floats],
 ) -> Stream:
     """Return the stream only once it has reproduced `predict`."""
     network = model.network
@@ -42,7 +42,7 @@ def stream(
     mel = mel if mel and layout.inputs == mel.names else None
     # So many frames of sound come before the first window is full.
     early = -(-mel.width // mel.hop) - 1 if mel else 0
-    misses = [] if layout.classes else model.fitted["misses"].tolist()
+    ends = [] if layout.classes else model.fitted["interval"].tolist()
 
     def whole(x: Tensor) -> Tensor:
         starts = _starting(x, early + 1)
@@ -52,7 +52,7 @@ def stream(
         output = network.head(_pooled(output, starts, network.pooling))
         if layout.classes:
             return output.softmax(-1)
-        return layout.centre + layout.spread * output + torch.tensor([0, *misses])
+        return layout.centre + layout.spread * output + torch.tensor([0, *ends])
 
     frames, raw = _example(scaling, mel, early)
     live = stream_within(TOLERANCE, whole, frames, 0)

@@ -16,7 +16,7 @@ from backthrough.tasks.sequences.dataset import Dataset, read_dataset
 from backthrough.tasks.sequences.division import divide_sequences
 from backthrough.tasks.sequences.fold import SequencesFold
 from backthrough.tasks.sequences.listing import named_files
-from backthrough.tasks.sequences.network import Network
+from backthrough.tasks.sequences.network import SequenceNetwork
 from backthrough.tasks.sequences.preparation import SequencesPreparation
 from backthrough.tasks.sequences.steps import Scaling
 from backthrough.tasks.shared.arrays import Indices
@@ -32,7 +32,7 @@ UPDATES, EPOCHS, TRUNCATE = (
 NOISE = 0.5
 
 
-class SequencesTask(Task[SequencesSettings, Network, Indices]):
+class SequencesTask(Task[SequencesSettings, SequenceNetwork, Indices]):
     preparation_class = SequencesPreparation
 
     def __init__(self, data: object, settings: SequencesSettings) -> None:
@@ -99,7 +99,7 @@ class SequencesTask(Task[SequencesSettings, Network, Indices]):
             return f"A fit's scores pool the {counted(count, f'test {self._case}')}."
         return f"A fit's scores pool the {self._case}s of its test fold. The {self.folds} folds hold {count:,} in all."
 
-    def methods(self, results: Results[Network]) -> str:
+    def methods(self, results: Results[SequenceNetwork]) -> str:
         settings, dataset, lengths = self.settings, self.dataset, self.dataset.steps.lengths
         span = (f"{lengths.min():,} to " if np.ptp(lengths) else "") + counted(int(lengths.max()), "step")
         target = f"one of {len(dataset.classes)} classes" if dataset.classes else "a number"
@@ -123,10 +123,10 @@ class SequencesTask(Task[SequencesSettings, Network, Indices]):
             * lone
         )
 
-    def sections(self, results: Results[Network]) -> list[Section]:
+    def sections(self, results: Results[SequenceNetwork]) -> list[Section]:
         return charts.sections(results, self.dataset, self.division, self.target)
 
-    def findings(self, results: Results[Network]) -> list[str]:
+    def findings(self, results: Results[SequenceNetwork]) -> list[str]:
         return [*self.division.warnings, *self.target.findings(results)]
 
 

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from backthrough.tasks.series.layout import Layout
+from backthrough.tasks.series.layout import WindowLayout
 from backthrough.tasks.series.naive import Anchor, Naive
 from backthrough.tasks.series.panel import Flags, Panel, Rows, mean_of_present
 from backthrough.tasks.shared.arrays import Floats
@@ -11,7 +11,13 @@ MARGIN = 1.1  # a cell does this much better than the straight line that stands 
 
 
 def choose_anchors(
-    panel: Panel, layout: Layout, origins: Rows, truth: Floats, scale: Floats, present: Floats, early: Flags
+    panel: Panel,
+    layout: WindowLayout,
+    origins: Rows,
+    truth: Floats,
+    scale: Floats,
+    present: Floats,
+    early: Flags,
 ) -> Rows:
     """(L, K): the naive forecast with the least error, in units of `scale`, on these training windows.
 

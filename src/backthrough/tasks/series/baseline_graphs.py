@@ -8,20 +8,20 @@ from typing import Any
 import numpy as np
 
 from backthrough.tasks import Arrays
-from backthrough.tasks.series.layout import Layout
+from backthrough.tasks.series.layout import WindowLayout
 from backthrough.tasks.series.naive import seasonal_lags
 from backthrough.tasks.series.smoothing import LARGEST_EXPONENT, period_of, trend_reach
 from backthrough.tasks.shared.graph import DOUBLE, Graph
 
 
-def seasonal(g: Graph, y: str, layout: Layout) -> Any:
+def seasonal(g: Graph, y: str, layout: WindowLayout) -> Any:
     last = _last_row(g, y)
     rows = g.Sub(last, seasonal_lags(layout).astype(np.int64))
     earlier = g.Gather(y, g.Where(g.Less(rows, 0), last, rows), axis=1)
     return _present_or(g, earlier, g.Gather(y, [-1], axis=1))
 
 
-def smoothing(g: Graph, y: str, layout: Layout, fitted: Arrays) -> Any:
+def smoothing(g: Graph, y: str, layout: WindowLayout, fitted: Arrays) -> Any:
     period, leads, logged = period_of(fitted, layout), np.array(layout.leads, np.int64), fitted["logged"]
     alpha, beta, gamma, phi = fitted["smoothing"].T
     values = g.Where(logged, g.Log(g.Where(g.Greater(y, 0.0), y, np.nan)), y)

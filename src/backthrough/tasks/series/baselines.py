@@ -11,7 +11,7 @@ from torch import Tensor
 
 from backthrough.tasks import Arrays, Baseline
 from backthrough.tasks.series import boosted, ridge, smoothing
-from backthrough.tasks.series.layout import Layout
+from backthrough.tasks.series.layout import WindowLayout
 from backthrough.tasks.series.panel import Rows
 from backthrough.tasks.series.view import View
 from backthrough.tasks.series.windows import Windows
@@ -20,7 +20,7 @@ from backthrough.tasks.shared.boosted_trees import BoostedTrees
 
 
 class Job(NamedTuple):
-    layout: Layout
+    layout: WindowLayout
     targets: int
     history: bool  # The models read the targets' past.
     rows: float = 0  # The median series has so many. Only `suits` is told.
@@ -75,7 +75,7 @@ def _fit_ets(job: Job, train: Training, held: Validation) -> Arrays:
     windows = train.windows
     series, scale = (
         np.unique(windows.panel.series_of[train.origins]),
-        windows.framing.scaling.change[windows.places],
+        windows.preprocessing.scaling.change[windows.places],
     )
     return smoothing.fit_smoothing(windows.panel, job.layout, series, train.ends, scale)
 

@@ -39,7 +39,9 @@ def tree_outputs(x: Tensor, trees: BoostedTrees) -> Tensor:
 
 def forecast_boosted(trees: BoostedTrees, view: View) -> Tensor:
     """Forecast (B, L, K) in the data's units."""
-    return view.forecast(tree_outputs(design(view), trees) * torch.from_numpy(view.framing.scaling.gain))
+    return view.forecast(
+        tree_outputs(design(view), trees) * torch.from_numpy(view.preprocessing.scaling.gain)
+    )
 
 
 def design(view: View) -> Tensor:
@@ -49,10 +51,10 @@ def design(view: View) -> Tensor:
     if lags := [lag for lag in LAGS if lag < view.length]:
         changes = last - view.at(values, np.array(lags))
         summary.append(changes[:, :, ::2] / view.step)
-        if view.framing.recipe.history:
+        if view.preprocessing.recipe.history:
             summary.append(changes[:, : view.targets] / view.scale.unit.transpose(1, 2))
     # A simulation lives on totals, such as the rain of the last week and of the last month.
-    base = 4 if view.framing.recipe.history else 2
+    base = 4 if view.preprocessing.recipe.history else 2
     spans = [base**n for n in range(1, math.ceil(math.log(view.length, base)) + 1)]
     summary += [view.levels(values[:, :, -span:].mean(2, keepdim=True)) for span in spans]
     window = torch.cat([part.flatten(1) for part in summary], 1)[:, None].expand(
@@ -69,7 +71,7 @@ def shapes(targets: int) -> Shapes:
 def choose_boosted(windows: Windows, training: Rows, validation: Rows) -> Arrays:
     """Let `validation` choose each target's number of trees, and between the absolute and the squared error."""
     cases, held = _cases(windows, training, MOST_CASES), _cases(windows, validation, MOST_CASES // 5)
-    power = 2 if windows.framing.settings.loss == "mse" else 1
+    power = 2 if windows.preprocessing.settings.loss == "mse" else 1
 
     def grow(k: int, squared: bool) -> tuple[float, bool, int, Any]:
         clipped = squared and power == 1
@@ -89,7 +91,7 @@ def choose_boosted(windows: Windows, training: Rows, validation: Rows) -> Arrays
 
 def refit_boosted(windows: Windows, training: Rows, earlier: Arrays) -> Arrays:
     """Grow as many trees for each target, and on the same loss, as were chosen `earlier`."""
-    cases, clips = _cases(windows, training, MOST_CASES), windows.framing.settings.loss != "mse"
+    cases, clips = _cases(windows, training, MOST_CASES), windows.preprocessing.settings.loss != "mse"
     counts = np.minimum(np.bincount(BoostedTrees.restore(earlier).outputs), MOST_TREES).tolist()
     with own_threads():
         models = [
@@ -113,7 +115,7 @@ class _Cases(NamedTuple):
 
 def _cases(windows: Windows, origins: Rows, most: int) -> _Cases:
     """Draw a few leads from each of many windows, as the leads of one window are much alike."""
-    rng, gain = np.random.default_rng(0), windows.framing.scaling.gain
+    rng, gain = np.random.default_rng(0), windows.preprocessing.scaling.gain
     most = min(most, MOST_VALUES // design(windows.view(origins[:1])).shape[2])
     origins = sample(origins, min(most, MOST_WINDOWS, LEADS_FOR_A_CASE * most // len(gain) + 1))
     each, parts = min(most // len(origins), len(gain)), []

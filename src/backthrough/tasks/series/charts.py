@@ -7,7 +7,7 @@ import pandas as pd
 
 from backthrough.figures import Figure, Lines, Section, Table
 from backthrough.tasks import Results
-from backthrough.tasks.series.layout import Layout, time_unit
+from backthrough.tasks.series.layout import WindowLayout, time_unit
 from backthrough.tasks.series.metrics import BY_LEAD, METRICS, Main
 from backthrough.tasks.series.model import Forecaster
 from backthrough.tasks.series.panel import Panel
@@ -19,7 +19,7 @@ _POOLED = "A row pools its test values, over any folds and seeds."
 
 def sections(
     panel: Panel,
-    layout: Layout,
+    layout: WindowLayout,
     levels: Sequence[float],
     share: float,
     main: Main,
@@ -102,7 +102,7 @@ def _against_truth(panel: Panel, share: float, main: Main, results: Results[Fore
     )
 
 
-def _by_lead(panel: Panel, layout: Layout, results: Results[Forecaster]) -> pd.DataFrame:
+def _by_lead(panel: Panel, layout: WindowLayout, results: Results[Forecaster]) -> pd.DataFrame:
     step, _ = time_unit(panel.recipe.grid)
     index = pd.MultiIndex.from_product(
         [[lead * step for lead in layout.leads], list(panel.recipe.targets)], names=["lead", "target"]

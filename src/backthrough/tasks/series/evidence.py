@@ -7,7 +7,7 @@ from backthrough.settings.series import SeriesSettings
 from backthrough.stats import Blocks, Company, time_blocks
 from backthrough.stats.periods import ENOUGH_SPANS, FEWEST_SERIES, FEWEST_SPANS, count_spans
 from backthrough.tables import SeriesData
-from backthrough.tasks.series.layout import Layout
+from backthrough.tasks.series.layout import WindowLayout
 from backthrough.tasks.series.panel import Panel, Rows
 from backthrough.tasks.series.splits import TRAINING, Cuts, Parts, cut, divide
 
@@ -15,7 +15,7 @@ SHARES = 0.65, 0.6, 0.55, 0.5  # Training may shrink to these, so that the test 
 ENOUGH_SERIES = 20  # So many independent series need no longer test.
 
 
-def blocks_of(panel: Panel, layout: Layout, origins: Rows, ends: Rows, folds: int = 1) -> Blocks:
+def blocks_of(panel: Panel, layout: WindowLayout, origins: Rows, ends: Rows, folds: int = 1) -> Blocks:
     """Group test windows by stretches of time or, where those are few and the series move apart, by series.
 
     How much the series move together is measured on all their rows before `ends`.
@@ -35,7 +35,7 @@ def training_share(found: SeriesData, settings: SeriesSettings) -> float:
 
     It keeps all of its series, half of its windows and two seasons. No value after its least share has a say.
     """
-    layout = Layout.of(settings, found.recipe.grid)
+    layout = WindowLayout.of(settings, found.recipe.grid)
     long = np.median([len(one) for one in found.series]) > 10 * ENOUGH_SPANS * layout.leads[-1]
     if long or settings.validation_from or settings.test_from:
         return TRAINING
@@ -65,7 +65,7 @@ def training_share(found: SeriesData, settings: SeriesSettings) -> float:
     return chosen
 
 
-def _overlap(panel: Panel, layout: Layout, origins: Rows) -> tuple[Rows, int]:
+def _overlap(panel: Panel, layout: WindowLayout, origins: Rows) -> tuple[Rows, int]:
     """Give the windows' steps, and the most steps that one reaches ahead. Other series may have rows between."""
     last = np.minimum(origins + layout.leads[-1], panel.ends[panel.series_of[origins]] - 1)
     return panel.steps[origins], max(int((panel.steps[last] - panel.steps[origins]).max()), 1)
@@ -80,7 +80,7 @@ def _abreast(steps: Rows, series: Rows) -> Rows:
     return np.asarray(steps - starts[np.searchsorted(starts, steps, side="right") - 1])
 
 
-def _company(panel: Panel, layout: Layout, series: Rows, ends: Rows) -> Company:
+def _company(panel: Panel, layout: WindowLayout, series: Rows, ends: Rows) -> Company:
     """Measure how these series' changes over a season, or else a step, move together, in the worst target."""
     lag, rows = layout.season or 1, np.flatnonzero(np.isin(panel.series_of, series))
     rows = rows[(rows - lag >= panel.starts[panel.series_of[rows]]) & (rows < ends[panel.series_of[rows]])]

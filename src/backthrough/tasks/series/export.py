@@ -10,8 +10,8 @@ from backthrough.errors import InputError
 from backthrough.tables import Series
 from backthrough.tasks.series import baseline_graphs
 from backthrough.tasks.series.forecasts import Model, far_reading, forecast
-from backthrough.tasks.series.framing import UNSEEN, Framing
 from backthrough.tasks.series.panel import Panel, Rows
+from backthrough.tasks.series.preprocessing import UNSEEN, Preprocessing
 from backthrough.tasks.series.recorder import Recorder
 from backthrough.tasks.series.view import Batch
 from backthrough.tasks.series.windows import Windows
@@ -27,10 +27,15 @@ MOST_VALUES = 2_000_000  # A window to export holds at most so many.
 
 @torch.no_grad()
 def export(
-    framing: Framing, model: Model, outputs_of: Outputs, *, new_series: bool = True
+    preprocessing: Preprocessing, model: Model, outputs_of: Outputs, *, new_series: bool = True
 ) -> tuple[bytes, list[str]]:
     """Record `outputs_of` as a graph. With `new_series` it takes series that training never saw."""
-    recipe, layout, scaling, settings = framing.recipe, framing.layout, framing.scaling, framing.settings
+    recipe, layout, scaling, settings = (
+        preprocessing.recipe,
+        preprocessing.layout,
+        preprocessing.scaling,
+        preprocessing.settings,
+    )
     far = far_reading(model)
     whole_series = any(member.name == "ets" or not layout.season_in_sight for member in far)
     longer = 2 * (layout.season or 1) if whole_series else 0
@@ -39,15 +44,15 @@ def export(
 
     def windows(count: int, steps: int) -> tuple[Example, Batch, dict[str, Tensor]]:
         """Make random windows of so many steps, the same cut to the lookback, and what `far` makes of them."""
-        places = np.random.default_rng(count).integers(len(framing.ids), size=count)
+        places = np.random.default_rng(count).integers(len(preprocessing.ids), size=count)
         panel, spread = (
-            _random_walks(framing, places, steps),
+            _random_walks(preprocessing, places, steps),
             scaling.spread[places, None, : len(recipe.targets)],
         )
         if count > 1 and new_series:
             places[-1] = UNSEEN
-        series = torch.from_numpy(places) if len(framing.ids) > 1 else None
-        made, origins = Windows(panel, framing), panel.starts + steps - 1
+        series = torch.from_numpy(places) if len(preprocessing.ids) > 1 else None
+        made, origins = Windows(panel, preprocessing), panel.starts + steps - 1
         whole, cut = (made.batch(origins, n)._replace(series=series) for n in (steps, layout.lookback))
         given = {member.name: torch.from_numpy(forecast(member, made, origins)) for member in far}
         inputs = {name: value.numpy() for name, value in whole._asdict().items() if value is not None}
@@ -59,7 +64,7 @@ def export(
 
     graph = Graph()
     recorder, (example, batch, given) = Recorder(graph), windows(WINDOWS, rows + 3)
-    history = _declare(framing, recorder, batch, whole_series=whole_series, new_series=new_series)
+    history = _declare(preprocessing, recorder, batch, whole_series=whole_series, new_series=new_series)
     for member in far:
         y = graph.Slice(history, [0], [len(recipe.targets)], [2])
         if member.name == "ets":
@@ -82,7 +87,7 @@ def export(
         "columns": recipe.read,
         "targets": recipe.targets,
         "known": recipe.known,
-        "series": framing.ids if len(framing.ids) > 1 else [],
+        "series": preprocessing.ids if len(preprocessing.ids) > 1 else [],
         "step": recipe.grid.span(1),
         "lookback": layout.lookback,
         "leads": layout.leads,
@@ -92,24 +97,26 @@ def export(
     return graph.checked(about, [windows(1, layout.lookback)[0], example], "of the target's spread")
 
 
-def _random_walks(framing: Framing, places: Rows, steps: int) -> Panel:
+def _random_walks(preprocessing: Preprocessing, places: Rows, steps: int) -> Panel:
     """Make a series like each of those at `places`, which holds one window of `steps` rows and its leads."""
-    recipe, scaling, rng = framing.recipe, framing.scaling, np.random.default_rng(len(places))
-    framing.layout.check_room(len(places), len(recipe.columns))
-    shape, grid, series = (steps + framing.layout.leads[-1], len(recipe.columns)), recipe.grid, []
+    recipe, scaling, rng = preprocessing.recipe, preprocessing.scaling, np.random.default_rng(len(places))
+    preprocessing.layout.check_room(len(places), len(recipe.columns))
+    shape, grid, series = (steps + preprocessing.layout.leads[-1], len(recipe.columns)), recipe.grid, []
     for index, place in enumerate(places):
         values = scaling.centre[place] + scaling.step[place] * rng.normal(size=shape).cumsum(0) / np.sqrt(
             steps
         )
-        series.append(Series(framing.ids[place], values, np.zeros(shape, bool), grid, index * grid.step))
+        series.append(
+            Series(preprocessing.ids[place], values, np.zeros(shape, bool), grid, index * grid.step)
+        )
     return Panel(series, recipe)
 
 
 def _declare(
-    framing: Framing, recorder: Recorder, example: Batch, *, whole_series: bool, new_series: bool
+    preprocessing: Preprocessing, recorder: Recorder, example: Batch, *, whole_series: bool, new_series: bool
 ) -> str:
     """Give the graph its inputs, and name the history. A window is its last steps, or repeats its first."""
-    g, recipe, lookback = recorder.graph, framing.recipe, framing.layout.lookback
+    g, recipe, lookback = recorder.graph, preprocessing.recipe, preprocessing.layout.lookback
     extent = "the whole series, as this model reads beyond the lookback, " if whole_series else ""
     meaning = f"{extent}oldest first: {listed(map(quoted, recipe.read), 30)}"
     history = g.input("history", DOUBLE, ["batch", "steps", len(recipe.read)], meaning)

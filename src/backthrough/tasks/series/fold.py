@@ -13,12 +13,12 @@ from backthrough.tasks.series import quantiles
 from backthrough.tasks.series.baselines import Training, Validation
 from backthrough.tasks.series.evidence import blocks_of
 from backthrough.tasks.series.forecasts import Model, forecast
-from backthrough.tasks.series.layout import Layout, time_unit
+from backthrough.tasks.series.layout import WindowLayout, time_unit
 from backthrough.tasks.series.metrics import METRICS, PINBALL, Main, Scorer
 from backthrough.tasks.series.model import Forecaster, inputs_of
 from backthrough.tasks.series.panel import Panel, Rows
 from backthrough.tasks.series.preparation import SeriesPreparation
-from backthrough.tasks.series.scaling import fit_framing
+from backthrough.tasks.series.scaling import fit_preprocessing
 from backthrough.tasks.series.splits import Split, sample, scored
 from backthrough.tasks.series.training import WindowProblem, batch_size, epoch_windows
 from backthrough.tasks.series.windows import Windows
@@ -35,7 +35,7 @@ class SeriesFold(WindowProblem, SequenceFold[SeriesSettings, Forecaster, Rows]):
     preparation: SeriesPreparation
 
     def __init__(
-        self, panel: Panel, layout: Layout, split: Split, settings: SeriesSettings, main: Main
+        self, panel: Panel, layout: WindowLayout, split: Split, settings: SeriesSettings, main: Main
     ) -> None:
         cuts, parts = split.cuts, split.parts
         count = epoch_windows(len(parts.training), len(layout.leads), settings)
@@ -43,7 +43,7 @@ class SeriesFold(WindowProblem, SequenceFold[SeriesSettings, Forecaster, Rows]):
         self.settings = replace(settings, windows=count, batch_size=size)
         self.layout, self.steps, self.cuts, self.training = layout, layout.lookback, cuts, parts.training
         self.preparation = SeriesPreparation.of(
-            fit_framing(panel, layout, cuts, parts.training, self.settings)
+            fit_preprocessing(panel, layout, cuts, parts.training, self.settings)
         )
         self.windows = windows = Windows(panel, self.preparation, cuts.boundaries(panel))
         outputs = len(layout.leads) * len(panel.recipe.targets)
@@ -88,10 +88,10 @@ class SeriesFold(WindowProblem, SequenceFold[SeriesSettings, Forecaster, Rows]):
         # A case is one lead of one window. Cases are left out by the row that they forecast, not by origin.
         origins, leads = np.nonzero(validation.counted.any(axis=2))
         when = self.windows.panel.steps[validation.origins[origins] + np.array(self.layout.leads)[leads]]
-        misses = np.stack([validation.misses(each)[origins, leads] for each in values])
+        residuals = np.stack([validation.residuals(each)[origins, leads] for each in values])
         loss, scored_values = np.square if validation.main == "rmse" else np.abs, values[:, origins, leads]
         shares, held_out = cross_fit(
-            lambda cases: choose_shares(misses[:, cases], when[cases], loss),
+            lambda cases: choose_shares(residuals[:, cases], when[cases], loss),
             lambda shares, cases: np.tensordot(shares, scored_values[:, cases], 1),
             when,
         )

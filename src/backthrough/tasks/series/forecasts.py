@@ -9,10 +9,10 @@ from torch import Tensor
 from backthrough.errors import InputError
 from backthrough.tasks import Preparation, SavedModel
 from backthrough.tasks.series.baselines import BASELINES, Forecast, FromView
-from backthrough.tasks.series.framing import Framing
 from backthrough.tasks.series.model import Forecaster, inputs_of, whole_layer
 from backthrough.tasks.series.naive import Anchor
 from backthrough.tasks.series.panel import Rows
+from backthrough.tasks.series.preprocessing import Preprocessing
 from backthrough.tasks.series.view import View
 from backthrough.tasks.series.windows import Windows
 from backthrough.tasks.shared.arrays import Floats
@@ -28,14 +28,14 @@ def forecast(model: Model, windows: Windows, origins: Rows, steps: int | None = 
         return np.asarray(sum(share * forecast(member, windows, origins) for share, member in shares))
     if model.network is not None:
         return FromView(partial(_from_network, model.network))(windows, origins, steps)
-    return _baseline(windows.framing, model)(windows, origins)
+    return _baseline(windows.preprocessing, model)(windows, origins)
 
 
-def _baseline(framing: Framing, model: Model) -> Forecast:
-    assert isinstance(framing, Preparation)
+def _baseline(preprocessing: Preprocessing, model: Model) -> Forecast:
+    assert isinstance(preprocessing, Preparation)
     # Format 1 lists no baselines, and its `seasonal` is today's.
-    known = {each.name: each for each in framing.baselines or BASELINES}
-    found: Forecast = known[model.name].predictor(framing.job, model.fitted)
+    known = {each.name: each for each in preprocessing.baselines or BASELINES}
+    found: Forecast = known[model.name].predictor(preprocessing.job, model.fitted)
     return found
 
 
@@ -57,7 +57,7 @@ def window_model(model: Model, given: Mapping[str, Tensor]) -> Callable[[View], 
             return given[model.name].maximum(view.scale.floor) if model.name == "ets" else given[model.name]
         if model.name == "persistence":
             return view.naive(Anchor.LAST).transpose(1, 2)
-        if not isinstance(found := _baseline(view.framing, model), FromView):
+        if not isinstance(found := _baseline(view.preprocessing, model), FromView):
             raise InputError(
                 f"The baseline {model.name} cannot be exported. Name another model with --model."
             )

@@ -6,7 +6,7 @@ import numpy as np
 
 from backthrough.errors import InputError
 from backthrough.tables import SeriesData
-from backthrough.tasks.series.layout import Layout
+from backthrough.tasks.series.layout import WindowLayout
 from backthrough.tasks.series.panel import Panel, Rows
 from backthrough.tasks.series.splits import sample
 from backthrough.tasks.shared.giveaways import set_aside, tells_number
@@ -15,7 +15,7 @@ _MOST_SHIFTS, _ROWS = 1000, 1000
 
 
 def without_giveaways(
-    found: SeriesData, panel: Panel, layout: Layout, ends: Rows, notes: list[str]
+    found: SeriesData, panel: Panel, layout: WindowLayout, ends: Rows, notes: list[str]
 ) -> SeriesData:
     """Set aside such inputs, judging by the rows before each series' `ends`. Without any, `found` comes back."""
     recipe = found.recipe
@@ -34,7 +34,7 @@ def without_giveaways(
     return replace(found, series=series, recipe=recipe)
 
 
-def _telling(panel: Panel, layout: Layout, ends: Rows) -> list[str]:
+def _telling(panel: Panel, layout: WindowLayout, ends: Rows) -> list[str]:
     """Compare changes, as any two trends agree. Each input is tried at the shift at which it agrees best."""
     targets, inputs, own = len(panel.recipe.targets), panel.recipe.inputs, panel.series_of
     every = np.arange(len(panel))

@@ -11,13 +11,13 @@ MOST_FUTURE_VALUES = 50_000_000
 
 
 @dataclass(frozen=True)
-class Layout:
+class WindowLayout:
     lookback: int
     leads: tuple[int, ...]  # ascending
     season: int | None
 
     @classmethod
-    def of(cls, settings: SeriesSettings, grid: Grid) -> "Layout":
+    def of(cls, settings: SeriesSettings, grid: Grid) -> "WindowLayout":
         if settings.horizon is None:
             steps = {0 if is_zero(lead) else grid.steps(lead, "--lead") for lead in settings.lead}
             leads = tuple(sorted(steps))

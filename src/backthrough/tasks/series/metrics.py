@@ -62,14 +62,14 @@ class Scorer:
             self.origins, forecast, np.where(self.counted, self.truth, np.nan), self.target_scale
         )
 
-    def misses(self, forecast: Floats) -> Floats:
+    def residuals(self, forecast: Floats) -> Floats:
         """Give signed errors in the main metric's units, with 0 for a value that does not count."""
         error = forecast - self.truth
         return np.where(self.counted, error / self.scale if self.main == "mase" else error, 0.0)
 
     def totals(self, forecast: Floats) -> Floats:
         """Give (B, 2): each window's sum of the main metric's terms, and their number."""
-        terms = np.abs(self.misses(forecast)) ** (2 if self.main == "rmse" else 1)
+        terms = np.abs(self.residuals(forecast)) ** (2 if self.main == "rmse" else 1)
         return np.stack([(each * self.weights).sum(axis=(1, 2)) for each in (terms, self.counted)], axis=1)
 
     def value(self, forecast: Floats) -> float:

@@ -4,7 +4,7 @@ from enum import IntEnum
 
 import numpy as np
 
-from backthrough.tasks.series.layout import Layout
+from backthrough.tasks.series.layout import WindowLayout
 from backthrough.tasks.series.panel import Panel, Rows
 from backthrough.tasks.shared.arrays import Floats
 
@@ -15,13 +15,13 @@ class Anchor(IntEnum):
     MEAN = 2  # the window's mean
 
 
-def seasonal_lags(layout: Layout) -> Rows:
+def seasonal_lags(layout: WindowLayout) -> Rows:
     """(L,): how far before the origin the latest value in the same phase as each lead lies."""
     return np.asarray(-np.array(layout.leads) % (layout.season or 1), np.intp)
 
 
 class Naive:
-    def __init__(self, panel: Panel, layout: Layout) -> None:
+    def __init__(self, panel: Panel, layout: WindowLayout) -> None:
         self.panel, self.layout = panel, layout
         self.values = panel.values[:, : len(panel.recipe.targets)]
         self.sums = np.pad(np.nancumsum(self.values, axis=0), ((1, 0), (0, 0)))

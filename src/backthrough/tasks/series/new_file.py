@@ -9,7 +9,7 @@ import pandas as pd
 from backthrough.errors import InputError
 from backthrough.settings.reading import ReadOptions
 from backthrough.tables import Recipe, prepare_like
-from backthrough.tasks.series.layout import Layout
+from backthrough.tasks.series.layout import WindowLayout
 from backthrough.tasks.series.panel import Flags, Panel, Rows
 from backthrough.tasks.shared.arrays import Floats
 from backthrough.wording import counted, listed, quoted
@@ -21,7 +21,7 @@ MOST_NAMED = 3  # The notes go into so many series' troubles, and count the rest
 def read_panel(
     data: Any,
     recipe: Recipe,
-    layout: Layout,
+    layout: WindowLayout,
     options: ReadOptions,
     *,
     only: Collection[str | None] | None = None,
@@ -38,7 +38,7 @@ def read_panel(
     return Panel([one.extended(layout.leads[-1]) for one in series], recipe), notes
 
 
-def choose_origins(panel: Panel, layout: Layout, model: str, every: bool, notes: list[str]) -> Rows:
+def choose_origins(panel: Panel, layout: WindowLayout, model: str, every: bool, notes: list[str]) -> Rows:
     """Choose `every` row that a forecast can start from, or else each series' last."""
     origins = (_every_origin if every else _last_origins)(panel, layout, notes)
     if model == "seasonal" and (panel.history()[origins] < (layout.season or 0)).any():
@@ -48,7 +48,7 @@ def choose_origins(panel: Panel, layout: Layout, model: str, every: bool, notes:
 
 def forecast_table(
     panel: Panel,
-    layout: Layout,
+    layout: WindowLayout,
     origins: Rows,
     values: Mapping[str, Floats],
     notes: list[str],
@@ -86,7 +86,7 @@ def forecast_table(
     return frame
 
 
-def possible_origins(panel: Panel, layout: Layout) -> Rows:
+def possible_origins(panel: Panel, layout: WindowLayout) -> Rows:
     """List the rows from which a forecast can start."""
     origins = np.flatnonzero(_present(panel) & (panel.history() >= layout.lookback))
     if panel.recipe.known:
@@ -100,7 +100,7 @@ def _present(panel: Panel) -> Flags:
     return panel.observed if panel.recipe.history else np.asarray(~np.isnan(panel.read).any(axis=1))
 
 
-def _every_origin(panel: Panel, layout: Layout, notes: list[str]) -> Rows:
+def _every_origin(panel: Panel, layout: WindowLayout, notes: list[str]) -> Rows:
     origins = possible_origins(panel, layout)
     if not len(origins):
         return _last_origins(panel, layout, notes)  # it says what is wrong
@@ -115,7 +115,7 @@ def _every_origin(panel: Panel, layout: Layout, notes: list[str]) -> Rows:
     return origins
 
 
-def _last_origins(panel: Panel, layout: Layout, notes: list[str]) -> Rows:
+def _last_origins(panel: Panel, layout: WindowLayout, notes: list[str]) -> Rows:
     """Find each series' last row with a target. A series that cannot be forecast is named, with the cause."""
     observed, what = _present(panel), "target" if panel.recipe.history else "inputs"
     # Rows that only supply known inputs may reach as far as the last lead.
@@ -151,7 +151,7 @@ def _last_origins(panel: Panel, layout: Layout, notes: list[str]) -> Rows:
     return np.array(origins)
 
 
-def _why_no_forecast(panel: Panel, layout: Layout, start: int, origin: int) -> str | None:
+def _why_no_forecast(panel: Panel, layout: WindowLayout, start: int, origin: int) -> str | None:
     recipe, first = panel.recipe, origin + 1 - layout.lookback
     needs = f"the model reads the last {recipe.grid.span(layout.lookback)}"
     if first < start:

@@ -2,14 +2,14 @@
 
 import numpy as np
 
-from backthrough.tasks.series.layout import Layout
+from backthrough.tasks.series.layout import WindowLayout
 from backthrough.tasks.series.panel import Flags, Panel, Rows
 from backthrough.tasks.shared.arrays import Floats
 
 ODD = 10  # An odd series moves this many times more than it did, and than the middling series has come to.
 
 
-def mean_changes(panel: Panel, layout: Layout, starts: Rows, ends: Rows) -> Floats:
+def mean_changes(panel: Panel, layout: WindowLayout, starts: Rows, ends: Rows) -> Floats:
     """Give each series' mean absolute change (S, K) over a season, or else a step, between two of its rows.
 
     On the training period this is MASE's denominator. It is 0 for a constant, and NaN without two values.

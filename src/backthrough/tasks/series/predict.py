@@ -10,9 +10,9 @@ from torch import Tensor
 from backthrough.settings import PredictOptions
 from backthrough.tasks.series import quantiles
 from backthrough.tasks.series.forecasts import Model, far_reading, forecast, window_model
-from backthrough.tasks.series.framing import UNSEEN, Framing
 from backthrough.tasks.series.new_file import choose_origins, forecast_table, possible_origins, read_panel
 from backthrough.tasks.series.panel import Flags, Rows
+from backthrough.tasks.series.preprocessing import UNSEEN, Preprocessing
 from backthrough.tasks.series.smoothing import period_of
 from backthrough.tasks.series.view import Batch, View
 from backthrough.tasks.series.windows import Windows
@@ -21,20 +21,25 @@ from backthrough.wording import listed, quoted
 SETTLING_SEASONS, SETTLING_ROWS = 4, 20  # `ets` needs the longer of these to leave its first state behind.
 
 
-def predict(framing: Framing, data: object, model: Model, options: PredictOptions) -> pd.DataFrame:
+def predict(
+    preprocessing: Preprocessing, data: object, model: Model, options: PredictOptions
+) -> pd.DataFrame:
     """Make a row for each origin and lead. A simulation of the present has one for every row."""
-    settings, layout = framing.settings, framing.layout
-    panel, notes = read_panel(data, framing.recipe, layout, options)
+    settings, layout = preprocessing.settings, preprocessing.layout
+    panel, notes = read_panel(data, preprocessing.recipe, layout, options)
     wanted = choose_origins(panel, layout, model.name, options.replay or layout.leads == (0,), notes)
-    windows = Windows(panel, framing)
-    new_from = panel.rows_after(framing.scaling.seen_until[windows.places])
+    windows = Windows(panel, preprocessing)
+    new_from = panel.rows_after(preprocessing.scaling.seen_until[windows.places])
 
     origins = np.union1d(wanted, _lately(windows, wanted, new_from))
     truth = windows.truth(origins)
     truth[origins + layout.leads[0] < new_from[panel.series_of[origins]]] = np.nan  # The model knew these.
     made = quantiles.Forecasts(origins, forecast(model, windows, origins), truth, windows.scale(origins))
     levels = (*quantiles.interval_ends(settings), *settings.quantiles)
-    bounds, kept = quantiles.following(made, panel, framing, model.fitted, levels), np.isin(origins, wanted)
+    bounds, kept = (
+        quantiles.following(made, panel, preprocessing, model.fitted, levels),
+        np.isin(origins, wanted),
+    )
     words = ["low", "high", *(f"q{level:g}" for level in settings.quantiles)]
     columns = {"": made.values[kept]} | {word: bounds[kept, ..., i] for i, word in enumerate(words)}
 
@@ -49,10 +54,10 @@ def predict(framing: Framing, data: object, model: Model, options: PredictOption
 
 
 def window_outputs(
-    framing: Framing, model: Model, batch: Batch, given: Mapping[str, Tensor]
+    preprocessing: Preprocessing, model: Model, batch: Batch, given: Mapping[str, Tensor]
 ) -> dict[str, Tensor]:
     """Give what an exported file gives. It cannot know of new errors, so its intervals keep their last widths."""
-    view, settings = View(framing, batch, unseen=True), framing.settings
+    view, settings = View(preprocessing, batch, unseen=True), preprocessing.settings
     values = window_model(model, given)(view)
     recent = view.own_rows(torch.from_numpy(model.fitted["width_recent"])[:, None])
 

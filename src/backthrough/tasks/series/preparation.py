@@ -1,4 +1,4 @@
-"""A series run keeps its framing, and builds, predicts, exports and refits by it."""
+"""A series run keeps its preprocessing, and builds, predicts, exports and refits by it."""
 
 from dataclasses import dataclass, fields
 from functools import cached_property, partial
@@ -15,10 +15,10 @@ from backthrough.tasks import CellClass, Preparation, Shapes, check_shapes
 from backthrough.tasks.series import quantiles
 from backthrough.tasks.series.baselines import BASELINES, Job
 from backthrough.tasks.series.forecasts import Model
-from backthrough.tasks.series.framing import Framing, Scaling, check_windows
 from backthrough.tasks.series.model import Forecaster
 from backthrough.tasks.series.panel import Panel
 from backthrough.tasks.series.predict import predict, window_outputs
+from backthrough.tasks.series.preprocessing import Preprocessing, Scaling, check_windows
 from backthrough.tasks.series.refit import SeriesRefit
 from backthrough.tasks.series.scaling import rescaled
 from backthrough.tasks.series.view import head_widths
@@ -30,12 +30,12 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True)
-class SeriesPreparation(Framing, Preparation[SeriesSettings, Forecaster]):
+class SeriesPreparation(Preprocessing, Preparation[SeriesSettings, Forecaster]):
     baselines = BASELINES
 
     @classmethod
-    def of(cls, framing: Framing) -> Self:
-        return cls(**{field.name: getattr(framing, field.name) for field in fields(Framing)})
+    def of(cls, preprocessing: Preprocessing) -> Self:
+        return cls(**{field.name: getattr(preprocessing, field.name) for field in fields(Preprocessing)})
 
     def build(self, cell: CellClass, hidden: int) -> Forecaster:
         layer = recurrent_layer(cell, len(self.input_names), hidden, self.settings, batch_first=True)

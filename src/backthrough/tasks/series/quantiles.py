@@ -19,9 +19,9 @@ from torch import Tensor
 
 from backthrough.settings.series import SeriesSettings
 from backthrough.tasks import Arrays, Shapes
-from backthrough.tasks.series.framing import UNSEEN, Framing
-from backthrough.tasks.series.layout import Layout
+from backthrough.tasks.series.layout import WindowLayout
 from backthrough.tasks.series.panel import Panel, Rows, mean_of_present
+from backthrough.tasks.series.preprocessing import UNSEEN, Preprocessing
 from backthrough.tasks.series.view import TargetScale
 from backthrough.tasks.shared.arrays import Floats
 from backthrough.wording import counted, listed
@@ -54,18 +54,18 @@ class Forecasts:
         return self.scale.level(torch.from_numpy(self.values)).numpy()
 
 
-def shapes(framing: Framing) -> Shapes:
-    leads, targets = framing.scaling.gain.shape
+def shapes(preprocessing: Preprocessing) -> Shapes:
+    leads, targets = preprocessing.scaling.gain.shape
     return {
         "width_line": (2, targets),
         "width_size": (leads, targets),
-        "width_recent": (len(framing.ids) + 1, targets),
-        "bounds": (targets, len(levels_of(framing.settings))),
+        "width_recent": (len(preprocessing.ids) + 1, targets),
+        "bounds": (targets, len(levels_of(preprocessing.settings))),
         "errors": (),
     }
 
 
-def memory(panel: Panel, layout: Layout) -> int:
+def memory(panel: Panel, layout: WindowLayout) -> int:
     """Give the number of rows whose errors count as recent. A simulation never learns of its errors."""
     return min(2 * max(layout.leads[-1], layout.season or 0, 20), 1000) if panel.recipe.history else 0
 
@@ -98,9 +98,9 @@ def too_few_errors(fitted: Arrays, settings: SeriesSettings, result: str) -> lis
     ]
 
 
-def calibrate(made: Forecasts, panel: Panel, framing: Framing) -> Arrays:
+def calibrate(made: Forecasts, panel: Panel, preprocessing: Preprocessing) -> Arrays:
     """Fit the width and the bounds, and keep how large each series' last errors were."""
-    layout, gain, settings = framing.layout, framing.scaling.gain, framing.settings
+    layout, gain, settings = preprocessing.layout, preprocessing.scaling.gain, preprocessing.settings
     error = (made.truth - made.values) / made.unit
     present = ~np.isnan(error)
     relative = np.abs(error) / np.maximum(gain, 1e-9)
@@ -119,24 +119,26 @@ def calibrate(made: Forecasts, panel: Panel, framing: Framing) -> Arrays:
     apart = max(count / max(layout.leads[-1], 1), FEWEST_APART)
     bounds = np.stack([_bounds(ratios[..., k][present[..., k]], apart, settings) for k in targets])
     bounds[:, [rows_needed(level) > count for level in levels_of(settings)]] = np.nan
-    kept = np.ones((len(framing.ids) + 1, len(targets)))
-    kept[framing.places(panel)], kept[UNSEEN] = last, 1.0
+    kept = np.ones((len(preprocessing.ids) + 1, len(targets)))
+    kept[preprocessing.places(panel)], kept[UNSEEN] = last, 1.0
     return fitted | {"width_recent": kept, "bounds": bounds, "errors": np.array(count)}
 
 
 def following(
-    made: Forecasts, panel: Panel, framing: Framing, fitted: Arrays, levels: Sequence[float]
+    made: Forecasts, panel: Panel, preprocessing: Preprocessing, fitted: Arrays, levels: Sequence[float]
 ) -> Floats:
     """Give the quantiles (B, L, K, levels) of forecasts that come after those that were calibrated on."""
-    recent, _ = _recent(made, panel, framing.layout, fitted, fitted["width_recent"][framing.places(panel)])
-    bounds = bounds_at(fitted, framing.settings, levels)
+    recent, _ = _recent(
+        made, panel, preprocessing.layout, fitted, fitted["width_recent"][preprocessing.places(panel)]
+    )
+    bounds = bounds_at(fitted, preprocessing.settings, levels)
     return quantiles(
         fitted, bounds, torch.from_numpy(made.values), made.scale, torch.from_numpy(recent)
     ).numpy()
 
 
 def _recent(
-    made: Forecasts, panel: Panel, layout: Layout, fitted: Arrays, earlier: Floats
+    made: Forecasts, panel: Panel, layout: WindowLayout, fitted: Arrays, earlier: Floats
 ) -> tuple[Floats, Floats]:
     """Give the mean size of recent errors at each origin (B, 1, K), and after each series' last (S, K).
 

@@ -19,10 +19,10 @@ from backthrough.tasks import Arrays, CellClass, Preparation, Refit
 from backthrough.tasks.series import quantiles
 from backthrough.tasks.series.baselines import Training, Validation
 from backthrough.tasks.series.forecasts import Model, forecast
-from backthrough.tasks.series.framing import Framing
 from backthrough.tasks.series.model import Forecaster, inputs_of
 from backthrough.tasks.series.oddities import mean_changes, odd_series
 from backthrough.tasks.series.panel import Panel, Rows
+from backthrough.tasks.series.preprocessing import Preprocessing
 from backthrough.tasks.series.splits import FEWEST_WINDOWS, TRAINING, candidates, sample, scored
 from backthrough.tasks.series.training import WindowProblem
 from backthrough.tasks.series.windows import Windows
@@ -36,11 +36,13 @@ WATCHED_WINDOWS = 512
 
 
 class SeriesRefit(WindowProblem, Refit[SeriesSettings, Forecaster, Rows]):
-    def __init__(self, panel: Panel, judged: Framing, framing: Framing, notes: list[str]) -> None:
-        """`framing` is `judged` with its scales taken from all of `panel`."""
-        assert isinstance(framing, Preparation)
-        self.preparation, self.settings, self.notes = framing, judged.settings, notes
-        self.windows, self.judged = Windows(panel, framing), Windows(panel, judged)
+    def __init__(
+        self, panel: Panel, judged: Preprocessing, preprocessing: Preprocessing, notes: list[str]
+    ) -> None:
+        """`preprocessing` is `judged` with its scales taken from all of `panel`."""
+        assert isinstance(preprocessing, Preparation)
+        self.preparation, self.settings, self.notes = preprocessing, judged.settings, notes
+        self.windows, self.judged = Windows(panel, preprocessing), Windows(panel, judged)
         layout, places = judged.layout, self.judged.places
         fresh = panel.rows_after(judged.scaling.trained_until[places])
         if panel.recipe.grid.unit == "rows" and (fresh == panel.ends).all():
@@ -69,7 +71,7 @@ class SeriesRefit(WindowProblem, Refit[SeriesSettings, Forecaster, Rows]):
                 f"The file gives {counted(len(held), 'window')} after the rows that the run's models were first "
                 f"trained on, and calibrating takes at least {FEWEST_WINDOWS}. Give the whole series, up to now."
             )
-        self.held = scored(held, framing.scaling.gain.size)
+        self.held = scored(held, preprocessing.scaling.gain.size)
         self._truth, self._scale = self.windows.truth(self.held), self.windows.scale(self.held)
         self._forecasts: dict[tuple[str, int | None], Floats] = {}
 
@@ -102,7 +104,7 @@ class SeriesRefit(WindowProblem, Refit[SeriesSettings, Forecaster, Rows]):
     def fitted(self, judged: Model, refitted: Model) -> Arrays:
         windows, fitted = self.windows, judged.fitted
         made = quantiles.Forecasts(self.held, self._forecast(judged), self._truth, self._scale)
-        calibration = quantiles.calibrate(made, windows.panel, windows.framing)
+        calibration = quantiles.calibrate(made, windows.panel, windows.preprocessing)
         if judged.kind == "baseline":
             held = Validation(
                 self.held, lambda values: float(np.nanmean(np.abs(values - self._truth))), self.held, fitted

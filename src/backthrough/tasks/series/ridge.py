@@ -98,8 +98,8 @@ def design(view: View) -> Tensor:
     """Make a row a window: its last values, earlier ones less the last, the calendar and what is known."""
     batch, last = view.batch, view.values[:, :, -1:]
     parts = [(last - view.centre) / view.spread]
-    if (lags := view.length - 1) and (moving := view.framing.moving_columns):
-        targets = view.targets if view.framing.recipe.history else 0
+    if (lags := view.length - 1) and (moving := view.preprocessing.moving_columns):
+        targets = view.targets if view.preprocessing.recipe.history else 0
         scale = torch.cat([view.change[:, :targets], view.spread[:, targets:]], 1) if targets else view.spread
         earlier = view.at((view.values - last) / scale, np.arange(view.length)).index_select(
             1, torch.tensor(moving)

@@ -1,4 +1,4 @@
-"""Every scale and choice of a framing is taken from the rows that its models train on."""
+"""Every scale and choice of the preprocessing is taken from the rows that its models train on."""
 
 from dataclasses import replace
 
@@ -8,10 +8,16 @@ from backthrough.errors import InputError
 from backthrough.settings.series import SeriesSettings
 from backthrough.tasks.series.anchors import choose_anchors
 from backthrough.tasks.series.calendar import usable_periods, waves
-from backthrough.tasks.series.framing import SCALES, Framing, Scaling, lag_of_change, pooled_columns
-from backthrough.tasks.series.layout import Layout
+from backthrough.tasks.series.layout import WindowLayout
 from backthrough.tasks.series.naive import Anchor
 from backthrough.tasks.series.panel import Panel, Rows, mean_of_present
+from backthrough.tasks.series.preprocessing import (
+    SCALES,
+    Preprocessing,
+    Scaling,
+    lag_of_change,
+    pooled_columns,
+)
 from backthrough.tasks.series.splits import Cuts, sample
 from backthrough.tasks.series.windows import Windows
 from backthrough.tasks.shared.arrays import Floats
@@ -20,9 +26,9 @@ MOST_WINDOWS, MOST_VALUES = 20_000, 500_000  # The naive forecasts are compared 
 EARLY_SHARE = 0.7
 
 
-def fit_framing(
-    panel: Panel, layout: Layout, cuts: Cuts, training: Rows, settings: SeriesSettings
-) -> Framing:
+def fit_preprocessing(
+    panel: Panel, layout: WindowLayout, cuts: Cuts, training: Rows, settings: SeriesSettings
+) -> Preprocessing:
     """Frame the series that have one of the `training` origins, by their rows before validation."""
     series, shape = np.unique(panel.series_of[training]), (len(layout.leads), len(panel.recipe.targets))
     periods = usable_periods(panel, training) if settings.calendar else ()
@@ -30,34 +36,34 @@ def fit_framing(
 
     def windows(anchors: Rows) -> Windows:
         scaling = _scaling(panel, layout, series, cuts.validation, cuts.test, anchors, np.ones(shape))
-        framing = Framing(
+        preprocessing = Preprocessing(
             settings, panel.recipe, layout, periods, tuple(panel.ids[s] for s in series), scaling
         )
-        return Windows(panel, framing, cuts.boundaries(panel))
+        return Windows(panel, preprocessing, cuts.boundaries(panel))
 
     found = windows(np.full(shape, Anchor.MEAN))
     if panel.recipe.history:
         found = windows(_anchors(found, origins, cuts.validation))
     errors = np.concatenate([found.corrections(found.view(piece), piece) for piece in found.pieces(origins)])
     gain = np.nan_to_num(mean_of_present(np.abs(errors)), nan=1.0)
-    return replace(found.framing, scaling=replace(found.framing.scaling, gain=gain))
+    return replace(found.preprocessing, scaling=replace(found.preprocessing.scaling, gain=gain))
 
 
-def rescaled(framing: Framing, panel: Panel) -> Framing:
-    """Keep a framing's choices, and take its scales from all the rows of every series that fills a window."""
-    long_enough = panel.ends - panel.starts >= framing.layout.lookback + framing.layout.leads[0]
+def rescaled(preprocessing: Preprocessing, panel: Panel) -> Preprocessing:
+    """Keep the preprocessing's choices, and take its scales from all the rows of every series that fills a window."""
+    long_enough = panel.ends - panel.starts >= preprocessing.layout.lookback + preprocessing.layout.leads[0]
     series = np.flatnonzero(long_enough & (np.add.reduceat(panel.observed, panel.starts) > 1))
     if not len(series):
         raise InputError(
-            f"No series of the file is long enough for a window of {framing.layout.lookback:,} rows and a lead."
+            f"No series of the file is long enough for a window of {preprocessing.layout.lookback:,} rows and a lead."
         )
-    old = framing.scaling
-    scaling = _scaling(panel, framing.layout, series, panel.ends, panel.ends, old.anchors, old.gain)
-    return replace(framing, ids=tuple(panel.ids[s] for s in series), scaling=scaling)
+    old = preprocessing.scaling
+    scaling = _scaling(panel, preprocessing.layout, series, panel.ends, panel.ends, old.anchors, old.gain)
+    return replace(preprocessing, ids=tuple(panel.ids[s] for s in series), scaling=scaling)
 
 
 def _scaling(
-    panel: Panel, layout: Layout, series: Rows, ends: Rows, seen: Rows, anchors: Rows, gain: Floats
+    panel: Panel, layout: WindowLayout, series: Rows, ends: Rows, seen: Rows, anchors: Rows, gain: Floats
 ) -> Scaling:
     recipe, targets, lag = panel.recipe, len(panel.recipe.targets), lag_of_change(layout, anchors)
     spans = [slice(panel.starts[s], ends[s]) for s in series]
@@ -128,15 +134,15 @@ def _together(own: dict[str, Floats]) -> dict[str, Floats]:
 
 
 def _anchors(windows: Windows, origins: Rows, ends: Rows) -> Rows:
-    panel, framing = windows.panel, windows.framing
-    series, scaling = panel.series_of[origins], framing.scaling
+    panel, preprocessing = windows.panel, windows.preprocessing
+    series, scaling = panel.series_of[origins], preprocessing.scaling
     own = windows.places[series], slice(len(panel.recipe.targets))
     level = (windows.naive.values[origins] - scaling.centre[own]) / scaling.spread[own]
     present = [np.ones((len(origins), 1)), level]
     if panel.clock is not None:
-        present += [waves(panel.clock[origins] * harmonic, framing.periods) for harmonic in (1, 2, 3)]
+        present += [waves(panel.clock[origins] * harmonic, preprocessing.periods) for harmonic in (1, 2, 3)]
     early = origins - panel.starts[series] < EARLY_SHARE * (ends - panel.starts)[series]
     truth = windows.truth(origins)
     return choose_anchors(
-        panel, framing.layout, origins, truth, scaling.change[own], np.hstack(present), early
+        panel, preprocessing.layout, origins, truth, scaling.change[own], np.hstack(present), early
     )

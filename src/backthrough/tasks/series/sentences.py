@@ -10,7 +10,7 @@ from backthrough.stats.wording import listed as joined
 from backthrough.tasks import Outcome, Results
 from backthrough.tasks.series.calendar import usable_periods
 from backthrough.tasks.series.evidence import blocks_of
-from backthrough.tasks.series.layout import Layout
+from backthrough.tasks.series.layout import WindowLayout
 from backthrough.tasks.series.metrics import METRICS
 from backthrough.tasks.series.model import Forecaster
 from backthrough.tasks.series.oddities import ODD
@@ -27,9 +27,9 @@ NOTABLE_BIAS = 10  # In per cent.
 
 
 @dataclass(frozen=True)
-class Job:
+class Description:
     panel: Panel
-    layout: Layout
+    layout: WindowLayout
     settings: SeriesSettings
     splits: Sequence[Split]
     lengthened: bool  # The test period is longer than its usual share.

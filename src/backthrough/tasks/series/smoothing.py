@@ -19,7 +19,7 @@ from itertools import product
 import numpy as np
 
 from backthrough.tasks import Arrays, Shapes
-from backthrough.tasks.series.layout import Layout
+from backthrough.tasks.series.layout import WindowLayout
 from backthrough.tasks.series.panel import Panel, Rows
 from backthrough.tasks.series.splits import sample
 from backthrough.tasks.shared.arrays import Floats
@@ -36,7 +36,7 @@ def shapes(targets: int) -> Shapes:
     return {"smoothing": (targets, 4), "logged": (targets,), "seasonal": ()}
 
 
-def period_of(fitted: Arrays, layout: Layout) -> int:
+def period_of(fitted: Arrays, layout: WindowLayout) -> int:
     return layout.season or 1 if fitted["seasonal"] else 1
 
 
@@ -45,7 +45,7 @@ def trend_reach(phi: Floats, leads: Rows) -> Floats:
     return np.where(phi == 1, leads, phi * (1 - phi**leads) / np.where(phi == 1, 1, 1 - phi))
 
 
-def fit_smoothing(panel: Panel, layout: Layout, series: Rows, ends: Rows, scale: Floats) -> Arrays:
+def fit_smoothing(panel: Panel, layout: WindowLayout, series: Rows, ends: Rows, scale: Floats) -> Arrays:
     """Choose the weights that would have forecast the rows before `ends` best, in units of `scale` (S, K).
 
     The first two seasons count too, as a short series has few other origins by which to judge so many candidates.
@@ -80,7 +80,9 @@ def fit_smoothing(panel: Panel, layout: Layout, series: Rows, ends: Rows, scale:
     return {"smoothing": candidates[best], "logged": logged.astype(bool), "seasonal": np.array(seasonal)}
 
 
-def forecast_smoothing(fitted: Arrays, panel: Panel, layout: Layout, origins: Rows, naive: Floats) -> Floats:
+def forecast_smoothing(
+    fitted: Arrays, panel: Panel, layout: WindowLayout, origins: Rows, naive: Floats
+) -> Floats:
     """Forecast (B, L, K) from all rows up to each origin. `naive` stands in for two seasons after a start."""
     result, leads, period = naive.copy(), np.array(layout.leads), period_of(fitted, layout)
     place = np.full(len(panel), -1)

@@ -10,7 +10,7 @@ import numpy as np
 from backthrough.errors import InputError
 from backthrough.settings.series import SeriesSettings
 from backthrough.tables import Series
-from backthrough.tasks.series.layout import Layout
+from backthrough.tasks.series.layout import WindowLayout
 from backthrough.tasks.series.oddities import mean_changes, odd_series
 from backthrough.tasks.series.panel import Flags, Panel, Rows
 from backthrough.tasks.shared.arrays import Floats
@@ -68,7 +68,7 @@ class Split:
     odd_in_test: Flags  # (S,) These took off in the test period.
 
     @classmethod
-    def of(cls, panel: Panel, layout: Layout, cuts: Cuts) -> "Split":
+    def of(cls, panel: Panel, layout: WindowLayout, cuts: Cuts) -> "Split":
         training, validation, test = (
             mean_changes(panel, layout, starts, ends)
             for starts, ends in pairwise((panel.starts, cuts.validation, cuts.test, cuts.end))
@@ -155,7 +155,7 @@ class Candidates(NamedTuple):
         return self.origins[chosen if rolls else whole], rolls
 
 
-def candidates(panel: Panel, layout: Layout, boundaries: Rows) -> Candidates:
+def candidates(panel: Panel, layout: WindowLayout, boundaries: Rows) -> Candidates:
     """Find the windows that can be trained on or scored. Each belongs to the period of its first lead."""
     rows, series, leads = np.arange(len(panel)), panel.series_of, layout.leads
     fits = (rows - panel.starts[series] + 1 >= layout.lookback) & (rows + leads[0] < panel.ends[series])
@@ -172,7 +172,7 @@ def candidates(panel: Panel, layout: Layout, boundaries: Rows) -> Candidates:
     return Candidates(origins[kept], whole[kept], *lost)
 
 
-def divide(panel: Panel, layout: Layout, cuts: Cuts, odd: Flags) -> Parts:
+def divide(panel: Panel, layout: WindowLayout, cuts: Cuts, odd: Flags) -> Parts:
     """Give each window to the period that holds its targets. Its inputs may be earlier.
 
     A series that has no training window is in no period, and one that is `odd` is only tested.
@@ -201,7 +201,7 @@ def divide(panel: Panel, layout: Layout, cuts: Cuts, odd: Flags) -> Parts:
     return Parts(training, validation, test, found.in_gaps, found.unobserved, tuple(rolling))
 
 
-def _check_length(panel: Panel, layout: Layout) -> None:
+def _check_length(panel: Panel, layout: WindowLayout) -> None:
     longest, span = int((panel.ends - panel.starts).max()), panel.recipe.grid.span
     if layout.lookback + layout.leads[-1] > longest:
         data = "the longest series" if len(panel.ids) > 1 else "the data"
@@ -212,7 +212,7 @@ def _check_length(panel: Panel, layout: Layout) -> None:
         )
 
 
-def _too_few(panel: Panel, layout: Layout, name: str, found: int, starts: Rows, ends: Rows) -> str:
+def _too_few(panel: Panel, layout: WindowLayout, name: str, found: int, starts: Rows, ends: Rows) -> str:
     """Why a period has too few windows: it is too short, or gaps break it up."""
     longest, leads = int((ends - starts).max()), layout.leads
     needed = FEWEST_WINDOWS + (layout.lookback - 1 + leads[0] if name == "training" else 0)

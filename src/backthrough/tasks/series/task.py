@@ -15,7 +15,7 @@ from backthrough.tasks.series.baselines import Job
 from backthrough.tasks.series.evidence import training_share
 from backthrough.tasks.series.fold import SeriesFold
 from backthrough.tasks.series.giveaways import without_giveaways
-from backthrough.tasks.series.layout import Layout
+from backthrough.tasks.series.layout import WindowLayout
 from backthrough.tasks.series.metrics import METRICS, PINBALL, Main
 from backthrough.tasks.series.model import Forecaster
 from backthrough.tasks.series.panel import Panel, Rows
@@ -37,7 +37,10 @@ class SeriesTask(Task[SeriesSettings, Forecaster, Rows]):
         if training < TRAINING:  # The columns must be chosen without the rows that are now held out.
             found = prepare_series(data, settings, train_until=training)
         self.settings, self.folds, notes = settings, settings.folds, list(found.notes)
-        self.layout, self.panel = Layout.of(settings, found.recipe.grid), Panel(found.series, found.recipe)
+        self.layout, self.panel = (
+            WindowLayout.of(settings, found.recipe.grid),
+            Panel(found.series, found.recipe),
+        )
         _check_varies(self.panel)
         self.cuts = cut(self.panel, found.series, settings, training)
         if settings.inputs is None:
@@ -68,8 +71,10 @@ class SeriesTask(Task[SeriesSettings, Forecaster, Rows]):
         self.offer(
             SeriesPreparation.baselines, Job(self.layout, len(found.recipe.targets), settings.history, rows)
         )
-        self.job = sentences.Job(self.panel, self.layout, settings, self.splits, training < TRAINING)
-        self.notes = [*notes, *self.job.notes()]
+        self.description = sentences.Description(
+            self.panel, self.layout, settings, self.splits, training < TRAINING
+        )
+        self.notes = [*notes, *self.description.notes()]
 
     def fold(self, index: int) -> SeriesFold:
         return SeriesFold(self.panel, self.layout, self.splits[index], self.settings, self.main)
@@ -79,20 +84,20 @@ class SeriesTask(Task[SeriesSettings, Forecaster, Rows]):
         return judged.refit(self.panel, [])
 
     def title(self) -> str:
-        return self.job.title()
+        return self.description.title()
 
     def methods(self, results: Results[Forecaster]) -> str:
-        return self.job.methods(results)
+        return self.description.methods(results)
 
     def pooling(self) -> str:
-        return self.job.pooling()
+        return self.description.pooling()
 
     def sections(self, results: Results[Forecaster]) -> list[Section]:
         levels, share = quantiles.levels_of(self.settings), self.settings.interval
         return charts.sections(self.panel, self.layout, levels, share, self.main, results)
 
     def findings(self, results: Results[Forecaster]) -> list[str]:
-        return self.job.findings(results)
+        return self.description.findings(results)
 
     def _main_metric(self) -> Main:
         """Errors in different units, or at very different levels, can be pooled only once they are scaled."""

@@ -83,7 +83,7 @@ class WindowProblem(Problem[SeriesSettings, Forecaster, Rows]):
 
     def goal(self, view: View, origins: Rows) -> tuple[Floats, Floats]:
         """Give the wanted corrections (B, L, K), and what turns a correction into mean naive errors."""
-        usual = np.maximum(self.windows.framing.scaling.gain.mean(axis=0), 1e-9)
+        usual = np.maximum(self.windows.preprocessing.scaling.gain.mean(axis=0), 1e-9)
         return self.windows.corrections(view, origins), view.weight.numpy() / usual
 
     def loss(self, wanted: Floats, size: Floats, output: Tensor) -> Tensor:
@@ -101,7 +101,7 @@ class WindowProblem(Problem[SeriesSettings, Forecaster, Rows]):
 
         A simulation has only the levels to go by, so none of them counts as drifting.
         """
-        panel, scaling = self.windows.panel, self.windows.framing.scaling
+        panel, scaling = self.windows.panel, self.windows.preprocessing.scaling
         if not panel.recipe.history:
             return torch.zeros(len(panel.recipe.read))
         origins = sample(np.unique(self.training), DRIFT_VALUES // panel.values.shape[1])

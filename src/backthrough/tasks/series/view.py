@@ -1,6 +1,6 @@
 """A view turns windows in the data's units into what the models read.
 
-It is written once, in PyTorch, and sees nothing but the window and the framing. Training, `predict` and the
+It is written once, in PyTorch, and sees nothing but the window and the preprocessing. Training, `predict` and the
 ONNX file all run this code. Inside, time is the last axis, so that every operation runs along memory, and
 what is as large as the window is changed in place where it can be, as fresh memory costs more than the sums.
 """
@@ -14,9 +14,9 @@ import torch
 from torch import Tensor
 
 from backthrough.tasks.series.calendar import PERIODS
-from backthrough.tasks.series.framing import SCALES, Framing, pooled_columns
 from backthrough.tasks.series.naive import Anchor, seasonal_lags
 from backthrough.tasks.series.panel import Rows
+from backthrough.tasks.series.preprocessing import SCALES, Preprocessing, pooled_columns
 
 KNEE = 3.0
 MOST_SEASONS = 7
@@ -30,7 +30,7 @@ class Batch(NamedTuple):
     history: Tensor  # (B, T, columns that are read), float64
     clock: Tensor | None  # (B, T) Seconds since 1970 on the local clock.
     known: Tensor | None  # (B, L, known columns)
-    series: Tensor | None  # (B,) Places in the framing; None if it has one series and this is it.
+    series: Tensor | None  # (B,) Places in the preprocessing; None if it has one series and this is it.
 
 
 class TargetScale(NamedTuple):
@@ -56,13 +56,18 @@ def soften(z: Tensor) -> Tensor:
 class View:
     """With `unseen`, some windows may be of series that training never saw. Those are their own scale."""
 
-    def __init__(self, framing: Framing, batch: Batch, *, unseen: bool) -> None:
-        self.framing, self.batch, self.layout, recipe = framing, batch, framing.layout, framing.recipe
+    def __init__(self, preprocessing: Preprocessing, batch: Batch, *, unseen: bool) -> None:
+        self.preprocessing, self.batch, self.layout, recipe = (
+            preprocessing,
+            batch,
+            preprocessing.layout,
+            preprocessing.recipe,
+        )
         self.values = batch.history.transpose(1, 2).contiguous()  # (B, C, T)
         self.length, self.targets = self.values.shape[2], len(recipe.targets)
         self.zero = self.values[:, :1, :1] * 0  # Adding this gives a constant the batch's axis.
         scales = {
-            name: self.own_rows(torch.from_numpy(getattr(framing.scaling, name)[..., None]))
+            name: self.own_rows(torch.from_numpy(getattr(preprocessing.scaling, name)[..., None]))
             for name in SCALES
         }
         if unseen and recipe.history and batch.series is not None:
@@ -86,9 +91,10 @@ class View:
         own = self.of_targets
         # A negative value in the window shows that the target can be negative after all.
         floor = (
-            torch.from_numpy(np.where(self.framing.scaling.never_negative, 0.0, -np.inf))[:, None] + self.zero
+            torch.from_numpy(np.where(self.preprocessing.scaling.never_negative, 0.0, -np.inf))[:, None]
+            + self.zero
         )
-        if self.framing.recipe.history:
+        if self.preprocessing.recipe.history:
             floor = floor.where(self._past.amin(2, keepdim=True) >= 0, -math.inf)
         parts = self._unit, floor, own["centre"], own["spread"], own["low"], own["high"]
         return TargetScale(*(part.transpose(1, 2) for part in parts))
@@ -100,11 +106,11 @@ class View:
 
     @property
     def series_unit(self) -> Tensor:
-        return self.of_targets["change" if self.framing.recipe.history else "spread"].transpose(1, 2)
+        return self.of_targets["change" if self.preprocessing.recipe.history else "spread"].transpose(1, 2)
 
     def naive(self, anchor: Anchor) -> Tensor:
         """Give a naive forecast (B, K, L). A simulation has only its series' mean."""
-        if not self.framing.recipe.history:
+        if not self.preprocessing.recipe.history:
             value = self.of_targets["centre"]
         elif anchor is Anchor.SEASONAL:
             value = self.at(self._past, seasonal_lags(self.layout))
@@ -115,7 +121,7 @@ class View:
     @cached_property
     def anchor(self) -> Tensor:
         """Give the naive forecast (B, K, L) that is corrected at each lead."""
-        anchors = self.framing.scaling.anchors.T
+        anchors = self.preprocessing.scaling.anchors.T
         first, *others = map(Anchor, np.unique(anchors))
         result = self.naive(first)
         for anchor in others:
@@ -132,11 +138,11 @@ class View:
         A level is held within its training range, so a series that drifts away never shows the cell a level
         that it has not seen. A change that would reach back before the window is 0.
         """
-        framing, values = self.framing, self.values
+        preprocessing, values = self.preprocessing, self.values
         parts = [self.levels(values)]
         for columns, lag, scale in (
-            (framing.moving_columns, 1, self.step),
-            (framing.seasonal_columns, self.layout.season or 1, self.change),
+            (preprocessing.moving_columns, 1, self.step),
+            (preprocessing.seasonal_columns, self.layout.season or 1, self.change),
         ):
             if columns:
                 now = _rows(values, columns)
@@ -160,23 +166,23 @@ class View:
 
         The `guesses` come first, so that a head can weigh them.
         """
-        leads, static = torch.tensor(self.layout.leads), self.framing.recipe.static
+        leads, static = torch.tensor(self.layout.leads), self.preprocessing.recipe.static
         parts = [*self.guesses, *self._known(), leads.double() / max(self.layout.leads[-1], 1) + self.zero]
         if self.batch.clock is not None:
-            seconds = (leads.double() * (self.framing.recipe.grid.seconds or 0)).round().long()
+            seconds = (leads.double() * (self.preprocessing.recipe.grid.seconds or 0)).round().long()
             parts.append(self.waves(self.batch.clock[:, -1:] + seconds))
-        if self.framing.recipe.history:
+        if self.preprocessing.recipe.history:
             against = self.of_targets["change"], self.of_targets["spread"]
             parts += [(self._unit / scale + 0.01).log() for scale in against]
         if static:
-            columns = [self.framing.recipe.read.index(name) for name in static]
+            columns = [self.preprocessing.recipe.read.index(name) for name in static]
             parts.append(_rows(self.levels(self.values[:, :, -1:]), columns))
         return torch.cat([self._for_each_lead(part) for part in parts], 1).transpose(1, 2)
 
     @cached_property
     def guesses(self) -> list[Tensor]:
         """List corrections (B, K, L or 1), in units, that the targets' own past suggests."""
-        if not self.framing.recipe.history:
+        if not self.preprocessing.recipe.history:
             return []
         past, season = self._past, self.layout.season_in_sight
         values = [self.naive(Anchor.LAST), self.naive(Anchor.MEAN)]
@@ -203,7 +209,7 @@ class View:
         )
 
     def _phases(self, clock: Tensor) -> Tensor:
-        lengths = torch.tensor([PERIODS[name] for name in self.framing.periods])[:, None]
+        lengths = torch.tensor([PERIODS[name] for name in self.preprocessing.periods])[:, None]
         phase = clock[:, None].remainder(lengths).double() * (2 * math.pi / lengths.double())
         return torch.cat([phase, phase + math.pi / 2], 1)
 
@@ -214,7 +220,7 @@ class View:
         count = self.batch.known.shape[2]
         future, past = self.batch.known.transpose(1, 2), self.values[:, -count:]
         spread, change = self.spread[:, -count:], self.change[:, -count:]
-        usual = past.mean(2, keepdim=True) if self.framing.recipe.history else self.centre[:, -count:]
+        usual = past.mean(2, keepdim=True) if self.preprocessing.recipe.history else self.centre[:, -count:]
         parts = [(future - past[:, :, -1:]) / spread, (future - usual) / spread]
         if self.layout.season_in_sight:
             phases = self._same_phase(past)
@@ -242,8 +248,8 @@ class View:
     @cached_property
     def _unit(self) -> Tensor:
         """Give the targets' mean change (B, K, 1), mostly in this window, so that it follows growth."""
-        lag, own = self.framing.lag, self.of_targets
-        if not self.framing.recipe.history:
+        lag, own = self.preprocessing.lag, self.of_targets
+        if not self.preprocessing.recipe.history:
             return own["spread"]
         if (count := self.length - lag) < 1:
             return own["change"]
@@ -254,9 +260,9 @@ class View:
         """Describe each window as training describes a series. A flat one gets the `least` trained scale."""
         values, centre = self.values, self.values.mean(2, keepdim=True)
         scales = {"spread": _root_mean_square(values - centre)}
-        if self.length > self.framing.lag:
+        if self.length > self.preprocessing.lag:
             scales["step"] = _root_mean_square(values[:, :, 1:] - values[:, :, :-1])
-            scales["change"] = _mean_change(values, self.framing.lag)
+            scales["change"] = _mean_change(values, self.preprocessing.lag)
         rounding = centre.abs() * 1e-13
         return {"centre": centre} | {name: s.where(s > rounding, least[name]) for name, s in scales.items()}
 
@@ -264,14 +270,14 @@ class View:
         return values.expand(-1, -1, len(self.layout.leads))
 
 
-def head_widths(framing: Framing) -> tuple[int, int]:
+def head_widths(preprocessing: Preprocessing) -> tuple[int, int]:
     """Count the features of `View.ahead`, and the guesses among them, by viewing an empty batch."""
-    recipe, layout = framing.recipe, framing.layout
+    recipe, layout = preprocessing.recipe, preprocessing.layout
     with torch.device("cpu"):
         history = torch.zeros(0, 1, len(recipe.read), dtype=torch.float64)
         known = history.new_zeros(0, len(layout.leads), len(recipe.known)) if recipe.known else None
-        clock = torch.zeros(0, 1, dtype=torch.int64) if framing.periods else None
-        view = View(framing, Batch(history, clock, known, None), unseen=False)
+        clock = torch.zeros(0, 1, dtype=torch.int64) if preprocessing.periods else None
+        view = View(preprocessing, Batch(history, clock, known, None), unseen=False)
         return view.ahead().shape[2], len(view.guesses)
 
 

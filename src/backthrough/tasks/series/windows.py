@@ -5,9 +5,9 @@ from collections.abc import Iterator
 import numpy as np
 import torch
 
-from backthrough.tasks.series.framing import UNSEEN, Framing
 from backthrough.tasks.series.naive import Naive
 from backthrough.tasks.series.panel import Flags, Panel, Rows
+from backthrough.tasks.series.preprocessing import UNSEEN, Preprocessing
 from backthrough.tasks.series.splits import period_ends
 from backthrough.tasks.series.view import Batch, TargetScale, View
 from backthrough.tasks.shared.arrays import Floats
@@ -18,10 +18,10 @@ VALUES_AT_ONCE = 400_000  # This many values of windows and their leads are view
 class Windows:
     """A window's leads stop at the next of `boundaries`, which are the rows where periods and series end."""
 
-    def __init__(self, panel: Panel, framing: Framing, boundaries: Rows | None = None) -> None:
-        self.panel, self.framing, self.layout = panel, framing, framing.layout
+    def __init__(self, panel: Panel, preprocessing: Preprocessing, boundaries: Rows | None = None) -> None:
+        self.panel, self.preprocessing, self.layout = panel, preprocessing, preprocessing.layout
         self.boundaries = panel.ends if boundaries is None else boundaries
-        self.places = framing.places(panel)
+        self.places = preprocessing.places(panel)
         self.naive = Naive(panel, self.layout)
         columns = len(panel.recipe.columns) + 4  # The calendar and the head's inputs count too.
         self.at_once = max(
@@ -33,7 +33,7 @@ class Windows:
         panel, places = self.panel, self.places[self.panel.series_of[origins]]
         rows = origins[:, None] + np.arange(1 - (steps or self.layout.lookback), 1)
         clock = known = None
-        if self.framing.periods and panel.clock is not None:
+        if self.preprocessing.periods and panel.clock is not None:
             clock = torch.from_numpy(panel.clock[rows])
         if panel.recipe.known:  # A lead past its period is never scored, and gets the origin's values.
             future, inside = self._future(origins)
@@ -43,7 +43,7 @@ class Windows:
 
     def view(self, origins: Rows, steps: int | None = None) -> View:
         unseen = bool((self.places[self.panel.series_of[origins]] == UNSEEN).any())
-        return View(self.framing, self.batch(origins, steps), unseen=unseen)
+        return View(self.preprocessing, self.batch(origins, steps), unseen=unseen)
 
     def pieces(self, origins: Rows) -> Iterator[Rows]:
         """Divide origins into pieces that are small enough to view at once."""

@@ -153,10 +153,10 @@ class Numbers(Target):
         """
         residuals = np.sort(truth.values - answers[:, 0])
         rank = math.ceil((len(residuals) + 1) * (1 + self.interval) / 2 - 1e-9)
-        return {"misses": residuals[[-rank, rank - 1]] if rank <= len(residuals) else np.full(2, np.nan)}
+        return {"interval": residuals[[-rank, rank - 1]] if rank <= len(residuals) else np.full(2, np.nan)}
 
     def scores(self, truth: Truth, answers: Answers, fitted: Arrays) -> dict[str, float]:
-        residuals, (low, high) = truth.values - answers[:, 0], fitted["misses"]
+        residuals, (low, high) = truth.values - answers[:, 0], fitted["interval"]
         squared = float(np.mean(residuals**2))
         return {
             "rmse": math.sqrt(squared),
@@ -174,7 +174,11 @@ class Numbers(Target):
         return score, {"predicted": answers[:, 0], "missed": np.abs(residuals).astype(np.float32)}
 
     def columns(self, answers: Answers, fitted: Arrays) -> dict[str, Any]:
-        ends = zip(("low", "high"), (answers + fitted["misses"]).T, strict=True) if "misses" in fitted else ()
+        ends = (
+            zip(("low", "high"), (answers + fitted["interval"]).T, strict=True)
+            if "interval" in fitted
+            else ()
+        )
         return {"prediction": answers[:, 0], **dict(ends)}
 
     def fit_blend(self, truth: Truth, members: Answers) -> Arrays:

@@ -11,21 +11,23 @@ from backthrough.tasks import Fit, Results
 from backthrough.tasks.shared.arrays import Codes, Floats, Indices
 from backthrough.tasks.shared.thresholds import Rule
 from backthrough.tasks.text.corpus import Corpus
-from backthrough.tasks.text.network import Network
+from backthrough.tasks.text.network import TextNetwork
 
 
 @dataclass(frozen=True)
 class Coded:
     corpus: Corpus
     tests: Sequence[Indices]  # These are each fold's test texts.
-    results: Results[Network]
+    results: Results[TextNetwork]
     rule: Rule
     rows: Indices  # These are all the test texts, fold after fold.
     seeds: dict[str, list[list[Fit]]]
     """A model has a fit of each fold for each seed that never diverged. The seed that is handed over is first."""
 
     @classmethod
-    def gather(cls, corpus: Corpus, tests: Sequence[Indices], results: Results[Network], rule: Rule) -> Self:
+    def gather(
+        cls, corpus: Corpus, tests: Sequence[Indices], results: Results[TextNetwork], rule: Rule
+    ) -> Self:
         seeds = {}
         for name in results.names:
             by_seed: dict[int | None, list[Fit]] = {}

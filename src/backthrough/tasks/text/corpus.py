@@ -17,7 +17,7 @@ from backthrough.tasks.shared.arrays import Codes, Floats, Indices
 from backthrough.tasks.shared.splits import read_split_column
 from backthrough.tasks.text.exports import row_for_each_text
 from backthrough.tasks.text.labels import read_codes
-from backthrough.tasks.text.raters import Ratings, Truth, describe_truth
+from backthrough.tasks.text.raters import Consensus, Ratings, describe_truth
 from backthrough.tasks.text.tokens import are_written
 from backthrough.wording import counted, quoted
 
@@ -86,7 +86,7 @@ def read_corpus(data: Any, settings: TextSettings, derived: Collection[str] = ()
         raise InputError("No text has been coded: every code is NA or blank.")
     texts = cells["text"].iloc[rows].tolist()
     ratings, codes, known = None, labels.codes[answered], labels.known[answered]
-    truth = Truth(codes, known, np.where(known, codes, np.nan))
+    truth = Consensus(codes, known, np.where(known, codes, np.nan))
     if raters or "rater" in cells:
         names = np.repeat(raters, len(table.frame)) if raters else cells["rater"].to_numpy()
         ratings = Ratings(numbers, names[answered].tolist(), codes, known)

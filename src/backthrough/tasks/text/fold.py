@@ -26,7 +26,7 @@ from backthrough.tasks.text.corpus import Corpus
 from backthrough.tasks.text.encoder import States
 from backthrough.tasks.text.linear import base_rates, linear_logits, regress
 from backthrough.tasks.text.mistakes import explain_mistakes, omissions, state_omissions
-from backthrough.tasks.text.network import PACES, Inputs, Network, TokenNetwork, as_inputs, network_logits
+from backthrough.tasks.text.network import PACES, Inputs, TextNetwork, TokenNetwork, as_inputs, network_logits
 from backthrough.tasks.text.preparation import TextPreparation
 from backthrough.tasks.text.vocabulary import Vocabulary
 
@@ -36,7 +36,9 @@ _CURVE = 1 / 8, 1 / 4, 1 / 2  # These are shares of the training texts.
 
 
 @dataclass
-class TextFold(SequenceFold[TextSettings, Network, Indices], TargetFold[TextSettings, Network, Indices]):
+class TextFold(
+    SequenceFold[TextSettings, TextNetwork, Indices], TargetFold[TextSettings, TextNetwork, Indices]
+):
     settings: TextSettings
     preparation: TextPreparation
     corpus: Corpus
@@ -49,10 +51,10 @@ class TextFold(SequenceFold[TextSettings, Network, Indices], TargetFold[TextSett
         self.steps = max(1, int(np.median(self.lengths[self.split.train])))
         self.train, self.validation = self._part(self.split.train), self._part(self.split.validation)
 
-    def start(self, model: Network) -> None:
+    def start(self, model: TextNetwork) -> None:
         model.head.bias.detach().copy_(torch.from_numpy(base_rates(self.corpus.targets[self.split.train])))
 
-    def optimizers(self, model: Network) -> list[torch.optim.Optimizer]:
+    def optimizers(self, model: TextNetwork) -> list[torch.optim.Optimizer]:
         if not isinstance(model, TokenNetwork):
             return [at_paces(model, PACES, self.settings)]
         if self.settings.freeze_vectors:
@@ -72,11 +74,11 @@ class TextFold(SequenceFold[TextSettings, Network, Indices], TargetFold[TextSett
                 chosen = batches.shuffled(len(rows), size, rng)
         return [rows[each] for each in chosen]
 
-    def losses(self, model: Network, batch: Indices) -> Iterator[Tensor]:
+    def losses(self, model: TextNetwork, batch: Indices) -> Iterator[Tensor]:
         logits = model(*as_inputs(model, *self.inputs.padded(batch, self.settings.token_limit)))
         yield self._errors(logits, batch).mean()
 
-    def validation_loss(self, model: Network) -> float:
+    def validation_loss(self, model: TextNetwork) -> float:
         rows = self.split.validation
         logits = network_logits(model, self.inputs.take(rows), self.settings.token_limit)
         return self._errors(torch.from_numpy(logits), rows).mean().item()
@@ -89,10 +91,10 @@ class TextFold(SequenceFold[TextSettings, Network, Indices], TargetFold[TextSett
         corpus = self.corpus
         return Truth(corpus.codes, self.blocks, corpus.known, corpus.targets).take(getattr(self.split, part))
 
-    def answers(self, model: SavedModel[Network], part: Part) -> Logits:
+    def answers(self, model: SavedModel[TextNetwork], part: Part) -> Logits:
         return self.preparation.logits(model, *self._part(getattr(self.split, part))[:2])
 
-    def calibrate(self, model: SavedModel[Network], answers: Logits) -> Arrays:
+    def calibrate(self, model: SavedModel[TextNetwork], answers: Logits) -> Arrays:
         thresholds = super().calibrate(model, answers)
         return (
             {name: np.zeros_like(each) for name, each in thresholds.items()}
@@ -113,7 +115,7 @@ class TextFold(SequenceFold[TextSettings, Network, Indices], TargetFold[TextSett
         outcome = super().validated(answers, fitted)
         return replace(outcome, arrays=outcome.arrays | {"agreement": np.array(agreement)})
 
-    def score_test(self, model: SavedModel[Network], validated: Outcome) -> Outcome:
+    def score_test(self, model: SavedModel[TextNetwork], validated: Outcome) -> Outcome:
         test, corpus, outcome = self.split.test, self.corpus, super().score_test(model, validated)
         if model.name in LINEAR:
             return replace(outcome, arrays=outcome.arrays | {"curve": self._curve(model.fitted, outcome)})
@@ -133,7 +135,7 @@ class TextFold(SequenceFold[TextSettings, Network, Indices], TargetFold[TextSett
         rows = rows[:: -(-len(rows) // _ABLATION_CASES)]
         few, limit = rows[:: -(-len(rows) // _PROBE_CASES)], self.settings.token_limit
 
-        def ablate(model: Network, last: int) -> Tensor:
+        def ablate(model: TextNetwork, last: int) -> Tensor:
             parts = np.array_split(rows, -(-len(rows) // _PROBE_CASES))
             logits = [model(*as_inputs(model, *self.inputs.padded(part, limit, last=last))) for part in parts]
             return self._errors(torch.cat(logits).cpu(), rows).mean(1)
@@ -167,7 +169,7 @@ class TextFold(SequenceFold[TextSettings, Network, Indices], TargetFold[TextSett
             points.append((len(some), macro_f1(counts.sum(0))))
         return np.array([*points, (len(train), whole.test["macro_f1"])])
 
-    def _omit_words(self, network: Network, row: int) -> Logits:
+    def _omit_words(self, network: TextNetwork, row: int) -> Logits:
         """Compute the logits of a test text, and then of that text without each of its first words."""
         row, limit, reader = int(self.split.test[row]), self.settings.token_limit, self.preparation.reader
         text = self.corpus.texts[row]

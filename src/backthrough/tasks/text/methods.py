@@ -5,7 +5,6 @@ from backthrough.stats.wording import listed
 from backthrough.tasks.shared.thresholds import Rule
 from backthrough.tasks.text.corpus import Corpus
 from backthrough.tasks.text.encoder import Encoder
-from backthrough.tasks.text.hypotheses import UNTESTED, Duel
 from backthrough.tasks.text.network import PACES
 from backthrough.tasks.text.raters import describe_truth
 from backthrough.wording import counted
@@ -25,16 +24,6 @@ def describe_methods(
         f"{settings.max_tokens:,} tokens in {direction}, followed by {settings.pooling} pooling and a logistic output "
         f"for each category. {_decisions(rule)}"
         f"{blend} Scores are means over categories, with {'groups' if corpus.grouped else 'texts'} as blocks."
-    )
-
-
-def describe_duel(duel: Duel | None) -> str:
-    """Tell of the tests between the GRU and the LSTM, if any could be made."""
-    if duel is None or not (count := int((duel.hypotheses()["result"] != UNTESTED).sum())):
-        return ""
-    return (
-        f" Gruber and Jockisch's (2020) hypotheses on {' and '.join(duel.names)} were tested at a threshold of 0.5, "
-        f"as a separate family of {counted(count, 'test')}."
     )
 
 

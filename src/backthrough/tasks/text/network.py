@@ -30,7 +30,7 @@ narrowing adds to that of the layer's own input weights.
 """
 
 
-class Network(nn.Module):
+class TextNetwork(nn.Module):
     """A network turns a batch of texts and their lengths into (B, categories) logits."""
 
     def __init__(
@@ -57,7 +57,7 @@ class Network(nn.Module):
         return x * nn.functional.dropout(x.new_ones(x.shape[1:]), share) if self.training and share else x
 
 
-class TokenNetwork(Network):
+class TokenNetwork(TextNetwork):
     """This network reads (B, T) token ids.
 
     The ids below `learned` have a trained embedding. With `vectors`, that is an offset from the token's
@@ -96,7 +96,7 @@ class TokenNetwork(Network):
         )
 
 
-class StateNetwork(Network):
+class StateNetwork(TextNetwork):
     """This network reads an encoder's (B, T, layers, width) states: x = W Σ softmax(a)ₗ · stateₗ."""
 
     def __init__(
@@ -121,7 +121,7 @@ class StateNetwork(Network):
         return x
 
 
-def network_logits(model: Network, inputs: Inputs, limit: int) -> Logits:
+def network_logits(model: TextNetwork, inputs: Inputs, limit: int) -> Logits:
     """Compute the logits of any number of texts, in bounded memory."""
     logits = np.empty((len(inputs), model.head.out_features), np.float32)
     lengths = np.minimum(inputs.lengths, limit)

@@ -19,7 +19,7 @@ from backthrough.tasks.shared.words.pretrained import check_vectors
 from backthrough.tasks.text.baselines import BASELINES, EMBEDDING, Job, Texts
 from backthrough.tasks.text.corpus import plain_cells, read_as_written, require_filled
 from backthrough.tasks.text.encoder import Encoder, States
-from backthrough.tasks.text.network import Inputs, Network, StateNetwork, TokenNetwork, network_logits
+from backthrough.tasks.text.network import Inputs, StateNetwork, TextNetwork, TokenNetwork, network_logits
 from backthrough.tasks.text.sheet import Sheet
 from backthrough.tasks.text.tokens import UNKNOWN, Tokens, are_written
 from backthrough.tasks.text.vocabulary import LEARNED_WIDTH, Vocabulary
@@ -29,7 +29,7 @@ _STATES_AT_ONCE = 256  # So many new texts are encoded and held in memory togeth
 
 
 @dataclass(frozen=True)
-class TextPreparation(Preparation[TextSettings, Network]):
+class TextPreparation(Preparation[TextSettings, TextNetwork]):
     predict_options: ClassVar[tuple[str, ...]] = ("text", "threshold", "encoder")
     baselines = BASELINES
 
@@ -64,7 +64,7 @@ class TextPreparation(Preparation[TextSettings, Network]):
         each: Shapes = dict.fromkeys(["thresholds", "thresholds_f1", "thresholds_prevalence"], (count,))
         return each | {"blend": (count, None)}
 
-    def build(self, cell: CellClass, hidden: int) -> Network:
+    def build(self, cell: CellClass, hidden: int) -> TextNetwork:
         reader, settings, count = self.reader, self.settings, len(self.categories)
         width = settings.embedding or LEARNED_WIDTH
         if isinstance(reader, Encoder):
@@ -81,11 +81,11 @@ class TextPreparation(Preparation[TextSettings, Network]):
             settings=settings,
         )
 
-    def count_weights(self, model: Network) -> int:
+    def count_weights(self, model: TextNetwork) -> int:
         """Count the layer and the head. What turns a token into the layer's input is the same for every cell."""
         return sum(weight.numel() for part in (model.recurrent, model.head) for weight in part.parameters())
 
-    def predict(self, data: object, model: SavedModel[Network], options: PredictOptions) -> pd.DataFrame:
+    def predict(self, data: object, model: SavedModel[TextNetwork], options: PredictOptions) -> pd.DataFrame:
         """Return the file's own columns, and then each text's words, codes, scales and probabilities."""
         if options.replay:
             raise InputError("--replay is for series and events. Every text is coded without it.")
@@ -119,7 +119,7 @@ class TextPreparation(Preparation[TextSettings, Network]):
     def totals(self, predictions: pd.DataFrame) -> pd.DataFrame | None:
         return self.sheet.totals(predictions)
 
-    def new_logits(self, model: SavedModel[Network], texts: Sequence[str], notes: list[str]) -> Logits:
+    def new_logits(self, model: SavedModel[TextNetwork], texts: Sequence[str], notes: list[str]) -> Logits:
         """Run a model on texts that the run has not read."""
         reader, limit = self.reader, self.settings.token_limit
         if isinstance(reader, Vocabulary):
@@ -138,7 +138,7 @@ class TextPreparation(Preparation[TextSettings, Network]):
             logits[rows] = self.logits(model, [texts[row] for row in rows], states)
         return logits
 
-    def logits(self, model: SavedModel[Network], texts: Sequence[str], inputs: Inputs | None) -> Logits:
+    def logits(self, model: SavedModel[TextNetwork], texts: Sequence[str], inputs: Inputs | None) -> Logits:
         """Run a model of any kind on texts. Only the networks and `embedding` need them as `inputs` too."""
         fitted = model.fitted
         if not texts:
@@ -151,7 +151,7 @@ class TextPreparation(Preparation[TextSettings, Network]):
         logits: Logits = self.baseline(model.name).predictor(self.job, fitted)(Texts(texts, inputs))
         return logits
 
-    def _chosen_rule(self, model: SavedModel[Network], threshold: str | None) -> tuple[Rule, Floats]:
+    def _chosen_rule(self, model: SavedModel[TextNetwork], threshold: str | None) -> tuple[Rule, Floats]:
         rule = self.rule if threshold is None else self.rule_for(threshold)
         if rule == self.rule or not isinstance(rule.threshold, str):
             return rule, model.fitted["thresholds"]

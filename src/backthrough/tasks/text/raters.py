@@ -22,7 +22,7 @@ RULES = {
 }
 
 
-class Truth(NamedTuple):
+class Consensus(NamedTuple):
     codes: Codes
     known: Codes
     targets: Floats  # The models learn these shares. An unknown one is NaN.
@@ -45,15 +45,15 @@ class Ratings:
         """Count the raters who gave each text each code, and those who answered at all."""
         return sum_by(self.codes, self.texts), sum_by(self.known, self.texts)
 
-    def truth(self, rule: str, words: Sequence[str]) -> Truth:
+    def truth(self, rule: str, words: Sequence[str]) -> Consensus:
         """Settle each text's codes by `--truth`. The lots for ties are drawn from its `words`."""
         yes, asked = self.votes()
         known, shares = asked > 0, ratio(yes, asked)
         if rule in ("any", "all"):
             codes = yes > 0 if rule == "any" else known & (yes == asked)
-            return Truth(codes, known, np.where(known, codes, np.nan))
+            return Consensus(codes, known, np.where(known, codes, np.nan))
         if rule == "agreed":
-            return Truth(shares == 1, (shares == 0) | (shares == 1), shares)
+            return Consensus(shares == 1, (shares == 0) | (shares == 1), shares)
         if rule == "majority":
             pairs = zip(self.texts, self.raters, strict=True)
             lots = np.array(
@@ -64,14 +64,14 @@ class Ratings:
             ).all() and self.known.all():  # The commonest class is then the majority's.
                 classes = np.column_stack([self.codes, ~self.codes.any(1)])
                 support = sum_by(classes, self.texts)[self.texts][classes]
-                return Truth(self._earliest(np.lexsort([lots, -support])), known, shares)
-            return Truth(
+                return Consensus(self._earliest(np.lexsort([lots, -support])), known, shares)
+            return Consensus(
                 np.where(shares == 0.5, self._earliest(np.argsort(lots)), shares > 0.5), known, shares
             )
         if rule == "first":
-            return Truth(self._earliest(np.arange(len(self.texts))), known, shares)
+            return Consensus(self._earliest(np.arange(len(self.texts))), known, shares)
         own = (np.array(self.raters) == self._rater(rule))[:, None]
-        return Truth(
+        return Consensus(
             sum_by(self.codes & own, self.texts) > 0, sum_by(self.known & own, self.texts) > 0, shares
         )
 

@@ -24,9 +24,9 @@ from backthrough.tasks.text.corpus import read_corpus
 from backthrough.tasks.text.division import divide_texts
 from backthrough.tasks.text.encoder import Encoder, States
 from backthrough.tasks.text.fold import TextFold
-from backthrough.tasks.text.hypotheses import Duel, conclusions
-from backthrough.tasks.text.methods import describe_duel, describe_methods
-from backthrough.tasks.text.network import Inputs, Network
+from backthrough.tasks.text.methods import describe_methods
+from backthrough.tasks.text.network import Inputs, TextNetwork
+from backthrough.tasks.text.paper.hypotheses import CellPair, conclusions, describe_hypotheses
 from backthrough.tasks.text.preparation import TextPreparation, cut_notes, length_notes
 from backthrough.tasks.text.scales import derived_columns, read_scales
 from backthrough.tasks.text.sections import report_sections
@@ -45,7 +45,7 @@ _TRY_AN_ENCODER = (
 )
 
 
-class TextTask(Task[TextSettings, Network, Indices]):
+class TextTask(Task[TextSettings, TextNetwork, Indices]):
     preparation_class = TextPreparation
     metrics = Categories.metrics
     loss_name = "cross-entropy"
@@ -152,7 +152,7 @@ class TextTask(Task[TextSettings, Network, Indices]):
         where = f"its fold's share of the {texts}" if self.folds > 1 else f"the {texts}"
         return f"A fit is scored in each category on {where}, and the categories are averaged."
 
-    def methods(self, results: Results[Network]) -> str:
+    def methods(self, results: Results[TextNetwork]) -> str:
         settings, encoder = (
             replace(self.settings, max_tokens=self.limit),
             self.states.encoder if self.states else None,
@@ -160,19 +160,19 @@ class TextTask(Task[TextSettings, Network, Indices]):
         described = describe_methods(
             self.corpus, self.division.sentence, settings, self.rule, encoder, blend_methods(results, _BLEND)
         )
-        return described + describe_duel(Duel.of(self._coded(results)))
+        return described + describe_hypotheses(CellPair.of(self._coded(results)))
 
-    def conclusions(self, results: Results[Network]) -> list[str]:
+    def conclusions(self, results: Results[TextNetwork]) -> list[str]:
         usability = Usability.of(self._coded(results))
         sentences = usability.sentences() if usability else []
         return sentences if self.states else [*sentences, _TRY_AN_ENCODER]
 
-    def findings(self, results: Results[Network]) -> list[str]:
+    def findings(self, results: Results[TextNetwork]) -> list[str]:
         coded = self._coded(results)
-        duel, worst = Duel.of(coded), [] if results.learned is False else worst_categories(coded)
-        return self.division.warnings + worst + (conclusions(duel.hypotheses(), duel.names) if duel else [])
+        pair, worst = CellPair.of(coded), [] if results.learned is False else worst_categories(coded)
+        return self.division.warnings + worst + (conclusions(pair.hypotheses(), pair.names) if pair else [])
 
-    def sections(self, results: Results[Network]) -> list[Section]:
+    def sections(self, results: Results[TextNetwork]) -> list[Section]:
         @torch.no_grad()
         def probabilities(texts: Sequence[str]) -> Floats:
             preparation = self.fold(self.folds - 1).preparation
@@ -180,5 +180,5 @@ class TextTask(Task[TextSettings, Network, Indices]):
 
         return report_sections(self._coded(results), self.scales, probabilities)
 
-    def _coded(self, results: Results[Network]) -> Coded:
+    def _coded(self, results: Results[TextNetwork]) -> Coded:
         return Coded.gather(self.corpus, self.tests, results, self.rule)

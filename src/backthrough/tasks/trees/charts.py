@@ -16,7 +16,7 @@ from backthrough.tasks import Fit, Results
 from backthrough.tasks.shared.target_charts import against_truth, handed_over
 from backthrough.tasks.shared.targets import Classes, Numbers
 from backthrough.tasks.trees.fold import TreesFold
-from backthrough.tasks.trees.models import Network
+from backthrough.tasks.trees.models import TreeNetwork
 from backthrough.tasks.trees.pool import Pool
 
 _FEWEST_TARGETS = 30  # in a point of the score by depth
@@ -25,7 +25,7 @@ _GRADIENT_NODES = 20_000
 _SAMPLED_BATCHES = 50
 
 
-def sections(results: Results[Network], split: TreesFold, tests: list[Pool]) -> list[Section]:
+def sections(results: Results[TreeNetwork], split: TreesFold, tests: list[Pool]) -> list[Section]:
     """`split` is the fold whose models are saved, and `tests` holds every fold's test part."""
     figures = [_by_depth(results, split.target, tests), *_gradients(results, split.validation)]
     chosen = against_truth(
@@ -87,7 +87,7 @@ def _depths(pool: Pool) -> NDArray[Any]:
     return pool.forest.dag.heights[pool.forest.marks.nodes]
 
 
-def _by_depth(results: Results[Network], target: Classes | Numbers, tests: list[Pool]) -> Lines:
+def _by_depth(results: Results[TreeNetwork], target: Classes | Numbers, tests: list[Pool]) -> Lines:
     depths, metric = np.concatenate([*map(_depths, tests)]), target.metrics[0]
     fewest = max(_FEWEST_TARGETS, len(depths) // _MOST_POINTS**2)
     starts, gathered = [], fewest
@@ -125,7 +125,7 @@ def _by_depth(results: Results[Network], target: Classes | Numbers, tests: list[
     )
 
 
-def _gradients(results: Results[Network], validation: Forest) -> list[Figure]:
+def _gradients(results: Results[TreeNetwork], validation: Forest) -> list[Figure]:
     sizes = validation.sizes.numpy()
     small = np.random.default_rng(0).permutation(np.flatnonzero(sizes <= _GRADIENT_NODES))
     trees = validation[small[np.cumsum(sizes[small]) <= _GRADIENT_NODES]].expanded()
@@ -155,7 +155,7 @@ def _gradients(results: Results[Network], validation: Forest) -> list[Figure]:
     return [chart]
 
 
-def gradient_by_depth(network: Network, trees: Forest) -> pd.DataFrame:
+def gradient_by_depth(network: TreeNetwork, trees: Forest) -> pd.DataFrame:
     """Give the norm of d(the root's preference)/d(a node's states), in float64. `trees` must share no node."""
     network = copy.deepcopy(network).double()
     cell = network.recursive.cell

@@ -18,12 +18,12 @@ from backthrough.tasks.shared.splits import Split
 from backthrough.tasks.shared.target_fold import Part, TargetFold, widened
 from backthrough.tasks.shared.targets import Classes, Numbers, Truth
 from backthrough.tasks.trees.batches import Batches
-from backthrough.tasks.trees.models import Network, in_parts, mean_loss
+from backthrough.tasks.trees.models import TreeNetwork, in_parts, mean_loss
 from backthrough.tasks.trees.pool import Pool
 from backthrough.tasks.trees.preparation import TreesPreparation
 
 
-class TreesFold(TargetFold[TreesSettings, Network, Forest]):
+class TreesFold(TargetFold[TreesSettings, TreeNetwork, Forest]):
     """The forests are numbered as the models read them. In a regression their targets are the scaled numbers."""
 
     preparation: TreesPreparation
@@ -54,14 +54,14 @@ class TreesFold(TargetFold[TreesSettings, Network, Forest]):
         order = rng.permutation(len(self.train))
         return Batches(self.train, np.array_split(order, updates_an_epoch(self.settings, len(order))))
 
-    def losses(self, model: Network, batch: Forest) -> Iterator[Tensor]:
+    def losses(self, model: TreeNetwork, batch: Forest) -> Iterator[Tensor]:
         yield model.loss(batch)
 
-    def optimizers(self, model: Network) -> list[torch.optim.Optimizer]:
+    def optimizers(self, model: TreeNetwork) -> list[torch.optim.Optimizer]:
         boost = FROM_SCRATCH if self.preparation.vectors is None else PRETRAINED
         return with_embeddings(model, model.embedding, self.settings, boost)
 
-    def validation_loss(self, model: Network) -> float:
+    def validation_loss(self, model: TreeNetwork) -> float:
         outputs = torch.cat([model(part, part.target_nodes).cpu() for part in in_parts(self.validation)])
         targets = self.validation.targets
         # A class that training lacks has no logit.
@@ -76,7 +76,7 @@ class TreesFold(TargetFold[TreesSettings, Network, Forest]):
     def truth(self, part: Part) -> Truth:
         return self._truths[part]
 
-    def answers(self, model: SavedModel[Network], part: Part) -> Floats:
+    def answers(self, model: SavedModel[TreeNetwork], part: Part) -> Floats:
         run, own = self.preparation.answerer(model), self.preparation.target
         found = np.concatenate([run(some, some.target_nodes) for some in in_parts(getattr(self, part))])
         if isinstance(own, Numbers):

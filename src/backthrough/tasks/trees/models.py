@@ -23,7 +23,7 @@ class EmbeddedForest(Forest):
     vectors: Tensor
 
 
-class Network(nn.Module):
+class TreeNetwork(nn.Module):
     """With `pretrained`, it reads an `EmbeddedForest`, and its embedding is an offset from a symbol's vector."""
 
     def __init__(

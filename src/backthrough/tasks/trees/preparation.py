@@ -21,7 +21,7 @@ from backthrough.tasks.shared.arrays import Floats
 from backthrough.tasks.shared.targets import Classes, Numbers
 from backthrough.tasks.shared.words.pretrained import check_vectors
 from backthrough.tasks.trees.baselines import BASELINES, Job
-from backthrough.tasks.trees.models import EmbeddedForest, Network, in_parts
+from backthrough.tasks.trees.models import EmbeddedForest, TreeNetwork, in_parts
 from backthrough.tasks.trees.nodes import by_word, list_nodes
 from backthrough.tasks.trees.reading import Source, read_source
 from backthrough.tasks.trees.vectors import SymbolVectors
@@ -29,7 +29,7 @@ from backthrough.wording import counted, listed, quoted
 
 
 @dataclass(frozen=True)
-class TreesPreparation(Preparation[TreesSettings, Network]):
+class TreesPreparation(Preparation[TreesSettings, TreeNetwork]):
     predict_options: ClassVar[tuple[str, ...]] = ("nodes",)
     baselines = BASELINES
 
@@ -50,15 +50,15 @@ class TreesPreparation(Preparation[TreesSettings, Network]):
         return Job(len(self.vocabulary), self.target)
 
     def fitted_shapes(self) -> Shapes:
-        return super().fitted_shapes() | {"misses": (2,)}
+        return super().fitted_shapes() | {"interval": (2,)}
 
     @staticmethod
     def load_cell(spec: str | type) -> CellClass:
         return LRAAM if spec in ("lraam", LRAAM) else load_tree_cell(spec, ["lraam"])
 
-    def build(self, cell: CellClass, hidden: int) -> Network:
+    def build(self, cell: CellClass, hidden: int) -> TreeNetwork:
         assert self.settings.embedding is not None
-        return Network(
+        return TreeNetwork(
             cell,
             hidden,
             symbols=len(self.vocabulary),
@@ -79,7 +79,7 @@ class TreesPreparation(Preparation[TreesSettings, Network]):
         vectors = torch.from_numpy(self.vectors.of(known.vocabulary))
         return EmbeddedForest(known.vocabulary, known.classes, known.dag, known.marks, vectors)
 
-    def answerer(self, model: SavedModel[Network]) -> Callable[[Forest, Tensor], Floats]:
+    def answerer(self, model: SavedModel[TreeNetwork]) -> Callable[[Forest, Tensor], Floats]:
         """Make a model of any kind ready to answer at some nodes of an `encoded` forest."""
         if model.kind == "blend":
             members = list(map(self.answerer, model.members))
@@ -89,7 +89,7 @@ class TreesPreparation(Preparation[TreesSettings, Network]):
         run = model.network or self.baseline(model.name).predictor(self.job, model.fitted)
         return lambda forest, nodes: self.target.answers(run(forest, nodes).cpu().numpy())
 
-    def predict(self, data: object, model: SavedModel[Network], options: PredictOptions) -> pd.DataFrame:
+    def predict(self, data: object, model: SavedModel[TreeNetwork], options: PredictOptions) -> pd.DataFrame:
         """Give a row for each structure, or for each node, with its answer and its number of unseen symbols."""
         if options.replay:
             raise InputError(

@@ -18,7 +18,7 @@ from backthrough.tasks.shared.splits import PARTS, quarters
 from backthrough.tasks.shared.targets import MOST_BLENDED, MOST_CLASSES, Classes, Numbers
 from backthrough.tasks.trees import charts
 from backthrough.tasks.trees.fold import TreesFold, at_root, updates_an_epoch
-from backthrough.tasks.trees.models import Network
+from backthrough.tasks.trees.models import TreeNetwork
 from backthrough.tasks.trees.pool import Pool
 from backthrough.tasks.trees.preparation import TreesPreparation, symbols_of
 from backthrough.tasks.trees.vectors import SymbolVectors
@@ -35,7 +35,7 @@ _MODES = {
 }
 
 
-class TreesTask(Task[TreesSettings, Network, Forest]):
+class TreesTask(Task[TreesSettings, TreeNetwork, Forest]):
     preparation_class = TreesPreparation
 
     def __init__(self, data: object, settings: TreesSettings) -> None:
@@ -137,7 +137,7 @@ class TreesTask(Task[TreesSettings, Network, Forest]):
         share = "its fold's share of " if self.folds > 1 else ""
         return f"A fit's {self.metrics[0].label} pools {share}the {counted(count, 'test target')}."
 
-    def methods(self, results: Results[Network]) -> str:
+    def methods(self, results: Results[TreeNetwork]) -> str:
         settings, lraam = self.settings, _LRAAM if "lraam" in self.settings.cells else ""
         if isinstance(self.target, Classes):
             targets, head = (
@@ -163,10 +163,10 @@ class TreesTask(Task[TreesSettings, Network, Forest]):
             f"{blend_methods(results)}"
         )
 
-    def findings(self, results: Results[Network]) -> list[str]:
+    def findings(self, results: Results[TreeNetwork]) -> list[str]:
         return [*self.division.warnings, *self.target.findings(results)]
 
-    def sections(self, results: Results[Network]) -> list[Section]:
+    def sections(self, results: Results[TreeNetwork]) -> list[Section]:
         return charts.sections(
             results,
             self.fold(self.folds - 1),

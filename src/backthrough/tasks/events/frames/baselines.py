@@ -50,7 +50,7 @@ class _Symbols:
         return np.asarray(self._known.get_indexer(pd.Index(_signatures(frames))) % self.count, np.intp)
 
 
-class Table(Lookup):
+class FrameTable(Lookup):
     """`transitions` rests on `persistence`. Its outputs are that one's logits, and then the context."""
 
     def __init__(self, fitted: Arrays) -> None:
@@ -81,7 +81,7 @@ class Table(Lookup):
         return outputs[:, -2:].long().numpy(), outputs[:, :-2].numpy()
 
 
-class JointTable(Table):
+class JointTable(FrameTable):
     """The table names whole frames. Only what it leaves over goes to independent events."""
 
     def nll(self, outputs: Tensor, targets: Tensor) -> Tensor:
@@ -174,7 +174,7 @@ BASELINES: list[Baseline[Job, Rolls, FrameModel]] = [
         name="transitions",
         phrase="a table of what followed the last one or two frames, smoothed on validation data",
         fit=_fit_transitions,
-        predictor=lambda job, fitted: (JointTable if job.joint else Table)(fitted),
+        predictor=lambda job, fitted: (JointTable if job.joint else FrameTable)(fitted),
         shapes=lambda job: {"logits": (2, job.width), **_FRAMES, **transitions.SHAPES},
     ),
 ]

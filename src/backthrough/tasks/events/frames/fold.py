@@ -26,7 +26,7 @@ from backthrough.tasks.events.fold import (
 )
 from backthrough.tasks.events.frames.baselines import count_logits
 from backthrough.tasks.events.frames.charts import roll_beside_prediction
-from backthrough.tasks.events.frames.models import JOINT_UNITS, FrameModel, Network, frame_nll
+from backthrough.tasks.events.frames.models import JOINT_UNITS, FrameModel, FrameNetwork, frame_nll
 from backthrough.tasks.events.frames.preparation import FramePreparation
 from backthrough.tasks.events.frames.rolls import Rolls
 from backthrough.tasks.events.midi import PITCHES, pitches_of
@@ -72,7 +72,7 @@ class FrameFold(EventsFold):
         )
 
     def start(self, model: Predictor) -> None:
-        assert isinstance(model, Network)
+        assert isinstance(model, FrameNetwork)
         model.start_from(count_logits(self.train))
 
     def batches(self, rng: np.random.Generator) -> Sequence[Batch]:

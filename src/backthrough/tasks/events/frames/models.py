@@ -43,7 +43,7 @@ class FrameModel(Predictor):
         return (drawn,)
 
 
-class Network(FrameModel):
+class FrameNetwork(FrameModel):
     def __init__(
         self, cell: CellClass, width: int, hidden: int, settings: EventsSettings, *, further: int = 0
     ) -> None:
@@ -72,7 +72,7 @@ class Network(FrameModel):
         return outputs
 
 
-class JointNetwork(Network):
+class JointNetwork(FrameNetwork):
     """The frame is a chain, as in the RNN-NADE of Boulanger-Lewandowski et al. (2012).
 
     With a and c from the recurrent layer, event j has the logit aⱼ + Σ xᵢ Pᵢⱼ + vⱼ · relu(c + Σ xᵢ uᵢ), where the

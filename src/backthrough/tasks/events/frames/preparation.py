@@ -8,7 +8,7 @@ from backthrough.settings import PredictOptions
 from backthrough.tasks import CellClass, SavedModel
 from backthrough.tasks.events.corpus import Corpus
 from backthrough.tasks.events.frames.baselines import BASELINES, Job
-from backthrough.tasks.events.frames.models import FrameMixture, JointNetwork, Network
+from backthrough.tasks.events.frames.models import FrameMixture, FrameNetwork, JointNetwork
 from backthrough.tasks.events.frames.rolls import Rolls
 from backthrough.tasks.events.predictor import Predictor, replay
 from backthrough.tasks.events.preparation import EventsPreparation
@@ -21,8 +21,8 @@ class FramePreparation(EventsPreparation):
     def job(self) -> Job:
         return Job(len(self.events) + 1, self.settings.joint)
 
-    def build(self, cell: CellClass, hidden: int) -> Network:
-        return (JointNetwork if self.settings.joint else Network)(
+    def build(self, cell: CellClass, hidden: int) -> FrameNetwork:
+        return (JointNetwork if self.settings.joint else FrameNetwork)(
             cell, len(self.events) + 1, hidden, self.settings
         )
 

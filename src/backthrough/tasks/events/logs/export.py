@@ -7,8 +7,8 @@ import numpy as np
 import torch
 
 from backthrough.tasks import SavedModel
-from backthrough.tasks.events.logs.cases import MARKER
-from backthrough.tasks.events.logs.models import LogModel, Network, Table
+from backthrough.tasks.events.logs.models import LogModel, LogNetwork, LogTable
+from backthrough.tasks.events.logs.traces import MARKER
 from backthrough.tasks.shared.graph import DOUBLE, FLOAT, INT64, Example, Graph, no_graph
 from backthrough.tasks.shared.operators import last_output
 
@@ -30,9 +30,9 @@ def export(
 
     def single(one: SavedModel[Any]) -> Any:
         parts.append(part := predictor(one))
-        if isinstance(part, Table):
+        if isinstance(part, LogTable):
             return _table(g, part, g.Concat(marker, codes, axis=1), column)
-        if not isinstance(part, Network):
+        if not isinstance(part, LogNetwork):
             raise no_graph(one.name)
         return g.Cast(_network(g, part, codes, column), to=DOUBLE)
 
@@ -40,7 +40,7 @@ def export(
     g.output("probabilities", g.blended(model, single), ["batch", width], meaning)
 
     whole, rng, examples = predictor(model), np.random.default_rng(0), []
-    unit = next((part.gap_scale[0] for part in parts if isinstance(part, Network) and part.gap_scale), 1.0)
+    unit = next((part.gap_scale[0] for part in parts if isinstance(part, LogNetwork) and part.gap_scale), 1.0)
     rates = (
         parts[0].log_rates[:MARKER].double().softmax(0).numpy()
     )  # Common events reach the table's longer contexts.
@@ -53,7 +53,7 @@ def export(
     return g.checked({"model": model.name, "events": list(names)}, examples, "in probability")
 
 
-def _network(g: Graph, model: Network, codes: str, column: str) -> str:
+def _network(g: Graph, model: LogNetwork, codes: str, column: str) -> str:
     table = g.Identity(model.embedding.weight)  # It is stored once, for the input and the output.
     x = g.Gather(table, codes)
     if model.gap_scale is not None:
@@ -70,7 +70,7 @@ def _network(g: Graph, model: Network, codes: str, column: str) -> str:
     return str(g.Softmax(g.Gemm(outputs, table, model.log_rates, transB=1), axis=1))
 
 
-def _table(g: Graph, model: Table, codes: str, column: str) -> Any:
+def _table(g: Graph, model: LogTable, codes: str, column: str) -> Any:
     """Do what `Transitions.spread` does, with a list of the table's entries, so that the file stays sparse."""
     chances = g.Expand(model.log_rates.double().exp(), column)
     for level in model.table.levels:

@@ -24,10 +24,10 @@ from backthrough.tasks.events.fold import (
     Batch,
     EventsFold,
 )
-from backthrough.tasks.events.logs.cases import OTHER, Cases, gap_scale
 from backthrough.tasks.events.logs.charts import guesses_by_event
-from backthrough.tasks.events.logs.models import RIVALS, LogModel, Network
+from backthrough.tasks.events.logs.models import RIVALS, LogModel, LogNetwork
 from backthrough.tasks.events.logs.preparation import LogPreparation
+from backthrough.tasks.events.logs.traces import OTHER, Traces, gap_scale
 from backthrough.tasks.events.predictor import Predictor, moved, replay
 from backthrough.tasks.events.preparation import Learned
 from backthrough.tasks.events.steps import Inputs, Steps
@@ -45,9 +45,9 @@ UNTIMED = 0.2  # In each epoch this share of the cases loses its times from some
 @dataclass
 class LogFold(EventsFold):
     preparation: LogPreparation
-    train: Cases
-    validation: Cases
-    test: Cases
+    train: Traces
+    validation: Traces
+    test: Traces
 
     @classmethod
     def of(cls, parts: Sequence[Corpus], settings: EventsSettings) -> Self:
@@ -74,11 +74,11 @@ class LogFold(EventsFold):
         )
 
     def start(self, model: Predictor) -> None:
-        assert isinstance(model, Network)
+        assert isinstance(model, LogNetwork)
         model.log_rates.copy_(torch.from_numpy(self.train.log_rates))
 
     def optimizers(self, model: Predictor) -> list[torch.optim.Optimizer]:
-        assert isinstance(model, Network)
+        assert isinstance(model, LogNetwork)
         return with_embeddings(model, model.embedding, self.settings)
 
     def batches(self, rng: np.random.Generator) -> Sequence[Batch]:

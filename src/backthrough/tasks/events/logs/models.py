@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from backthrough.settings.events import EventsSettings
 from backthrough.tasks import Arrays, CellClass
-from backthrough.tasks.events.logs.cases import MARKER, OTHER
+from backthrough.tasks.events.logs.traces import MARKER, OTHER
 from backthrough.tasks.events.predictor import Mixture, Predictor, pick
 from backthrough.tasks.events.steps import Inputs
 from backthrough.tasks.events.transitions import Transitions
@@ -58,7 +58,7 @@ class LogModel(Predictor):
         return drawn == len(self.log_rates) + MARKER
 
 
-class Network(LogModel):
+class LogNetwork(LogModel):
     """One table of embeddings serves the input and the output: logit = output · embedding + log rate."""
 
     def __init__(
@@ -116,7 +116,7 @@ class Network(LogModel):
         return -torch.cat([own[:, None], others], 1).log_softmax(1)[:, 0]
 
 
-class Table(LogModel):
+class LogTable(LogModel):
     """This is `transitions`, or with no counts `frequency`. Its outputs are the last two codes."""
 
     def __init__(self, fitted: Arrays) -> None:

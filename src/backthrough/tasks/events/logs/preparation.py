@@ -11,8 +11,8 @@ from backthrough.settings import PredictOptions
 from backthrough.tasks import CellClass, SavedModel
 from backthrough.tasks.events.corpus import END, Corpus
 from backthrough.tasks.events.logs.baselines import BASELINES
-from backthrough.tasks.events.logs.cases import MARKER, Cases
-from backthrough.tasks.events.logs.models import LogMixture, Network
+from backthrough.tasks.events.logs.models import LogMixture, LogNetwork
+from backthrough.tasks.events.logs.traces import MARKER, Traces
 from backthrough.tasks.events.predictor import Predictor, replay
 from backthrough.tasks.events.preparation import EventsPreparation
 
@@ -33,15 +33,15 @@ class LogPreparation(EventsPreparation):
     def job(self) -> int:
         return len(self.names)
 
-    def build(self, cell: CellClass, hidden: int) -> Network:
-        return Network(cell, len(self.names), hidden, self.settings, self.learned.gap_scale)
+    def build(self, cell: CellClass, hidden: int) -> LogNetwork:
+        return LogNetwork(cell, len(self.names), hidden, self.settings, self.learned.gap_scale)
 
-    def encode(self, corpus: Corpus, *, open_ended: bool = False) -> Cases:
+    def encode(self, corpus: Corpus, *, open_ended: bool = False) -> Traces:
         if END in corpus.events:
             raise InputError(
                 f"The name {END!r} is kept for the end of a case. Rename that event, or leave it out."
             )
-        return Cases.of(corpus, self.events)
+        return Traces.of(corpus, self.events)
 
     def predict(self, data: object, model: SavedModel[Predictor], options: PredictOptions) -> pd.DataFrame:
         """Name the likeliest events to follow each case, or with `replay` each of its steps."""
@@ -80,7 +80,7 @@ class LogPreparation(EventsPreparation):
             stream_of_log,
         )  # `predict` does without its compiler.
 
-        assert isinstance(model.network, Network)
+        assert isinstance(model.network, LogNetwork)
         return stream_of_log(model.network, self.names)
 
     def export(self, model: SavedModel[Predictor]) -> tuple[bytes, list[str]]:

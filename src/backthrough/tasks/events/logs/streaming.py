@@ -9,8 +9,8 @@ from torch import Tensor
 from backthrough.errors import InputError
 from backthrough.nn.scanning import scan
 from backthrough.streaming import Stream, stream
-from backthrough.tasks.events.logs.cases import MARKER, OTHER
-from backthrough.tasks.events.logs.models import Network
+from backthrough.tasks.events.logs.models import LogNetwork
+from backthrough.tasks.events.logs.traces import MARKER, OTHER
 from backthrough.wording import quoted
 
 TOLERANCE = 1e-4
@@ -18,7 +18,7 @@ _STEPS = 40
 
 
 @torch.no_grad()
-def stream_of_log(model: Network, names: Sequence[str]) -> Stream:
+def stream_of_log(model: LogNetwork, names: Sequence[str]) -> Stream:
     """Return the stream only once it has reproduced `predict`."""
     width, table, timed = len(names), model.embedding.weight, model.gap_scale is not None
     marker, no_gap = torch.tensor([[width + MARKER]]), torch.full((1, 1), torch.nan)

@@ -5,14 +5,15 @@ from collections.abc import Callable, Sequence
 from backthrough.figures import Section
 from backthrough.tasks.shared.arrays import Floats
 from backthrough.tasks.text.coded import Coded
-from backthrough.tasks.text.hypotheses import Duel
+from backthrough.tasks.text.paper.claims import absent_claims, claims_section
+from backthrough.tasks.text.paper.dichotomised import dichotomised_section
+from backthrough.tasks.text.paper.hypotheses import CellPair
 from backthrough.tasks.text.scales import Scale
-from backthrough.tasks.text.sections.claims import absent_claims, claims_section
 from backthrough.tasks.text.sections.errors import errors_section
 from backthrough.tasks.text.sections.more_codes import more_codes_section
 from backthrough.tasks.text.sections.out_of_fold import out_of_fold_section
 from backthrough.tasks.text.sections.persons import persons_section
-from backthrough.tasks.text.sections.scores import category_section, dichotomised_section, stratum_section
+from backthrough.tasks.text.sections.scores import category_section, stratum_section
 from backthrough.tasks.text.sections.usable import usable_section
 from backthrough.tasks.text.usability import Usability
 
@@ -21,7 +22,7 @@ def report_sections(
     coded: Coded, scales: Sequence[Scale], probabilities: Callable[[Sequence[str]], Floats]
 ) -> list[Section]:
     """Make those that the run has the columns and cells for. `probabilities` runs the model that is handed over."""
-    duel, usability = Duel.of(coded), Usability.of(coded)
+    pair, usability = CellPair.of(coded), Usability.of(coded)
     sections = [
         usable_section(usability) if usability else None,
         persons_section(coded, scales),
@@ -29,7 +30,7 @@ def report_sections(
         category_section(coded, coded.rule),
         stratum_section(coded),
         dichotomised_section(coded, scales),
-        claims_section(duel, grouped=coded.corpus.grouped) if duel else absent_claims(coded.results.cells),
+        claims_section(pair, grouped=coded.corpus.grouped) if pair else absent_claims(coded.results.cells),
         errors_section(coded, coded.rule),
         out_of_fold_section(coded),
     ]

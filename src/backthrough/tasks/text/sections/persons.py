@@ -31,10 +31,12 @@ def persons_section(coded: Coded, scales: Sequence[Scale]) -> Section | None:
     ]
     if corpus.grouped and best in coded.seeds:
         way = counting.recommended(coded)
-        figures.append(_ways(coded))
+        figures.append(_ways(coded, matched := coded.rule.threshold == "prevalence"))
         paragraphs += [
             f"Use the totals from {way}, which agreed better on validation data. In the totals that `predict` "
-            f"writes, they are {_USE[way]}. For codes that add up, give it `--threshold prevalence`.",
+            f"writes, they are {_USE[way]}."
+            + " For codes that add up, give it `--threshold prevalence`."
+            * (not matched),
             "Groups with more texts have larger totals whoever counts them, so even chance can have a high ICC. The "
             "ICC beyond size first takes from each total what an average group of that size would have.",
         ]
@@ -49,11 +51,11 @@ def persons_section(coded: Coded, scales: Sequence[Scale]) -> Section | None:
     return Section(title=f"Scores by {unit}", paragraphs=paragraphs, figures=figures) if figures else None
 
 
-def _ways(coded: Coded) -> Table:
+def _ways(coded: Coded, matched: bool) -> Table:
     best, each = coded.results.best, measures(coded.corpus.categories, [])
     rows = []
     for model, way in dict.fromkeys(
-        [(best, CODES), (best, MATCHED), (best, PROBABILITIES), (CHANCE, PROBABILITIES)]
+        [(best, CODES), (best, CODES if matched else MATCHED), (best, PROBABILITIES), (CHANCE, PROBABILITIES)]
     ):
         table = counting.agreement(coded, model, way, each)
         rows.append(

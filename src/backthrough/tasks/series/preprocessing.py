@@ -1,4 +1,4 @@
-"""A framing says how a file's series are cut into windows and scaled, in training and ever after."""
+"""The preprocessing says how a file's series are cut into windows and scaled, in training and ever after."""
 
 from dataclasses import dataclass, fields
 from functools import cached_property
@@ -10,7 +10,7 @@ from backthrough.settings.series import SeriesSettings
 from backthrough.tables import Recipe
 from backthrough.tasks import Arrays, Shapes
 from backthrough.tasks.series.calendar import PERIODS
-from backthrough.tasks.series.layout import Layout
+from backthrough.tasks.series.layout import WindowLayout
 from backthrough.tasks.series.naive import Anchor
 from backthrough.tasks.series.panel import Flags, Panel, Rows
 from backthrough.tasks.shared.arrays import Floats
@@ -27,7 +27,7 @@ class Scaling:
     low: Floats  # (S + 1, C) The least value.
     high: Floats  # (S + 1, C) The greatest value.
     step: Floats  # (S + 1, C) The root mean square of the change from row to row.
-    change: Floats  # (S + 1, C) The mean absolute change over `Framing.lag` rows.
+    change: Floats  # (S + 1, C) The mean absolute change over `Preprocessing.lag` rows.
     trained_until: Floats  # (S + 1,) The moment of the last row that was trained on.
     seen_until: Floats  # (S + 1,) The moment of the last row that was trained or validated on.
     anchors: Rows  # (L, K) The naive forecast that is corrected.
@@ -38,7 +38,7 @@ class Scaling:
         return {field.name: getattr(self, field.name) for field in fields(self)}
 
     @staticmethod
-    def shapes(series: int, recipe: Recipe, layout: Layout) -> Shapes:
+    def shapes(series: int, recipe: Recipe, layout: WindowLayout) -> Shapes:
         columns, targets = len(recipe.columns), len(recipe.targets)
         shapes: Shapes = dict.fromkeys(SCALES, (series + 1, columns))
         shapes |= dict.fromkeys(("trained_until", "seen_until"), (series + 1,))
@@ -50,10 +50,10 @@ SCALES = "centre", "spread", "low", "high", "step", "change"
 
 
 @dataclass(frozen=True)
-class Framing:
+class Preprocessing:
     settings: SeriesSettings
     recipe: Recipe
-    layout: Layout
+    layout: WindowLayout
     periods: tuple[str, ...]
     ids: tuple[str | None, ...]  # These series have scales of their own, in this order.
     scaling: Scaling
@@ -88,7 +88,7 @@ class Framing:
         return np.array([place.get(name, UNSEEN) for name in panel.ids], np.intp)
 
 
-def lag_of_change(layout: Layout, anchors: Rows) -> int:
+def lag_of_change(layout: WindowLayout, anchors: Rows) -> int:
     """Choose the lag over which a window's changes are most like the errors of the naive forecast."""
     season = layout.season
     if season and season < layout.lookback and np.mean(anchors == Anchor.SEASONAL) > 0.5:
@@ -104,7 +104,7 @@ def pooled_columns(recipe: Recipe) -> Flags:
     return np.array([name in recipe.static or not recipe.history for name in recipe.columns])
 
 
-def check_windows(recipe: Recipe, layout: Layout, periods: tuple[str, ...]) -> None:
+def check_windows(recipe: Recipe, layout: WindowLayout, periods: tuple[str, ...]) -> None:
     """Refuse a stored recipe, layout or calendar that no run has."""
     grid, first_lead = recipe.grid, layout.leads[0] + (not recipe.history)
     if min(grid.step, layout.lookback, layout.season or 1, first_lead) < 1 or not 0 <= grid.decimals <= 18:

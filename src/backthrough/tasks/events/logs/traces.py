@@ -19,7 +19,7 @@ _INPUT_WIDTH = 128  # An event becomes an embedding of about this size.
 
 
 @dataclass(frozen=True)
-class Cases(Steps):
+class Traces(Steps):
     """A case has a row for each event and, unless it is open, for its end. The blank row holds the marker too."""
 
     codes: Indices

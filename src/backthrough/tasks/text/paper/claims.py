@@ -6,7 +6,7 @@ from dataclasses import replace
 import pandas as pd
 
 from backthrough.figures import Figure, Intervals, Points, Section, Table
-from backthrough.tasks.text.hypotheses import CONTRADICTED, PAIRS, SUPPORTED, Duel
+from backthrough.tasks.text.paper.hypotheses import CONTRADICTED, PAIRS, SUPPORTED, CellPair
 
 _SCORES = [
     "accuracy",
@@ -24,8 +24,8 @@ _OPENING = (
 )
 
 
-def claims_section(duel: Duel, *, grouped: bool) -> Section:
-    table, axis = duel.hypotheses(), " less ".join(duel.names)
+def claims_section(pair: CellPair, *, grouped: bool) -> Section:
+    table, axis = pair.hypotheses(), " less ".join(pair.names)
     differences = table[["difference", "low", "high"]].assign(
         score=_SCORES[: len(table)], detected=table["result"].isin([SUPPORTED, CONTRADICTED])
     )
@@ -34,7 +34,7 @@ def claims_section(duel: Duel, *, grouped: bool) -> Section:
         title="The hypotheses",
         note=f"The difference is {axis}. Its 95% interval and p allow for the choice of test "
         f"{'groups' if grouped else 'texts'} and for training's noise, and are corrected for these tests.",
-        data=_shown(table, duel),
+        data=_shown(table, pair),
         digits=4,
     )
     points = Points(
@@ -42,7 +42,7 @@ def claims_section(duel: Duel, *, grouped: bool) -> Section:
         title="The difference by prevalence",
         note="A point for each category. The paper expects specificity above the line, sensitivity below "
         "it, and accuracy above it up to a prevalence of 0.5 and below it from there on.",
-        data=duel.by_category(),
+        data=pair.by_category(),
         x="prevalence",
         y="difference",
         label="category",
@@ -68,8 +68,8 @@ def claims_section(duel: Duel, *, grouped: bool) -> Section:
         points,
     ]
     if grouped:
-        summed, ending = duel.dichotomised(), "after dichotomising each group's sums"
-        again = _shown(summed.hypotheses(), duel)
+        summed, ending = pair.dichotomised(), "after dichotomising each group's sums"
+        again = _shown(summed.hypotheses(), pair)
         figures += [
             replace(
                 tests,
@@ -98,6 +98,6 @@ def absent_claims(cells: Sequence[str]) -> Section:
     )
 
 
-def _shown(table: pd.DataFrame, duel: Duel) -> pd.DataFrame:
-    shown = table[["hypothesis", "result", *duel.names, "difference", "low", "high", "p"]]
-    return shown.rename(columns=lambda name: name if name in (*duel.names, "p") else name.capitalize())
+def _shown(table: pd.DataFrame, pair: CellPair) -> pd.DataFrame:
+    shown = table[["hypothesis", "result", *pair.names, "difference", "low", "high", "p"]]
+    return shown.rename(columns=lambda name: name if name in (*pair.names, "p") else name.capitalize())

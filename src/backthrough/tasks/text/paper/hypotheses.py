@@ -16,6 +16,7 @@ from backthrough.stats.paired import ALPHA
 from backthrough.tasks.shared.arrays import Codes, Floats, Indices, Logits
 from backthrough.tasks.shared.classification import macro, outcomes, rates, ratio, sum_by
 from backthrough.tasks.text.coded import Coded, array
+from backthrough.wording import counted
 
 SUPPORTED, CONTRADICTED, UNDECIDED, UNTESTED = (
     "supported",
@@ -60,7 +61,7 @@ class Tested:
 
 
 @dataclass(frozen=True)
-class Duel:
+class CellPair:
     names: tuple[str, str]
     gru: Sequence[Tested]
     lstm: Sequence[Tested]
@@ -184,7 +185,7 @@ def _mean_over_folds(scores: Sequence[Score]) -> float:
 
 
 def conclusions(table: pd.DataFrame, names: tuple[str, str]) -> list[str]:
-    """The table of `Duel.hypotheses` in sentences."""
+    """The table of `CellPair.hypotheses` in sentences."""
     gru, lstm = names
     rows = table.set_index("hypothesis")
     if (rows["result"] == UNTESTED).all():
@@ -210,3 +211,13 @@ def conclusions(table: pd.DataFrame, names: tuple[str, str]) -> list[str]:
         clause = found(STILL_SENSITIVE) or f"neither is detectably more sensitive{cause}"
         sentences.append(f"At equal specificity {clause}.")
     return sentences
+
+
+def describe_hypotheses(pair: CellPair | None) -> str:
+    """Tell of the tests between the GRU and the LSTM, if any could be made."""
+    if pair is None or not (count := int((pair.hypotheses()["result"] != UNTESTED).sum())):
+        return ""
+    return (
+        f" Gruber and Jockisch's (2020) hypotheses on {' and '.join(pair.names)} were tested at a threshold of 0.5, "
+        f"as a separate family of {counted(count, 'test')}."
+    )
