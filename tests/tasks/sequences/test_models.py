@@ -8,6 +8,7 @@ import pandas as pd
 import pytest
 import torch
 from samples import OPTIONS, QUICK, compare_sample, sample
+from scipy import stats
 from sklearn import linear_model, metrics
 
 import backthrough as bt
@@ -214,3 +215,14 @@ def interval(residuals):
 def test_too_few_cases_give_no_interval():
     assert np.isnan(interval(np.arange(18.0))).all()
     assert interval(np.arange(19.0)).tolist() == [0, 18]
+
+
+def test_an_interval_holds_its_share_of_new_sequences_whose_steps_err_together():
+    rng, blocks = np.random.default_rng(0), np.arange(12).repeat(50)
+
+    def held(count):
+        residuals = (rng.normal(size=12)[blocks] + rng.normal(0, 0.5, 600))[: 50 * count]
+        fitted = Numbers(0, 1).calibrate(Truth(residuals, blocks[: 50 * count]), np.zeros((50 * count, 1)))
+        return np.ptp(stats.norm.cdf(fitted["interval"], scale=1.25**0.5))
+
+    assert 0.89 < np.mean([held(12) for _ in range(500)]) < 0.96 and np.isnan(held(8))

@@ -8,11 +8,10 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from scipy import special
 from sklearn.metrics import average_precision_score, roc_auc_score
 
 from backthrough.stats import Metric
-from backthrough.tasks.shared.arrays import Codes, Floats, Logits
+from backthrough.tasks.shared.arrays import Codes, Floats
 
 _LABELS = {
     "macro_f1": "macro-F1",
@@ -25,11 +24,6 @@ _LABELS = {
     "kappa": "kappa",
 }
 METRICS = {key: Metric(key, label, higher_is_better=True) for key, label in _LABELS.items()}
-
-
-def base_logits(codes: Codes) -> Logits:
-    """Give each category's log odds, with Jeffreys' half added to both counts."""
-    return np.asarray(special.logit((codes.sum(0) + 0.5) / (len(codes) + 1)), np.float32)
 
 
 def sides(truth: Codes, known: Codes | None = None) -> tuple[Codes, Codes]:

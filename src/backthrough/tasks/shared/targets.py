@@ -149,11 +149,21 @@ class Numbers(Target):
     def calibrate(self, truth: Truth, answers: Answers) -> Arrays:
         """Find what to add to a prediction for each end of its interval, by split conformal ranks of the residuals.
 
-        Too few cases have no rank that holds the share, and then there is no interval.
+        The cases of a block err together, so K blocks must also hold a share of interval · (K + 1) / K, each weighing
+        the same. Too few cases or blocks cannot hold their share, and then there is no interval.
         """
-        residuals = np.sort(truth.values - answers[:, 0])
-        rank = math.ceil((len(residuals) + 1) * (1 + self.interval) / 2 - 1e-9)
-        return {"interval": residuals[[-rank, rank - 1]] if rank <= len(residuals) else np.full(2, np.nan)}
+        order = np.argsort(residuals := truth.values - answers[:, 0])
+        _, block, sizes = np.unique(truth.blocks[order], return_inverse=True, return_counts=True)
+        count, blocks = len(order), len(sizes)
+        beyond = count - math.ceil((count + 1) * (1 + self.interval) / 2 - 1e-9)
+        tail = (blocks - self.interval * (blocks + 1)) / 2 + 1e-9
+        if min(beyond, tail) < 0:
+            return {"interval": np.full(2, np.nan)}
+        low, high = (
+            min(beyond, int((each.cumsum() <= tail).sum()))
+            for each in (1 / sizes[block], 1 / sizes[block[::-1]])
+        )
+        return {"interval": residuals[order[[low, -1 - high]]]}
 
     def scores(self, truth: Truth, answers: Answers, fitted: Arrays) -> dict[str, float]:
         residuals, (low, high) = truth.values - answers[:, 0], fitted["interval"]
@@ -187,8 +197,13 @@ class Numbers(Target):
     def findings(self, results: Results[Any]) -> list[str]:
         held = np.mean([fit.outcome.test["coverage"] for fit in results.of(results.best) if fit.outcome])
         if math.isnan(held):
-            fewest = math.ceil((1 + self.interval) / (1 - self.interval) - 1e-9)
-            return [f"A {self.interval:.0%} interval takes {fewest} validation cases, and a fold had fewer."]
+            cases, blocks = (
+                math.ceil((more + self.interval) / (1 - self.interval) - 1e-9) for more in (1, 0)
+            )
+            return [
+                f"A {self.interval:.0%} interval takes {cases} validation cases, from {blocks} separate sequences or "
+                "groups. There were fewer, so `low` and `high` may be blank."
+            ]
         return [f"The {self.interval:.0%} intervals of {results.best} held {held:.0%} of the test values."]
 
 
