@@ -85,7 +85,7 @@ def main() -> None:
     parser.add_argument("--encoder", default="sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2")
     frame, options = stories(), {"text": "Text", "split_column": "Teil", "cells": "gru", "quiet": True}
     with tempfile.TemporaryDirectory() as out:
-        run = bt.compare_text(frame, **options, encoder=parser.parse_args().encoder, out=out)
+        run = bt.compare_text(frame, **options, threshold="f1", encoder=parser.parse_args().encoder, out=out)
         print(run.scores.round(3).to_string(), run.verdict, sep="\n")
         print(run.predict(frame[["Text"]].tail()).round(2).to_string())
 

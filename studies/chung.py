@@ -42,7 +42,9 @@ def main() -> None:
     with panels(options.figure, len(SETS), height=2.6) as axes:
         for axis, (name, budget) in zip(axes, SETS.items(), strict=True):
             file, out = options.folder / f"{name}.json.gz", options.out / name
-            run = bt.compare_events(file, cells=CELLS, weights=WEIGHTS, out=out, quiet=True, **budget)
+            run = bt.compare_events(
+                file, cells=CELLS, weights=WEIGHTS, refit=False, out=out, quiet=True, **budget
+            )
             print(name, run.scores["nll"].round(2).to_dict(), run.verdict, sep="\n  ", flush=True)
             draw(axis, name, pd.read_csv(run.path / "figures/convergence-updates.csv"))
         axes[0].set_ylabel("Validation NLL (nats a frame)")

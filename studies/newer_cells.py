@@ -116,9 +116,11 @@ def solve(problem: Problem, seeds: int) -> Result:
 
 def chorales(path: Path, out: Path) -> Result:
     budget = {"weights": 20_000, "epochs": 30, "dropout": 0.2, "seeds": 3, "threads": 1}
-    run = bt.compare_events(path, cells=CELLS, out=out, quiet=True, **budget)
+    run = bt.compare_events(path, cells=CELLS, refit=False, out=out, quiet=True, **budget)
     print(run.verdict)
-    table = pd.DataFrame(run.results["models"]).T.reindex(columns=["hidden", "weights", "interval"])
+    table = (
+        pd.DataFrame(run.results["models"]).T.drop("blend").reindex(columns=["hidden", "weights", "interval"])
+    )
     table["nll"] = run.scores["nll"]
     table["reach"] = pd.read_csv(run.path / "figures/flow-summary.csv", index_col="Cell")["Reach (frames)"]
     return table, pd.read_csv(run.path / "figures/flow-of-loss.csv")

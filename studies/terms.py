@@ -28,7 +28,7 @@ SIZES = (1, 10, 100, 1000, 10_000)
 def compare(terms: pd.DataFrame, mode: str, cells: str, seeds: int) -> dict:
     epochs, rate = MODES[mode]
     budget = {"epochs": epochs, "patience": epochs, "learning_rate": rate, "seeds": seeds}
-    model = {"cells": cells, "hidden": UNITS, "embedding": 8, "dropout": 0}
+    model = {"cells": cells, "hidden": UNITS, "embedding": 8, "dropout": 0, "refit": False}
     with tempfile.TemporaryDirectory() as folder:
         run = bt.compare_trees(
             terms, term="term", label="label", mode=mode, **budget, **model, out=folder, quiet=True

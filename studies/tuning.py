@@ -25,7 +25,9 @@ KEPT = {"train": 0.15, "validation": 0.3, "test": 1}  # A cut-down run has these
 def compare(name: str, folder: Path, full: bool, **options: object) -> Any:
     options |= {"threads": 1, "quiet": True, "overwrite": True}
     if name == "chorales":
-        return bt.compare_events(folder / "events/jsb_chorales.json.gz", epochs=30 if full else 9, **options)
+        return bt.compare_events(
+            folder / "events/jsb_chorales.json.gz", epochs=30 if full else 9, refit=False, **options
+        )
     if name == "jena":
         job = {"target": "T (degC)", "lead": "12h", "refit": False}
         job |= {"lookback": "120h"} if full else {"lookback": "48h", "windows": 2_000, "batch_size": 64}
@@ -34,7 +36,7 @@ def compare(name: str, folder: Path, full: bool, **options: object) -> Any:
     texts = pd.read_csv(folder / "text/goemotions.csv.gz", keep_default_na=False)
     if not full:
         texts = texts[np.random.default_rng(0).random(len(texts)) < texts["split"].map(KEPT)]
-    return bt.compare_text(texts, text="text", split_column="split", **options)
+    return bt.compare_text(texts, text="text", split_column="split", threshold="f1", refit=False, **options)
 
 
 def updates(run: Any) -> int:
