@@ -85,7 +85,8 @@ def test_a_frame_of_the_wrong_shape_is_refused(live, shape):
         live(torch.zeros(shape))
 
 
-def test_the_model_is_left_as_it_was_and_its_weights_are_copied():
+@pytest.mark.parametrize("wrapped", [False, True])
+def test_the_model_is_left_as_it_was_and_its_weights_are_copied(wrapped):
     class Remembering(nn.Module):
         def __init__(self):
             super().__init__()
@@ -99,7 +100,7 @@ def test_the_model_is_left_as_it_was_and_its_weights_are_copied():
 
     model, x = Remembering(), torch.randn(30, 3)
     hidden, given, random_state = model.hidden, x.clone(), torch.get_rng_state()
-    live = bt.stream(model, x, time=0)
+    live = bt.stream((lambda x: model(x)) if wrapped else model, x, time=0)
     assert model.hidden is hidden and model.drop.training and torch.equal(x, given)
     assert torch.equal(torch.get_rng_state(), random_state)
     expected = model.eval()(given).detach()

@@ -1,7 +1,10 @@
 """A user's model is called as for inference, and left as it was found."""
 
+import gc
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from functools import partial
+from types import FunctionType
 from typing import Any, NamedTuple
 
 import torch
@@ -50,15 +53,25 @@ def _tensors(result: Any) -> list[Tensor]:
 @contextmanager
 def evaluating(function: object) -> Iterator[None]:
     """Whatever a call leaves in a module, such as its last state, is taken out again."""
-    owner = getattr(function, "__self__", function)
-    modules = list(owner.modules()) if isinstance(owner, nn.Module) else []
+    owners = [each for each in _named_by(function) if isinstance(each, nn.Module)]
+    modules = [module for owner in owners for module in owner.modules()]
     spaces = [space for module in modules for space in (vars(module), *torch_private.stores(module))]
     before = list(map(dict, spaces))
     try:
-        if isinstance(owner, nn.Module):
+        for owner in owners:
             owner.eval()
         yield
     finally:
         for space, content in zip(spaces, before, strict=True):
             space.clear()
             space.update(content)
+
+
+def _named_by(function: object) -> list[object]:
+    """A function's modules are those that it is bound to, closes over, or names as globals."""
+    if isinstance(function, partial):
+        return [*_named_by(function.func), *function.args, *function.keywords.values()]
+    if isinstance(function, FunctionType):
+        cells = gc.get_referents(*function.__closure__ or ())
+        return [*cells, *map(function.__globals__.get, function.__code__.co_names)]
+    return [getattr(function, "__self__", function)]

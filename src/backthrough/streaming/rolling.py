@@ -29,11 +29,8 @@ class _Frame(NamedTuple):
 def rolled(whole: Whole) -> Whole:
     """The tensors are numbered anew, so that every length gives the same numbers."""
     recording, loops = whole.recording, 0
-    calls, results, numbers = (
-        _stacking(recording.calls, whole.steps),
-        recording.results,
-        count(len(whole.places)),
-    )
+    calls, results = _stacking(recording.calls, whole.steps), recording.results
+    numbers = count(len(whole.places))
     while loop := next(filter(_Loop.is_regular, _candidates(calls, whole.steps, numbers)), None):
         calls, results = loop.rolled(results)
         loops += 1
@@ -60,39 +57,24 @@ def _stacking(calls: list[Call], steps: int) -> list[Call]:
     for call in calls:
         for ref in call.reads:
             readers[ref].append(call)
-    changes: dict[Ref, list[Call]] = {}  # What stands in for the call that makes each of these
-    for call in calls:
-        if call.name != "select_scatter" or call.args[3] != 0:
-            continue
-        buffer, dim, found, parts = call.args[0], call.args[2], dict[Ref, list[Call]](), list[Ref]()
+    for first in [call for call in calls if call.name == "select_scatter" and call.args[3] == 0]:
+        buffer, dim, parts = first.args[0], first.args[2], list[Ref]()
+        changes: dict[Ref, list[Call]] = {}  # These stand in for the call that makes each tensor.
         while len(parts) < steps and [each.name for each in readers[buffer]] == ["select", "select_scatter"]:
-            (take, put), place = readers[buffer], [dim, len(parts)]
+            take, put = readers[buffer]
             (old,), new = take.results, put.args[1]
-            overwritten = [(each.name, each.reads.count(old), *each.results) for each in readers[old]] == [
-                ("copy", 1, new)
-            ]
-            if not (overwritten and take.args[1:] == put.args[2:] == place):
+            uses = [(each.name, each.reads.count(old), *each.results) for each in readers[old]]
+            if uses != [("copy", 1, new)] or not take.args[1:] == put.args[2:] == [dim, len(parts)]:
                 break
-            blank = Call(FILL, torch.full, [old.shape, 0], {"dtype": old.dtype}, [], [old])
             buffer, parts = put.results[0], [*parts, new]
-            found |= {old: [blank], buffer: []}
+            changes[old] = [Call(FILL, torch.full, [old.shape, 0], {"dtype": old.dtype}, [], [old])]
+            changes[buffer] = []
         if len(parts) == steps == buffer.shape[dim]:
-            changes |= found | {
-                buffer: [Call("stack", aten.stack.default, [parts, dim], {}, parts, [buffer])]
-            }
-    stacks = [each for new in changes.values() for each in new if each.name == "stack"]
-    kept = [
-        each
-        for call in calls
-        for each in changes.get(call.results[0], [call])
-        if each.name != "stack" or each is call
-    ]
-    # A stack goes before its first reader, so that it does not lie within the last step.
-    for stack in stacks:
-        kept.insert(
-            next((at for at, call in enumerate(kept) if stack.results[0] in call.reads), len(kept)), stack
-        )
-    return kept
+            calls = [each for call in calls for each in changes.get(call.results[0], [call])]
+            # The stack goes before its first reader, so that it does not lie within the last step.
+            place = next((at for at, call in enumerate(calls) if buffer in call.reads), len(calls))
+            calls.insert(place, Call("stack", aten.stack.default, [parts, dim], {}, parts, [buffer]))
+    return calls
 
 
 def _candidates(calls: list[Call], steps: int, numbers: Iterator[int]) -> Iterator["_Loop"]:
