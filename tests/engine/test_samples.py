@@ -35,8 +35,8 @@ FUNCTIONAL = """
 """
 TYPES = torch.float32, torch.int64, torch.bool, torch.complex64
 MOST_NUMBERS = 8000
-# These turn an infinity into NaN or not, by where it lies and which routine PyTorch picks. We keep the infinity.
-UNSETTLED_AT_INFINITY = "var_mean", "nn.functional.gelu"
+# The order of PyTorch's arithmetic in these can turn an infinity into NaN, where we keep the infinity.
+UNSETTLED_AT_INFINITY = "var_mean", "nn.functional.gelu", "nn.functional.group_norm"
 
 
 @cache
