@@ -247,6 +247,17 @@ def noise(x, w):
 
 
 @form
+def a_state_built_in_parts(x, w):
+    h, hs = x[0] * 1, []
+    for row in x:
+        new = torch.zeros(3, 4)
+        new[:, :2], new[:, 2:] = h[:, 2:], row[:, :2]
+        h = new
+        hs.append(h)
+    return torch.stack(hs)
+
+
+@form
 def masks(x, w):
     h = torch.zeros(3, 4)
     for row in x:

@@ -461,6 +461,32 @@ def a_range_that_is_not_meant_to_end(x, w):
 
 
 @trap
+def an_object_that_the_state_hands_on(x, w):
+    notes = {"gain": 0.5}
+    state = zero(), notes
+    for row in x:
+        state = cell(row, state[0], w) * state[1]["gain"], state[1]
+    return state, state[1] is notes
+
+
+@trap
+def a_key_made_from_the_step_number(x, w):
+    h, table = zero(), {}
+    for t in range(0, len(x), 2):
+        h = table[t % 2] = cell(x[t], h, w)
+    return table
+
+
+@trap
+def outputs_that_need_a_gradient_only_later(x, w):
+    h, before, hs = zero(), zero(), []
+    for row in x:
+        hs.append(before * 2)
+        before, h = h, cell(row, h, w)
+    return hs
+
+
+@trap
 def a_cache(x, w):
     h, cache, first = zero(), {}, functools.cache(lambda: torch.rand(3, 4))
     for row in x:

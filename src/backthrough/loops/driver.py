@@ -80,6 +80,7 @@ def _steps(capture: Capture, record: Record, sizes: Hashable) -> Iterator[Any]:
             taken, by_python = capture.run_from(at)
         except NotYet as stop:
             refusal, by_python, misses = _without_frames(stop), stop.steps, misses + 1
+            record.verdict = record.verdict if compiled else as_python(refusal)  # The loop may end here.
             continue
         except Refusal as stop:
             refusal = _without_frames(stop)

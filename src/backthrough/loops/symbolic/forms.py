@@ -49,7 +49,7 @@ class Parts:
         self.fixed: set[int] = set()
         self.leaves: list[Any] = []
         self._numbers: dict[int, int] = {}
-        self._containers: dict[int, tuple[int, Any]] = {}
+        self.containers: dict[int, tuple[int, Any]] = {}
 
     def form(self, value: Any) -> Form:
         kind = type(value)
@@ -65,11 +65,11 @@ class Parts:
             if (number := self._numbers.setdefault(id(value), len(self.leaves))) == len(self.leaves):
                 self.leaves.append(value)
             return Leaf(number, (number in self.growing or value.shape, value.dtype, value.device))
-        if id(value) in self._containers:
-            return Branch(self._containers[id(value)][0])
+        if id(value) in self.containers:
+            return Branch(self.containers[id(value)][0])
         number = -1  # Nothing can change a tuple, so it does not matter which are the same.
         if not isinstance(value, tuple):
-            number, _ = self._containers[id(value)] = len(self._containers), value
+            number, _ = self.containers[id(value)] = len(self.containers), value
         items = _items(value)
         return Branch(number, kind, tuple(items), tuple(map(self.form, items.values())))
 

@@ -93,7 +93,9 @@ def lifted(function: Callable[..., Any], *arguments: Any, **options: Any) -> Any
     if run is None or options or not all(type(each) in (Varying, bool, *NUMBERS) for each in arguments):
         return function(*arguments, **options)
     columns = [values_of(each) if type(each) is Varying else repeat(each) for each in arguments]
-    return run.number(this_thread.audit.unwatched(_at_every_step, function, columns))
+    if (audit := this_thread.audit) is None:  # The step is over, and has left this number as a key of a dict.
+        return function(*map(real, arguments))
+    return run.number(audit.unwatched(_at_every_step, function, columns))
 
 
 def _at_every_step(function: Callable[..., Any], columns: list[Any]) -> list[Any]:

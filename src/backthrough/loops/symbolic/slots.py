@@ -26,6 +26,7 @@ class Input(NamedTuple):
     gather: Callable[[Any, int], Tensor]
     rows: Rows | None
     in_turn: bool  # Each step takes the next row or item, and the input is not made from the step's number.
+    requires_grad: bool
 
 
 class Slots:
@@ -97,7 +98,7 @@ class Slots:
     ) -> Tensor:
         check_type(first)
         stand_in = _as_if_learned(first)
-        self.inputs.append(Input(self.add(stand_in, True), base, gather, rows, in_turn))
+        self.inputs.append(Input(self.add(stand_in, True), base, gather, rows, in_turn, first.requires_grad))
         return stand_in
 
     def rows(self, tensor: Tensor, rows: Rows) -> Tensor:
@@ -107,7 +108,7 @@ class Slots:
         if key not in self._rows:
             self.read_whole.append(tensor)
             in_turn = type(rows.places) is range and rows.places.step == 1
-            self._rows[key] = self.input(rows.first(tensor.detach()), rows.all, base, rows, in_turn)
+            self._rows[key] = self.input(rows.first(tensor), rows.all, base, rows, in_turn)
         return self._rows[key]
 
     def items(self, items: Sequence[Any]) -> Any:

@@ -20,8 +20,9 @@ from backthrough.loops.symbolic.audit import Audit, Reach
 from backthrough.loops.symbolic.calls import Calls
 from backthrough.loops.symbolic.effects import memory_of
 from backthrough.loops.symbolic.forms import Form, Parts, built
+from backthrough.loops.symbolic.gradients import check_gradients
 from backthrough.loops.symbolic.heap import MISSING, Changes, Heap, Holder, readable
-from backthrough.loops.symbolic.numbers import Rule, Run, Varying, counted, values_of
+from backthrough.loops.symbolic.numbers import Rule, Run, Varying, counted, real, values_of
 from backthrough.loops.symbolic.sinks import Sink
 from backthrough.loops.symbolic.stops import Again, NotYet, Refusal, Stop, failure, this_thread
 from backthrough.loops.symbolic.tape import Tape
@@ -82,6 +83,8 @@ class Step:
         self.appended = Parts(heap.seen)
         self.items = [[self.appended.form(item) for item in sink.added] for _, sink in self.sinks]
         self._sort_slots()
+        if self.kept and self.tape.training:
+            check_gradients(self.tape, self.starts, self.ends, self.kept)
         if self.calls.customs and self.tape.training:
             self._log_backward_halves()
 
@@ -167,7 +170,7 @@ class Step:
         lessons, known = self.lessons, sinks_kept | {(id(holder), key) for holder, key in self.heap.carried}
         places = [(holder, key) for holder, key in changes.places if (id(holder), key) not in known]
         for holder, key in places:
-            lessons.carried[holder.path] = [*lessons.carried.get(holder.path, ()), key]
+            lessons.carried[holder.path] = [*lessons.carried.get(holder.path, ()), real(key)]
         lessons.growing.update(holder.path for holder in changes.grown)
         if places or changes.grown:
             # These lessons go by numbers, which have now moved.
@@ -186,6 +189,11 @@ class Step:
         if not unchanged or any(map(operator.is_not, again.leaves, self.stand_ins)):
             raise Refusal("changes a container, and then replaces it", "Do only one of the two.")
         forms = [self.after.form(value) for value in left]
+        if copies := again.containers.keys() & self.after.containers.keys():  # The user's own would be lost.
+            kind = type(again.containers[copies.pop()][1]).__name__
+            raise Refusal(
+                f"hands a {kind} on unchanged within its state", "Keep it in a variable of its own."
+            )
         for number, (old, new) in enumerate(zip(self.stand_ins, self.after.leaves, strict=False)):
             if (
                 isinstance(old, Tensor)
