@@ -250,7 +250,7 @@ def noise(x, w):
 def a_state_built_in_parts(x, w):
     h, hs = x[0] * 1, []
     for row in x:
-        new = torch.zeros(3, 4)
+        new = h.clone()
         new[:, :2], new[:, 2:] = h[:, 2:], row[:, :2]
         h = new
         hs.append(h)
