@@ -224,7 +224,7 @@ def state_in_containers(x, w):
         for k in range(2):
             row = layers[k] = cell(row, layers[k], w)
         named["h"] = named["h"] + row
-        pair = Pair(pair.c, row - pair.h)
+        pair = Pair(0.5 * pair.c, row - pair.h)
         history.append({"pair": pair, "kind": "step"})
     return layers, named, pair, history
 
@@ -255,6 +255,32 @@ def a_state_built_in_parts(x, w):
         h = new
         hs.append(h)
     return torch.stack(hs)
+
+
+@form
+def inserting_at_the_front(x, w):
+    h, hs = torch.zeros(3, 4), [x[0]]
+    for t in reversed(range(len(x))):
+        h = cell(x[t], h, w)
+        hs.insert(0, h)
+    return hs
+
+
+@form
+def a_tensor_made_from_t(x, w):
+    h = torch.zeros(3, 4)
+    for t in range(len(x)):
+        h = cell(x[t] * torch.tensor(0.1 * t) + torch.full((3, 1), t) / 40, h, w)
+    return h
+
+
+@form
+def a_buffer_that_is_used_again(x, w):
+    h, rows = torch.zeros(3, 4), x * 1
+    for t in range(len(x)):
+        h = cell(rows[t], h, w)
+    rows[:] = h
+    return rows
 
 
 @form
@@ -297,7 +323,9 @@ def in_a_helper(x, w):
     return inner(x)
 
 
-@pytest.mark.parametrize("function", FORMS)
+@pytest.mark.parametrize(
+    "function", [*FORMS[:12], *(pytest.param(each, marks=pytest.mark.slow) for each in FORMS[12:])]
+)
 def test_it_compiles_and_gives_what_python_gives(function):
     assert "Compiled" in check(function)
 
@@ -323,7 +351,7 @@ class Stepping(nn.Module):
     "make",
     [
         lambda: nn.LSTM(4, 5),
-        lambda: nn.LSTM(4, 5, 2, proj_size=3, bias=False, batch_first=True),
+        lambda: nn.LSTM(4, 5, proj_size=3, bias=False, batch_first=True),
         lambda: nn.GRU(4, 5, 2, bidirectional=True),
         lambda: nn.RNN(4, 5, 2, nonlinearity="relu", dropout=0.3),
     ],

@@ -487,6 +487,47 @@ def outputs_that_need_a_gradient_only_later(x, w):
 
 
 @trap
+def outputs_that_share_memory(x, w):
+    h, starts, ends, wholes, columns = zero(), [], [], [], []
+    for row in x:
+        starts.append(h)
+        h = 0.5 * h + row
+        ends.append(h)
+    for row in x:
+        h = 0.5 * h + row
+        wholes.append(h)
+        columns.append(h[:, 0])
+    ends[10].zero_(), wholes[10].zero_()
+    return starts, columns
+
+
+@trap
+def the_first_state_among_the_outputs(x, w):
+    h = first = zero()
+    hs = []
+    for row in x:
+        hs.append(h)
+        h = 0.5 * h + row
+    first += 1
+    return hs
+
+
+@trap
+def a_class_that_only_the_state_leads_to(x, w):
+    class State:
+        made = 0
+
+        def __init__(self, h):
+            self.h = h
+            type(self).made += 1
+
+    state = State(zero())
+    for row in x:
+        state = type(state)(cell(row, state.h, w))
+    return state.h, State.made
+
+
+@trap
 def a_cache(x, w):
     h, cache, first = zero(), {}, functools.cache(lambda: torch.rand(3, 4))
     for row in x:

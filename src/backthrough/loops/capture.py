@@ -18,6 +18,7 @@ from backthrough.loops.ending import effects, finish
 from backthrough.loops.kernels import Compiler, follow
 from backthrough.loops.records import Memory
 from backthrough.loops.sequences import Sequence
+from backthrough.loops.symbolic.aliasing import appends_its_start
 from backthrough.loops.symbolic.audit import Reach
 from backthrough.loops.symbolic.effects import memory_of
 from backthrough.loops.symbolic.numbers import Run
@@ -83,11 +84,17 @@ class Capture:
             rewind()
             after = self._leave_steps_to_python(steps, len(self.sequence) - start)
             self._check(steps)
+            if (
+                not start
+                and watcher() is None
+                and any(appends_its_start(step.tape, step.kept) for step in steps)
+            ):
+                raise NotYet("appends the very tensor that it starts from")
             if (look := watcher()) is not None:
                 states, outputs = follow(look, steps, str(self.site))
             else:
                 costs.check_gain(steps)
-                states, outputs, self.kernels = self.compiler.run(steps)
+                states, outputs, self.kernels = self.compiler.run(steps, self.site.writes_its_inputs)
             count = len(steps[0].outputs)
             taken = _paths_taken(steps, outputs[count:])
             if set(taken) == set(map(_outcomes, steps)):

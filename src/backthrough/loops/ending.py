@@ -16,7 +16,13 @@ def effects(step: Step) -> object:
     tape = step.tape
     numbers = [leaf for leaf in (*step.after.leaves, *step.appended.leaves) if not isinstance(leaf, Tensor)]
     return (
-        (step.names, step.forms, step.items, [list(step.numbers(leaf)) for leaf in numbers]),
+        (
+            step.names,
+            step.forms,
+            step.items,
+            [sink.at_front for _, sink in step.sinks],
+            [list(step.numbers(leaf)) for leaf in numbers],
+        ),
         [(tape.originals[slot].data_ptr(), tape.originals[slot].shape) for slot in step.starts],
         [(id(write.buffer), write.rows, write.rest) for write in tape.writes],
         [(axis, [tape.values[slot].shape for slot in pieces]) for axis, pieces in step.joins.values()],
@@ -60,17 +66,19 @@ def finish(
 
 
 def _append(step: Step, columns: list[Sequence[Any]]) -> None:
-    lists = [(items, forms) for (items, _), forms in zip(step.sinks, step.items, strict=True)]
-    for items, forms in lists:
-        if len(forms) == 1 and isinstance(forms[0], Leaf):
-            items += columns[forms[0].number]
-    if nested := [
-        (items, forms) for items, forms in lists if len(forms) != 1 or not isinstance(forms[0], Leaf)
-    ]:
+    new: list[list[Any]] = [[] for _ in step.items]
+    if all(len(forms) == 1 and isinstance(forms[0], Leaf) for forms in step.items):
+        new = [list(columns[forms[0].number]) for forms in step.items]  # type: ignore[union-attr]
+    else:
         for k in range(step.run.steps):
             leaves, containers = [column[k] for column in columns], dict[int, Any]()
-            for items, forms in nested:
-                items += [built(form, leaves, containers) for form in forms]
+            for added, forms in zip(new, step.items, strict=True):
+                added += [built(form, leaves, containers) for form in forms]
+    for (items, sink), added in zip(step.sinks, new, strict=True):
+        if sink.at_front:
+            items[:0] = reversed(added)
+        else:
+            items += added
 
 
 def _grown(start: Tensor, pieces: list[Tensor], axis: int) -> Tensor:

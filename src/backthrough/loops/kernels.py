@@ -31,12 +31,14 @@ class Compiler:
         self.history = History()
         self.recordings: dict[Hashable, Recording] = {}
 
-    def run(self, steps: list[Step]) -> tuple[list[Tensor], list[Tensor], str]:
+    def run(self, steps: list[Step], copy_inputs: bool) -> tuple[list[Tensor], list[Tensor], str]:
         """Return the last states, the outputs with time first, and a sentence on the kernels."""
         pure = PureStep(steps)
         given = Arguments(
             [x for step in steps for x in inputs_of(step)], (), states_of(steps[0]), pure.weights
         )
+        if copy_inputs and torch.is_grad_enabled():  # The backward pass reads them.
+            given = given._replace(xs=[x.clone() for x in given.xs])
         if not all(tensor.numel() for tensor in (*given.xs, *given.states, *given.tensors)):
             raise ForTheseSizes("works on a tensor with no elements")
         try:

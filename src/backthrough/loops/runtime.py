@@ -1,28 +1,23 @@
 """Rewritten code calls this object, and finds it among its constants."""
 
 import gc
-import math
 from collections.abc import Callable
 from functools import partial
 from types import BuiltinFunctionType, CellType, CodeType, FunctionType, MethodType
 from typing import Any
 
-import numpy as np
 import torch.utils.checkpoint
-from torch import Tensor, nn
+from torch import nn
 
 from backthrough.engine.places import is_library
 from backthrough.engine.reference import why_reference
 from backthrough.engine.torch_private import has_global_hooks, has_hooks
 from backthrough.loops import driver, sequences
 from backthrough.loops.records import Journal, is_switched_off, running
-from backthrough.loops.symbolic.numbers import Varying, lifted, real, values_of
-from backthrough.loops.symbolic.sinks import Sink
-from backthrough.loops.symbolic.stops import Refusal, this_thread
+from backthrough.loops.symbolic import lifting
+from backthrough.loops.symbolic.numbers import real
 from backthrough.loops.syntax.rewriting import Site, has_loop, rewritten
 
-_OF_NUMBERS = {id(each) for each in (int, float, min, max, abs, round, pow, *vars(math).values())}
-_SELECTS = ("Tensor.select", "Parameter.select", "_VariableFunctionsClass.select")
 _MOST_FUNCTIONS = 4096
 _codes: dict[
     int, tuple[CodeType, CodeType | None, str]
@@ -116,39 +111,13 @@ def entered(journal: Journal, function: Callable[..., Any], /, *args: Any, **kwa
         running.journal = outer
 
 
-class _ByStep:
-    """This lets the step's number index one of Python's own sequences."""
-
-    def __init__(self, items: Any) -> None:
-        self.items = items
-
-    def __getitem__(self, index: Any) -> Any:
-        return (
-            this_thread.audit.unwatched(self._at_every_step, index)
-            if type(index) is Varying
-            else self.items[index]
-        )
-
-    def _at_every_step(self, index: Varying) -> Any:
-        tape, places, size = this_thread.tape, values_of(index), len(self.items)
-        inside = next((k for k, place in enumerate(places) if not -size <= place < size), len(places))
-        tape.run.end_after(inside, "indexes past the end of a list", "")
-        return tape.items([self.items[place] for place in places[:inside]])
-
-
-def _select(function: Any, *arguments: Any, **options: Any) -> Any:
-    """PyTorch would ask the step's number for its value before the tape saw the call."""
-    match (function.__self__, *arguments) if isinstance(function.__self__, Tensor) else arguments:
-        case (Tensor() as tensor, int(axis), index) if type(index) is Varying and not options:
-            whole: Any = *[slice(None)] * range(tensor.dim())[axis], index
-            return tensor[whole]
-    return function(*arguments, **options)
-
-
 class _Runtime:
     loop = staticmethod(driver.loop)
     route = staticmethod(route)
     real = staticmethod(real)
+    indexed = staticmethod(lifting.indexed)
+    within = staticmethod(lifting.within)
+    leave = staticmethod(lifting.leave)
 
     @staticmethod
     def router(site: Site) -> Callable[[Any], Any]:
@@ -160,40 +129,9 @@ class _Runtime:
     def sequence(function: Any) -> Any:
         return partial(sequences.deferred, function)
 
-    @staticmethod
-    def indexed(items: Any) -> Any:
-        kind = type(items)
-        return (
-            _ByStep(items)
-            if kind in (list, tuple, range) or (kind is np.ndarray and items.ndim == 1)
-            else items
-        )
-
-    @staticmethod
-    def within(function: Any) -> Any:
-        """Python's functions of numbers are applied at every step, and `type` sees through a stand-in."""
-        if function is type:
-            return _type
-        if type(function) is BuiltinFunctionType and function.__qualname__ in _SELECTS:
-            return partial(_select, function)
-        return (
-            partial(lifted, function)
-            if id(function) in _OF_NUMBERS or type(function) is np.ufunc
-            else function
-        )
-
-    @staticmethod
-    def leave() -> None:
-        raise Refusal("ends early", "Run all of the steps, and hold the state still with torch.where.")
-
 
 def _itself(function: Any) -> Any:
     return function
-
-
-def _type(*arguments: Any) -> Any:
-    kind: Any = type(*arguments)
-    return arguments[0].__class__ if kind in (Varying, Sink) else kind
 
 
 RUNTIME = _Runtime()

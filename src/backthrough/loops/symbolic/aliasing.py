@@ -1,9 +1,11 @@
 """What a loop writes into the tensors around it must reach its steps by no way that the tape does not show."""
 
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from backthrough.loops.symbolic.effects import memory_of
@@ -66,9 +68,33 @@ def check_results(tape: Tape, states: Sequence[int], kept: Sequence[int]) -> Non
             raise Refusal(
                 "appends a view of a tensor from outside", "Append a clone, or index it after the loop."
             )
+        made, handed_on = (_in_memory_of(tape, kept, slots) for slots in (states, tape.originals))
+        if (made and handed_on) or _overlap([tape.values[slot] for slot in kept]):
+            raise Refusal("appends one tensor twice, or with a view of it", "Append it once, or a clone.")
     # PyTorch fills a tensor with noise in the order of its memory, which the kernels do not follow.
     if tape.noisy and any(_is_permuted(tape.values[slot]) for slot in (*states, *tape.noisy)):
         raise Refusal("draws noise for a tensor whose axes are permuted", "Make it contiguous.")
+
+
+def appends_its_start(tape: Tape, kept: Sequence[int]) -> bool:
+    return _in_memory_of(tape, kept, tape.originals)
+
+
+def _in_memory_of(tape: Tape, slots: Iterable[int], others: Iterable[int]) -> bool:
+    memory = {memory_of(tape.values[slot]) for slot in others}
+    return any(memory_of(tape.values[slot]) in memory for slot in slots)
+
+
+def _overlap(tensors: list[Tensor]) -> bool:
+    """Parts of one tensor, such as its gates, may well lie apart."""
+    for memory in {each for each, count in Counter(map(memory_of, tensors)).items() if count > 1}:
+        views = [tensor for tensor in tensors if memory_of(tensor) == memory]
+        taken = torch.zeros(views[0].untyped_storage().nbytes(), dtype=torch.bool)
+        for view in views:
+            if (own := taken.as_strided(view.shape, view.stride(), view.storage_offset())).any():
+                return True
+            own.fill_(True)
+    return False
 
 
 def _borrowed(tape: Tape) -> Iterable[int]:

@@ -46,6 +46,7 @@ class Parts:
 
     def __init__(self, lasting: Container[int], growing: Container[int] = ()) -> None:
         self.lasting, self.growing = lasting, growing  # The leaves that are `growing` may change their shape.
+        self.classes: set[type] = set()
         self.fixed: set[int] = set()
         self.leaves: list[Any] = []
         self._numbers: dict[int, int] = {}
@@ -71,6 +72,7 @@ class Parts:
         if not isinstance(value, tuple):
             number, _ = self.containers[id(value)] = len(self.containers), value
         items = _items(value)
+        self.classes.add(kind)
         return Branch(number, kind, tuple(items), tuple(map(self.form, items.values())))
 
 

@@ -137,10 +137,16 @@ class Heap:
             read = partial(_some_of, space, sorted(names))
             self._hold(f"{space.get('__name__')}.", space, read, partial(_put_item, space))
         self._follow(None, "", [(name, sys.modules.get(name)) for name in reach.imports])
+        self.search(())
+
+    def search(self, classes: Iterable[type]) -> None:
+        """Go on, also from these classes, whose methods the objects at the carried places bring along."""
+        self._follow(None, "", [(kind.__qualname__, kind) for kind in classes])
         for path, found in self._pending:  # The list grows as it is read.
             _visitor(type(found))(self, path, found)
             if len(self._pending) > MOST_OBJECTS:
                 raise Refusal(f"can reach over {MOST_OBJECTS:,} Python objects, too many to check")
+        self._pending.clear()
 
     def undo(self) -> Changes:
         """Put back all that has changed, and say what that was."""
@@ -151,7 +157,9 @@ class Heap:
         for holder in self.holders:
             if keys := holder.changed_keys():
                 if type(holder.target) is list and len(holder.target) != len(holder.before):
-                    if len(holder.target) > len(holder.before) and min(keys) == len(holder.before):
+                    before, now = [*holder.before.values()], holder.target
+                    ends = now[: len(before)], now[len(now) - len(before) :]
+                    if len(now) > len(before) and any(all(map(is_, before, end)) for end in ends):
                         changes.grown.append(holder)
                     else:
                         changes.others.append(holder.path)

@@ -12,25 +12,35 @@ from backthrough.loops.symbolic.stops import NotYet, Refusal
 class Sink:
     """Only the last item may be read, which then becomes one more state."""
 
-    __slots__ = ("_carry", "_items", "_path", "added")
+    __slots__ = ("_carry", "_items", "_path", "added", "at_front")
 
     def __init__(self, path: str, items: list[Any], carry: weakref.WeakMethod[Any]) -> None:
         self._path, self._items = path, items
         self._carry: Any = carry  # It is weak, as a cycle would keep the step's tensors alive.
         self.added: list[Any] = []
+        self.at_front: bool | None = None
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
         return list
 
     def append(self, item: Any) -> None:
+        self.extend([item])
+
+    def insert(self, index: Any, item: Any) -> None:
+        if real(index) != 0 or self.at_front is False:
+            self._refuse()
+        self.at_front = True
         self.added.append(item)
 
     def extend(self, items: Iterable[Any]) -> None:
+        if self.at_front:
+            self._refuse()
+        self.at_front = False
         self.added += items
 
     def __iadd__(self, items: Iterable[Any]) -> "Sink":
-        self.added += items
+        self.extend(items)
         return self
 
     def __bool__(self) -> bool:
@@ -39,8 +49,9 @@ class Sink:
         return True
 
     def __getitem__(self, index: Any) -> Any:
-        if not isinstance(index, int) or real(index) != -1:
+        if not isinstance(index, int) or real(index) != -1 or self.at_front:
             self._refuse()
+        self.at_front = False
         return self.added[-1] if self.added else self._carry()(self, self._path, self._items[-1])
 
     def _refuse(self, *_: Any) -> NoReturn:

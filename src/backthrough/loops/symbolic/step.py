@@ -108,6 +108,8 @@ class Step:
 
     def _stand_in(self, name: str, value: Any) -> Any:
         form = self.before.form(value)
+        if classes := self.before.classes - {tuple, list, dict}:
+            self.heap.search(classes)
         if hidden := self.before.fixed & self.heap.growing.keys():
             raise _held_elsewhere(self.heap.growing[hidden.pop()][0])
         for number, leaf in enumerate(self.before.leaves[len(self.stand_ins) :], len(self.stand_ins)):

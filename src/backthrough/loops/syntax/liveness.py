@@ -135,3 +135,20 @@ def _read_at_any_time(path: Sequence[ast.AST]) -> set[str]:
 def _may_swallow(block: ast.With) -> bool:
     """PyTorch's switches for gradients let every exception through."""
     return not all(ast.unparse(item.context_expr).startswith("torch.") for item in block.items)
+
+
+def writes_what_it_indexes(function: ast.AST, loop: ast.For) -> bool:
+    indexed = [
+        node.value
+        for node in ast.walk(loop)
+        if isinstance(node, ast.Subscript) and isinstance(node.ctx, ast.Load)
+    ]
+    written: list[ast.AST] = []
+    for node in ast.walk(function):
+        match node:
+            case ast.Subscript(target, _, ast.Store()) | ast.AugAssign(target):
+                written.append(target)
+            case ast.Attribute(target, name) if name.endswith("_"):
+                written.append(target)
+    names = {node.id for node in written if isinstance(node, ast.Name)}
+    return not names.isdisjoint(_reads(loop.iter, *indexed))

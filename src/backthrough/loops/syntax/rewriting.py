@@ -50,6 +50,7 @@ class Site:
     variables: liveness.Variables
     obstacle: str | None  # It says why the body cannot be made into a function.
     asks_for_gradients: bool
+    writes_its_inputs: bool  # The function may change, in place, a tensor that the loop reads.
 
     def __str__(self) -> str:
         return f"{Path(self.file).name}:{self.line}"
@@ -118,6 +119,7 @@ class _Rewriter(_OwnScope):
                 variables,
                 next(obstacles, None),
                 not _ASKS_FOR_GRADIENTS.isdisjoint(self.code.co_names),
+                liveness.writes_what_it_indexes(path[0], node),
             )
             self.sites[name] = site
             self.steps[node] = name, None if site.obstacle else self._step(node, path[0], variables.carried)
