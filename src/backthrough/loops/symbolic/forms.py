@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
-from backthrough.loops.symbolic.heap import MISSING, VALUES, is_plain_class, slot_values, slots_of
+from backthrough.loops.symbolic.heap import VALUES, is_plain_class, slot_values, slots_of
+from backthrough.loops.symbolic.holders import MISSING
 from backthrough.loops.symbolic.numbers import NUMBERS, Varying
 from backthrough.loops.symbolic.stops import Refusal
 

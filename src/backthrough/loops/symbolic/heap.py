@@ -25,11 +25,21 @@ from torch import Tensor, nn
 
 from backthrough.engine.places import is_library
 from backthrough.loops.symbolic.audit import Reach, is_pure, is_trusted
+from backthrough.loops.symbolic.holders import (
+    MISSING,
+    ORDER,
+    Holder,
+    Whole,
+    contents_of,
+    put_attribute,
+    put_content,
+    put_item,
+    some_of,
+)
 from backthrough.loops.symbolic.stops import Refusal
 from backthrough.loops.syntax.source import nested_code
 
 MOST_OBJECTS = 20_000
-MISSING: Any = type("Missing", (), {})()  # It stands for the value of a name that is not bound.
 
 VALUES = frozenset({type(None), type(...), bool, int, float, complex, str, bytes, range, torch.Size})
 VALUES |= {torch.dtype, torch.device, torch.layout, torch.memory_format}
@@ -69,41 +79,6 @@ _COLLECTED = (
 )  # A class statement sets this one on whatever has attributes. Most other compiled classes lack it.
 
 
-class Holder:
-    """A holder keeps values under keys, as a dict, a list, an object or a closure does. Each key is a *place*."""
-
-    __slots__ = ("before", "path", "put", "read", "target")
-
-    def __init__(
-        self, path: str, target: Any, read: Callable[[], dict[Any, Any]], put: Callable[[Any, Any], Any]
-    ):
-        self.path, self.target, self.read, self.put, self.before = path, target, read, put, read()
-
-    def changed_keys(self) -> list[Any]:
-        before, now = self.before, self.read()
-        if len(before) == len(now) and all(map(is_, before.values(), now.values())) and [*before] == [*now]:
-            return []
-        keys = [key for key in before | now if before.get(key, MISSING) is not now.get(key, MISSING)]
-        return keys or [_ORDER]
-
-    def restore(self, keys: list[Any]) -> None:
-        if type(self.target) is list:
-            self.target[:] = self.before.values()
-        elif isinstance(self.target, dict) and (
-            _ORDER in keys or any(key not in self.target for key in keys)
-        ):
-            for key in [*self.read()]:
-                self.put(key, MISSING)
-            for key, value in self.before.items():
-                self.put(key, value)
-        else:
-            for key in keys:
-                self.put(key, self.before.get(key, MISSING))
-
-
-_ORDER = object()  # It stands for a change in the order of the keys.
-
-
 class Changes(NamedTuple):
     places: list[tuple[Holder, Any]]
     grown: list[Holder]  # These lists were appended to.
@@ -134,8 +109,8 @@ class Heap:
         self._function("", step)
         self._follow(None, "", [(f"<sequence {k}>", source) for k, source in enumerate(sources)])
         for space, names in reach.globals.values():
-            read = partial(_some_of, space, sorted(names))
-            self._hold(f"{space.get('__name__')}.", space, read, partial(_put_item, space))
+            read = partial(some_of, space, sorted(names))
+            self._hold(f"{space.get('__name__')}.", space, read, partial(put_item, space))
         self._follow(None, "", [(name, sys.modules.get(name)) for name in reach.imports])
         self.search(())
 
@@ -163,7 +138,7 @@ class Heap:
                         changes.grown.append(holder)
                     else:
                         changes.others.append(holder.path)
-                elif _ORDER in keys or isinstance(holder.target, _Whole):
+                elif ORDER in keys or isinstance(holder.target, Whole):
                     changes.others.append(holder.path)
                 else:
                     changes.places.extend((holder, key) for key in keys)
@@ -222,7 +197,7 @@ class Heap:
         named = zip(code.co_freevars, function.__closure__ or (), strict=True)
         if cells := {name: cell for name, cell in named if id(cell) not in self.seen}:
             self.seen.update((id(cell), cell) for cell in cells.values())
-            self._hold(path, None, partial(_contents, cells), partial(_put_content, cells))
+            self._hold(path, None, partial(contents_of, cells), partial(put_content, cells))
         if path:
             self._attributes(path, function)
 
@@ -251,7 +226,7 @@ class Heap:
             names -= self.reach.globals.get(id(space), (space, frozenset()))[
                 1
             ]  # Each place must have one holder.
-            self._hold(path, space, partial(_some_of, space, sorted(names)), partial(_put_item, space))
+            self._hold(path, space, partial(some_of, space, sorted(names)), partial(put_item, space))
 
     def _class(self, path: str, kind: type) -> None:
         if kind.__flags__ & _COMPILED_CLASS:
@@ -259,14 +234,14 @@ class Heap:
                 self._opaque(path, kind)
             return
         if not is_trusted(kind.__module__):
-            self._hold(path, kind, vars(kind).copy, partial(_put_attribute, type, kind), self._is_named)
+            self._hold(path, kind, vars(kind).copy, partial(put_attribute, type, kind), self._is_named)
         if not kind.__module__.startswith("torch."):
             self._follow(None, path, [(base.__name__, base) for base in kind.__bases__ if base is not object])
 
     def _attributes(self, path: str, found: Any, followed: Callable[[Any], bool] | None = None) -> None:
         if (space := getattr(found, "__dict__", None)) is not None and id(space) not in self.seen:
             self.seen[id(space)] = space
-            self._hold(path, space, space.copy, partial(_put_item, space), followed or self._is_named)
+            self._hold(path, space, space.copy, partial(put_item, space), followed or self._is_named)
 
     def _instance(self, path: str, found: Any, followed: Callable[[Any], bool] | None = None) -> None:
         kind = type(found)
@@ -277,9 +252,7 @@ class Heap:
             followed = followed or (_always if kind.__mro__[-2].__module__.startswith("torch.") else None)
         self._attributes(path, found, followed)
         if names := slots_of(kind):
-            self._hold(
-                path, found, partial(slot_values, found, names), partial(_put_attribute, object, found)
-            )
+            self._hold(path, found, partial(slot_values, found, names), partial(put_attribute, object, found))
 
     def _network(self, path: str, module: nn.Module) -> None:
         space = vars(module)
@@ -294,7 +267,7 @@ class Heap:
 
     def _mapping(self, path: str, items: dict[Any, Any]) -> None:
         base = OrderedDict if isinstance(items, OrderedDict) else dict
-        self._hold(path, items, lambda: dict(base.items(items)), partial(_put_item, items))
+        self._hold(path, items, lambda: dict(base.items(items)), partial(put_item, items))
         self._follow(None, path, [("key", key) for key in base.keys(items) if type(key) is not str])
         if type(items) is not base:
             self._follow(
@@ -319,7 +292,7 @@ class Heap:
             (items.update if isinstance(items, set) else items.extend)(contents)
 
         self._whole(
-            path, _Whole(lambda: list(items), write, lambda a, b: len(a) == len(b) and all(map(is_, a, b)))
+            path, Whole(lambda: list(items), write, lambda a, b: len(a) == len(b) and all(map(is_, a, b)))
         )
         self._follow(None, path, enumerate(items))
         self._instance(path, items)
@@ -332,25 +305,10 @@ class Heap:
             array[...] = np.frombuffer(contents, array.dtype).reshape(array.shape)
 
         self.arrays.append(array)
-        self._whole(path, _Whole(array.tobytes, write, bytes.__eq__))
+        self._whole(path, Whole(array.tobytes, write, bytes.__eq__))
 
-    def _whole(self, path: str, whole: "_Whole") -> None:
+    def _whole(self, path: str, whole: Whole) -> None:
         self.holders.append(Holder(path, whole, whole.read, whole.put))
-
-
-class _Whole:
-    """This shows as one place what can be compared and put back, but not carried from step to step."""
-
-    def __init__(
-        self, get: Callable[[], Any], write: Callable[[Any], None], same: Callable[[Any, Any], bool]
-    ) -> None:
-        self.get, self.write, self.same, self.first = get, write, same, get()
-
-    def read(self) -> dict[Any, Any]:
-        return {"same": self.same(self.first, self.get())}
-
-    def put(self, key: Any, value: Any) -> None:
-        self.write(self.first)
 
 
 def readable(path: str) -> str:
@@ -405,31 +363,3 @@ def slot_values(found: Any, names: list[str]) -> dict[str, Any]:
 
 def _always(key: Any) -> bool:
     return True
-
-
-def _some_of(space: dict[str, Any], names: list[str]) -> dict[str, Any]:
-    return {name: space[name] for name in names if name in space}
-
-
-def _contents(cells: dict[str, types.CellType]) -> dict[str, Any]:
-    return {name: value for name, cell in cells.items() for value in gc.get_referents(cell)}
-
-
-def _put_content(cells: dict[str, types.CellType], name: str, value: Any) -> None:
-    if value is MISSING:
-        del cells[name].cell_contents
-    else:
-        cells[name].cell_contents = value
-
-
-def _put_item(items: dict[Any, Any], key: Any, value: Any) -> None:
-    """The methods of a subclass are passed over, as they have run already."""
-    base = OrderedDict if isinstance(items, OrderedDict) else dict
-    if value is not MISSING:
-        base.__setitem__(items, key, value)
-    elif base.__contains__(items, key):
-        base.__delitem__(items, key)
-
-
-def _put_attribute(base: Any, owner: Any, name: str, value: Any) -> None:
-    base.__delattr__(owner, name) if value is MISSING else base.__setattr__(owner, name, value)

@@ -21,7 +21,8 @@ from backthrough.loops.symbolic.calls import Calls
 from backthrough.loops.symbolic.effects import memory_of
 from backthrough.loops.symbolic.forms import Form, Parts, built
 from backthrough.loops.symbolic.gradients import check_gradients
-from backthrough.loops.symbolic.heap import MISSING, Changes, Heap, Holder, readable
+from backthrough.loops.symbolic.heap import Changes, Heap, readable
+from backthrough.loops.symbolic.holders import MISSING, Holder
 from backthrough.loops.symbolic.numbers import Rule, Run, Varying, counted, real, values_of
 from backthrough.loops.symbolic.sinks import Sink
 from backthrough.loops.symbolic.stops import Again, NotYet, Refusal, Stop, failure, this_thread
