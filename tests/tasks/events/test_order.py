@@ -98,6 +98,7 @@ def test_the_rows_order_settles_a_doubtful_time_or_the_user_does():
     assert read(LOG.assign(user_id=UNIX[::-1].to_numpy()), **TICKETS).times is None
     refused("--time 'x'", LOG.assign(x=UNIX).sample(frac=1, random_state=0), **TICKETS)
     refused("--time 'updated_at'; or --time none", LOG.assign(updated_at=LATER), **TICKETS)
+    refused("--time 'Due Date'; or --time none", LOG.assign(**{"Due Date": LATER}), **TICKETS)
     exported = LOG.assign(updated_at=LATER, occurred_at=WHEN).sort_values("updated_at")
     refused("--time 'occurred_at' or --time 'updated_at'", exported, **TICKETS)
 
@@ -116,6 +117,13 @@ def test_a_log_in_the_alphabets_order_is_never_taken_as_it_stands(columns, time)
     frame = LOG.assign(**columns).sort_values(["ticket", "activity"])
     refused("--time", frame, **TICKETS)
     assert cases(read(frame, **TICKETS, time=time)) == [STEPS] * 40
+
+
+def test_a_count_under_a_name_like_a_times_is_no_time():
+    counts = pd.DataFrame({"jobs_created": RNG.integers(20_000, 60_000, 24), "y": RNG.normal(size=24)})
+    assert prepare_series(counts, SeriesOptions(target="y")).recipe.time == ()
+    months = counts.assign(year=np.repeat([2022, 2023], 12), month=[*range(1, 13)] * 2, value_created=UNIX)
+    assert prepare_series(months, SeriesOptions(target="y")).recipe.time == ("year", "month")
 
 
 def test_a_clock_without_am_and_pm():
@@ -223,7 +231,9 @@ def test_an_activity_with_a_start_and_an_end_is_one_event():
             LOG.assign(time=WHEN, type="Completed")[:-1],
         ]
     )
-    assert cases(read(pairs, **TICKETS)) == [STEPS] * 40
+    pairs.iloc[[0, -1], -1] = "started.", "checked"
+    assert read(pairs, **TICKETS).size == 201  # A row of an unknown kind stays, and so does its start.
+    assert cases(read(pairs.replace("checked", "complete"), **TICKETS)) == [STEPS] * 40
     assert read(LOG.assign(status=["completed"] * 199 + ["started"]), **TICKETS).size == 200
 
 

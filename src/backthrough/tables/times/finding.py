@@ -29,7 +29,7 @@ from backthrough.tables.times.parts import (
 from backthrough.wording import listed, quoted
 
 _SLIPS = 0.02  # Rows are in order if so few of their moves go the other way.
-_BOOKKEEPING = re.compile("updat|modif|edit|ingest|loaded|export|import|sync|insert")
+_BOOKKEEPING = re.compile(r"updat|modif|edit|ingest|loaded|export|import|sync|insert|\bdue|deadline|expir")
 _NAMES_AN_ORDER = re.compile(r"(event |step )?(seq|sequence|pos|position|seconds)( ?(no|nr|num|number))?")
 _NAMES_A_THING = re.compile(r"(\b|(?<=[a-z]))id$|\b(id|no|nr|number|key|code|phone)\b")
 
@@ -93,7 +93,7 @@ def _read(table: Table, parts: TimeParts, hints: DateHints) -> np.ndarray:
 
 
 def _is_bookkeeping(parts: TimeParts) -> bool:
-    """Such a time says when a row was written, and not when its event happened."""
+    """Such a time says when a row was written or falls due, and not when its event happened."""
     return bool(_BOOKKEEPING.search(fold(next(iter(parts)))))
 
 

@@ -77,6 +77,8 @@ def time_candidates(
 
     dated = [name for name in names if name not in clocks and holds_dates(frame[name])]
     dated += [name for name in numeric if _is_numeric_date(name, frame[name], beside_dates=bool(dated))]
+    if "year" in by_name and rows == "grid":
+        dated = [name for name in dated if name not in numeric or names_time_or_counter(name)]
     if not dated and not by_name:  # Numbers such as 199001 count in the first column or an unnamed one.
         free = (n for n in numeric if n == frame.columns[0] or re.fullmatch(r"column \d+", n))
         packed = (n for n in free if numeric_form(frame[n].to_numpy(np.float64)) == "digits")
@@ -290,7 +292,10 @@ def _is_numeric_date(name: str, column: pd.Series, *, beside_dates: bool = False
     if beside_dates or not names_time_or_counter(name):
         values = column.to_numpy(np.float64)
         if _MOMENT_NAME.search(fold(name)) and not beside_dates:
-            return numeric_form(values) is not None
+            # A whole number of the size of a serial day may well be a count, as of jobs created.
+            return could_be_times(values) or (
+                numeric_form(values) == "serial" and bool(np.nansum(values % 1))
+            )
         timed = dated or _MOMENT_NAME.search(fold(name)) or re.search(r"time|\bts\b", fold(name))
         return bool(timed) and not _LENGTH_NAME.search(fold(name)) and is_recent_unix(values)
     if read_periods(column, DateHints(), []):

@@ -78,8 +78,8 @@ def _begun(column: pd.Series, events: pd.Series, keys: Indices) -> Codes:
     if not is_text(column) or column.iloc[:1000].nunique() > 20:
         return none
     codes, written = pd.factorize(column.fillna(""))
-    words = [fold(word) for word in written]
-    if not {*words} <= {*_UNDER_WAY, *_OVER, "", "unknown"}:
+    words = [fold(word).rstrip(".") for word in written]
+    if np.isin(words, [*_UNDER_WAY, *_OVER, "", "unknown"])[codes].mean() < 0.9:
         return none
     under_way, over = (np.isin(words, list(kind))[codes] for kind in (_UNDER_WAY, _OVER))
     begun = under_way & pd.Series(over).groupby([keys, events.to_numpy()]).transform("any").to_numpy()
