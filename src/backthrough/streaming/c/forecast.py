@@ -52,7 +52,7 @@ def forecast_files(
     notes: Sequence[str],
 ) -> dict[Path, bytes]:
     before, layer, after = writers = [
-        StepWriter(*part, f"$_{name}") for name, part in parts._asdict().items()
+        StepWriter(program, weights, f"$_{name}") for name, (program, weights) in parts._asdict().items()
     ]
     (window,), (features,), (read,) = (part.signature.inputs for part, _ in parts)
     made, count = before.program.outputs[0].width, allowed.numel()

@@ -12,9 +12,9 @@ from torch.overrides import TorchFunctionMode
 
 from backthrough.streaming import WindowModel
 from backthrough.tasks.series.forecasts import Model
-from backthrough.tasks.series.framing import Framing
 from backthrough.tasks.series.model import whole_layer
 from backthrough.tasks.series.predict import window_outputs
+from backthrough.tasks.series.preprocessing import Preprocessing
 from backthrough.tasks.series.view import Batch, View
 from backthrough.wording import quoted
 
@@ -43,29 +43,32 @@ class _InDoubles(TorchFunctionMode):
 
 
 @torch.no_grad()
-def window_model_of(framing: Framing, model: Model) -> WindowModel:
+def window_model_of(preprocessing: Preprocessing, model: Model) -> WindowModel:
     assert model.network is not None
-    wide, example = replace(model, network=copy.deepcopy(model.network).double()), _example(framing)
+    wide, example = replace(model, network=copy.deepcopy(model.network).double()), _example(preprocessing)
 
     def outputs(model: Model, batch: Batch) -> dict[str, Tensor]:
-        return {name: each[0] for name, each in window_outputs(framing, model, batch, {}).items()}
+        return {name: each[0] for name, each in window_outputs(preprocessing, model, batch, {}).items()}
 
     def before(named: Mapping[str, Tensor]) -> Tensor:
         with _InDoubles():
-            return View(framing, _batch(named, lambda clock: clock), unseen=True).steps()[0]
+            return View(preprocessing, _batch(named, lambda clock: clock), unseen=True).steps()[0]
 
     def after(named: Mapping[str, Tensor], output: Tensor) -> dict[str, Tensor]:
         with _InDoubles(output[None]):
             return outputs(wide, _batch(named, lambda clock: clock))
 
-    expected, recipe = outputs(model, _batch(example, Tensor.long)), framing.recipe
-    spread = torch.from_numpy(framing.scaling.spread[len(framing.ids) - 1, : len(recipe.targets)])
+    expected, recipe = outputs(model, _batch(example, Tensor.long)), preprocessing.recipe
+    spread = torch.from_numpy(preprocessing.scaling.spread[len(preprocessing.ids) - 1, : len(recipe.targets)])
     allowed = {
         name: (TOLERANCE * spread).view(-1, *[1] * (each.dim() - 2)).expand_as(each)
         for name, each in expected.items()
     }
-    settings, ids = framing.settings, ", ".join(f"{k} {quoted(name)}" for k, name in enumerate(framing.ids))
-    leads = ", ".join(map(str, framing.layout.leads))
+    settings, ids = (
+        preprocessing.settings,
+        ", ".join(f"{k} {quoted(name)}" for k, name in enumerate(preprocessing.ids)),
+    )
+    leads = ", ".join(map(str, preprocessing.layout.leads))
     meanings = {
         "history": f"has a row every {recipe.grid.span(1)}, oldest first, of {_names(recipe.read)}",
         "clock": "has each row's local time, in seconds since 1970",
@@ -89,25 +92,25 @@ def _batch(named: Mapping[str, Tensor], as_clock: Callable[[Tensor], Tensor]) ->
     )
 
 
-def _example(framing: Framing) -> dict[str, Tensor]:
+def _example(preprocessing: Preprocessing) -> dict[str, Tensor]:
     """Make a random walk like the last of the training series."""
     recipe, scaling, steps, leads = (
-        framing.recipe,
-        framing.scaling,
-        framing.layout.lookback,
-        len(framing.layout.leads),
+        preprocessing.recipe,
+        preprocessing.scaling,
+        preprocessing.layout.lookback,
+        len(preprocessing.layout.leads),
     )
-    last = len(framing.ids) - 1
+    last = len(preprocessing.ids) - 1
     noise = np.random.default_rng(0).normal(size=(steps + leads, len(recipe.columns)))
     values = scaling.centre[last] + scaling.step[last] * noise.cumsum(0) / np.sqrt(steps)
     read = torch.from_numpy(values[:, len(recipe.columns) - len(recipe.read) :])
     example = {"history": read[:steps]}
-    if framing.periods:
+    if preprocessing.periods:
         example["clock"] = _SOME_TIME + torch.arange(steps).double() * round(recipe.grid.seconds or 0)
     if recipe.known:
         example["known"] = read[steps:, -len(recipe.known) :]
-    if len(framing.ids) > 1:
-        example["series"] = torch.tensor(len(framing.ids) - 1.0).double()
+    if len(preprocessing.ids) > 1:
+        example["series"] = torch.tensor(len(preprocessing.ids) - 1.0).double()
     return example
 
 
