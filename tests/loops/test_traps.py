@@ -632,6 +632,7 @@ def test_hooks_run_at_every_step():
     model(x, w)
     model.inner.register_forward_hook(lambda module, given, result: seen.append(result.detach()))
     model(x, w)
+    assert "Compiled" in bt.explain(model)
     with bt.reference():
         model(x, w)
     torch.testing.assert_close(seen[:40], seen[40:])
