@@ -165,6 +165,8 @@ def test_arff_with_several_channels(tmp_path):
     found = read(path)
     assert found.steps.to_numpy().tolist() == [[1, 4], [2, 5], [3, 6], [7, 9], [8, 10]]
     assert found.about.frame[found.settings.target].tolist() == [0.5, 1.5]
+    path.write_text(path.read_text().replace("x relational", "(x relational"))
+    refused("must be a plain word", path)
 
 
 @pytest.mark.parametrize("name", ["ucr_TRAIN.arff", "equal_TRAIN.ts"])

@@ -88,6 +88,12 @@ def read_arff(path: Path, settings: SequencesSettings, *, labelled: bool) -> Rec
             raise InputError(
                 f"{path.name}, line {number}, is cut off, or differs in length from the first row."
             )
+    # SciPy makes a regular expression of a relation's name.
+    for name in re.findall(r"(?im)^[ \t]*+@attribute(.*)relational", text[: data.start()]):
+        if not re.fullmatch(r"[\w\s'.-]*", name):
+            raise InputError(
+                f"The name of the relation {quoted(name.strip())} in {path.name} must be a plain word."
+            )
     try:
         records, header = arff.loadarff(io.StringIO(text))
     except (arff.ArffError, ValueError, LookupError, NotImplementedError, StopIteration, TypeError) as error:
