@@ -7,7 +7,15 @@ from unittest.mock import Mock
 import pytest
 import torch
 from engine.test_chained_products import Chained
-from layer_checks import assert_close, launches, plain_scan, results_and_gradients, scan_results, twins
+from layer_checks import (
+    assert_close,
+    launches,
+    plain_scan,
+    real_threads,
+    results_and_gradients,
+    scan_results,
+    twins,
+)
 from paper_steps import Spike
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -269,3 +277,12 @@ def test_the_trial_stays_out_of_what_the_caller_has_entered():
 )
 def test_right_kernels_pass_on_awkward_steps_and_data(function, xs):
     assert told_by(lambda: scan_results(bt.scan, Step(function), torch.zeros(3, 8), xs))[1:] == ([], 2)
+
+
+@pytest.mark.slow
+def test_an_operator_of_pytorchs_that_adds_in_any_order_is_not_taken_for_a_race():
+    table, places = nn.Parameter(torch.randn(2, 512)), torch.randint(2, (4, 300))
+    with real_threads(3):
+        assert told_by(lambda: bt.scan(lambda h, x: (h * table[x], h), torch.randn(300, 512), places))[
+            1:
+        ] == ([], 1)

@@ -90,8 +90,8 @@ class Recursive(nn.Module):
             warn_of_loop(cell)
             return plain(x, levels)
 
-        def fused(x: Tensor, levels: Levels, tensors: Sequence[Tensor]) -> Tensor:
-            return run_fused(plan.kernels, levels, [x, *plan.prologue(tensors)])[0]
+        def fused(kernels: Kernels[Levels], x: Tensor, levels: Levels, tensors: Sequence[Tensor]) -> Tensor:
+            return run_fused(kernels, levels, [x, *plan.prologue(tensors)])[0]
 
         try:
             case = partial(case_up_levels, plan.kernels, plain, fused, levels, x, tensors)
@@ -99,7 +99,7 @@ class Recursive(nn.Module):
         except Unsupported as cause:
             refusal(cell, cause)
             return plain(x, levels)
-        return fused(x, levels, tensors)
+        return fused(plan.kernels, x, levels, tensors)
 
     def _plan(self, inputs: Sequence[Tensor], warn: bool) -> tuple[Plan | str, list[Tensor]]:
         """Return the plan, or why there is none, and the cell's tensors."""

@@ -9,30 +9,28 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from backthrough.engine.backend import Way
 from backthrough.engine.ir.graph import Unsupported
 from backthrough.engine.tracing.calls import NOISE, Recording
 from backthrough.engine.trial.plain import InPrecision, Swapped, escaped, same_noise
+from backthrough.engine.trial.ways import Race
 
 TOLERANCE = 1e-4  # of each result's largest value
-_ROUNDING = (
-    8  # A step that blows rounding errors up may miss by this many times the loop's own miss in float32.
-)
-_ATTEMPTS = (
-    3  # A value within rounding of a kink or a threshold may fall on either side, but not in each attempt.
-)
+# A step that blows rounding errors up may miss by this many times the loop's own miss in float32.
+_ROUNDING = 8
+# A value within rounding of a kink or a threshold may fall on either side, but not in each attempt.
+_ATTEMPTS = 3
 
 Run = Callable[[Sequence[Tensor], Sequence[Tensor]], Sequence[Tensor]]  # (rows, tensors) -> results
 
 
 class Case(NamedTuple):
-    """`plain` runs the user's step, which reads `originals`. Each group of `fused` must give the same bits."""
+    """`plain` runs the user's step, which reads `originals`. Each of `fused` runs the kernels in another way."""
 
     rows: Sequence[Tensor]
     tensors: Sequence[Tensor]
     originals: Sequence[Tensor]
     plain: Callable[[Sequence[Tensor]], Sequence[Tensor]]
-    fused: Sequence[tuple[Run, Sequence[Way]]]
+    fused: Sequence[Run]
     compared: Run | None  # Its results are not zero at the elements that `fused` makes, unless that is all.
 
 
@@ -93,9 +91,8 @@ class _Sample:
         doubles = any(row.dtype.to_real() is torch.float64 for row in rows)
         self.precisions = (torch.float32, None) if doubles else (None, torch.float64)
         self._converted: dict[torch.dtype | None, list[Tensor]] = {}
-        self.unseen: set[int] = (
-            set()
-        )  # The step got round the copies of these tensors, which so lack gradients.
+        # The step got round the copies of these tensors, which so lack gradients.
+        self.unseen: set[int] = set()
 
     @cached_property
     def in_domain(self) -> bool:
@@ -105,16 +102,10 @@ class _Sample:
             return False
 
     def fault(self) -> str:
-        for run, ways in self.case.fused:
-            found = []
-            for way in ways:
-                with way():
-                    found.append(self._trained(run))
-            if fault := self._difference(found[0]):
-                return fault
-            if not all(_same_bits(a, b) for other in found[1:] for a, b in zip(found[0], other, strict=True)):
-                return "their results depend on the order in which threads work"
-        return ""
+        try:
+            return next(filter(None, (self._difference(self._trained(run)) for run in self.case.fused)), "")
+        except Race:
+            return "their results depend on the order in which threads work"
 
     def _difference(self, found: Sequence[Tensor]) -> str:
         expected = self._expected
@@ -122,9 +113,8 @@ class _Sample:
         for k, (ours, theirs) in enumerate(zip(found, expected, strict=True)):
             if k - len(expected) + len(self.tensors) in self.unseen or not theirs.numel():
                 continue
-            if (
-                _size(ours - theirs) <= TOLERANCE * _size(theirs) < math.inf
-            ):  # This settles nearly all, and quickly.
+            # This settles nearly all, and quickly.
+            if _size(ours - theirs) <= TOLERANCE * _size(theirs) < math.inf:
                 continue
             if k >= results:  # A gradient that meets 0 · ∞ depends on the order of the chain rule.
                 theirs = theirs.masked_fill(theirs.isinf(), torch.nan)
@@ -220,10 +210,6 @@ def _gap(found: Tensor, expected: Tensor, finite: bool = False) -> float:
         return largest
     excused = ~misses.isfinite() if finite else expected.isnan() | (found == expected)
     return float(misses.masked_fill(excused, 0).max())
-
-
-def _same_bits(one: Tensor, other: Tensor) -> bool:
-    return torch.equal(one, other) or torch.allclose(one, other, rtol=0, atol=0, equal_nan=True)
 
 
 def _draw(like: Tensor, generator: torch.Generator) -> Tensor:

@@ -13,10 +13,11 @@ import torch
 from torch import Tensor
 
 from backthrough.engine.autograd import run_fused
-from backthrough.engine.backend import Kernels
+from backthrough.engine.backend import Kernels, Way
 from backthrough.engine.layout import Integers, Layout
 from backthrough.engine.reference import unroll
 from backthrough.engine.trial.judging import Case
+from backthrough.engine.trial.ways import InWays
 
 _CHOSEN = 5  # It divides no tile or vector, so a row that is mistaken for another holds a different sequence.
 
@@ -71,7 +72,7 @@ def case_along_time(
         )
 
     picks = np.resize(chosen, max(rows, len(chosen)))
-    runs = [(partial(fused, partial(_launch, picks, k % 2 == 1)), group) for k, group in enumerate(ways)]
+    runs = [partial(fused, partial(_launch, picks, group, k % 2 == 1)) for k, group in enumerate(ways)]
     compared = None if mixes else partial(fused, partial(_mark, chosen))
     return Case([*xs, *others], given.tensors, loop.originals, plain, runs, compared)
 
@@ -121,7 +122,12 @@ def _mark(
 
 
 def _launch(
-    picks: Integers, turned: bool, kernels: Kernels[Layout], layout: Layout, arguments: Sequence[Any]
+    picks: Integers,
+    ways: Sequence[Way],
+    turned: bool,
+    kernels: Kernels[Layout],
+    layout: Layout,
+    arguments: Sequence[Any],
 ) -> list[Tensor]:
     """Run the kernels on the picked rows, and give each sequence a weighted mean of its copies' results.
 
@@ -138,7 +144,9 @@ def _launch(
         sizes = (steps < lengths).sum(1)
         wide = wide._replace(order=None, offsets=np.cumsum(sizes) - sizes)
     rows = [*(wide.unpad(x[times, picks]) for x in inputs), *(each[picks] for each in (*constants, *states))]
-    results = run_fused(kernels, wide._replace(reverse=layout.reverse != turned), [*rows, *weights])
+    results = run_fused(
+        InWays(kernels, ways), wide._replace(reverse=layout.reverse != turned), [*rows, *weights]
+    )
     count = len(kernels.program.outputs)
     found = [*(wide.pad(y)[times, np.arange(len(picks))] for y in results[:count]), *results[count:]]
     index, shares = (torch.from_numpy(each).to(found[0].device) for each in (picks, _shares(picks)))

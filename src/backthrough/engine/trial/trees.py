@@ -1,15 +1,17 @@
 """Make a case for a trial up a DAG: a made-up one, on the call's own inputs."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from backthrough.engine.backend import Kernels
+from backthrough.engine.backend import Kernels, Way
 from backthrough.engine.ir.branching import Branching
 from backthrough.engine.layout import NONE, Levels
 from backthrough.engine.trial.judging import Case
+from backthrough.engine.trial.ways import InWays
 
 _INPUTS = 11
 
@@ -17,7 +19,7 @@ _INPUTS = 11
 def case_up_levels(
     kernels: Kernels[Levels],
     plain: Callable[[Tensor, Levels], Tensor],
-    fused: Callable[[Tensor, Levels, Sequence[Tensor]], Tensor],
+    fused: Callable[[Kernels[Levels], Tensor, Levels, Sequence[Tensor]], Tensor],
     levels: Levels,
     x: Tensor,
     tensors: Sequence[Tensor],
@@ -28,15 +30,15 @@ def case_up_levels(
     dag = _made_up([width, width, *range(depth - 2, 0, -1)], arity, levels.inner_inputs)
     rows = x[np.arange(_INPUTS) % len(x)] if len(x) else x.sum(0).repeat(_INPUTS, 1)
 
-    def run(values: Sequence[Tensor], copies: Sequence[Tensor]) -> list[Tensor]:
-        return [fused(values[0], dag, copies)]
+    def run(group: Sequence[Way], values: Sequence[Tensor], copies: Sequence[Tensor]) -> list[Tensor]:
+        return [fused(InWays(kernels, group), values[0], dag, copies)]
 
     return Case(
         [rows],
         tensors,
         tensors,
         lambda values: [plain(values[0], dag)],
-        [(run, group) for group in ways],
+        [partial(run, group) for group in ways],
         None,
     )
 
