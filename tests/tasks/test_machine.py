@@ -8,8 +8,9 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
-from samples import KINDS, OPTIONS, compare_sample, kind_of, sample, task_of
+from samples import KINDS, OPTIONS, QUICK, compare_sample, kind_of, sample, task_of
 
+import backthrough as bt
 from backthrough.settings import PredictOptions, settings_class
 from backthrough.tasks import SavedModel, task_class
 from backthrough.tasks.events.logs.models import LogModel, LogTable
@@ -79,6 +80,14 @@ def test_a_blend_gives_the_weighted_mean_of_its_members_probabilities(kind):
         ]
     assert found[0].size
     np.testing.assert_allclose(found[2], 0.3 * found[0] + 0.7 * found[1], atol=1e-5)
+
+
+def test_the_judged_models_stay_if_all_the_data_passes_a_limit(tmp_path, monkeypatch):
+    monkeypatch.setattr("backthrough.tasks.events.frames.fold.MOST_EVENTS", 4)
+    pieces = sample("events")
+    parts = {"train": pieces, "test": (np.array(pieces) + 1).tolist()}
+    run = bt.compare_events(parts, **QUICK | {"cells": "gru"}, out=tmp_path)
+    assert not run.results["refits"] and "the limit is 4" in run.results["handover"]
 
 
 def test_the_likeliest_of_many_events_are_those_of_the_whole_table():

@@ -106,7 +106,13 @@ def _refit_chosen(fitter: Fitter, request: Request, console: Console) -> tuple[l
     folder, execution, task = request.folder, request.execution, fitter.task
     if not task.settings.refit:
         return [], ""
-    refit, store = task.refit(fitter.fold(fitter.last_fold).preparation), _store(fitter, folder)
+    try:
+        refit, store = task.refit(fitter.fold(fitter.last_fold).preparation), _store(fitter, folder)
+    except InputError as error:  # All the data may pass a limit that its training part kept.
+        return (
+            [],
+            f"`predict` uses the models that were judged, as none can be fitted on all the data. {error}",
+        )
     refitter = Refitter(store, refit, execution.device if execution.cluster is None else "cpu")
 
     def make(keys: list[FitKey]) -> Iterator[tuple[Fit, Arrays]]:

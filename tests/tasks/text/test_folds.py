@@ -57,6 +57,14 @@ def test_the_test_part_has_no_say_in_what_is_fitted(stories):
     np.testing.assert_equal(first.baseline("tfidf").fitted, second.baseline("tfidf").fitted)
 
 
+def test_a_test_text_with_two_codes_does_not_change_the_rule(stories):
+    frame = stories[["story", "hope"]].assign(
+        fear=1 - stories["hope"], part=np.repeat(["train", "test"], [200, 40])
+    )
+    frame.loc[239, ["hope", "fear"]] = 1
+    assert task(frame, split_column="part").choice == "one"
+
+
 def test_a_split_without_validation_gets_one_from_training(stories):
     split = (
         task(stories.assign(part=np.repeat(["train", "test"], [200, 40])), split_column="part").fold(0).split

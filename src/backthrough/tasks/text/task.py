@@ -14,13 +14,14 @@ from backthrough.tasks.shared.arrays import Floats, Indices
 from backthrough.tasks.shared.blending import blend_methods
 from backthrough.tasks.shared.division import for_reading
 from backthrough.tasks.shared.optimisers import WITH_EMBEDDINGS
+from backthrough.tasks.shared.splits import PARTS
 from backthrough.tasks.shared.targets import Categories
-from backthrough.tasks.shared.thresholds import Rule, choice_of
+from backthrough.tasks.shared.thresholds import Choice, Rule, choice_of
 from backthrough.tasks.shared.words.pretrained import PRETRAINED_WIDTH, Pretrained
 from backthrough.tasks.shared.words.splitting import split
 from backthrough.tasks.text.baselines import Job
 from backthrough.tasks.text.coded import Coded
-from backthrough.tasks.text.corpus import read_corpus
+from backthrough.tasks.text.corpus import Corpus, read_corpus
 from backthrough.tasks.text.division import divide_texts
 from backthrough.tasks.text.encoder import Encoder, States
 from backthrough.tasks.text.fold import TextFold
@@ -55,11 +56,7 @@ class TextTask(Task[TextSettings, TextNetwork, Indices]):
         corpus = read_corpus(data, for_reading(settings), derived_columns(settings.scales))
         self.notes = list(corpus.notes)
         self.scales = read_scales(settings.scales, corpus.categories)
-        # A text with unknown codes may have more than it shows, so it counts only if it shows several.
-        telling = corpus.known.all(1) | (corpus.codes.sum(1) > 1)
-        self.choice = (
-            choice_of(corpus.codes[telling]) if telling.sum() > corpus.known.any(1).sum() / 2 else "any"
-        )
+        self.choice = _choice(corpus)
         # With one class a text, the likeliest class already gives as many codes as the raters did.
         aimed = settings.sensitivity or settings.specificity
         self.threshold = settings.threshold or (
@@ -182,3 +179,12 @@ class TextTask(Task[TextSettings, TextNetwork, Indices]):
 
     def _coded(self, results: Results[TextNetwork]) -> Coded:
         return Coded.gather(self.corpus, self.tests, results, self.rule)
+
+
+def _choice(corpus: Corpus) -> Choice:
+    """Say how many categories a text can have. A fixed test part has no say."""
+    rows = slice(None) if corpus.parts is None else corpus.parts != PARTS.index("test")
+    codes, known = corpus.codes[rows], corpus.known[rows]
+    # A text with unknown codes may have more than it shows, so it counts only if it shows several.
+    telling = known.all(1) | (codes.sum(1) > 1)
+    return choice_of(codes[telling]) if telling.sum() > known.any(1).sum() / 2 else "any"
