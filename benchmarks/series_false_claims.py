@@ -77,7 +77,8 @@ class Simulation:
 def cells(steps: int, horizon: int, trials: int) -> Iterator[str]:
     for panel in PANELS:
         simulation = Simulation(steps, horizon, *panel)
-        false, found = simulation.rate(trials), simulation.rate(trials // 10, real=True)
+        false = simulation.rate(trials // 4 if simulation.looks_back else trials)  # Those trials are slow.
+        found = simulation.rate(trials // 10, real=True)
         yield f"{100 * false:.1f} / {100 * found:.0f}" if false or found else "no test"
 
 

@@ -46,6 +46,11 @@ def test_with_one_seed_a_fold_the_folds_are_paired():
     assert difference(*scores).p == pytest.approx(stats.ttest_rel(first, second).pvalue)
 
 
+def test_a_model_does_not_beat_its_own_rounded_copy():
+    losses = np.resize([0.1, 0.2, 0.3], 100)
+    assert difference([score_losses(losses)], [score_losses(losses.astype(np.float32))]).p == 1
+
+
 def test_only_the_folds_that_both_have_are_compared():
     first = [steady(1, 0), steady(100, 1), steady(3, 2)]
     second = [steady(0, 0), steady(np.nan, 1), steady(1, 2)]

@@ -57,7 +57,7 @@ def test_the_best_is_chosen_on_validation_data_and_a_reversal_is_told():
     [
         (baseline("ridge", 1.5), "A simple baseline wins: ridge", "ridge"),
         (baseline("ridge", 1.5, validation=3), "A simple baseline wins: ridge", "gru"),
-        (baseline("ridge", 1.799), "A simple baseline scores as well: ridge", "ridge"),
+        (baseline("ridge", 1.799), "A simple baseline was not beaten: ridge", "ridge"),
         (
             baseline("ridge", 2.5, validation=1),
             "A simple baseline did best on validation data: ridge",
@@ -190,3 +190,11 @@ def test_a_lack_of_evidence_is_told_with_the_gain_that_it_leaves_open(higher, ga
     verdict = judge(field, Metric("score", "score", higher_is_better=higher))
     assert verdict.learned is learned and words in verdict.sentences[0]
     assert "Nothing" not in verdict.text
+
+
+def test_a_leader_that_equals_the_trivial_baseline_does_not_hide_what_another_model_may_gain():
+    field = [
+        Contender(name=name, kind="baseline", validation=at, scores=[score_losses(each)], trivial=not at)
+        for at, (name, each) in enumerate({"last": [1] * 6, "ets": [1] * 6, "ridge": [0.9, 1.1] * 3}.items())
+    ]
+    assert "a gain of up to 0.141 °C for ridge." in judge(field, MAE).text  # t(5) at 2.5% · 0.1 / √5

@@ -220,12 +220,17 @@ def _has_both(document: Path) -> bool:
     return document.exists() and arrays_path(document).exists()
 
 
+def _score(values: Mapping[str, Any]) -> Score:
+    without = [*map(_number, values["without"])]
+    return Score(_number(values["value"]), without, values["fold"], bool(values.get("rolling")))
+
+
 def _outcome(values: Mapping[str, Any], arrays: Arrays, fitted: Arrays) -> Outcome:
     score = values["score"]
     return Outcome(
         validation={key: _number(value) for key, value in values["validation"].items()},
         test={key: _number(value) for key, value in values["test"].items()},
-        score=score and Score(_number(score["value"]), [*map(_number, score["without"])], score["fold"]),
+        score=score and _score(score),
         arrays=arrays,
         fitted=fitted,
         members=msgspec.convert(values.get("members", ()), tuple[tuple[ModelName, int | None], ...]),

@@ -14,6 +14,7 @@ ALPHA = 0.05
 # A search picks its winner by the scores of single fits, most of them short, so another search would pick another.
 # This many seeds' variances stand for that luck. It was set by simulation, in which 1 let 7.2% of claims be false.
 SEARCH_NOISE = 1.5
+_ROUNDING = 1e-6
 
 _Component = tuple[float, int]  # a variance and its degrees of freedom
 
@@ -43,7 +44,7 @@ def mean_score(scores: Sequence[Score]) -> Estimate:
     folds = list(_by_fold(scores).values())
     values = np.array([_value(fold) for fold in folds])
     noise = [_block_variance(_without(fold)) for fold in folds] + _seed_variances(folds)
-    return _combine(values, noise, between_folds=_lacks_seeds(folds))
+    return _combine(values, noise, between_folds=_lacks_seeds(folds), rolling=_rolls(folds))
 
 
 def difference(first: Sequence[Score], second: Sequence[Score], *, searched: bool = False) -> Estimate:
@@ -58,16 +59,13 @@ def difference(first: Sequence[Score], second: Sequence[Score], *, searched: boo
     if not shared:
         return Estimate(math.nan, math.nan, math.nan)
     left, right = [ours[fold] for fold in shared], [theirs[fold] for fold in shared]
-    pairs = list(zip(left, right, strict=True))
-    values = np.array([_value(a) - _value(b) for a, b in pairs])
-    noise = [_block_variance(_without(a) - _without(b)) for a, b in pairs]
+    gaps = [_gap(a, b) for a, b in zip(left, right, strict=True)]
+    values = np.array([value for value, _ in gaps])
+    noise = [_block_variance(without) for _, without in gaps]
     shared_luck = SEARCH_NOISE if searched else 0.0
     noise += _seed_variances(left, shared_luck) + _seed_variances(right, shared_luck)
-    estimate = _combine(values, noise, between_folds=_lacks_seeds(left) and _lacks_seeds(right))
-    by_block = [
-        _own_values(value, _without(a) - _without(b)) for value, (a, b) in zip(values, pairs, strict=True)
-    ]
-    return _within_sign_test(estimate, np.concatenate(by_block))
+    estimate = _combine(values, noise, between_folds=_lacks_seeds(left + right), rolling=_rolls(left))
+    return _within_sign_test(estimate, np.concatenate([_own_values(*gap) for gap in gaps]))
 
 
 def holm(p_values: ArrayLike) -> Floats:
@@ -107,8 +105,20 @@ def _without(seeds: Sequence[Score]) -> Floats:
     return np.asarray(np.mean([score.without for score in seeds], axis=0), dtype=np.float64)
 
 
+def _gap(first: Sequence[Score], second: Sequence[Score]) -> tuple[float, Floats]:
+    """Give the difference, and the same without each block. Rounding, as in a blend of one model, is none."""
+    value, without = _value(first) - _value(second), _without(first) - _without(second)
+    if (np.abs([value, *without]) <= _ROUNDING * abs(_value(first))).all():
+        return 0.0, np.zeros_like(without)
+    return value, without
+
+
 def _lacks_seeds(folds: Sequence[Sequence[Score]]) -> bool:
     return all(len(seeds) == 1 for seeds in folds)
+
+
+def _rolls(folds: Sequence[Sequence[Score]]) -> bool:
+    return any(seeds[0].rolling for seeds in folds)
 
 
 def _block_variance(without: Floats) -> _Component:
@@ -131,7 +141,7 @@ def _within_sign_test(estimate: Estimate, by_block: Floats) -> Estimate:
 
     Their spread then says nothing, and only how many of them each model wins.
     """
-    rounding = 1e-6 * np.abs(by_block).max()
+    rounding = _ROUNDING * np.abs(by_block).max()
     differing = by_block[np.abs(by_block) > rounding]
     if not len(differing) or np.ptp(np.abs(differing)) > rounding or math.isnan(estimate.error):
         return estimate
@@ -150,7 +160,7 @@ def _seed_variances(folds: Sequence[Sequence[Score]], shared_luck: float = 0.0) 
     return [(squares / freedom * sum(1 / len(seeds) + shared_luck for seeds in folds), freedom)]
 
 
-def _combine(values: Floats, noise: list[_Component], *, between_folds: bool) -> Estimate:
+def _combine(values: Floats, noise: list[_Component], *, between_folds: bool, rolling: bool) -> Estimate:
     """The mean of the folds' values. `noise` holds the parts of the variance of their sum."""
     count = len(values)
     if not count:
@@ -161,6 +171,10 @@ def _combine(values: Floats, noise: list[_Component], *, between_folds: bool) ->
         # a second time, which about matches Nadeau and Bengio's allowance for shared training data.
         noise = [part for part in noise if not math.isnan(part[0])]
         noise.append((count * float(values.var(ddof=1)), count - 1))
+    elif rolling and count > 1:
+        # A fold's blocks cannot see a lead that lasts all through it. That shows in the spread between folds.
+        unexplained = count * float(values.var(ddof=1)) - sum(part for part, _ in noise)
+        noise = [*noise, (max(unexplained, 0.0), count - 1)]
     variance = sum(part for part, _ in noise)
     if not math.isfinite(variance):
         return Estimate(float(values.mean()), math.nan, math.nan)

@@ -23,6 +23,7 @@ SIGN_ALLOWANCE = 8
 MOST_COSINES = 8  # Faster ones would hide a lead that lasts for weeks, as one does on rivers.
 COMPANY_COSINES = 60
 FEWEST_SERIES = 5  # Series are blocks only if they are worth this many independent ones.
+SURGE_CHANCE = 0.1  # So often, series that are no closer in the test period are taken to be.
 _STRICT = 0.995  # Margins are compared at about the level of the first of Holm's tests.
 
 
@@ -86,6 +87,17 @@ class Company:
         squared = ((slow.T @ slow) ** 2)[pairs].sum() / max((slow.T**2 @ slow**2)[pairs].sum(), 1e-300)
         return cls(number, number / max(1.0, np.mean(slow.sum(axis=0) ** 2), squared), count)
 
+    def during(
+        self, tested: NDArray[np.bool_], changes: Floats, steps: NDArray[np.intp], series: NDArray[np.intp]
+    ) -> "Company":
+        """Count the series for less if their `tested` changes are more alike than usual, as in a common shock."""
+        changes = changes - np.bincount(series, changes)[series] / np.bincount(series)[series]
+        surge = _togetherness(changes[tested], steps[tested]) / _togetherness(changes, steps)
+        count = len(np.unique(steps[tested]))
+        if not count or surge * count <= special.chdtri(count, SURGE_CHANCE):
+            return self
+        return replace(self, worth=max(self.worth / surge, 1.0), freedom=min(self.freedom, count))
+
     def blocks(self, series: ArrayLike, in_time: Blocks) -> Blocks:
         """Make each case's series its block, if that gives a narrower interval than the blocks `in_time`."""
         by_series = Blocks.of(series)
@@ -97,6 +109,11 @@ class Company:
         widening = math.sqrt(shared) * _critical(self.freedom) / _critical(math.inf)
         name = f"the series, which by their correlation counted as {self.worth:,.0f} independent ones"
         return min(replace(by_series, widening=widening, name=name), in_time, key=_margin)
+
+
+def _togetherness(changes: Floats, steps: NDArray[np.intp]) -> float:
+    """Give the variance of the sum at a step, as a multiple of that for independent series."""
+    return max(float((np.bincount(steps, changes) ** 2).sum() / max(changes @ changes, 1e-300)), 1.0)
 
 
 def _margin(blocks: Blocks) -> float:

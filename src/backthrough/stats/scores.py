@@ -27,6 +27,7 @@ class Score:
     value: float
     without: list[float]  # the value with each block left out; a lone NaN if the cases allow no test
     fold: int = 0  # fits of one fold were scored on the same cases and blocks
+    rolling: bool = False  # The folds follow each other in time.
 
 
 @dataclass(frozen=True)
@@ -37,6 +38,7 @@ class Blocks:
     shares: Floats  # (G, P)
     widening: float = 1.0  # The jackknife's error is too small by this factor.
     name: str = ""  # A methods paragraph says this of blocks that are not plain groups.
+    rolling: bool = False  # Other folds hold the times before and after these.
 
     @classmethod
     def of(cls, labels: ArrayLike) -> "Blocks":
@@ -52,9 +54,10 @@ class Blocks:
     def score(self, value: float, without: Iterable[float], fold: int) -> Score:
         """`without` gives the metric with each block left out, and is read only if that can tell something."""
         if len(self.index) < FEWEST_CASES or not len(self):
-            return Score(value, [math.nan], fold)
+            return Score(value, [math.nan], fold, self.rolling)
         left = map(float, without) if len(self) > 1 else ()
-        return Score(value, [each + (self.widening - 1) * (each - value) for each in left], fold)
+        widened = [each + (self.widening - 1) * (each - value) for each in left]
+        return Score(value, widened, fold, self.rolling)
 
 
 def score_losses(losses: ArrayLike, blocks: Blocks | ArrayLike | None = None, *, fold: int = 0) -> Score:

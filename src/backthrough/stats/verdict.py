@@ -69,7 +69,7 @@ def judge(contenders: Sequence[Contender], metric: Metric) -> Verdict:
         if any(each.tested for each in tests):
             learned = any(each.winner == each.first for each in tests)
         if not learned:
-            sentences.insert(0, no_gain(tests[0], scores, metric))
+            sentences.insert(0, no_gain(tests, scores, metric))
     return Verdict(metric, ranked[0].name, sentences, scores, comparisons, learned)
 
 

@@ -28,22 +28,27 @@ def listed(names: Sequence[str], joint: str = "and") -> str:
     return names[0] if len(names) == 1 else f"{', '.join(names[:-1])} {joint} {names[-1]}"
 
 
-def no_gain(test: Comparison, scores: Mapping[str, Estimate], metric: Metric) -> str:
-    """Say that no model was shown to beat the trivial one, and how much the leader's `test` against it leaves open."""
+def no_gain(tests: Sequence[Comparison], scores: Mapping[str, Estimate], metric: Metric) -> str:
+    """Say that no model was shown to beat the trivial one, and how much the `tests`, the leader's first, leave open."""
+
+    def gain(test: Comparison) -> float:
+        return test.high if metric.higher_is_better else -test.low
 
     def amount(value: float) -> str:
         return f"{figure(value)} {metric.unit}".rstrip()
 
+    test = tests[0]
     finding = (
         f"{test.first} has a test {metric.label} of {amount(scores[test.first].value)}, against "
         f"{amount(scores[test.second].value)} for {test.second}, the trivial baseline"
     )
-    gain = test.high if metric.higher_is_better else -test.low
     error = metric.loss(scores[test.second].value) + metric.higher_is_better
-    if not test.tested or gain > error:  # The test cannot even rule out a perfect model.
+    if not test.tested or gain(test) > error:  # The test cannot even rule out a perfect model.
         return f"There is too little test data to tell whether anything was learned: {finding}."
-    left_open = f" This test cannot rule out a gain of up to {amount(gain)}." if gain > 0 else ""
-    return f"No gain was detected: {finding}.{left_open}"
+    widest = max((each for each in tests if each.tested), key=gain)
+    whose = "" if widest.first == test.first else f" for {widest.first}"
+    left_open = f" This test cannot rule out a gain of up to {amount(min(gain(widest), error))}{whose}."
+    return f"No gain was detected: {finding}.{left_open if gain(widest) > 0 else ''}"
 
 
 def describe(
@@ -119,7 +124,7 @@ class _Writer:
     def baseline_ahead(self, baseline: Contender, best: Contender) -> list[str]:
         won = self.against[baseline.name].winner == baseline.name
         sentences = [
-            f"A simple baseline {'wins' if won else 'scores as well'}: {self.has_score(baseline)}, "
+            f"A simple baseline {'wins' if won else 'was not beaten'}: {self.has_score(baseline)}, "
             f"against {self.score(self.leader)} for {self.leader.name}, {self.role}.",
             f"{baseline.name} is ahead by {self.gap(baseline)}{self.caveat(baseline)}.",
         ]

@@ -4,7 +4,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from backthrough.stats import Contender, Metric, judge, mean_score, score_losses
+from backthrough.stats import Contender, Metric, difference, judge, mean_score, score_losses
 from backthrough.tasks import Fit
 from backthrough.tasks.series.evidence import blocks_of
 
@@ -84,6 +84,49 @@ def test_the_test_starts_early_where_that_gives_it_horizons(task_of, shape, opti
     assert any("starts early" in note for note in task.notes) == (test_from < int(0.85 * shape[0]))
 
 
+def test_one_shock_that_all_series_share_is_no_evidence(task_of):
+    task, rng, found = (
+        task_of(panel_of(144, 100), id="id", lookback=4, horizon=12),
+        np.random.default_rng(1),
+        0,
+    )
+    origins, ends = task.splits[0].parts.test, task.cuts.end
+    for at in range(124, 144):
+        y = task.panel.truth[:, 0] = walks(rng, 144, 100) + np.tile(2 * (np.arange(144) >= at), 100)
+        blocks, moves = blocks_of(task.panel, task.layout, origins, ends), y[origins + 12] - y[origins]
+        found += difference(*([score_losses(np.abs(moves - each), blocks)] for each in (1, -1))).p < 0.05
+    assert found <= 1
+
+
+def test_a_lead_that_lasts_for_one_fold_is_no_evidence_however_many_the_seeds(task_of):
+    task, rng = task_of(panel_of(2000), id="id", lookback=4, lead=1, folds=3), np.random.default_rng(0)
+    scores = []
+    for fold, (split, lead) in enumerate(zip(task.splits, (1.5, -0.4, 0.1), strict=True)):
+        blocks = blocks_of(task.panel, task.layout, split.parts.test, split.cuts.end, 3)
+        scores += 3 * [score_losses(lead + 0.1 * rng.normal(size=len(blocks.index)), blocks, fold=fold)]
+    means = [score.value for score in scores[::3]]
+    assert mean_score(scores).error == pytest.approx(np.std(means, ddof=1) / 3**0.5)
+
+
+@pytest.mark.parametrize("folds", [1, 2, 5])
+def test_folds_that_leave_no_test_are_told_before_any_training(task_of, folds):
+    notes = task_of(panel_of(2000), id="id", lookback=4, horizon=24, folds=folds).notes
+    assert any("fewer --folds" in note for note in notes) == (folds == 5)
+
+
+def test_one_long_series_is_not_scored_in_place_of_many_short_ones(task_of):
+    frame = pd.concat([panel_of(60, 20), panel_of(400).assign(id=20)])
+    task = task_of(frame, id="id", lookback=4, horizon=12)
+    for origins in task.splits[0].parts.validation, task.splits[0].parts.test:
+        assert len(np.unique(task.panel.series_of[origins])) == 21
+
+
+def test_a_series_that_ends_before_the_test_period_is_named(task_of):
+    frame = panel_of(100, 3).assign(day=np.tile(pd.date_range("2001", periods=100), 3))[:-40]
+    notes = task_of(frame, id="id", lookback=4, lead=1).notes
+    assert any("leave out 1 series with no test window" in note for note in notes)
+
+
 def test_a_steady_gap_between_series_of_different_years_is_no_noise(task_of):
     days = pd.Timestamp("2001") + pd.to_timedelta(np.arange(900), "D")
     fold = task_of(panel_of(300, 3).assign(day=days), id="id", lead=1).fold(0)
@@ -106,7 +149,10 @@ def test_the_blend_is_validated_and_calibrated_on_rows_that_its_shares_never_saw
         Fit(name=name, kind="baseline", fold=0, seed=None, outcome=fold.baseline(name))
         for name in ("persistence", "ets", "ridge", "boosted")
     ]
-    blend, by_name = fold.blend(members), {fit.name: fit.outcome.arrays["validation"] for fit in members}
+    blend, by_name = (
+        fold.blend(members, None),
+        {fit.name: fit.outcome.arrays["validation"] for fit in members},
+    )
     mean = sum(
         share * by_name[name] for share, (name, _) in zip(blend.fitted["shares"], blend.members, strict=True)
     )

@@ -116,7 +116,7 @@ def test_a_model_that_reads_beyond_its_window_gets_the_whole_series(task_of, sav
     assert session.get_modelmeta().custom_metadata_map["whole_series"] == "true"
     gaps, zeros = frame.copy(), frame.copy()
     gaps.loc[[3, 15, 70], "y"], gaps.loc[[1, 90], "z"], zeros.loc[:30, "y"] = np.nan, np.nan, 0
-    for data in (frame, gaps, zeros, zeros[:28], frame[:24], frame[:23], frame[:7]):
+    for data in (frame, gaps, zeros, zeros[:28], zeros[::-1], frame[:24], frame[:23], frame[:7]):
         ours = fold.preparation.predict(data, blend, PredictOptions())
         (theirs,) = session.run(["forecast"], {"history": data.to_numpy()[None]})
         np.testing.assert_allclose(theirs[0], ours[["y", "z"]], rtol=1e-9)

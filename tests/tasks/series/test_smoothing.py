@@ -46,6 +46,15 @@ def test_logarithms_are_chosen_where_the_season_grows_with_the_level(task_of, gr
     assert outcome.test["smape"] < 1
 
 
+def test_a_series_on_logarithms_that_falls_to_zero_is_not_forecast_to_grow(task_of):
+    y = np.exp(3 + T / 40 + 0.3 * np.sin(T * np.pi / 6)) * (T < 100)
+    fold = task_of(pd.DataFrame({"y": y}), season=12, horizon=1).fold(0)
+    fitted = fold.fit_baseline("ets")
+    assert fitted["logged"].item()
+    forecast = fold.preparation.baseline("ets").predictor(fold.preparation.job, fitted)
+    assert not forecast(fold.windows, np.arange(112, 119)).any()
+
+
 def monthly(rng, count):
     return (
         100

@@ -46,7 +46,8 @@ def smoothing(g: Graph, y: str, layout: WindowLayout, fitted: Arrays) -> Any:
     forecast = g.Add(line, g.Gather(season, (leads - 1) % period, axis=1))
     forecast = g.Where(logged, g.Exp(g.Min(forecast, LARGEST_EXPONENT)), forecast)
     settled = g.And(g.GreaterOrEqual(_last_row(g, y), 2 * period - 1), g.Equal(level, level))
-    return g.Where(settled, forecast, seasonal(g, y, layout))
+    unfollowed = g.And(logged, g.LessOrEqual(g.Gather(y, [-1], axis=1), 0.0))
+    return g.Where(g.And(settled, g.Not(unfollowed)), forecast, seasonal(g, y, layout))
 
 
 def _first_state(g: Graph, y: str, period: int) -> list[str]:

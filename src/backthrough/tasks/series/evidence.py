@@ -1,5 +1,7 @@
 """How much a test period can show: the blocks of its windows, and a longer period where they would be too few."""
 
+from dataclasses import replace
+
 import numpy as np
 
 from backthrough.errors import InputError
@@ -18,16 +20,16 @@ ENOUGH_SERIES = 20  # So many independent series need no longer test.
 def blocks_of(panel: Panel, layout: WindowLayout, origins: Rows, ends: Rows, folds: int = 1) -> Blocks:
     """Group test windows by stretches of time or, where those are few and the series move apart, by series.
 
-    How much the series move together is measured on all their rows before `ends`.
+    How much the series move together is measured on all their rows before `ends`, and again on the tested ones.
     """
     (steps, span), series = _overlap(panel, layout, origins), panel.series_of[origins]
     abreast = _abreast(steps, series)
     blocks = time_blocks(abreast if count_spans(abreast, span) >= ENOUGH_SPANS else steps, span)
     if len(blocks) < ENOUGH_SPANS and len(np.unique(series)) >= FEWEST_SERIES:
-        blocks = _company(panel, layout, series, ends).blocks(series, blocks)
+        blocks = _company(panel, layout, series, ends, origins).blocks(series, blocks)
     if not len(blocks) and folds >= ENOUGH_SPANS and layout.leads[0] <= 1:
-        return Blocks.of(np.zeros(len(origins)))  # No window reaches into another fold, so each is a block.
-    return blocks
+        blocks = Blocks.of(np.zeros(len(origins)))  # No window reaches into another fold, so each is a block.
+    return replace(blocks, rolling=True)
 
 
 def training_share(found: SeriesData, settings: SeriesSettings) -> float:
@@ -80,14 +82,20 @@ def _abreast(steps: Rows, series: Rows) -> Rows:
     return np.asarray(steps - starts[np.searchsorted(starts, steps, side="right") - 1])
 
 
-def _company(panel: Panel, layout: WindowLayout, series: Rows, ends: Rows) -> Company:
+def _company(
+    panel: Panel, layout: WindowLayout, series: Rows, ends: Rows, origins: Rows | None = None
+) -> Company:
     """Measure how these series' changes over a season, or else a step, move together, in the worst target."""
     lag, rows = layout.season or 1, np.flatnonzero(np.isin(panel.series_of, series))
     rows = rows[(rows - lag >= panel.starts[panel.series_of[rows]]) & (rows < ends[panel.series_of[rows]])]
     if not len(rows):
         return Company(1, 1.0, 1)
     own, (steps, span), measured = panel.series_of[rows], _overlap(panel, layout, rows), []
+    first = ends.copy()
+    if origins is not None:
+        np.minimum.at(first, panel.series_of[origins], origins)
     for changes in np.nan_to_num(panel.truth[rows] - panel.truth[rows - lag]).T:
         size = np.bincount(own, np.abs(changes))[own] / np.bincount(own)[own]
-        measured.append(Company.of(changes / np.where(size > 0, size, 1), steps, own, span))
+        moves = changes / np.where(size > 0, size, 1), steps, own
+        measured.append(Company.of(*moves, span).during(rows > first[own], *moves))
     return min(measured, key=lambda company: company.worth)

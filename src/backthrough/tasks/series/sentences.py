@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from backthrough.settings.series import SeriesSettings
+from backthrough.stats import Blocks
 from backthrough.stats.wording import listed as joined
 from backthrough.tasks import Outcome, Results
 from backthrough.tasks.series.calendar import usable_periods
@@ -53,6 +54,8 @@ class Description:
                 f"Left out {counted(last.unobserved, 'window')} with no real value of the target {where}."
             )
         notes += self._series_notes()
+        if self.splits[1:] and not all(len(self._blocks_of(split)) for split in self.splits):
+            notes.append("A fold holds too few horizons for any difference to be tested. Give fewer --folds.")
         drawn = epoch_windows(len(last.training), len(self.layout.leads), self.settings)
         if drawn != len(last.training):
             notes.append(f"An epoch draws {counted(drawn, 'window')} from the training period (--windows).")
@@ -132,10 +135,12 @@ class Description:
             f"the validation errors{following}.{self._blocks()}"
         )
 
+    def _blocks_of(self, split: Split) -> Blocks:
+        origins = scored(split.parts.test, len(self.layout.leads) * len(self.panel.recipe.targets))
+        return blocks_of(self.panel, self.layout, origins, split.cuts.end, len(self.splits))
+
     def _blocks(self) -> str:
-        last = self.splits[-1]
-        origins = scored(last.parts.test, len(self.layout.leads) * len(self.panel.recipe.targets))
-        name = blocks_of(self.panel, self.layout, origins, last.cuts.end, len(self.splits)).name
+        name = self._blocks_of(self.splits[-1]).name
         return (
             name and f" The blocks of test cases{' in the last fold' * (len(self.splits) > 1)} were {name}."
         )
@@ -224,12 +229,16 @@ class Description:
         panel, first = self.panel, self.splits[0]
         odd = np.any([split.odd for split in self.splits], axis=0)
         trained = np.isin(np.arange(len(panel.ids)), panel.series_of[first.parts.training])
+        tested = np.isin(
+            np.arange(len(panel.ids)), panel.series_of[np.concatenate([s.parts.test for s in self.splits])]
+        )
         moved = f"moved over {ODD} times as much as in training, unlike the others"
         cases: list[tuple[Flags, str]] = [
             (
                 ~trained & ~odd,
                 "Left out {} with no training window: {}. The models still forecast those that fill a lookback.",
             ),
+            (trained & ~tested, "The test scores leave out {} with no test window: {}."),
             (
                 odd,
                 f"Training and validation leave out {{}} that {moved}: {{}}. The test counts them, with the "

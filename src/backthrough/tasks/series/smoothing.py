@@ -58,6 +58,8 @@ def fit_smoothing(panel: Panel, layout: WindowLayout, series: Rows, ends: Rows, 
             for alpha, (beta, phi), gamma in product(ALPHAS, TRENDS, GAMMAS if seasonal else [0.0])
         ]
     )
+    fitted_on = np.isin(panel.series_of, series) & (np.arange(len(panel)) < ends[panel.series_of])
+    positive = ~(panel.truth[fitted_on] <= 0).any(axis=0)
     series = sample(series, max(MOST_STATES // (len(candidates) * max(period, 20)), 1))
     ends = ends[series]
     starts = np.maximum(panel.starts[series], ends - 2 * LONGEST)
@@ -65,7 +67,7 @@ def fit_smoothing(panel: Panel, layout: WindowLayout, series: Rows, ends: Rows, 
 
     def errors(target: int, logged: bool) -> Floats:
         y, total = panel.truth[:, target], np.zeros(len(candidates))
-        if logged and any((y[start:end] <= 0).any() for start, end in zip(starts, ends, strict=True)):
+        if logged and not positive[target]:
             return total + np.inf
         for state in _states(_logarithm(y) if logged else y, starts, ends, period, candidates):
             rows, last = starts[state.series, None] + state.step + leads, ends[state.series, None] - 1
@@ -83,7 +85,10 @@ def fit_smoothing(panel: Panel, layout: WindowLayout, series: Rows, ends: Rows, 
 def forecast_smoothing(
     fitted: Arrays, panel: Panel, layout: WindowLayout, origins: Rows, naive: Floats
 ) -> Floats:
-    """Forecast (B, L, K) from all rows up to each origin. `naive` stands in for two seasons after a start."""
+    """Forecast (B, L, K) from all rows up to each origin.
+
+    `naive` stands in for two seasons after a start, and where the last value has no logarithm.
+    """
     result, leads, period = naive.copy(), np.array(layout.leads), period_of(fitted, layout)
     place = np.full(len(panel), -1)
     place[origins] = np.arange(len(origins))
@@ -97,7 +102,8 @@ def forecast_smoothing(
             if state.step + 1 >= 2 * period and (wanted := places >= 0).any():
                 forecast = state.forecast(leads)[0, wanted]
                 result[places[wanted], :, k] = _exponential(forecast) if logged else forecast
-    return np.where(np.isnan(result), naive, result)
+    unfollowed = fitted["logged"] & (panel.truth[origins, None] <= 0)
+    return np.where(np.isnan(result) | unfollowed, naive, result)
 
 
 @dataclass(frozen=True)

@@ -19,6 +19,7 @@ from backthrough.wording import counted, listed, quoted
 TRAINING, VALIDATION = 0.70, 0.15
 FEWEST_WINDOWS = 4
 ROLLING_BELOW = {"training": 30, "validation": 30, "test": FEWEST_WINDOWS}  # These count whole windows.
+WHOLE_SERIES = 0.9  # Scores roll too if under this share of the series have a whole window.
 MOST_SCORED_VALUES = 500_000
 
 
@@ -145,6 +146,7 @@ def period_ends(boundaries: Rows, rows: Rows) -> Rows:
 class Candidates(NamedTuple):
     origins: Rows  # A window from each has no gap in its inputs, and something to forecast in its period.
     whole: Flags  # All its leads lie in that period.
+    series: Rows
     in_gaps: int
     unobserved: int
 
@@ -152,6 +154,8 @@ class Candidates(NamedTuple):
         """Take the whole windows among those `chosen`. If they are few, take all, and say that they roll."""
         whole = chosen & self.whole
         rolls = bool(whole.sum() < min(ROLLING_BELOW[period], chosen.sum()))
+        if period != "training":  # A few long series must not be scored in place of all.
+            rolls |= len(np.unique(self.series[whole])) < WHOLE_SERIES * len(np.unique(self.series[chosen]))
         return self.origins[chosen if rolls else whole], rolls
 
 
@@ -169,7 +173,7 @@ def candidates(panel: Panel, layout: WindowLayout, boundaries: Rows) -> Candidat
         scorable &= panel.observed[origins]
     kept, whole = gapless & scorable, origins + leads[-1] < ends
     lost = int((whole & ~gapless).sum()), int((whole & gapless & ~scorable).sum())
-    return Candidates(origins[kept], whole[kept], *lost)
+    return Candidates(origins[kept], whole[kept], series[origins[kept]], *lost)
 
 
 def divide(panel: Panel, layout: WindowLayout, cuts: Cuts, odd: Flags) -> Parts:
@@ -179,7 +183,7 @@ def divide(panel: Panel, layout: WindowLayout, cuts: Cuts, odd: Flags) -> Parts:
     """
     _check_length(panel, layout)
     found = candidates(panel, layout, cuts.boundaries(panel))
-    own, first = panel.series_of[found.origins], found.origins + layout.leads[0]
+    own, first = found.series, found.origins + layout.leads[0]
     periods = {
         "training": (panel.starts, cuts.validation),
         "validation": (cuts.validation, cuts.test),
