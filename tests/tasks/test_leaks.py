@@ -11,7 +11,7 @@ import backthrough as bt
 from backthrough.settings import settings_class
 from backthrough.settings.common import CaseSettings
 from backthrough.tasks import task_class
-from backthrough.tasks.shared.copies import copies_among
+from backthrough.tasks.shared.copies import copies_among, overlapping
 from backthrough.tasks.shared.division import Cases, divide
 from backthrough.tasks.shared.giveaways import tells_class, tells_number
 from backthrough.tasks.shared.ragged import Ragged
@@ -189,6 +189,11 @@ def test_the_windows_of_one_long_recording_are_divided_into_stretches():
         for one, other in ((train, test), (validation, test), (train, validation)):
             assert abs(starts[one, None] - starts[other]).min() >= 50
         assert len(train) > 100
+
+
+def test_clips_overlap_if_they_share_samples_of_one_file():
+    spans = np.array([[0, 50, 150], [1, 0, 100], [0, 0, 100], [0, 100, 200], [1, 100, 200], [0, 60, 70]])
+    assert sorted(map(sorted, overlapping(spans).tolist())) == [[0, 2], [0, 3], [0, 5], [2, 5]]
 
 
 @pytest.mark.parametrize("signal", ["bits", "walk", "rest", "preamble"])

@@ -10,6 +10,7 @@ only the term in p′. The discount d and the strength s are chosen for each len
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from itertools import product
 from typing import Any, Self
 
@@ -57,6 +58,17 @@ class _Level:
         shares.data = (shares.data - discount) / totals.repeat(successors)
         return replace(self, shares=shares, leftover=(strength + discount * successors) / totals)
 
+    def share(self, rows: Indices, successors: Indices) -> Floats:
+        """Look shares up by bisection, where SciPy would scan a row that may have thousands."""
+        wanted = rows * self.shares.shape[1] + successors
+        at = np.searchsorted(self._cells, wanted).clip(max=len(self._cells) - 1)
+        return np.where(self._cells[at] == wanted, self.shares.data[at], 0)
+
+    @cached_property
+    def _cells(self) -> Indices:
+        seen = self.shares.tocoo()
+        return np.asarray(seen.row.astype(np.int64) * self.shares.shape[1] + seen.col)
+
     def rows(self, keys: Indices) -> Indices:
         at = np.searchsorted(self.keys, keys)
         return np.where(self.keys.take(at, mode="clip") == keys, at, len(self.keys))
@@ -91,28 +103,44 @@ class Transitions:
         """Give the log-probability of one successor to each context."""
         for level, rows in self._found(contexts):
             with np.errstate(divide="ignore"):
-                seen = np.log(level.shares[rows, successors])
+                seen = np.log(level.share(rows, successors))
             log_base = np.logaddexp(seen, np.log(level.leftover[rows]) + log_base)
         return log_base
 
-    def likeliest(self, contexts: Indices, log_base: Floats, commonest: Indices) -> Indices:
-        """Rank as many successors to each context as `commonest` holds, which are those of the base rate.
+    def shortlists(self, log_base: Floats, count: int) -> list[Any]:
+        """Mark, for each level, the `count` likeliest of the successors that it has seen after each context.
 
-        A level scales down all that it has not seen, so its likeliest are among its own and the last level's.
+        A level scales down all that it has not seen. So the likeliest of all are on these lists, or are the commonest.
         """
-        count, best = len(commonest), np.tile(commonest, (len(contexts), 1))
+        found = []
         for depth, level in enumerate(self.levels, 1):
-            keys = _keys(contexts[:, 2 - level.length :], self.symbols)
-            distinct, first, back = np.unique(keys, return_index=True, return_inverse=True)
-            seen = level.shares[level.rows(distinct)].tocoo()
-            earlier = np.arange(len(first))[:, None] * self.symbols + best[first]
-            rows, codes = np.divmod(
-                np.union1d(earlier, seen.row.astype(np.int64) * self.symbols + seen.col), self.symbols
-            )
+            seen = level.shares.tocoo()
+            contexts = level.keys[seen.row, None] // self.symbols ** np.arange(level.length) % self.symbols
             shorter = Transitions(self.symbols, self.levels[:depth])
-            order = np.lexsort((-shorter.log_chance(contexts[first][rows], codes, log_base[codes]), rows))
-            best = codes[order][np.searchsorted(rows, back)[:, None] + np.arange(count)]
-        return best
+            chances = shorter.log_chance(
+                np.pad(contexts, ((0, 0), (2 - level.length, 0))), seen.col, log_base[seen.col]
+            )
+            kept = np.lexsort((-chances, seen.row))[
+                np.arange(seen.nnz) - level.shares.indptr[seen.row] < count
+            ]
+            found.append(sparse.csr_array((np.ones(len(kept)), (seen.row[kept], seen.col[kept])), seen.shape))
+        return found
+
+    def likeliest(
+        self, contexts: Indices, log_base: Floats, commonest: Indices, shortlists: list[Any]
+    ) -> Indices:
+        """Rank as many successors to each context as `commonest` holds."""
+        every = np.arange(len(contexts))
+        listed = (
+            each[rows].tocoo() for each, (_, rows) in zip(shortlists, self._found(contexts), strict=True)
+        )
+        cells = [
+            every[:, None] * self.symbols + commonest,
+            *(every[e.row] * self.symbols + e.col for e in listed),
+        ]
+        rows, codes = np.divmod(np.unique(np.concatenate(cells, axis=None)), self.symbols)
+        order = np.lexsort((-self.log_chance(contexts[rows], codes, log_base[codes]), rows))
+        return np.asarray(codes[order][np.searchsorted(rows, every)[:, None] + np.arange(len(commonest))])
 
     def _found(self, contexts: Indices) -> list[tuple[_Level, Indices]]:
         return [

@@ -40,6 +40,7 @@ class Dataset:
     places: list[str]  # Each class is first written here.
     names: list[str]  # of the sequences
     others: pd.DataFrame  # Each sequence has its group, or else its value of each unused column.
+    spans: Indices | None  # These are `Recordings.spans`.
     parts: Indices | None  # Each sequence has its place in `PARTS`.
     notes: list[str]
 
@@ -99,6 +100,7 @@ def read_dataset(data: Any, settings: SequencesSettings) -> Dataset:
         places=[recordings.where(row, str(target.name)) for row in classes.values()],
         names=[recordings.names[at] for at in kept],
         others=others.iloc[kept],
+        spans=None if recordings.spans is None else recordings.spans[kept],
         parts=None if parts is None else parts[kept],
         notes=list(map(str, notes)),
     )

@@ -5,7 +5,7 @@ import numpy as np
 from backthrough.errors import InputError
 from backthrough.tasks.sequences.dataset import Dataset
 from backthrough.tasks.shared.arrays import Codes
-from backthrough.tasks.shared.copies import copies_among
+from backthrough.tasks.shared.copies import copies_among, overlapping
 from backthrough.tasks.shared.division import Cases, Division, Need, divide
 from backthrough.tasks.shared.splits import PARTS, Split, quarters
 from backthrough.wording import listed, quoted
@@ -35,7 +35,7 @@ def divide_sequences(dataset: Dataset, notes: list[str]) -> Division:
         noun="sequence",
         strata=strata,
         content=copies.content,
-        overlaps=copies.overlaps,
+        overlaps=copies.overlaps if dataset.spans is None else overlapping(dataset.spans),
         columns=dataset.others,
         parts=parts,
         needs=[Need(names, strata, "rare", "in", _REMEDY)] if names else [],

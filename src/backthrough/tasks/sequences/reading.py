@@ -115,5 +115,6 @@ def _from_sounds(listing: Listing, settings: SequencesSettings, clips: list[str]
         steps=pd.DataFrame(np.concatenate(frames), columns=log_mel.names),
         lengths=np.array([len(each) for each in frames]),
         channels=settings.bands,
+        spans=np.column_stack([files, bounds]) if clips else None,
         settings=replace(settings, rate=rate, clips=tuple(clips) or settings.clips),
     )

@@ -13,6 +13,7 @@ from backthrough.tables import Table, find_column
 from backthrough.tables.lookup import match_column
 from backthrough.tables.numbers import first_word
 from backthrough.tasks.shared.arrays import Floats, Indices
+from backthrough.tasks.shared.ragged import Ragged
 from backthrough.wording import counted, quoted
 
 # docs/sequences.md states the same limits.
@@ -22,7 +23,7 @@ MOST_INPUTS = 1000
 
 
 @dataclass(kw_only=True)
-class Recordings:
+class Recordings(Ragged):
     about: Table
     """This table has a row for each sequence, and the notes on reading them all."""
     ids: list[str]
@@ -36,19 +37,12 @@ class Recordings:
     """What the reader found, such as the time and the sample rate, is filled in."""
     gaps: Floats | None = None
     """Each step comes this long after the one before. A first step has NaN."""
+    spans: Indices | None = None
+    """Each clip of sound has the number of its file, its first sample and its end."""
     codes: dict[str, tuple[float, ...]] = field(default_factory=dict)
     """These numbers were taken as missing, by column."""
     place: Callable[[int], str] | None = None
     """Say where a row of `steps` was written, if it has a line of its own."""
-
-    @cached_property
-    def owner(self) -> Indices:
-        """Give each step's sequence."""
-        return np.repeat(np.arange(len(self.lengths)), self.lengths)
-
-    @cached_property
-    def starts(self) -> Indices:
-        return np.cumsum(self.lengths) - self.lengths
 
     @property
     def columns(self) -> list[str]:

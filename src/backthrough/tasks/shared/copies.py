@@ -116,3 +116,12 @@ def copies_among(values: Floats, layout: Ragged) -> Copies:
         & (shared >= _LEAST_SHARE * np.minimum(lengths[earlier], lengths[later]))
     )
     return Copies(content, np.column_stack([earlier, later])[real][np.argsort(-shared[real], kind="stable")])
+
+
+def overlapping(spans: Indices) -> Indices:
+    """Pair the clips that share samples, from each one's source, first sample and end. Neighbours come first."""
+    starts, ends = spans[:, 0] * (spans[:, 2].max() + 1) + spans[:, 1:].T
+    order = np.argsort(starts, kind="stable")
+    later = Ragged(np.searchsorted(starts[order], ends[order]) - np.arange(1, len(order) + 1))
+    pairs = order[np.column_stack([later.owner, later.owner + later.position + 1])]
+    return np.asarray(pairs[np.argsort(later.position, kind="stable")])

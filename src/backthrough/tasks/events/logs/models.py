@@ -13,7 +13,7 @@ from backthrough.tasks.events.logs.traces import MARKER, OTHER
 from backthrough.tasks.events.predictor import Mixture, Predictor, pick
 from backthrough.tasks.events.steps import Inputs
 from backthrough.tasks.events.transitions import Transitions
-from backthrough.tasks.shared.arrays import Floats
+from backthrough.tasks.shared.arrays import Floats, Indices
 from backthrough.tasks.shared.layers import recurrent_layer
 
 RIVALS = 1024  # With more codes than this, training sums the softmax over a sample of about this many.
@@ -124,7 +124,7 @@ class LogTable(LogModel):
         self.log_rates = nn.Parameter(torch.tensor(fitted["log_rates"]).float(), requires_grad=False)
         width = len(self.log_rates)
         self.table = Transitions.restore(fitted, width) if "smoothing" in fitted else Transitions(width)
-        self._commonest = np.empty(0, np.intp)
+        self._candidates: dict[int, tuple[Indices, list[Any]]] = {}
 
     def steps(self, inputs: Inputs, state: Any = None, lengths: Tensor | None = None) -> tuple[Tensor, Any]:
         codes = inputs[0]
@@ -143,11 +143,13 @@ class LogTable(LogModel):
         if len(self.log_rates) <= max(RIVALS, count + 1):
             return super().likeliest(outputs, count, asked)
         contexts, base = outputs.numpy(), self.log_rates.double().numpy()
-        if len(self._commonest) != count:
-            self._commonest = np.argsort(-np.where(np.arange(len(base)) == len(base) + OTHER, -np.inf, base))[
-                :count
-            ]
-        best = self.table.likeliest(contexts, base, self._commonest)
+        if count not in self._candidates:
+            named = np.delete(np.arange(len(base)), OTHER)
+            self._candidates[count] = (
+                named[np.argsort(-base[named])[:count]],
+                self.table.shortlists(base, count),
+            )
+        best = self.table.likeliest(contexts, base, *self._candidates[count])
         codes = np.hstack([best, asked.numpy()])
         found = self.table.log_chance(contexts.repeat(codes.shape[1], 0), codes.ravel(), base[codes.ravel()])
         return torch.from_numpy(best), torch.from_numpy(found).float().view(codes.shape)
