@@ -49,10 +49,10 @@ def stream(
         values = _log_mel(mel, x, early) if mel else x[:, : len(layout.inputs)]
         scaled = _scaled(scaling, values, starts, x[:, -1:])
         output, _ = network.recurrent(scaled, resets=starts[:, 0] if early else None)
-        output = network.head(_pooled(output, starts, network.pooling))
+        outputs: Tensor = network.head(_pooled(output, starts, network.pooling))
         if layout.classes:
-            return output.softmax(-1)
-        return layout.centre + layout.spread * output + torch.tensor([0, *ends])
+            return outputs.softmax(-1)
+        return layout.centre + layout.spread * outputs + torch.tensor([0, *ends])
 
     frames, raw = _example(scaling, mel, early)
     live = stream_within(TOLERANCE, whole, frames, 0)
