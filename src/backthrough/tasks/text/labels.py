@@ -94,7 +94,7 @@ def _named(table: Table, columns: list[str], settings: TextSettings) -> Labels:
     else:
         return _from_marks(table, marks, settings)
     labels = _from_names(table, columns, _joined(slots), met)
-    blank = np.logical_and.reduce([each == BLANK for each in marks.values()])
+    blank = np.asarray(np.all([each == BLANK for each in marks.values()], axis=0))
     labels.known[uncoded_rows(table, blank, labels.codes, settings.blank_runs)] = False
     return labels
 
