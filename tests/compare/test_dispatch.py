@@ -114,6 +114,7 @@ def test_a_worker_of_another_version_gets_no_fit_though_it_joins_late(cluster, m
         next(dispatch._on_cluster(Where(), range(2), cluster.scheduler_address, 1, print))
 
 
+@pytest.mark.slow
 def test_a_lost_scheduler_is_reported(cluster, monkeypatch):
     monkeypatch.setattr(dispatch, "CONNECT_SECONDS", 1)
     fits = dispatch._on_cluster(Where(), range(9), cluster.scheduler_address, 1, print)

@@ -29,6 +29,7 @@ class Mine(TREE_CELLS["rnn"]):
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("task", "code"), [("events", OVER_TIME), ("trees", ON_TREES)], ids=["time", "trees"]
 )

@@ -1,7 +1,7 @@
-"""Run folders of each task in each format. Every later version must open them, so never make them again.
+"""Run folders of each task in each format. Every later version must open them, so never make a released one again.
 
-With `tests` on the path, this file stores the folder of any task that has none in the present format, along with
-new data and the predictions for it.
+`PYTHONPATH=tests python tests/runs/test_stored.py` stores the folder of any task that has none in the present
+format, along with new data and the predictions for it.
 """
 
 import json
@@ -27,8 +27,8 @@ def predictions(folder):
     return pd.concat(run.predict(data, model=name).assign(by=name) for name in run.results["models"])
 
 
-def test_every_task_has_a_folder_in_format_2():
-    assert {f"format-2/{task}" for task in KINDS} <= set(STORED)
+def test_every_task_has_a_folder_in_the_present_format():
+    assert {f"format-{FORMAT}/{task}" for task in KINDS} <= set(STORED)
 
 
 @pytest.mark.parametrize("name", STORED)
@@ -58,6 +58,16 @@ def test_a_series_run_in_format_1_exports_and_cannot_be_updated(model, tmp_path)
         assert values.ravel() == pytest.approx(then[column].to_numpy(), rel=1e-5)
     with pytest.raises(bt.InputError, match="Compare again"):
         run.update(new, out=tmp_path / "new")
+
+
+@pytest.mark.parametrize("task", ["series", "sequences", "logs"])
+def test_the_default_export_is_the_model_that_predicts_and_a_blend_exports(task, tmp_path):
+    folder = HERE / f"format-{FORMAT}" / task
+    run = bt.load(folder / "run")
+    for given, name in (None, run.best), ("blend", "blend"):
+        about = onnxruntime.InferenceSession(run.export(tmp_path / "a.onnx", model=given)).get_modelmeta()
+        assert json.loads(about.custom_metadata_map["model"]) == name
+    assert run.predict(folder / "new.csv").attrs["notes"][-1].startswith(f"Predicted with {run.best},")
 
 
 def store(task):

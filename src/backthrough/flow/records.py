@@ -19,8 +19,8 @@ def measured(records: Mapping[str, Record | None]) -> dict[str, Record]:
 
 
 def takes(record: Record, scheme: str) -> bool:
-    """Say whether `--init` with this scheme does for the cell what it promises. Format 1 did not record it."""
-    return scheme in record.get("schemes", ["orthogonal", "chrono"] if record["gates"] else ["orthogonal"])
+    """Say whether `--init` with this scheme does for the cell what it promises."""
+    return scheme in record["schemes"]
 
 
 def sizes(column: Sequence[float | None]) -> NDArray[np.float64]:
@@ -29,8 +29,8 @@ def sizes(column: Sequence[float | None]) -> NDArray[np.float64]:
 
 
 def reach_of(record: Record) -> int | None:
-    """Find how many steps back the gradient reaches. Format 1 did not record it at the input."""
-    return reach(sizes(record["loss"]["log10"]), sizes(record.get("input", [])))
+    """Find how many steps back the gradient reaches."""
+    return reach(sizes(record["loss"]["log10"]), sizes(record["input"]))
 
 
 def used_by(record: Record) -> int | None:

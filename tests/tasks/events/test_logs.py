@@ -233,7 +233,8 @@ def test_the_exported_file_gives_what_predict_does(run, model, tmp_path):
     assert chances.max(1) == pytest.approx(expected["p_1"].to_numpy(), abs=1e-5)
 
 
-def test_a_table_of_thousands_of_events_exports_small(tmp_path):
+@pytest.mark.slow
+def test_a_table_of_many_events_exports_small(tmp_path):
     rng = np.random.default_rng(0)
     starts = rng.integers(1500, size=700)
     log = pd.DataFrame(
