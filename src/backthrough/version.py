@@ -1,3 +1,3 @@
 """The version, where the build and every part can read it."""
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"

@@ -20,7 +20,8 @@ class InWays(Generic[L]):
     """These kernels give the results of the first way."""
 
     def __init__(self, kernels: Kernels[L], ways: Sequence[Way]) -> None:
-        self.kernels, self.ways, self.program, self.machine = kernels, ways, kernels.program, kernels.machine
+        self.kernels: Kernels[L] = kernels
+        self.ways, self.program, self.machine = ways, kernels.program, kernels.machine
 
     def describe(self) -> str:
         return self.kernels.describe()

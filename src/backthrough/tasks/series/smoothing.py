@@ -59,7 +59,7 @@ def fit_smoothing(panel: Panel, layout: WindowLayout, series: Rows, ends: Rows, 
         ]
     )
     fitted_on = np.isin(panel.series_of, series) & (np.arange(len(panel)) < ends[panel.series_of])
-    positive = ~(panel.truth[fitted_on] <= 0).any(axis=0)
+    positive = np.count_nonzero(panel.truth[fitted_on] <= 0, axis=0) == 0
     series = sample(series, max(MOST_STATES // (len(candidates) * max(period, 20)), 1))
     ends = ends[series]
     starts = np.maximum(panel.starts[series], ends - 2 * LONGEST)

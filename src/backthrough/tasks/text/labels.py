@@ -159,7 +159,7 @@ def _from_marks(table: Table, marks: Mapping[str, Marks], settings: TextSettings
             f"Took {counted(int((~known).sum()), 'NA or blank', 'NAs or blanks')} as unknown, and left that out of "
             f"training and scores; see {table.where(int(row))} of {quoted([*marks][at])}. Write 0 for a no."
         )
-    blank = (cells >= BLANK).all(1) & known.any(1)
+    blank = np.asarray((cells >= BLANK).all(1) & known.any(1))
     known[uncoded_rows(table, blank, cells == YES, settings.blank_runs)] = False
     return Labels([*marks], cells == YES, known)
 
