@@ -30,7 +30,7 @@ from backthrough.engine.cpu.tiling import Tiling
 from backthrough.engine.ir.chain_rules import CHAIN_RULES
 from backthrough.engine.ir.operations import Pointwise
 from backthrough.engine.tracing.formulas import FORMULAS
-from backthrough.engine.trial import outcomes
+from backthrough.engine.trial import judging, outcomes
 from backthrough.nn import dropin
 from backthrough.structure import Recursive, from_nested
 
@@ -286,3 +286,51 @@ def test_an_operator_of_pytorchs_that_adds_in_any_order_is_not_taken_for_a_race(
         assert told_by(lambda: bt.scan(lambda h, x: (h * table[x], h), torch.randn(300, 512), places))[
             1:
         ] == ([], 1)
+
+
+def test_a_fault_is_caught_though_the_first_calls_weights_are_nan(monkeypatch):
+    monkeypatch.setitem(EMITTERS, Pointwise.TANH, EMITTERS[Pointwise.ERF])
+    module = Step(plain)
+    nn.init.constant_(module.gain, torch.nan)
+    with torch.no_grad():
+        _, (told,), launched = told_by(lambda: bt.scan(module, torch.zeros(3, 8), torch.randn(4, 3, 8)))
+    assert "an output differs" in told and not launched
+
+
+def test_a_nan_in_the_trials_own_padding_is_no_anomaly():
+    module = Step(lambda self, h, x: self.gain * h + self.gain * (x / x.square().sum(1, True)))
+    with torch.autograd.set_detect_anomaly(True):
+        _, told, launched = told_by(
+            lambda: bt.scan(module, torch.zeros(3, 8), torch.ones(4, 3, 8), lengths=[4] * 3)
+        )
+        assert torch.is_anomaly_enabled()
+    assert launched and not told
+
+
+def test_a_counter_that_leaves_its_table_only_in_the_trial_is_not_blamed_on_the_call():
+    table = torch.arange(3.0)
+    (_, ys), (told,), _ = told_by(lambda: bt.scan(lambda t, _: (t + 1, table[t]), torch.tensor([0]), 3))
+    assert "in a trial of 5 steps" in told and ys.flatten().tolist() == [0, 1, 2]
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+def test_another_attempt_has_other_values_in_every_type(dtype):
+    row = torch.randn(100).to(dtype)
+    assert (judging._shaken(row, torch.Generator().manual_seed(0)) != row).sum() > 50
+
+
+def test_a_fresh_weight_that_a_custom_backward_half_holds_raises_no_alarm():
+    class Gentle(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, v, gain):
+            ctx.save_for_backward(v)
+            ctx.gain = gain
+            return (v > gain).to(v.dtype)
+
+        @staticmethod
+        def backward(ctx, gradient):
+            return gradient / (1 + ctx.gain * ctx.saved_tensors[0].abs()), None
+
+    module = Step(lambda self, h, x: x + self.layer(Gentle.apply(h, self.gain)))
+    _, told, launched = told_by(lambda: bt.scan(module, torch.zeros(3, 8), torch.randn(4, 3, 8)))
+    assert launched and not told

@@ -57,9 +57,16 @@ class Plan(NamedTuple):
             kind = layout.lengths is None, layout.batch > 1
             tensors = *given.xs, *given.constants, *given.states, *given.tensors
             mixes = self.prologue.epilogue is not None
-            self.trial.require(
-                kind, tensors, lambda: case_along_time(self.kernels, loop(), layout, given, mixes)
-            )
+            try:
+                self.trial.require(
+                    kind, tensors, lambda: case_along_time(self.kernels, loop(), layout, given, mixes)
+                )
+            except Unsupported as cause:
+                steps = self.kernels.rehearsal(layout, torch.is_grad_enabled()).steps
+                if isinstance(cause, FailedTrial) or steps <= layout.steps:
+                    raise
+                # A counter may run off its table only there, and the user should not look for that in the call.
+                raise type(cause)(f"{cause} in a trial of {steps} steps, more than the call has") from cause
 
 
 class Survey(NamedTuple):

@@ -16,6 +16,7 @@ from backthrough.engine.layout import Layout
 from backthrough.engine.plans import History, Plan, history_of, refusal, warn_of_loop
 from backthrough.engine.reference import reference, unroll, without_padding
 from backthrough.engine.tracing.calls import Recording, Varies
+from backthrough.engine.tracing.integers import require_exact
 from backthrough.engine.tracing.record import StandIn
 from backthrough.engine.tracing.trace import Scripts, lower_batch, lower_freely, record_step
 from backthrough.engine.trial.sequences import Arguments, Launch, Loop
@@ -215,6 +216,11 @@ def _run_plan(plan: Plan, layout: Layout, given: Arguments, launch: Launch = run
     prologue, xs = plan.prologue, given.xs
     if prologue.works_on_inputs and (lengths := layout.lengths_in_order()) is not None:
         xs = without_padding(xs, lengths)
+    if layout.lengths is not None and not layout.lengths.all():
+        for (
+            state
+        ) in given.states:  # An empty sequence's state passes through the kernels, but no step checks it.
+            require_exact(state)
     device = given.states[0].device
     with prologue.undoing_noise(device):
         inputs, constants, weights = prologue.arguments(

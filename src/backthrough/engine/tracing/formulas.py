@@ -172,6 +172,16 @@ _COMPARISONS: dict[str, Callable[..., Node]] = {
     "logical_xor": lambda a, b: a.select(1 - _truth(b), _truth(b)),
 }
 
+
+def compared_in_narrow_type(name: str, x: Node, number: float, rounded: float) -> Node:
+    """PyTorch rounds a number to the type of x, where −999 may be −1000. Here x may hold either, so both are ties."""
+    low, high = sorted((number, rounded))
+    if name in ("eq", "ne"):
+        tied = (x >= low).select(x <= high, 0)
+        return tied if name == "eq" else 1 - tied
+    return _COMPARISONS[name](x, low if name in ("lt", "ge") else high)
+
+
 # These operators give a result of type bool, which is held as 0 or 1. PyTorch adds two masks by OR.
 MASK_FORMULAS: dict[str, Callable[..., Node]] = {
     **_COMPARISONS,

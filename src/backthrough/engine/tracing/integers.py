@@ -4,10 +4,12 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from backthrough.engine.ir.graph import Node, Unsupported
 from backthrough.engine.ir.nest import Nest
 from backthrough.engine.tracing.calls import Call, Ref
+from backthrough.engine.tracing.checks import require
 from backthrough.engine.tracing.formulas import FORMULAS
 from backthrough.engine.tracing.reductions import REDUCTIONS
 
@@ -39,6 +41,11 @@ INTEGER_REDUCTIONS = {name: REDUCTIONS[name] for name in (*SUMS, "amax", "amin",
 
 def is_exact(node: Node) -> Node:
     return FORMULAS["abs"](node) < BOUND
+
+
+def require_exact(tensor: Tensor) -> None:
+    if tensor.dtype in INTEGERS:
+        require((tensor > -BOUND) & (tensor < BOUND), TOO_LARGE)
 
 
 def adds_up_exactly(terms: Node) -> Node:

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from backthrough.engine.precision import without_autocast
 from backthrough.engine.tracing.calls import Call, Ref, replaced, tensors_in
+from backthrough.engine.tracing.samples import is_mapped
 
 
 def run_for_all_steps(
@@ -39,8 +40,11 @@ def run(calls: Sequence[Call], known: dict[Ref, Tensor]) -> None:
 def _result(call: Call, args: Any, kwargs: dict[str, Any]) -> Any:
     if call.name in ("view", "_unsafe_view") and not isinstance(args[1], torch.dtype):
         return args[0].reshape(args[1])  # The strides may differ from those of the recording.
+    if call.name == "view_as_real":
+        return call.op(args[0].resolve_conj())  # A recording does not say which tensors are lazy conjugates.
     if not call.in_place:
         return call.op(*args, **kwargs)
-    if call.reads[0].varies < call.results[0].varies:  # One step's tensor has no room for all steps' values.
+    # One step's tensor has no room for all steps' values, nor one sample's for those of all that vmap maps.
+    if call.reads[0].varies < call.results[0].varies or any(map(is_mapped, tensors_in(args[1:]))):
         return getattr(torch.ops.aten, call.name)(*args, **kwargs).to(args[0].dtype)
     return call.op(args[0].clone(), *args[1:], **kwargs)

@@ -19,6 +19,11 @@ def needs_gradient(tensor: Tensor | None) -> bool:
     return tensor is not None and any(each.requires_grad for each, _ in torch_private.wrappers(tensor))
 
 
+def is_mapped(tensor: Tensor) -> bool:
+    """Say whether the tensor stands for several samples."""
+    return any(axis is not None for _, axis in torch_private.wrappers(tensor))
+
+
 class Samples(TorchFunctionMode):
     """This mode puts a plain tensor in the place of each wrapped one: its first sample."""
 

@@ -18,7 +18,7 @@ from backthrough.engine.tracing.operands import Batching
 from backthrough.engine.tracing.prologue import Prologue
 from backthrough.engine.tracing.record import StandIn, record
 from backthrough.engine.tracing.replay import Script, follows
-from backthrough.engine.tracing.samples import on_samples
+from backthrough.engine.tracing.samples import is_mapped, on_samples
 from backthrough.engine.tracing.side_effects import no_side_effects
 from backthrough.engine.tracing.views import AcrossBatch
 from backthrough.errors import InputError
@@ -69,6 +69,10 @@ def record_step(
             own = list(map(samples.sample, tensors))
             recording = record_step(function, owner, rows, own, device, None, closed)
         tensors += map(samples.original, own[len(tensors) :])
+        if recording.reads_values and any(map(is_mapped, tensors)):
+            raise Unsupported(
+                "passes values between Python and tensors, and under vmap they may differ from sample to sample"
+            )
         return recording
     key = (*rows, device, closed, torch.is_grad_enabled(), autocast_type())
     if scripts is None or has_torch_function(_PLAIN_TENSOR):  # A mode of the caller's may change any call.

@@ -1,15 +1,16 @@
 """Turn one recorded call into nodes of the graph."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import torch
 
-from backthrough.engine.ir.graph import Unsupported
+from backthrough.engine.ir.graph import Node, Unsupported
 from backthrough.engine.ir.operations import Pointwise
+from backthrough.engine.precision import NARROW
 from backthrough.engine.tracing import contractions, integers
 from backthrough.engine.tracing.calls import (
     Call,
@@ -17,7 +18,7 @@ from backthrough.engine.tracing.calls import (
     replaced,
 )
 from backthrough.engine.tracing.contractions import EQUATIONS, WITH_BIAS, Labelled
-from backthrough.engine.tracing.formulas import FORMULAS, MASK_FORMULAS
+from backthrough.engine.tracing.formulas import FORMULAS, MASK_FORMULAS, compared_in_narrow_type
 from backthrough.engine.tracing.integers import INTEGER_FORMULAS, INTEGER_REDUCTIONS, INTEGERS
 from backthrough.engine.tracing.moves import MOVES
 from backthrough.engine.tracing.operands import Operands
@@ -26,6 +27,19 @@ from backthrough.engine.tracing.views import AcrossBatch, Batch, View, joined, p
 
 _TABLES = {torch.bool: (MASK_FORMULAS, MASK_REDUCTIONS)}
 _TABLES |= dict.fromkeys(INTEGERS, (INTEGER_FORMULAS, INTEGER_REDUCTIONS))
+_ORDERS = ("eq", "ne", "lt", "le", "gt", "ge")
+
+
+def _narrow_comparison(call: Call) -> Callable[..., Node] | None:
+    """Return the formula for a comparison that first rounds a number, or None if the usual one serves."""
+    x, other = call.args
+    if not isinstance(other, Ref):
+        rounded = float(torch.tensor(float(other), device="cpu", dtype=torch.float32).to(x.dtype))
+        return None if rounded == other else partial(compared_in_narrow_type, call.name, rounded=rounded)
+    types = {x.dtype, other.dtype}
+    if call.name in ("eq", "ne") and len(types) > 1 and torch.bool not in types:
+        raise Unsupported("tests a narrow float and a tensor of another type for equality")
+    return None
 
 
 class Translator(Operands):
@@ -61,7 +75,10 @@ class Translator(Operands):
         formulas, reductions = _TABLES.get(dtype, (FORMULAS, REDUCTIONS))
         if masks and name == "constant_pad_nd":
             args = [*args[:2], *map(bool, args[2:])]
-        if formula := formulas.get(name):
+        formula = formulas.get(name)
+        if name in _ORDERS and any(ref.dtype in NARROW for ref in call.reads):
+            formula = _narrow_comparison(call) or formula
+        if formula:
             batch = self.broadcast_batch(call.reads, len(whole))
             operands = replaced(args, Ref, lambda ref: self.aligned(ref, whole, batch))
             return pointwise(partial(formula, **call.kwargs), *operands)

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from backthrough.engine.ir.graph import Unsupported
-from backthrough.engine.tracing.calls import NOISE, Recording
+from backthrough.engine.tracing.calls import NOISE, Recording, without_dead
 from backthrough.engine.trial.plain import InPrecision, Swapped, escaped, same_noise
 from backthrough.engine.trial.ways import Race
 
@@ -62,18 +62,33 @@ def judge(case: Case, recording: Recording) -> Outcome:
 def _first_in_domain(case: Case, recording: Recording, generator: torch.Generator) -> "_Sample":
     """Find values on which the step gives no NaN. Failing that, the call's own are compared where they give none."""
     rows = [_livened(row, generator) for row in case.rows]
-    # A weight that the step has read into Python is part of the program, and must keep its value.
-    tensors = [
-        t if recording.reads_values or not t.requires_grad else _livened(t, generator) for t in case.tensors
-    ]
+    weights = list(zip(case.tensors, _may_change(recording), strict=True))
+    tensors = [_livened(t, generator) if free and t.requires_grad else t for t, free in weights]
     own = _Sample(case, recording, case.rows, case.tensors)
 
     def candidates() -> Iterator[_Sample]:
         yield _Sample(case, recording, rows, tensors)
         yield own
-        yield _Sample(case, recording, [_positive(row, generator) for row in case.rows], case.tensors)
+        positive = [_positive(row, generator) for row in case.rows]
+        yield _Sample(case, recording, positive, case.tensors)
+        # Weights that spoil every result would let any kernel pass.
+        yield _Sample(
+            case, recording, positive, [_positive(t, generator) if free else t for t, free in weights]
+        )
 
     return next((sample for sample in candidates() if sample.in_domain), own)
+
+
+def _may_change(recording: Recording) -> list[bool]:
+    """Say which tensors a trial may give other values.
+
+    One that the step has read into Python is part of the program. A custom backward half gets round the copies.
+    """
+    calls = [c._replace(reads=c.reads[:1]) if c.name == "with_slope" else c for c in recording.calls]
+    forward = {ref for call in without_dead(calls, recording.results) for ref in call.results}
+    slopes = [call.reads[2] for call in recording.calls if call.name == "with_slope"]
+    backward = {ref for call in without_dead(calls, slopes, forward) for ref in call.reads}
+    return [not recording.reads_values and ref not in backward for ref in recording.tensors]
 
 
 class _Sample:
@@ -217,7 +232,7 @@ def _draw(like: Tensor, generator: torch.Generator) -> Tensor:
 
 
 def _changed(tensor: Tensor, change: Callable[[Tensor], Tensor]) -> Tensor:
-    if not tensor.is_floating_point():
+    if not tensor.is_floating_point() or tensor.layout is not torch.strided:
         return tensor
     return change(tensor.detach()).to(tensor.dtype).requires_grad_(tensor.requires_grad)
 
@@ -228,16 +243,25 @@ def _livened(tensor: Tensor, generator: torch.Generator) -> Tensor:
         return tensor
     if tensor.numel() == 1:
         return _changed(tensor, lambda each: each + 0.1 * (each == 0))
-    size = tensor.shape[-1] if isinstance(tensor, torch.nn.Parameter) and tensor.dim() > 1 else 1
-    return _changed(tensor, lambda each: each + (_draw(each, generator) - 0.5).relu() / size**0.5)
+    return _changed(
+        tensor, lambda each: each + (_draw(each, generator) - 0.5).relu() / math.sqrt(_fan_in(tensor))
+    )
 
 
 def _positive(tensor: Tensor, generator: torch.Generator) -> Tensor:
-    return _changed(tensor, lambda each: 0.1 + 0.8 * _draw(each, generator))
+    return _changed(tensor, lambda each: (0.1 + 0.8 * _draw(each, generator)) / _fan_in(tensor))
+
+
+def _fan_in(tensor: Tensor) -> int:
+    return tensor.shape[-1] if isinstance(tensor, torch.nn.Parameter) and tensor.dim() > 1 else 1
 
 
 def _shaken(tensor: Tensor, generator: torch.Generator) -> Tensor:
-    return _changed(tensor, lambda each: each * (1 - 1e-3 * _draw(each, generator)))
+    def shake(each: Tensor) -> Tensor:
+        share = max(1e-3, 4 * torch.finfo(each.dtype).eps)  # A narrow type would round a smaller change away.
+        return each * (1 - share * _draw(each, generator))
+
+    return _changed(tensor, shake)
 
 
 def _told(error: Exception) -> str:

@@ -24,6 +24,7 @@ def apart() -> Iterator[None]:
         torch.inference_mode(False),
         torch.set_grad_enabled(training),
         saved_tensors_hooks(Tensor.detach, lambda tensor: tensor),
+        torch.autograd.set_detect_anomaly(False),  # A made-up case may meet a NaN that the call does not.
         torch.autograd.set_multithreading_enabled(False),  # The caller may be autograd's own thread.
     ):
         yield

@@ -117,7 +117,8 @@ def _solve_by_factor(b: Tensor, factor: Tensor, upper: bool = False) -> Tensor:
     lower = factor.mT if upper else factor
     # PyTorch reads one triangle of the factor, but gives both the gradient of L Lᵀ x = b.
     require(lower.triu(1) == 0, "hands cholesky_solve a factor that is not triangular")
-    return _eliminate(lower @ lower.mT, b).solution
+    # Forming L Lᵀ would square the factor's condition number, and lose twice the digits.
+    return _eliminate(lower.mT, _eliminate(lower, b).solution).solution
 
 
 REWRITES: dict[str, Callable[..., Any]] = {
