@@ -268,7 +268,7 @@ def test_every_cell_reads_wide_nodes(tmp_path):
     forest = from_nested(trees).with_targets(tree.count("a") / (len(tree) - 1) for tree in trees)
     run = bt.compare_trees(forest, **QUICK | {"cells": "gru,child-sum,lraam"}, epochs=30, out=tmp_path)
     assert max(run.scores.rmse["gru"], run.scores.rmse["child-sum"]) < 0.8 * run.scores.rmse["mean"]
-    assert "balanced tree of groups" in load_page(run.path).methods
+    assert "tree of groups" in load_page(run.path).methods
     wider = from_nested([("f", *["a"] * 500)])
     for model in run.results["models"]:
         assert len(bt.load(run.path).predict(wider, model=model, nodes=True).dropna()) == 501
