@@ -61,3 +61,21 @@ def test_no_break_spaces_are_spaces(saved):
     values = bt.read_table(CASES / "no_break_spaces.csv")["conso"]
     assert (values.count(), values.min(), values.max()) == (200, 345.3, 1875.24)
     assert bt.read_table(saved("a;b\nx;€\u00a01\u202f200,5\ny;€\u00a03,5\n"))["b"].tolist() == [1200.5, 3.5]
+
+
+@pytest.mark.parametrize("rows", [3, 300])
+@pytest.mark.parametrize(
+    ("mark", "cell"),
+    [
+        ("\t", "12,5 kW"),
+        ("\t", "(a:0.1,b:0.2,(c:1,d:2));"),
+        (",", "1;2;3;4"),
+        (",", '"' + "cold, and slow\n" * 7 + '"'),
+        (",", '"' + "cold; and\tslow\n" * 300 + '"'),
+    ],
+    ids=["unit", "newick", "codes", "lines", "pages"],
+)
+def test_names_over_rows_of_their_width_win_whatever_the_cells_hold(saved, mark, cell, rows):
+    content = f"key{mark}body\n" + "".join(f"{at}{mark}{cell}\n" for at in range(rows))
+    table = load_table(saved(content))
+    assert table.frame.columns.tolist() == ["key", "body"] and table.frame["key"].tolist() == [*range(rows)]

@@ -4,6 +4,7 @@ import csv
 import re
 from collections import Counter
 from collections.abc import Sequence
+from itertools import accumulate
 from typing import Any
 
 from backthrough.tables.lookup import fold
@@ -39,9 +40,19 @@ def find_separator(body: bytes, expected: Sequence[str]) -> str:
 def _sample(body: bytes) -> str:
     """Take the first lines and the last, as all of the first may be a preamble."""
     lines = body[:_SAMPLE_BYTES].split(b"\n")
-    first = (lines[:-1] or lines if len(body) > _SAMPLE_BYTES else lines)[:_SAMPLE_ROWS]
+    lines = lines[:-1] or lines if len(body) > _SAMPLE_BYTES else lines
+    # Neither part is cut inside a quoted cell of several lines.
+    first = lines[: next((count for count in _paired(lines) if count >= _SAMPLE_ROWS), _SAMPLE_ROWS)]
     rest = body[max(sum(map(len, first)) + len(first) - 1, len(body) - _SAMPLE_BYTES) :]
-    return b"\n".join(first + rest.rstrip().split(b"\n")[1:][-_LAST_ROWS:]).decode(errors="ignore")
+    last = rest.rstrip().split(b"\n")[1:][-_LAST_ROWS:]
+    last = last[len(last) - max(_paired(last[::-1]), default=0) :]
+    return b"\n".join(first + last).decode(errors="ignore")
+
+
+def _paired(lines: list[bytes]) -> list[int]:
+    """List the numbers of lines after which the quotation marks pair up."""
+    totals = accumulate(line.count(b'"') for line in lines)
+    return [count for count, total in enumerate(totals, 1) if total % 2 == 0]
 
 
 def _rows(sample: str, mark: str) -> list[list[str]]:
@@ -54,32 +65,40 @@ def _rows(sample: str, mark: str) -> list[list[str]]:
     return [[cell.strip() for cell in line.split(None if mark == " " else mark)] for line in lines]
 
 
-def _fit(rows: list[list[str]], mark: str, expected: set[str]) -> tuple[bool, float]:
-    """Say whether the rows show an expected name, and give their mean worth from the table's first row on.
+def _fit(rows: list[list[str]], mark: str, expected: set[str]) -> tuple[bool, bool, float]:
+    """Say whether the rows show an expected name, and whether they are names with rows of that width and nothing else.
+    Then give their mean worth from the table's first row on.
 
     Lines above the table cost nothing, but those below it do. So a short table beats a long preamble.
     """
     widths = Counter(len(row) for row in rows if len(row) > 1 or mark == ONE_COLUMN)
     if not widths:
-        return False, 0
+        return False, False, 0
     usual = max(widths, key=lambda width: (widths[width] * (width - 1), width))
+    whole = mark not in (" ", ONE_COLUMN) and widths[usual] == len(rows) > 1 and _are_names(rows[0])
     rows = rows[next(at for at, row in enumerate(rows) if len(row) in widths) :]
-    total, has_names = 0.0, False
+    total, has_names = 0.0, any(len(row) == usual and _are_names(row) for row in rows)
     for row in rows:
         worths, marks = zip(*map(_judge, [cell for cell in row if cell] or [""]), strict=True)
         left = frozenset[str]().union(*marks)
         worth = (sum(worths) / len(worths) + min(worths)) / 2 * _OTHER_MARK ** len(left - {""})
         worth *= (_PUNCTUATION if "" in left else 1) * (1 if len(row) == usual else _OTHER_WIDTH)
         total += worth * (len(row) in widths)
-        has_names |= len(row) == usual and {*worths} == {_WORDS} and left <= {""}
     heads = (row for row in rows if len(row) in widths and (mark != " " or len(row) == usual))
     named = bool(expected) and any(
         fold(cell) in expected for row in heads for cell in row if not is_number(cell)
     )
     # Two rows that are worth nothing are added, so that a line or two do not make a table.
-    return named, total / (len(rows) + 2) * (1 if has_names else _NO_NAMES) * (
-        _BY_SPACES if mark == " " else 1
+    return (
+        named,
+        whole,
+        total / (len(rows) + 2) * (1 if has_names else _NO_NAMES) * (_BY_SPACES if mark == " " else 1),
     )
+
+
+def _are_names(row: list[str]) -> bool:
+    judged = map(_judge, [cell for cell in row if cell] or [""])
+    return all(worth == _WORDS and left <= {""} for worth, left in judged)
 
 
 def _judge(cell: str) -> tuple[float, frozenset[str]]:
