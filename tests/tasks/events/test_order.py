@@ -298,3 +298,69 @@ def test_faulty_xes_is_refused(tmp_path, monkeypatch, content, message):
     monkeypatch.setattr(xes, "MOST_TAG_BYTES", 1000)
     (path := tmp_path / "log.xes").write_text(content)
     refused(message, path)
+
+
+def read_again(data, corpus):
+    return read_new(data, ReadOptions(), [], is_log=True, columns=corpus.columns, metre=None, events=STEPS)
+
+
+@pytest.mark.parametrize(
+    "columns",
+    [
+        {"date": pd.date_range("2024-01-01", periods=200)},
+        {"title": [f"song {at}" for at in range(200)]},
+        {"cents": RNG.permutation(10_000)[:200]},
+    ],
+    ids=["date", "title", "price"],
+)
+def test_a_repeated_event_is_no_copy_because_its_day_or_its_details_are_rare(columns):
+    frame = LOG.assign(**columns)
+    assert read(pd.concat([frame, frame[:3]]), **TICKETS).size == 203
+
+
+def test_rows_that_differ_in_a_list_are_no_copies():
+    frame = LOG.assign(time=WHEN, tags=[["a"]] * 200)
+    assert read(pd.concat([frame, frame[:2].assign(tags=[["a"], ["b"]])]), **TICKETS).size == 201
+
+
+@pytest.mark.parametrize(
+    ("stages", "kept"),
+    [
+        ("schedule start suspend resume", [1]),
+        ("schedule assign", [0]),
+        ("start complete start", [1, 2]),
+        ("start start complete complete schedule", [2, 3]),
+        ("complete start", [0]),
+    ],
+)
+def test_an_activity_that_never_ends_is_one_event(stages, kept):
+    stages = stages.split()
+    log = LOG[: len(stages)].assign(activity="fix", lifecycle=stages, time=WHEN[: len(stages)])
+    done = LOG[5:].assign(lifecycle="complete", time=WHEN[5:])
+    corpus = read(pd.concat([log, done]), **TICKETS)
+    assert corpus.times[: corpus.lengths[0]].tolist() == UNIX[kept].tolist()
+    assert read_again(log, corpus).times.tolist() == UNIX[kept].tolist()
+
+
+def test_a_short_new_log_is_read_by_what_the_training_log_showed():
+    begun = LOG.assign(time=WHEN - pd.Timedelta("9s"), status="started")
+    corpus = read(pd.concat([begun, LOG.assign(time=WHEN, status="completed")]), **TICKETS)
+    new = pd.concat([begun[:3], begun[:1].assign(time=WHEN[0], status="completed")])
+    assert cases(read_again(new.replace("triage", "TRIAGE"), corpus)) == [STEPS[:3]]
+    # The clock of the training log did not tell its rows apart, though that of one case does.
+    coarse = read(LOG.assign(time=np.tile(WHEN[:5], 40)), **TICKETS)
+    assert read_again(LOG.assign(time=WHEN).iloc[[0, 1, 1, 2]], coarse).size == 4
+
+
+def test_an_id_in_full_width_digits_is_the_same_case():
+    frame = LOG.astype(str)
+    frame.loc[52, "ticket"] = "\uff11\uff10"
+    assert cases(read(frame, **TICKETS)) == [STEPS] * 40
+
+
+def test_a_new_case_of_one_day_runs_the_way_that_the_training_log_did():
+    log = LOG.assign(date=pd.Timestamp("2024-02-13") + pd.to_timedelta(np.arange(200) // 3, "D"))
+    corpus = read(log[::-1], **TICKETS)
+    assert cases(corpus) == [STEPS] * 40
+    assert cases(read_again(log[:3][::-1], corpus)) == [STEPS[:3]]
+    assert cases(read_again(log[:3], read(log, **TICKETS))) == [STEPS[:3]]

@@ -8,11 +8,13 @@ import numpy as np
 import pandas as pd
 
 from backthrough.errors import InputError
-from backthrough.tables.columns import TEXT, Integers
+from backthrough.tables.columns import TEXT, Integers, is_text, matches
 from backthrough.tables.lookup import fold
 from backthrough.tables.table import Table
 from backthrough.tables.times.timeline import Timeline
 from backthrough.wording import counted, listed, quoted
+
+_NARROW = {wide: wide - 0xFEE0 for wide in range(0xFF01, 0xFF5F)}  # from full-width forms to ASCII
 
 
 def natural(name: str) -> tuple[list[str], str]:
@@ -26,6 +28,8 @@ def series_keys(
     """Number each row's series (-1 for none), and name them in natural order."""
     if not key:
         return np.zeros(len(table.frame), np.int64), None
+    for name in key:
+        _join_widths(table, name)
     cells = [table.frame[name].astype(TEXT).fillna("") for name in key]
     column = cells[0]
     if cells[1:]:  # The cells are joined as in a CSV, so that `Recipe.id_cells` can part them again.
@@ -46,6 +50,23 @@ def series_keys(
     if alike := [" and ".join(names) for names in spellings.values() if names[1:]]:
         table.notes.append(f"Kept apart {plural} whose names differ only in spelling: {listed(alike, 3)}.")
     return keys, ids
+
+
+def _join_widths(table: Table, name: str) -> None:
+    """An East Asian keyboard types an id now in full-width forms and now in ASCII. One that has no twin stays."""
+    column = table.frame[name]
+    if not is_text(column) or not matches(column, "(?s).*[\uff01-\uff5e].*").any():
+        return
+    usual: dict[str, str] = {}
+    twins = {
+        each: usual.setdefault(each.translate(_NARROW), each) for each in sorted(column.dropna().unique())
+    }
+    joined = column.map(twins).astype(TEXT)
+    changed = np.flatnonzero((joined != column) & column.notna())
+    table.note_rows(
+        changed, f"Took {{}} of {quoted(name)} in full-width characters as the same in ASCII", "cell"
+    )
+    table.frame[name] = joined
 
 
 def empty_rows(table: Table, targets: Sequence[str]) -> np.ndarray:

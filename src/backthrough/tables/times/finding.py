@@ -29,7 +29,9 @@ from backthrough.tables.times.parts import (
 from backthrough.wording import listed, quoted
 
 _SLIPS = 0.02  # Rows are in order if so few of their moves go the other way.
-_BOOKKEEPING = re.compile(r"updat|modif|edit|ingest|loaded|export|import|sync|insert|\bdue|deadline|expir")
+_BOOKKEEPING = re.compile(
+    r"updat|modif|(?<!cr)edit|ingest|loaded|export|import|sync|insert|\bdue|deadline|expir"
+)
 _NAMES_AN_ORDER = re.compile(r"(event |step )?(seq|sequence|pos|position|seconds)( ?(no|nr|num|number))?")
 _NAMES_A_THING = re.compile(r"(\b|(?<=[a-z]))id$|\b(id|no|nr|number|key|code|phone)\b")
 

@@ -24,6 +24,9 @@ class Columns:
     dates: str | None = None  # This is --dates, with what was guessed filled in.
     timezone: str | None = None
     keep_rows: bool = True  # Runs that did not store this took every row as an event.
+    copies_by: list[str] | None = None  # These columns tell events apart, so that like rows are copies.
+    lifecycle: str | None = None  # This column says whether a row starts or ends its activity.
+    newest_first: bool = False
 
 
 @dataclass(frozen=True)

@@ -54,7 +54,13 @@ class EventsPreparation(Preparation[EventsSettings, Predictor]):
         """Read sequences that are to be continued."""
         learned = self.learned
         corpus = read_new(
-            data, options, notes, is_log=learned.is_log, columns=learned.columns, metre=learned.metre
+            data,
+            options,
+            notes,
+            is_log=learned.is_log,
+            columns=learned.columns,
+            metre=learned.metre,
+            events=self.events,
         )
         steps = self.encode(corpus, open_ended=True)
         if steps.unknown:

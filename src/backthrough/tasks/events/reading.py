@@ -1,6 +1,7 @@
 """A user's data goes to the reader that suits it."""
 
 import os
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -34,10 +35,11 @@ def read_new(
     is_log: bool,
     columns: Columns | None,
     metre: Metre | None,
+    events: Sequence[str] = (),
 ) -> Corpus:
     """Read data as the training data was read. Lists in memory suit every run."""
     if columns is not None and isinstance(data, str | os.PathLike | pd.DataFrame):
-        return read_like(data, options, columns, not is_log, notes)
+        return read_like(data, options, columns, events, not is_log, notes)
     if is_midi(data):
         if metre is None:
             raise InputError(f"The run was not trained on MIDI, so it cannot read {data}. Give JSON.")

@@ -1,91 +1,133 @@
 """Not every row of a log is an event of its own, and not every order of rows is that of the events."""
 
+import re
+from collections.abc import Sequence
+from dataclasses import replace
+from itertools import islice
+
 import numpy as np
 import pandas as pd
 
 from backthrough.errors import InputError
 from backthrough.tables import Table
 from backthrough.tables.columns import is_text
-from backthrough.tables.lookup import fold
+from backthrough.tables.lookup import fold, match_column
 from backthrough.tables.series.rows import natural
+from backthrough.tables.times.durations import DAY
+from backthrough.tables.times.timeline import Timeline
 from backthrough.tasks.events.corpus import Columns
 from backthrough.tasks.shared.arrays import Codes, Indices
 from backthrough.wording import listed, quoted
 
 # These are the transitions of the XES standard, and their everyday forms.
-_UNDER_WAY = {"schedule", "assign", "reassign", "start", "suspend", "resume", "scheduled", "started", "begin"}
-_OVER = {
-    "complete",
-    "ate abort",
-    "pi abort",
-    "withdraw",
-    "autoskip",
-    "manualskip",
-    "completed",
-    "end",
-    "finish",
-}
-_OVER |= {"ended", "finished", "stop"}
+_START = {"start", "started", "begin"}
+_UNDER_WAY = _START | {"schedule", "assign", "reassign", "suspend", "resume", "scheduled"}
+_OVER = {"complete", "ate abort", "pi abort", "withdraw", "autoskip", "manualskip"}
+_OVER |= {"completed", "end", "finish", "ended", "finished", "stop"}
+_NAMES_AN_ID = re.compile(r"id$|\b(id|no|nr|number|key|index|row|seq|sequence)\b")
 _MOST_ACTIVITIES = 1000
 _FEWEST_TIES = 30
 _FEWEST_PAIRS = 8  # So many different pairs of events are all in order by chance under 1% of the time.
 
 
-def surplus_rows(table: Table, keys: Indices, columns: Columns) -> Codes:
-    """Mark the copies of other rows, and the start of each activity whose end has a row too."""
-    frame = table.frame.loc[:, table.frame.dtypes != "object"]
-    others = [name for name in frame.columns if name not in (*columns.id, columns.event)]
-    copies = _copies(frame, [*columns.id, columns.event], others, list(columns.time))
-    table.note_rows(np.flatnonzero(copies), "Dropped {} (--keep-rows keeps them)", "duplicate row")
-    for name in others:
-        if (begun := _begun(frame[name], frame[columns.event], keys)).any():
-            sentence = (
-                f"Took each activity at its end, by {quoted(name)}, and dropped {{}} (--keep-rows keeps them)"
-            )
-            table.note_rows(np.flatnonzero(begun & ~copies), sentence, "earlier row")
-            return copies | begun
-    return copies
+def find_surplus(table: Table, line: Timeline, columns: Columns) -> Columns:
+    """Find the columns that show a row to be no event of its own. A new file may be too short to show them."""
+    frame = table.frame
+    others = [name for name in frame.columns if name not in (*columns.id, columns.event, *columns.time)]
+    others = [name for name in others if frame[name].dtype != object]
+    # Two like items on one day are two events. Rows are copies only if an id or a fine time tells the rest apart.
+    own = line.select(~_copies(frame, line, columns))
+    ids = (name for name in others if _numbers_the_rows(frame[name].iloc[own.rows]))
+    fine = line.kind == "number" or (line.kind == "time" and (own.on_wall_clock().at % DAY).any())
+    timed = fine and pd.Series(own.at).duplicated().mean() <= 0.1
+    lifecycles = (name for name in others if _is_lifecycle(frame[name], frame[columns.event], line))
+    copies_by = list(columns.time) if timed else list(islice(ids, 1))
+    return replace(columns, copies_by=copies_by or None, lifecycle=next(lifecycles, None))
 
 
-def mend_spellings(table: Table, column: str) -> None:
-    """Take a rare 'OPEN' or 'open.' as the usual 'open'. Among many or short names, such a difference may be meant."""
+def drop_surplus(table: Table, line: Timeline, columns: Columns) -> Timeline:
+    """Drop the copies of other rows, and all but one row of each activity."""
+    frame = table.frame
+    if columns.copies_by and all(match_column(frame.columns, name) for name in columns.copies_by):
+        copies = _copies(frame, line, columns)
+        table.note_rows(np.sort(line.rows[copies]), "Dropped {} (--keep-rows keeps them)", "duplicate row")
+        line = line.select(~copies)
+    for name in match_column(frame.columns, columns.lifecycle)[:1] if columns.lifecycle else ():
+        surplus = _under_way(_stages(frame[name], line), frame[columns.event], line)
+        sentence = (
+            f"Took each activity at its end, by {quoted(name)}, and dropped {{}} (--keep-rows keeps them)"
+        )
+        table.note_rows(np.sort(line.rows[surplus]), sentence, "earlier row")
+        line = line.select(~surplus)
+    return line
+
+
+def mend_spellings(table: Table, column: str, trained: Sequence[str] | None) -> None:
+    """Take a rare 'OPEN' or 'open.' as the usual 'open'. Among many or short names, such a difference may be meant.
+
+    In a new file, the usual names are those that the run was `trained` on.
+    """
     counts = table.frame[column].value_counts()
-    usual: dict[str, str] = {}
+    names = [*map(str, counts.index)] if trained is None else trained
+    if len(names) > _MOST_ACTIVITIES:
+        return
+    usual = {fold(name).rstrip("."): name for name in reversed(names)}
     slips = {}
-    for name in map(str, counts.index if len(counts) <= _MOST_ACTIVITIES else ()):
-        twin = usual.setdefault(fold(name).rstrip("."), name)
-        if 10 * counts[name] <= counts[twin] and sum(map(str.isalpha, name)) > 2:
+    for name in map(str, counts.index):
+        twin = usual.get(fold(name).rstrip("."), name)
+        rare = twin != name and (
+            10 * counts[name] <= counts[twin] if trained is None else name not in trained
+        )
+        if rare and sum(map(str.isalpha, name)) > 2:
             slips[name] = twin
     if slips:
         table.frame[column] = table.frame[column].replace(slips)
         pairs = listed((f"{quoted(name)} as {quoted(twin)}" for name, twin in slips.items()), 3)
-        table.notes.append(f"Took {pairs}; --keep-rows keeps them apart.")
+        table.notes.append(f"Took {pairs}" + ("; --keep-rows keeps them apart." if trained is None else "."))
 
 
-def _copies(frame: pd.DataFrame, roles: list[str], others: list[str], time: list[str]) -> Codes:
-    """Two like items on one day are two events. Rows are copies only if an id or a fine time tells the rest apart."""
+def _numbers_the_rows(column: pd.Series) -> bool:
+    """A title or a price may be different in every row too, so it takes the name of an id, or a counter."""
+    counts = column.dtype.kind in "iu" and column.max() - column.min() < 2 * len(column)
+    return bool(counts or _NAMES_AN_ID.search(fold(str(column.name)))) and column.is_unique
+
+
+def _copies(frame: pd.DataFrame, line: Timeline, columns: Columns) -> Codes:
     copies = np.zeros(len(frame), bool)
-    alike = frame.duplicated([*roles, *time], keep=False).to_numpy()
-    copies[alike] = frame[alike].duplicated()
-    tellers = [time] * bool(time) + [[name] for name in others if frame[name].dtype.kind != "f"]
-    if copies.any() and any(frame[names][~copies].duplicated().mean() <= 0.1 for names in tellers):
-        return copies
-    return np.zeros(len(frame), bool)
+    alike = frame.duplicated([*columns.id, columns.event, *columns.time], keep=False).to_numpy()
+    lists = dict.fromkeys(frame.columns[frame.dtypes == "object"], str)
+    copies[alike] = frame[alike].astype(lists).duplicated()
+    return copies[line.rows]
 
 
-def _begun(column: pd.Series, events: pd.Series, keys: Indices) -> Codes:
-    none = np.zeros(len(keys), bool)
+def _stages(column: pd.Series, line: Timeline) -> pd.DataFrame:
+    """Mark the rows that start an activity, that come before its end, that end it, and that say nothing."""
+    codes, written = pd.factorize(column.iloc[line.rows], use_na_sentinel=False)
+    words = ["" if pd.isna(word) else fold(str(word)).rstrip(".") for word in written]
+    kinds = {"start": _START, "under_way": _UNDER_WAY, "over": _OVER, "blank": {"", "unknown"}}
+    return pd.DataFrame({name: np.isin(words, [*kind])[codes] for name, kind in kinds.items()})
+
+
+def _is_lifecycle(column: pd.Series, events: pd.Series, line: Timeline) -> bool:
     if not is_text(column) or column.iloc[:1000].nunique() > 20:
-        return none
-    codes, written = pd.factorize(column.fillna(""))
-    words = [fold(word).rstrip(".") for word in written]
-    if np.isin(words, [*_UNDER_WAY, *_OVER, "", "unknown"])[codes].mean() < 0.9:
-        return none
-    under_way, over = (np.isin(words, list(kind))[codes] for kind in (_UNDER_WAY, _OVER))
-    begun = under_way & pd.Series(over).groupby([keys, events.to_numpy()]).transform("any").to_numpy()
+        return False
+    stages = _stages(column, line)
+    if stages.any(axis=1).mean() < 0.9 or not stages["over"].any():
+        return False
+    ended = stages["over"].groupby([line.keys, events.to_numpy()[line.rows]]).transform("any")
     # A status that only says how far each event has got pairs few rows.
-    paired = "lifecycle" in fold(str(column.name)) or 2 * begun.sum() > under_way.sum()
-    return np.asarray(begun) if paired else none
+    paired = 2 * (stages["under_way"] & ended).sum() > stages["under_way"].sum()
+    return bool(paired) or "lifecycle" in fold(str(column.name))
+
+
+def _under_way(stages: pd.DataFrame, events: pd.Series, line: Timeline) -> Codes:
+    """Mark the rows before an activity's end. One that never ends keeps its start, or else its first row."""
+    groups = stages.groupby([line.keys, events.to_numpy()[line.rows]]).ngroup()
+    totals = stages.groupby(groups).transform("sum")
+    last_end = pd.Series(line.at).where(stages["over"]).groupby(groups).transform("max")
+    running = stages["start"] & ~(line.at <= last_end) & (totals["start"] > totals["over"])
+    waiting = (totals["start"] + totals["over"] == 0) & (stages["under_way"].groupby(groups).cumsum() == 1)
+    return np.asarray(stages["under_way"] & ~running & ~waiting)
 
 
 def refuse_sorted_ties(events: list[str], codes: Indices, tied: Codes, later: Codes) -> None:

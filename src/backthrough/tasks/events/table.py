@@ -1,5 +1,6 @@
 """A table with a row for each event becomes a corpus."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -19,7 +20,7 @@ from backthrough.tables.times.finding import find_time
 from backthrough.tables.times.hints import DateHints
 from backthrough.tables.times.reading import TimeReading, read_timeline
 from backthrough.tasks.events.corpus import Columns, Corpus, flags
-from backthrough.tasks.events.rows import mend_spellings, refuse_sorted_ties, surplus_rows
+from backthrough.tasks.events.rows import drop_surplus, find_surplus, mend_spellings, refuse_sorted_ties
 from backthrough.tasks.shared.arrays import Codes, Indices
 from backthrough.wording import counted, listed, quoted
 
@@ -46,13 +47,20 @@ def read_log(data: Data, settings: EventsSettings, notes: list[str]) -> Corpus:
     )
 
 
-def read_like(data: Data, options: ReadOptions, trained: Columns, sets: bool, notes: list[str]) -> Corpus:
-    """Read a new table by the columns of the training table."""
+def read_like(
+    data: Data, options: ReadOptions, trained: Columns, events: Sequence[str], sets: bool, notes: list[str]
+) -> Corpus:
+    """Read a new table by the columns and the events of the training table."""
     table, key, event = _load(data, options, trained.id, trained.event, notes)
     time = {table.column(name, "the run's time"): part for name, part in trained.time.items()}
     hints = DateHints.parse(options.dates).after(DateHints.parse(trained.dates))
     return _corpus(
-        table, *_cases(table, key), replace(trained, id=key, event=event, time=time), hints, sets=sets
+        table,
+        *_cases(table, key),
+        replace(trained, id=key, event=event, time=time),
+        hints,
+        sets=sets,
+        trained=events,
     )
 
 
@@ -110,20 +118,28 @@ def _corpus(
     *,
     sets: bool,
     check_order: bool = False,
+    trained: Sequence[str] | None = None,
 ) -> Corpus:
     if not columns.keep_rows:
-        mend_spellings(table, columns.event)
+        mend_spellings(table, columns.event, trained)
     cells = table.frame[columns.event]
     unnamed = (cells == "").to_numpy() & (keys >= 0)
     _refuse_many(table, unnamed, columns.event, "event", "Name every row's event, or delete those rows.")
     table.note_rows(np.flatnonzero(unnamed), f"Dropped {{}} with no {quoted(columns.event)}")
     keys = np.where(unnamed, -1, keys)
-    if not columns.keep_rows:
-        keys[surplus_rows(table, keys, columns)] = -1
     reading = TimeReading(columns.time, hints, columns.timezone, rows="events")
     line = read_timeline(table, reading, keys, np.zeros(len(keys), bool))
-    if not len(rows := line.rows):
+    if not len(line.rows):
         raise InputError(f"No row of {table.name} has a case, an event and a time.")
+    if trained is None:
+        moves = np.diff(line.rows)[np.diff(line.keys) == 0]
+        columns = replace(columns, newest_first=bool(np.sum(moves < 0) > 0.9 * len(moves)))
+        columns = columns if columns.keep_rows else find_surplus(table, line, columns)
+    elif columns.newest_first and not len(line.gaps()) and (np.diff(line.at[line.rows.argsort()]) <= 0).all():
+        table.notes.append("Took the rows as newest first, as in training.")
+        line = line.select(np.lexsort((-line.rows, line.keys)))
+    line = drop_surplus(table, line, columns)
+    rows = line.rows
     times = line.at / (SECOND if line.kind == "time" else 10**line.decimals) if columns.time else None
 
     keys, tied = line.keys, line.repeats()
