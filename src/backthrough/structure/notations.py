@@ -14,9 +14,10 @@ from backthrough.structure.terms import read_terms
 
 # Brackets and S-expressions have a space after their first word. These have a comma or a branch's length.
 WITH_COMMAS = re.compile(
-    r"""[(\[][(\[\s]*+(?:(?:'[^']*+'|"[^"]*+")[)\]]*+\s*+,|[^\s(,]++,|,[^\s])|\([^\s]*;\s*+$""", re.ASCII
+    r"""[(\[][(\[\s]*+(?:(?:'[^']*+'|"[^"]*+")[)\]]*+\s*+,|[^\s(,]++,|,[^\s])|\(.*;\s*+$""", re.ASCII
 )
 _TUPLE_TOKEN = re.compile(r"""'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+"|[^\s()\[\],'"]++|\S""")
+_QUOTED = re.compile(r"""'(?:[^'\\]|\\.)*+'?|"(?:[^"\\]|\\.)*+"?""")
 _NEWICK_TOKEN = re.compile(r"'(?:[^']|'')*+'|\[[^\[\]]*+\]|:\s*+[-+.\deE]*+|[^\s()\[\],:;']++|\S")
 _SUPPORT = re.compile(r"[\d.]+(/[\d.]+)*")
 
@@ -34,7 +35,8 @@ def read_cells(
     if 2 * sum(bool(WITH_COMMAS.match(cell)) or cell[0] == "[" for cell in nested) <= len(nested):
         return read_tagged_cells(cells, arity, lowercase, where), "brackets"
     newick = any(
-        cell.endswith(";") or (cell[0] == "(" and re.search(r":\s*[\d.]+\s*[,)]", cell)) for cell in nested
+        cell.endswith(";") or (cell[0] == "(" and re.search(r":\s*[\d.]+\s*[,)]", _QUOTED.sub("", cell)))
+        for cell in nested
     )
     if not newick and not any(re.search(r"""['"\[]""", cell) for cell in nested):
         raise InputError(

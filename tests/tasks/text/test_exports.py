@@ -127,3 +127,16 @@ def test_a_file_that_is_not_unicode_shows_a_word_as_it_was_read():
         "срок",
         "цена",
     ]
+
+
+def test_lists_of_accepted_choices_mean_the_same_in_a_csv(tmp_path):
+    frame = pd.DataFrame({"text": NAMED.index, "accept": NAMED.to_numpy(), "answer": "accept"})
+    frame.to_csv(path := tmp_path / "answers.csv", index=False)
+    corpus = read(path, labels="accept")
+    assert codes(corpus) == EXPECTED and corpus.known.all()
+
+
+def test_an_answer_that_is_no_verdict_can_be_ignored():
+    frame = pd.read_csv(CASES / "hash_labels.csv")
+    frame["answer"] = np.resize(["accept", "reject"], len(frame))
+    assert codes(read(frame, labels="label", ignore="answer")) == EXPECTED

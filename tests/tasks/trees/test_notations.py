@@ -66,6 +66,7 @@ def test_s_expressions():
         (["(a:1e-3, 'b c'[&x=1,y=2]:2,(d,)95:1)root;", "x;"], [("root", "a", "b c", (None, "d", None)), "x"]),
         (["(f\u00a0x\u00a0y)"], [("f", "x", "y")]),
         (["(a:1,b:2)"], [(None, "a", "b")]),
+        (["('slice', 'x', '1:2, :')"], [("slice", "x", "1:2, :")]),
         (
             ["x", '(say "a (b) c" ())', "((f x) (g y))"],
             ["x", ("say", '"a (b) c"', None), (None, ("f", "x"), ("g", "y"))],
@@ -88,6 +89,7 @@ def test_other_shapes(texts, expected):
         ("((a:1,b:2):1,c:", "position 1: this '.' is never closed"),
         ("(a,b);(c,d);", "position 6"),
         ("(a,b c);", "position 6"),
+        ("(Homo sapiens:1,Pan:2);", "does not fit a Newick tree"),
     ],
 )
 def test_a_fault_is_named_by_its_place(text, message):

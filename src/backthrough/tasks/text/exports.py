@@ -11,7 +11,7 @@ from backthrough.tables import Table, find_columns
 from backthrough.tables.lookup import fold, match_column
 from backthrough.tasks.shared.arrays import Indices
 from backthrough.tasks.text.marks import OTHER, read_marks
-from backthrough.tasks.text.names import Names, read_names
+from backthrough.tasks.text.names import Names, plain, read_names
 from backthrough.wording import counted, quoted
 
 _VERDICTS = {"accept", "reject", "ignore"}
@@ -39,9 +39,11 @@ def row_for_each_text(table: Table, settings: TextSettings) -> Table:
     # In Label Studio's JSON, one choice is text and several are an object.
     if (several := f"{column}.choices") in frame.columns:
         frame[column] = frame[several].where(frame[several].notna(), frame[column].astype(object))
-    verdicts = next((name for name in frame.columns if name != column and _holds_verdicts(frame[name])), None)
+    ignored = {fold(part) for name in settings.ignore for part in name.split(",")}
+    free = (name for name in frame.columns if name != column and fold(name) not in ignored)
+    verdicts = next((name for name in free if _holds_verdicts(frame[name])), None)
     (names,), _ = read_names([frame[column]], settings.separator)
-    if verdicts is not None and frame[column].dtype == object:
+    if verdicts is not None and any(isinstance(plain(cell), tuple) for cell in frame[column]):
         # A list holds all of a text's choices, so only an accepted row says anything.
         frame[column] = frame[column].where(_verdicts(table, verdicts) == "accept", "NA")
         table.notes.append(f"Took the rows that {quoted(verdicts)} does not accept as not coded.")
@@ -53,7 +55,7 @@ def row_for_each_text(table: Table, settings: TextSettings) -> Table:
         cells: list[object] = [
             Answers(yes or (), no or ()) for yes, no in zip(accepted, rejected, strict=True)
         ]
-        how = f"Took 'accept' in {quoted(verdicts)} for a yes and 'reject' for a no"
+        how = f"Took 'accept' in {quoted(verdicts)} for a yes and 'reject' for a no (--ignore leaves it out)"
     elif settings.same_text == "join" or (settings.same_text is None and _codes_come_in_rows(texts, names)):
         cells = ["NA" if each is None else each for each in _gather(texts, names, np.ones(len(texts), bool))]
         how = "Joined the codes of rows with the same text (--same-text apart keeps them apart)"
