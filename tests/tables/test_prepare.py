@@ -232,3 +232,14 @@ def test_the_raw_usgs_download(data):
     assert series.values[observed, 0].tolist() == raw["07_00065"].astype(float).tolist()
     assert series.clock[observed].tolist() == pd.to_datetime(raw["datetime"]).tolist()
     assert len(series) == len(raw) + 4  # an hour in February; the change to summer time adds none
+
+
+@pytest.mark.parametrize(("reach", "kept"), [(120, True), (70, True), (10, False)])
+def test_a_short_new_file_keeps_a_code_that_is_within_reach_of_the_training_values(reach, kept):
+    days = pd.date_range("2024-01-01", periods=200)
+    frame = pd.DataFrame({"date": days, "y": np.random.default_rng(0).uniform(-reach, reach, 200)})
+    recipe = prepare_series(frame, SeriesOptions(target="y")).recipe
+    recipe = msgspec.json.decode(msgspec.json.encode(recipe), type=Recipe)
+    new = pd.DataFrame({"date": days[:6], "y": [3, -99, 5, -9999, 4, 2]})
+    (series,) = prepare_like(new, recipe).series
+    assert series.values[:, 0].tolist() == [3, -99 if kept else 3, 5, 5, 4, 2]

@@ -18,6 +18,7 @@ _CODES = np.array(
     + [-6999, -7777, -7999, -8888, -999.25, -32767, -32768, 32767, 65535]
 )
 _HUGE = 1e20  # netCDF and GIS fill values start here
+_REACH = 1.5  # A new file's values may lie so many times as far from 0 as the training file's.
 _AS_WRITTEN = "as-written"  # With this word in --missing, no code is guessed.
 
 
@@ -36,9 +37,15 @@ def split_missing(missing: Iterable[str]) -> tuple[list[float], list[str]]:
 
 
 def mask_codes(
-    table: Table, names: Iterable[str], known: Mapping[str, Sequence[float]] | None = None
+    table: Table,
+    names: Iterable[str],
+    known: Mapping[str, Sequence[float]] | None = None,
+    real: Mapping[str, Sequence[float]] | None = None,
 ) -> dict[str, tuple[float, ...]]:
-    """Blank the codes of --missing, those `known` for a column and any others found; return them by column."""
+    """Blank the codes of --missing, those `known` for a column and any others found; return them by column.
+
+    None is found among a column's `real` numbers, which come from `real_codes` on the training file.
+    """
     given, words = split_missing(table.choices.missing)
     counts: dict[float, dict[str, int]] = {}
     used = {}
@@ -54,7 +61,11 @@ def mask_codes(
         coded = np.isin(distinct, stated) | np.isinf(distinct)
         if _AS_WRITTEN not in words:
             coded |= (np.abs(distinct) >= _HUGE) & (np.count_nonzero(np.abs(distinct) >= _HUGE / 1e3) <= 4)
-            coded[~coded] = _find_codes(distinct[~coded], times[~coded], column.dtype == np.float32)
+            kept = np.array(
+                (real or {}).get(name, ()), np.float32 if column.dtype == np.float32 else np.float64
+            )
+            found = _find_codes(distinct[~coded], times[~coded], column.dtype == np.float32)
+            coded[~coded] = found & ~np.isin(distinct[~coded], kept)
         if coded.any():
             table.frame[name] = np.where(np.isin(values, distinct[coded]), np.nan, values)
             used[name] = tuple(code for code in distinct[coded].tolist() if np.isfinite(code))
@@ -66,6 +77,16 @@ def mask_codes(
     if any(np.isfinite(code) and code not in given for code in counts):
         table.notes.append(f"If such a code is a real value, add --missing {_AS_WRITTEN}.")
     return used
+
+
+def real_codes(table: Table, names: Iterable[str]) -> dict[str, tuple[float, ...]]:
+    """List the usual codes within reach of each column's values, after `mask_codes`. A short file cannot show them."""
+    real = {}
+    for name in names:
+        if (column := table.frame[name]).dtype.kind in "iuf" and column.notna().any():
+            low, high = _REACH * float(column.min()), _REACH * float(column.max())
+            real[name] = tuple(_CODES[(min(low, 0) <= _CODES) & (max(high, 0) >= _CODES)].tolist())
+    return real
 
 
 def _find_codes(distinct: Floats, times: NDArray[np.intp], single: bool) -> NDArray[np.bool_]:

@@ -181,3 +181,48 @@ def test_the_numbers_of_sequences_in_two_files_are_no_group(tmp_path):
     quick = {"cells": "gru", "seeds": 1, "epochs": 1, "hidden": 4, "quiet": True}
     bt.compare_sequences(CASES / "equal_TRAIN.ts", test=CASES / "equal_TEST.ts", **quick, out=tmp_path)
     assert "'sequence'" not in (tmp_path / "report.html").read_text("utf-8").replace("&#39;", "'")
+
+
+@pytest.mark.parametrize("names", [("offset", "duration"), ("start", "dur"), ("tmin", "tmax")])
+def test_clips_under_other_names_also_in_a_new_table(tmp_path, names):
+    shutil.unpack_archive(CASES / "clips.zip", tmp_path)
+    rows = pd.read_csv(path := tmp_path / "clips.csv")
+    rows["end"] -= rows["start"] * (names[1] != "tmax")
+    rows.rename(columns=dict(zip(("start", "end"), names, strict=True))).to_csv(path, index=False)
+    found = read(path, **SOUND)
+    assert found.lengths.tolist() == [23] * 40 and pitches(found) == labels(found)
+    new = reading.read(path, SequencesSettings(**SOUND, clips="a,b"), Known(), labelled=False)
+    assert new.lengths.tolist() == [23] * 40
+
+
+def test_a_row_for_each_sequence_has_missing_codes_too():
+    frame = pd.DataFrame(UCR[:, 1:]).add_prefix("t").assign(kind=UCR[:, 0])
+    frame.iloc[0, 3] = -9999
+    values = read(frame, wide=True, label="kind").steps["channel 1"]
+    assert np.flatnonzero(values.isna()).tolist() == [3]
+
+
+@pytest.mark.slow
+def test_predict_knows_from_training_which_codes_are_real(tmp_path):
+    x = np.random.default_rng(0).uniform(-120, 120, 400)
+    frame = pd.DataFrame({"trial": np.repeat(range(40), 10), "x": x, "y": np.repeat(["a", "b"] * 20, 10)})
+    run = bt.compare_sequences(
+        frame, id="trial", label="y", cells="gru", epochs=1, seeds=1, out=tmp_path / "run"
+    )
+    new = pd.DataFrame({"trial": 1, "x": [3, -99, 5, -9999, 4]})
+    notes = " ".join(run.predict(new).attrs["notes"])
+    assert "Took -9999 as" in notes and "Took -99 as" not in notes
+
+
+def test_arff_with_an_id_an_indented_remark_and_accents(tmp_path):
+    names = "".join(f"@attribute {name} numeric\n" for name in ("id", "a", "b"))
+    content = f"@relation r\n{names}@attribute c {{grün,rot}}\n@data\n  % a, b\n1,5,6,grün\n2,7,8,rot\n"
+    (path := tmp_path / "a.arff").write_text(content, encoding="utf-8")
+    found = read(path)
+    assert labels(found) == ["grün", "rot"] and found.steps["channel 1"].tolist() == [5, 6, 7, 8]
+
+
+@pytest.mark.parametrize(("declared", "last"), [("1 2", "2.0"), ("1,2", "2"), ("a b", "1")])
+def test_a_ts_file_whose_header_spells_the_classes_otherwise_is_not_cut_off(tmp_path, declared, last):
+    (path := tmp_path / "a.ts").write_text(f"@classLabel true {declared}\n@data\n1,2,3:1\n4,5,6:{last}\n")
+    assert labels(read(path)) == ["1", last]

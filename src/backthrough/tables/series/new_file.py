@@ -67,7 +67,8 @@ def prepare_like(
     hints = DateHints.parse(options.dates).after(trained)
     reading = TimeReading(parts, hints, recipe.timezone, recipe.grid.decimals)
     known_codes = {source.name: source.codes for source in recipe.sources}
-    mask_codes(table, [name for name in known_codes if name not in parts], known_codes)
+    real = {source.name: source.real for source in recipe.sources}
+    mask_codes(table, [name for name in known_codes if name not in parts], known_codes, real)
     line = read_timeline(table, reading, keys, empty_rows(table, targets))
     line = drop_copies(table, line, totalled=any(source.summed for source in recipe.sources))
     if many_repeats(line) and not recipe.resampled:

@@ -6,7 +6,7 @@ import numpy as np
 
 from backthrough.errors import InputError
 from backthrough.settings.reading import SeriesOptions
-from backthrough.tables.codes import mask_codes
+from backthrough.tables.codes import mask_codes, real_codes
 from backthrough.tables.files.opening import open_table
 from backthrough.tables.lookup import find_columns, match_column
 from backthrough.tables.read import convert_cells
@@ -70,7 +70,8 @@ def prepare_table(table: Table, options: SeriesOptions, *, train_until: float | 
     wanted, named = _wanted_columns(table, options, targets, key, parts)
 
     codes = mask_codes(table, [source.name for source in wanted if source.name not in parts])
-    wanted = [replace(source, codes=codes.get(source.name, ())) for source in wanted]
+    real = real_codes(table, [source.name for source in wanted])
+    wanted = [replace(each, codes=codes.get(each.name, ()), real=real.get(each.name, ())) for each in wanted]
 
     notes_so_far = len(table.notes)
     reading = TimeReading(parts, DateHints.parse(options.dates), options.timezone)

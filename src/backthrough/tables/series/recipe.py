@@ -19,6 +19,7 @@ class Source:
     summed: bool = False  # totalled, not averaged, by --every
     held: bool = False  # carried over long gaps too, beside a 0/1 column that says when
     codes: tuple[float, ...] = ()  # the numbers that meant 'missing'
+    real: tuple[float, ...] = ()  # the usual codes that are not to be guessed as such in a new file
     fixed: bool = False  # The user called it static, so it must have one value in each series.
     baseline: str | None = None  # Text of two values has one column, and this value is its 0.
 

@@ -102,7 +102,9 @@ def read_ts(path: Path, settings: SequencesSettings, *, labelled: bool) -> Recor
     declared = next(
         (line.lower().split()[2:] for _, line in lines[:start] if line.lower().startswith("@classlabel")), []
     )
-    if cases and declared and cases[-1][1].rpartition(":")[2].strip().lower() not in [*declared, "?"]:
+    ends = [re.sub(r"\.0+$", "", line.rpartition(":")[2].strip().lower()) for _, line in cases]
+    named = {re.sub(r"\.0+$", "", name) for names in declared for name in names.split(",")}
+    if cases and declared and ends[-1] not in {*named, *ends[:-1], "?"}:
         raise InputError(
             f"{path.name}, line {cases[-1][0]}, is cut off: it ends in no class that the header names."
         )

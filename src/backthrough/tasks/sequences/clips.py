@@ -11,7 +11,11 @@ from backthrough.tasks.sequences.listing import Listing
 from backthrough.tasks.shared.arrays import Floats
 from backthrough.wording import quoted
 
-_START, _END, _LENGTH = "start|onset|begin|from", "end|offset|stop|to", "duration|length"
+_START, _END, _LENGTH = (
+    "start|onset|begin|beg|from|[tx]min",
+    "end|offset|stop|to|[tx]max",
+    "duration|length|dur|len",
+)
 _SLACK = 0.05  # An end may lie so many seconds past the file's, as people round it.
 
 
@@ -20,16 +24,17 @@ def find_clips(listing: Listing, typed: tuple[str, ...], *, guess: bool) -> list
     columns = listing.table.frame.columns
     if typed == ("none",) or not (typed or guess):
         return []
-    if typed:
-        # A new table may name whole files.
-        if not guess and not any(match_column(columns, name) for name in typed):
-            return []
+    # A new table may name whole files, or have other names for these columns.
+    if typed and (guess or any(match_column(columns, name) for name in typed)):
         if len(found := find_columns(columns, typed, "--clips")) != 2:
             raise InputError("--clips names two columns, as in --clips start,end; or it is none.")
         return found
     starts, ends, lengths = (
         [name for name in columns if _is(words, name)] for words in (_START, _END, _LENGTH)
     )
+    if not starts:  # Beside an onset, an offset is the end. Without one, it is the start.
+        starts = [name for name in ends if _is("offset", name)]
+        ends = [name for name in ends if name not in starts]
     return [starts[0], (ends or lengths)[0]] if starts and (ends or lengths) else []
 
 
@@ -69,4 +74,4 @@ def _is(words: str, name: str) -> bool:
 
 
 def _per_second(name: str, rates: Floats) -> Floats | float:
-    return 1000 if re.search(r"\bms\b", fold(name)) else rates if "sample" in fold(name) else 1
+    return 1000 if re.search(r"ms\W*$", fold(name)) else rates if "sample" in fold(name) else 1

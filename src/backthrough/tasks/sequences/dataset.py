@@ -34,6 +34,7 @@ class Dataset:
     inputs: list[str]
     channels: int  # This is `Recordings.channels`.
     codes: dict[str, tuple[float, ...]]  # These numbers mean missing, by column.
+    real: dict[str, tuple[float, ...]]  # This is `Recordings.real`.
     target: str
     truth: Floats  # Each case has its number or the place of its class, or else NaN.
     classes: list[str]  # There are none if the target is a number.
@@ -66,7 +67,7 @@ def read_dataset(data: Any, settings: SequencesSettings) -> Dataset:
     if (test := _test_data(data, str(target.name)) or settings.test) is not None:
         alike = replace(settings, **{name: getattr(given, name) for name in (*LAYOUT, "dates")})
         second = follow_choices(
-            alike, settings, lambda each: read(test, each, Known(first.codes, settings.dates))
+            alike, settings, lambda each: read(test, each, Known(first.codes, settings.dates, first.real))
         )
         notes += [note for note in second.about.notes if note not in notes]
         roles = [str(first.column(name).name) for name in (target.name, settings.group) if name]  # type: ignore[arg-type]
@@ -94,6 +95,7 @@ def read_dataset(data: Any, settings: SequencesSettings) -> Dataset:
         inputs=inputs,
         channels=first.channels,
         codes={name: first.codes[name] for name in inputs if name in first.codes},
+        real={name: first.real[name] for name in inputs if first.real.get(name)},
         target=str(target.name),
         truth=values,
         classes=list(classes),

@@ -51,6 +51,7 @@ class SequencesFold(
             inputs=dataset.inputs,
             channels=dataset.channels,
             codes=dataset.codes,
+            real=dataset.real,
             target=dataset.target,
             classes=[dataset.classes[at] for at in self.taught],
             **units,

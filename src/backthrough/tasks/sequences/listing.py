@@ -21,6 +21,11 @@ from backthrough.tasks.shared.splits import PART_NAMES
 from backthrough.wording import listed, quoted
 
 
+def _is_paperwork(name: str) -> bool:
+    """Tell what a data set's authors or the file manager put beside the data."""
+    return name.lower().startswith(("readme", "licen", "thumbs.db", "desktop.ini"))
+
+
 def is_sound(name: str) -> bool:
     return name.lower().endswith(SOUND_SUFFIXES)
 
@@ -74,7 +79,7 @@ def open_listing(data: Any, settings: SequencesSettings, text: list[str]) -> Ite
         top = sorted(each.name for each in path.iterdir() if each.is_file() and each.name[0] != ".")
         below = [each.relative_to(path).as_posix() for each in files_below(path, settings.folder_suffixes)]
         nested = [name for name in below if "/" in name and "readme" not in name.lower()]
-        beside = [name for name in top if not name.lower().startswith(("readme", "licen"))]
+        beside = [name for name in top if not _is_paperwork(name)]
         names = [*filter(is_sound, top)] or [*filter(is_sound, nested)] or beside or nested
         yield _listing_of(names, path, settings.files)
         return

@@ -77,7 +77,7 @@ class SequencesPreparation(Preparation[SequencesSettings, SequenceNetwork]):
         """Give each case its likeliest class and every class's probability, or its number and an interval."""
         layout, settings = self.layout, self.settings
         reading: dict[str, Any] = {name: getattr(options, name) for name in declarations(ReadOptions)}
-        reading["missing"], known = settings.missing, Known(layout.codes, settings.dates)
+        reading["missing"], known = settings.missing, Known(layout.codes, settings.dates, layout.real)
         recordings = read(data, replace(settings, **reading), known, labelled=False)
         recordings.check_channels(layout.channels)
         raw = Steps(recordings.values(layout.inputs), recordings.lengths, recordings.gaps)

@@ -44,7 +44,7 @@ def read(data: Any, settings: SequencesSettings, known: Known, *, labelled: bool
         elif is_ucr_table(path, settings):
             settings = replace(settings, wide=True)
     if settings.wide:
-        return read_wide(data, settings, labelled=labelled)
+        return read_wide(data, settings, known, labelled=labelled)
     if settings.files is not None:
         if not labelled and path is not None and path.is_file() and _is_one_recording(path, settings):
             return read_tables(lone_file(path, settings.files), settings, known)

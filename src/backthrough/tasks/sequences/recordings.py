@@ -41,6 +41,8 @@ class Recordings(Ragged):
     """Each clip of sound has the number of its file, its first sample and its end."""
     codes: dict[str, tuple[float, ...]] = field(default_factory=dict)
     """These numbers were taken as missing, by column."""
+    real: dict[str, tuple[float, ...]] = field(default_factory=dict)
+    """These numbers are usual codes, but would be real values of their column."""
     place: Callable[[int], str] | None = None
     """Say where a row of `steps` was written, if it has a line of its own."""
 

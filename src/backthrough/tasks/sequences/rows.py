@@ -12,6 +12,7 @@ import pandas as pd
 from backthrough.errors import InputError
 from backthrough.settings.sequences import SequencesSettings
 from backthrough.tables import ReadOptions, Table, read_text
+from backthrough.tables.codes import mask_codes, real_codes
 from backthrough.tables.files.opening import open_table
 from backthrough.tables.lookup import match_column
 from backthrough.tables.read import convert_cells
@@ -19,10 +20,10 @@ from backthrough.tables.series.inputs import require_numbers
 from backthrough.tables.series.wide import times_in_names
 from backthrough.tasks.sequences.arrays import from_arrays
 from backthrough.tasks.sequences.recordings import Recordings
-from backthrough.tasks.sequences.tabular import words
+from backthrough.tasks.sequences.tabular import Known, words
 from backthrough.wording import counted, quoted
 
-_FIRST = "column 1"
+_FIRST, _CHANNEL = "column 1", "channel 1"
 
 
 def is_ucr_table(path: Path, options: ReadOptions) -> bool:
@@ -32,7 +33,7 @@ def is_ucr_table(path: Path, options: ReadOptions) -> bool:
     return open_table(path, options, []).frame.columns[0] == _FIRST
 
 
-def read_wide(data: Any, settings: SequencesSettings, *, labelled: bool) -> Recordings:
+def read_wide(data: Any, settings: SequencesSettings, known: Known, *, labelled: bool) -> Recordings:
     """Read a table whose steps run across numbered columns. Without names, the first column is the target."""
     table = convert_cells(open_table(data, settings, words(settings)), settings, words(settings))
     if not (settings.label or settings.target):
@@ -63,13 +64,17 @@ def read_wide(data: Any, settings: SequencesSettings, *, labelled: bool) -> Reco
         )
     for name in steps:
         require_numbers(table, name, "A step")
-    values = frame[steps].to_numpy(np.float64)[:, :, None]
+    # All the steps are one channel, so its missing codes are judged on them together.
+    channel = replace(table, frame=pd.DataFrame({_CHANNEL: frame[steps].to_numpy(np.float64).ravel()}))
+    codes = mask_codes(channel, [_CHANNEL], known.codes, known.real)
+    values = channel.frame[_CHANNEL].to_numpy().reshape(len(frame), len(steps), 1)
     table.notes.append(
         f"Took {counted(len(steps), 'column')}, {quoted(steps[0])} to {quoted(steps[-1])}, as steps."
     )
     others = frame.drop(columns=steps)
     table.frame = others if "sequence" in others else others.assign(sequence=range(1, len(frame) + 1))
-    return from_arrays(table, list(values), replace(settings, wide=True))
+    recordings = from_arrays(table, list(values), replace(settings, wide=True))
+    return replace(recordings, codes=codes, real=real_codes(channel, [_CHANNEL]))
 
 
 def read_arff(path: Path, settings: SequencesSettings, *, labelled: bool) -> Recordings:
@@ -77,7 +82,7 @@ def read_arff(path: Path, settings: SequencesSettings, *, labelled: bool) -> Rec
     from scipy.io import arff  # This import is slow.
 
     notes: list[str] = []
-    text = read_text(path, settings.encoding, notes)
+    text = re.sub(r"(?m)^[ \t]++", "", read_text(path, settings.encoding, notes))
     if not (data := re.search(r"(?im)^@data[ \t]*$", text)):
         raise InputError(f"{path.name} has no line that says @data, so it is not ARFF.")
     numbered = enumerate(text[data.start() :].split("\n"), text.count("\n", 0, data.start()) + 1)
@@ -95,7 +100,8 @@ def read_arff(path: Path, settings: SequencesSettings, *, labelled: bool) -> Rec
                 f"The name of the relation {quoted(name.strip())} in {path.name} must be a plain word."
             )
     try:
-        records, header = arff.loadarff(io.StringIO(text))
+        # SciPy holds classes in ASCII.
+        records, header = arff.loadarff(io.StringIO(text.encode("ascii", "xmlcharrefreplace").decode()))
     except (arff.ArffError, ValueError, LookupError, NotImplementedError, StopIteration, TypeError) as error:
         raise InputError(
             f"{path.name} is cut off, or is not ARFF of numbers and classes ({quoted(error, 100)})."
@@ -105,12 +111,15 @@ def read_arff(path: Path, settings: SequencesSettings, *, labelled: bool) -> Rec
     if labelled and not has_target:
         raise InputError(f"The last attribute of {path.name} must hold classes, or be called target.")
     inputs = names[: len(names) - has_target]
-    if kinds[: len(inputs)] == ["relational"]:
+    if inputs[1:] and re.fullmatch(r"(?i)'?(\w+_)?(id|index)'?", inputs[0]):
+        notes.append(f"Set aside {quoted(inputs[0])}, which names a sequence and is no step.")
+        inputs = inputs[1:]
+    if [header[name][0] for name in inputs] == ["relational"]:
         tables = [pd.DataFrame(each) for each in records[inputs[0]]]
         if any(kind.kind != "f" for each in tables for kind in each.dtypes):
             raise InputError(f"The relation in {path.name} must hold only numbers.")
         arrays = [each.to_numpy(np.float64).T for each in tables]
-    elif set(kinds[: len(inputs)]) == {"numeric"} and all(
+    elif {header[name][0] for name in inputs} == {"numeric"} and all(
         line.count(",") < len(names) for _, line in rows[:1]
     ):
         arrays = list(np.column_stack([records[name] for name in inputs])[:, :, None])
@@ -124,6 +133,10 @@ def read_arff(path: Path, settings: SequencesSettings, *, labelled: bool) -> Rec
         if not (settings.label or settings.target):
             settings = replace(settings, label="class") if classes else replace(settings, target="target")
         targets = records[names[-1]]
-        frame[settings.label or settings.target] = targets.astype(str) if classes else targets
+        frame[settings.label or settings.target] = [*map(_unescaped, targets)] if classes else targets
     lines = np.array([number for number, _ in rows])
     return from_arrays(Table(frame, path.name, notes, lines, "line"), arrays, settings)
+
+
+def _unescaped(name: bytes) -> str:
+    return re.sub(r"&#(\d{3,6});", lambda found: chr(int(found[1])), name.decode())

@@ -50,6 +50,7 @@ class ColumnLayout(msgspec.Struct, frozen=True, kw_only=True):
     inputs: list[str]
     channels: int  # This is `Recordings.channels`.
     codes: dict[str, tuple[float, ...]]  # These numbers mean missing, by column.
+    real: dict[str, tuple[float, ...]] = {}  # This is `Recordings.real`.
     target: str
     classes: list[str]  # Training has these. There are none if the target is a number.
     centre: float = 0.0  # With `spread`, this gives a number's standard units.

@@ -13,7 +13,7 @@ import pandas as pd
 from backthrough.errors import InputError
 from backthrough.settings.sequences import SequencesSettings
 from backthrough.tables import ReadOptions, Table, follow_choices
-from backthrough.tables.codes import mask_codes
+from backthrough.tables.codes import mask_codes, real_codes
 from backthrough.tables.columns import Integers
 from backthrough.tables.files.opening import open_table
 from backthrough.tables.limits import check_shape
@@ -34,10 +34,11 @@ LAYOUT = "delimiter", "header", "decimal", "sheet"
 
 
 class Known(NamedTuple):
-    """The training file has shown which numbers mean missing, by column, and how dates are written."""
+    """The training file has shown which numbers mean missing and which do not, by column, and how dates are written."""
 
     codes: Mapping[str, Sequence[float]] = {}
     dates: str | None = None
+    real: Mapping[str, Sequence[float]] = {}
 
 
 def words(settings: SequencesSettings) -> list[str]:
@@ -128,7 +129,7 @@ def _in_order(
     spare = {found for name in taken for found in match_column(frame.columns, name)}
     spare |= {name for name in frame.columns if not (settings.time or changes(frame[name], keys).any())}
     parts = find_time(table, settings.time, spare, keys, settings.dates or known.dates, "steps")
-    found = mask_codes(table, [name for name in frame.columns if name not in parts], known.codes)
+    found = mask_codes(table, [name for name in frame.columns if name not in parts], known.codes, known.real)
     line = read_timeline(
         table, TimeReading(parts, hints, settings.timezone, rows="steps"), keys, np.zeros(len(keys), bool)
     )
@@ -149,6 +150,7 @@ def _in_order(
         ),
         gaps=gaps if parts else None,
         codes=found,
+        real=real_codes(table, frame.columns),
         place=lambda row: file + table.where(int(line.rows[row])),
     )
 
