@@ -147,6 +147,15 @@ def test_onnx_takes_any_number_of_streams(tmp_path):
     np.testing.assert_allclose(through_onnx(path, x.numpy()), model(x)[0].detach(), atol=1e-5)
 
 
+def test_onnx_keeps_the_axis_of_streams_and_a_nan_in_a_maximum(tmp_path):
+    x = torch.randn(9, 9).fill_diagonal_(torch.nan)
+    x[0, 0] = torch.inf
+    live = bt.stream(lambda x: x.amax(-1), x, time=0)
+    live.reset(streams=3)
+    found = through_onnx(live.export(tmp_path / "model.onnx"), x.view(3, 3, 9).numpy())
+    np.testing.assert_array_equal(found, x.amax(-1).view(3, 3))
+
+
 def test_nothing_is_written_that_is_wrong_or_cannot_be_named(live, tmp_path, monkeypatch):
     monkeypatch.setitem(onnx_file._OPERATORS, Pointwise.TANH, "Sin")
     for name, message in [
@@ -154,6 +163,7 @@ def test_nothing_is_written_that_is_wrong_or_cannot_be_named(live, tmp_path, mon
         ("2a.c", "a letter first"),
         ('a"b.c', "ASCII letters"),
         ("math.c", "C's headers"),
+        ("features.c", "C's headers"),
         ("a.h", "ends in .c or .onnx"),
     ]:
         with pytest.raises(bt.InputError, match=message):

@@ -118,6 +118,40 @@ def test_tokens_are_streamed_and_one_past_the_table_gives_nan():
     assert live(torch.tensor([19, 20])).isnan().all(1).tolist() == [False, True]
 
 
+def counting(x):
+    return bt.scan(lambda n, v: ((n + 1) % 3, v * n), torch.ones(4, dtype=torch.long), x)[1]
+
+
+@pytest.mark.parametrize(
+    "model",
+    [
+        counting,
+        lambda x: nn.functional.pad((9 * x).long(), (0, 0, 2, -2), value=7).float(),
+        lambda x: ((9 * x).long() // (x.long().abs() + 1)).float(),
+        lambda x: torch.cat([x.tanh(), x[:, 4:]], 1),
+    ],
+    ids=["integer state", "delayed integers", "integer division", "no further columns"],
+)
+def test_integers_and_empty_parts_are_streamed(model):
+    x = torch.randn(50, 4, generator=torch.Generator().manual_seed(0))
+    torch.testing.assert_close(bt.stream(model, x[:5], time=0)(x), model(x))
+
+
+def test_a_masked_value_is_missing():
+    live = bt.stream(lambda x: x.nan_to_num(5), np.zeros((3, 2), ">f8"), time=0)
+    assert live(np.ma.masked_equal([1, -999], -999)).tolist() == [1, 5]
+
+
+def test_the_default_type_may_be_float64(model):
+    x = torch.randn(1, 9, 3)
+    torch.set_default_dtype(torch.float64)
+    try:
+        live = bt.stream(model, x)
+    finally:
+        torch.set_default_dtype(torch.float32)
+    torch.testing.assert_close(live(x), model(x))
+
+
 def test_a_wrong_kernel_fails_the_check_on_an_example_of_zeros(monkeypatch, tmp_path):
     monkeypatch.setenv("BACKTHROUGH_CACHE", str(tmp_path))
     monkeypatch.setitem(pointwise.EMITTERS, Pointwise.TANH, lambda x: x)

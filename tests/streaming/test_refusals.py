@@ -100,6 +100,23 @@ REFUSED = {
     "late branch": (lambda x: x.tanh() if x.shape[1] > 50_000 else x.sin(), "something else for"),
     "position": (lambda x: x + torch.arange(x.shape[1])[:, None], "position in it, with arange"),
     "length": (lambda x: x / x.shape[1] ** 0.5, "uses the length"),
+    "length with a cap": (lambda x: x / min(x.shape[1], 100), r"uses the length.*test_refusals.py:\d+"),
+    "length as a filling": (lambda x: x / torch.full((1,), x.shape[1]), "uses the length"),
+    "only the example's length": (lambda x: x + (x.shape[1] == 6), "differ from its whole call, by 1 at"),
+    "warmed up": (
+        Wrapped(lambda x, layer: layer(F.pad(x, (0, 0, 3, 0)))[0][:, 3:], gru()),
+        "warms a layer or a scan up on padding",
+    ),
+    "read late": (
+        Wrapped(lambda x, layer: layer(F.pad(x, (0, 0, 0, 3)))[0][:, 3:], gru()),
+        "looks ahead by 3 steps",
+    ),
+    "padded after the layer": (
+        Wrapped(lambda x, layer: F.pad(layer(x.diff(dim=1))[0], (0, 0, 1, 0)), gru()),
+        "scan on 1 step fewer",
+    ),
+    "large integers": (lambda x: ((x.long() + 100) * 1000003 % 97).float(), "integer of 16,777,216"),
+    "no such token": (lambda x: F.embedding(x.long() - 1, torch.eye(3)), "example's first frame"),
     "attention": (nn.TransformerEncoderLayer(4, 1, 4, batch_first=True), "attention"),
     "wrong axis": (
         Wrapped(lambda x, layer: layer(x[0].T[..., None])[0], nn.GRU(1, 4)),
@@ -138,6 +155,7 @@ def test_a_model_is_refused_with_the_cause_on_an_example_of_zeros(name):
     [
         (torch.zeros(1, 0, 4), 1, "at least one step"),
         (torch.zeros(1, 5, 4), 3, "time=3"),
+        (torch.zeros(1, 5, 4, dtype=torch.int16), 1, "holds int16"),
         ("sound.wav", 0, "real numbers"),
         (torch.zeros(1, 5, 3), 1, r"fails on an input of shape \(1, \d+, 3\)"),
     ],

@@ -39,6 +39,13 @@ class Compiled:
         """Give the axes of time in a block of frames and in its output."""
         return [axis + (streams > 1 and not self.batched) for axis in (self.time, self.output_time)]
 
+    def with_batch(self) -> "Compiled":
+        """Give a frame and its output an axis of streams, if they have none."""
+        if self.batched:
+            return self
+        frame, output, (time, output_time) = (1, *self.frame), (1, *self.output), self.times(2)
+        return Compiled(self.program, self.weights, frame, output, True, time, output_time)
+
     @property
     def streams(self) -> int:
         return self.frame[0] if self.batched else 1
@@ -47,7 +54,10 @@ class Compiled:
 @torch.no_grad()
 def compiled(model: Model, outline: Outline) -> Compiled:
     frame, inners = model.example.select(model.time, 0), Inners()
-    output = take_step(outline, frame, Memory(1), inners)
+    try:
+        output = take_step(outline, frame, Memory(1), inners)
+    except (RuntimeError, IndexError) as error:
+        raise Refusal(f"fails on the example's first frame ({error})") from error
     if output.dtype not in (torch.float32, torch.bool):
         raise Refusal(f"returns {output.dtype}", "A stream computes in float32.")
     shapes, times = (tuple(frame.shape), tuple(output.shape)), (model.time, outline.axes[outline.output].axis)

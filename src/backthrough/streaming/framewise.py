@@ -17,6 +17,7 @@ _TAKES_SIZES = {FILL, "view", "_unsafe_view", "expand", "repeat", "native_group_
 _MOVES_AXES = {"unsqueeze", "squeeze", "transpose", "permute", "stack"}
 _WINDOWS = "kernel_size", "dilation", "padding"
 _BY_POSITION = {"tril", "triu"}
+_DIVIDES = {"div", "floor_divide", "remainder", "fmod"}
 
 
 def run(outline: Outline, call: Call, values: Mapping[Ref, Tensor], positions: int) -> list[Tensor]:
@@ -54,14 +55,15 @@ def inners(outline: Outline, call: Call, values: Mapping[Ref, Tensor | Track]) -
     """
     tracks = {ref: value for ref in call.reads if isinstance(value := values[ref], Track)}
     mixes = Refusal(f"looks ahead, or works along time, with {call.name}", "Write a running value as a scan.")
-    if has_growing(call) and call.name not in _TAKES_SIZES:
+    fills_with_length = call.name == FILL and isinstance(call.args[1], Growing)
+    if fills_with_length or (has_growing(call) and call.name not in _TAKES_SIZES):
         raise Refusal(f"uses the length of the sequence or a step's position in it, with {call.name}")
     extras = {outline.axes[ref].extra if ref in outline.axes else None for ref in (*tracks, *call.results)}
     if len(extras) > 1 or call.name in _BY_POSITION or _names_time(outline, call):
         raise mixes
     fixed: dict[Ref, Any] = {ref: values[ref] for ref in call.reads}
     generator = torch.Generator().manual_seed(0)
-    frames = {ref: _random(track.now, generator) for ref, track in tracks.items()}
+    frames = {ref: _random(track.now, generator, call.name in _DIVIDES) for ref, track in tracks.items()}
     wholes = {ref: joined(frames[ref], outline.axes[ref].axis, tracks[ref].inner) for ref in tracks}
     try:
         together = run(outline, call, fixed | wholes, _POSITIONS)
@@ -95,13 +97,14 @@ def _names_time(outline: Outline, call: Call) -> bool:
     return any(not each or axis in [dim % rank for dim in each] for each in dims)
 
 
-def _random(like: Tensor, generator: torch.Generator) -> Tensor:
+def _random(like: Tensor, generator: torch.Generator, divides: bool) -> Tensor:
+    """Whole numbers are 0 or 1, as they may be indices, or 1 or 2 in a division."""
     values = torch.rand(_POSITIONS, *like.shape, generator=generator)
-    return (values if like.is_floating_point() or like.is_complex() else values < 0.5).to(like.dtype)
+    whole = not (like.is_floating_point() or like.is_complex())
+    return (values.round() + divides if whole else values).to(like.dtype)
 
 
 def _equal(one: Tensor, other: Tensor) -> bool:
-    one, other = one.double(), other.double()
-    return torch.allclose(
-        one, other, 1e-4, 1e-4 * float(other.nan_to_num(0, 0, 0).abs().max()), equal_nan=True
-    )
+    one, other = one.cdouble(), other.cdouble()
+    largest = float(other.abs().nan_to_num(0, 0).max()) if other.numel() else 0
+    return torch.allclose(one, other, 1e-4, 1e-4 * largest, equal_nan=True)

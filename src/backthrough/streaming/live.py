@@ -20,6 +20,7 @@ from backthrough.streaming.model import Model, Refusal
 from backthrough.streaming.outline import outline_of
 
 _FLOAT = np.dtype(np.float32)
+_WHOLE = {"bool": torch.bool, "int32": torch.int32, "int64": torch.int64}
 
 
 def stream(model: Callable[[Tensor], Any], example: Any, time: int = 1) -> "Stream":
@@ -46,10 +47,7 @@ def stream_within(tolerance: float, model: Callable[[Tensor], Any], example: Any
         )
     if isinstance(missing := backend_for("cpu"), str):
         raise InputError(f"Nothing can be streamed, as {missing}.")
-    dtype = (example if isinstance(example, Tensor) else torch.from_numpy(np.array(example))).dtype
-    whole = Model(
-        model, torch.tensor(given), time % given.ndim, torch.float32 if dtype.is_floating_point else dtype
-    )
+    whole = Model(model, torch.tensor(given), time % given.ndim, _type_taken(example))
     try:
         with torch.inference_mode(False), torch.autocast("cpu", enabled=False):
             outline = outline_of(whole)
@@ -136,7 +134,8 @@ class Stream:
             if path.suffix.lower() == ".onnx":
                 from backthrough.streaming.onnx_file import onnx_file
 
-                return {path: onnx_file(self._step, self._samples, self.notes)}
+                step = self._step.with_batch() if self._streams > 1 else self._step
+                return {path: onnx_file(step, self._samples, self.notes)}
         except Unsupported as cause:
             raise InputError(f"Nothing was written, as the model {cause}.") from cause
         raise InputError(f"A stream is exported to a file that ends in .c or .onnx, unlike {path}.")
@@ -180,6 +179,15 @@ class Stream:
             self.reset()
 
 
+def _type_taken(example: Any) -> torch.dtype:
+    dtype = example.dtype if isinstance(example, Tensor) else np.asarray(example).dtype.name
+    if "float" in (name := str(dtype).removeprefix("torch.")):
+        return torch.float32
+    if name not in _WHOLE:
+        raise InputError(f"The example holds {name}. Give measurements as floats, and tokens as int64.")
+    return _WHOLE[name]
+
+
 def _floats(given: Any, what: str) -> Floats:
     if isinstance(given, Tensor):
         given = (given.float() if given.is_floating_point() else given).numpy(force=True)
@@ -191,4 +199,5 @@ def _floats(given: Any, what: str) -> Floats:
         raise InputError(
             f"{what} must be one tensor or array of real numbers, not {type(given).__name__} of {values.dtype}."
         )
-    return values.astype(_FLOAT, copy=False).view(_FLOAT)
+    values = values.astype(_FLOAT, copy=False).view(_FLOAT)
+    return np.where(given.mask, np.nan, values) if np.ma.isMaskedArray(given) else values

@@ -164,7 +164,10 @@ class _Writer:
                     return self("Concat", *map(self._whole, node.args), axis=1)
                 return self("ReduceSum", self._grouped(node, nests), [2], keepdims=0)
             case Largest(nest):
-                return self("ReduceMax", self._grouped(node, [nest]), [2], keepdims=0)
+                # ONNX Runtime's maximum passes over NaN.
+                terms = self._grouped(node, [nest])
+                nans = self("ReduceSum", self("Where", self("IsNaN", terms), terms, 0.0), [2], keepdims=0)
+                return self("Add", self("ReduceMax", terms, [2], keepdims=0), nans)
             case Pointwise() if node.op in _OPERATORS:
                 return self(_OPERATORS[node.op], *args)
             case Pointwise() if node.op in _FORMULAS:

@@ -18,6 +18,7 @@ from backthrough.streaming.rolling import rolled
 _SHORT, _LONGEST = 37, 1 << 17
 _MOST_FLOATS = 1 << 24  # A long recording holds about so many.
 _APART = 101  # A prime, so that no stride or block along time divides it.
+_USES_LENGTH = "uses the length of the sequence, which a stream cannot know"
 
 
 class Growing(NamedTuple):
@@ -85,7 +86,20 @@ def _outline(model: Model, steps: int) -> Outline:
     # The short try spares a loop that is not compiled a long run in Python.
     for each in (steps, longest) if short[0].loops else ():
         check_late_steps(model, short[0].loops, each)
-    return _compared(long[0], long[1], number)
+    outline = _compared(long[0], long[1], number)
+    for call, early in zip(outline.calls, _calls(short, number)[0], strict=True):
+        if not _alike([call.args, call.kwargs], [early.args, early.kwargs]):
+            raise Refusal(_USES_LENGTH, place=outline.places.get(call.results[0].number))
+    return outline
+
+
+def _alike(long: Any, short: Any) -> bool:
+    """Say whether the arguments that have stopped changing with the length were the same for a short one."""
+    if isinstance(long, dict):
+        return _alike(list(long.items()), list(short.items()))
+    if type(long) in (list, tuple):
+        return isinstance(short, list | tuple) and len(long) == len(short) and all(map(_alike, long, short))
+    return isinstance(long, Ref | Growing) or repr(long) == repr(short)
 
 
 def _output_number(one: Whole, other: Whole) -> int:
@@ -138,7 +152,7 @@ def _compared(one: Whole, other: Whole, number: int) -> Outline:
         if type(a) is type(b) is int and a != b:
             return growing(a, b)
         if repr(a) != repr(b):
-            raise Refusal("uses the length of the sequence, which a stream cannot know")
+            raise Refusal(_USES_LENGTH)
         return a
 
     def note(a: Ref, b: Ref) -> None:

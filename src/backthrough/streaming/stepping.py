@@ -51,10 +51,14 @@ class _Step:
         self.outline, self.axes, self.memory, self.inners = outline, outline.axes, memory, inners
         self.values: dict[Ref, Any] = dict(outline.tensors)  # A sequence has a Track, and all else a tensor.
         self.states: dict[Ref, int] = {}
+        self.warm_up = 0  # A layer reads so many steps of padding, and a stream then runs that far behind.
 
     def on_time(self, ref: Ref) -> Tensor:
         """Return the position t of a sequence at the step t."""
-        if (track := self.values[ref]).lead < 0:
+        if -self.warm_up <= (track := self.values[ref]).lead < 0:
+            advice = "Give it the state that the padding leaves, as its first state."
+            raise Refusal("warms a layer or a scan up on padding, and then cuts those steps off", advice)
+        if track.lead < 0:
             raise Refusal(f"looks ahead by {counted(-track.lead, 'step')}", _PAD_LEFT)
         return self.memory.delayed(track, 0).now
 
@@ -77,6 +81,11 @@ class _Step:
                 "runs a layer or a scan along an axis that is not time", "Check `time` and batch_first."
             )
         if name == FRAME:
+            lead, extra = self.values[ref].lead, self.axes[ref].extra
+            if extra <= lead < 0:
+                cause = f"runs a layer or a scan on {counted(-extra, 'step')} fewer than it takes"
+                raise Refusal(cause, "Pad on the left before the layer.")
+            self.warm_up = max(self.warm_up, lead)
             return self.on_time(ref)[0]
         if ref in self.axes or any(each in self.axes for each in pairs):
             raise Refusal("looks ahead: a state or a step's output holds a whole sequence")

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from backthrough.engine import torch_private
+from backthrough.engine.tracing.integers import INTEGERS
 from backthrough.engine.tracing.views import AcrossBatch
 from backthrough.streaming.model import Refusal
 
@@ -45,7 +46,7 @@ class Memory:
 
         So many `leading` axes are known not to be that of the streams.
         """
-        if first.dtype not in (torch.float32, torch.bool):
+        if first.dtype not in (torch.float32, torch.bool, *INTEGERS):
             raise Refusal(f"keeps a state of {first.dtype}", "A stream computes in float32.")
         number, axis = len(self._axes), self._axis(first, leading)
         self._axes.append(axis)

@@ -82,7 +82,7 @@ def c_files(
         f"y       {array_type('float', output)}, its output",
         f"weights {sum(table.nbytes for table in writer.tables.values()):,} bytes, constant",
         f"state   {4 * streams * max(writer.state_floats, 1):,} bytes where a long has four",
-        f"stack   about {4 * sum(writer.locals.values()):,} bytes",
+        f"stack   about {4 * (sum(writer.locals.values()) + (streams > 1) * streams * y_width):,} bytes",
         f"work    {streams * writer.operations:,} operations a step, with an activation as one",
     ]
     fields, head = writer.fields or ["float unused;"], "void $_step($_state *s, const float *x, float *y)"
@@ -98,7 +98,7 @@ def c_files(
         ]
         code = writer.function("static void $_advance($_stream *s, const float *x, float *y)")
         code += "\n" + function(head, body)
-    x, y, allowed = (each[:, 0] for each in max(samples, key=lambda sample: np.isfinite(sample.y).sum()))
+    x, y, allowed = (each[:, 0] for each in max(samples, key=lambda sample: np.isfinite(sample.y).mean()))
     steps = min(len(x), max(_TEST_STEPS, _TEST_FLOATS // (x_width + y_width)))
     stored = tables({"$_test_x": x[:steps], "$_test_y": y[:steps], "$_test_allowed": allowed[:steps, 0]})
     rest = _FUNCTIONS.format(step=code, tables=stored, steps=steps, x_width=x_width, y_width=y_width)

@@ -10,7 +10,13 @@ from backthrough.errors import InputError
 from backthrough.streaming.c.arithmetic import helpers, literal
 from backthrough.version import __version__
 
-_SYSTEM_HEADERS = {"math", "stddef", "stdio"}  # A header of such a name could hide the system's.
+# Under -I, a header of such a name would hide the system's. The last row is included by those of C99.
+_SYSTEM_HEADERS = re.compile(
+    "assert|complex|ctype|errno|fenv|float|inttypes|iso646|limits|locale|math|setjmp|signal|stdarg|stdbool|stddef|"
+    "stdint|stdio|stdlib|string|tgmath|time|wchar|wctype|"
+    "alloca|endian|features|newlib|strings|unistd",
+    re.IGNORECASE,
+)
 
 _HEADER = """\
 /* {stem}.h was written by Backthrough {version}.
@@ -42,7 +48,7 @@ def source_and_header(
 ) -> dict[Path, bytes]:
     """The header's comment has the lines of `facts`, and then the `notes`, which may hold any text."""
     name = re.sub("[-. ]", "_", path.stem)
-    if not re.fullmatch("[A-Za-z][A-Za-z0-9_]*", name) or name.lower() in _SYSTEM_HEADERS:
+    if not re.fullmatch("[A-Za-z][A-Za-z0-9_]*", name) or _SYSTEM_HEADERS.fullmatch(name):
         raise InputError(
             f"The names in a C file start with its own, so {path.name!r} will not do. Use ASCII letters, digits and "
             "underscores, with a letter first, and not the name of one of C's headers."
