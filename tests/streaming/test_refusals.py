@@ -150,6 +150,14 @@ def test_a_model_is_refused_with_the_cause_on_an_example_of_zeros(name):
         bt.stream(model, torch.zeros(1, 6, 4))
 
 
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_torchscript_is_refused_and_left_as_it_was():
+    model = torch.jit.script(nn.Dropout())
+    with pytest.raises(bt.InputError, match="TorchScript"):
+        bt.stream(model, torch.zeros(1, 6, 4))
+    assert model.training
+
+
 @pytest.mark.parametrize(
     ("example", "time", "message"),
     [

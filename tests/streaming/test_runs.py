@@ -37,6 +37,16 @@ def test_a_class_from_values_with_gaps(pooling, tmp_path, capsys):
     np.testing.assert_allclose(through_onnx(made.path / "export/lstm_stream.onnx", x), expected, atol=1e-4)
 
 
+def test_the_codes_of_a_run_mean_missing(tmp_path):
+    table = sample("sequences", 240)[["trial", "x", "y", "kind"]]
+    table.loc[::17, "x"] = -999.9
+    options = {"id": "trial", "label": "kind", "missing": "7", "bidirectional": False, "pooling": "max"}
+    made = bt.compare_sequences(table, out=tmp_path / "run", **options | ONE_CELL)
+    steps = pd.DataFrame({"x": [0.5, -999.9, 1, np.inf, 7, 0], "y": [1, 0.5, 7, -1, -np.inf, 0]})
+    expected = made.predict(prefixes(steps, "trial"), model="gru").filter(like="p(")
+    np.testing.assert_allclose(made.stream(model="gru")(steps), expected, atol=1e-4)
+
+
 def test_a_number_at_each_step_of_uneven_times(tmp_path):
     rng, table = np.random.default_rng(0), sample("sequences", 240)[["trial", "x"]]
     table["at"], table["wear"] = rng.exponential(size=len(table)).cumsum(), rng.normal(50, 9, len(table))

@@ -35,7 +35,7 @@ class Sample(NamedTuple):
             return None
         error, step = errors[wrong][0], np.argwhere(wrong)[0, 0]
         if np.isnan(error):
-            return f"with NaN at step {step}, which an integer of {BOUND:,} or more would cause"
+            return f"with NaN at step {step}, as for a tie in topk or an integer of {BOUND:,} or more"
         return f"by {error:.2g} at step {step}"
 
 

@@ -55,6 +55,10 @@ def evaluating(function: object) -> Iterator[None]:
     """Whatever a call leaves in a module, such as its last state, is taken out again."""
     owners = [each for each in _named_by(function) if isinstance(each, nn.Module)]
     modules = [module for owner in owners for module in owner.modules()]
+    if any(isinstance(module, torch.jit.ScriptModule) for module in modules):
+        raise Refusal(
+            "is TorchScript, which hides its layers", "Give the Python module that it was made from."
+        )
     spaces = [space for module in modules for space in (vars(module), *torch_private.stores(module))]
     before = list(map(dict, spaces))
     try:

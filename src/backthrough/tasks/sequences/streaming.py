@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from itertools import zip_longest
 
 import numpy as np
 import torch
@@ -12,6 +13,7 @@ from backthrough.errors import InputError
 from backthrough.nn.scanning import scan
 from backthrough.settings.sequences import SequencesSettings
 from backthrough.streaming import Stream, stream_within
+from backthrough.tables.codes import split_missing
 from backthrough.tasks import SavedModel
 from backthrough.tasks.sequences import sound
 from backthrough.tasks.sequences.network import SequenceNetwork
@@ -43,10 +45,12 @@ def stream(
     # So many frames of sound come before the first window is full.
     early = -(-mel.width // mel.hop) - 1 if mel else 0
     ends = [] if layout.classes else model.fitted["interval"].tolist()
+    stated = split_missing(settings.missing)[0]
+    codes = [[*stated, *layout.codes.get(name, ())] for name in layout.inputs]
 
     def whole(x: Tensor) -> Tensor:
         starts = _starting(x, early + 1)
-        values = _log_mel(mel, x, early) if mel else x[:, : len(layout.inputs)]
+        values = _log_mel(mel, x, early) if mel else _without_codes(x[:, : len(codes)], codes)
         scaled = _scaled(scaling, values, starts, x[:, -1:])
         output, _ = network.recurrent(scaled, resets=starts[:, 0] if early else None)
         outputs: Tensor = network.head(_pooled(output, starts, network.pooling))
@@ -121,6 +125,14 @@ def _log_mel(mel: sound.LogMel, x: Tensor, early: int) -> Tensor:
     re, im = (torch.cat([torch.cat([cos, -sin], 1), torch.cat([sin, cos], 1)]) @ twiddled).chunk(2, 1)
     power = (re * re + im * im).flatten(1)[:, : len(mel.filters)]
     return (power @ _floats(mel.filters) + sound.FLOOR).log()
+
+
+def _without_codes(values: Tensor, codes: list[list[float]]) -> Tensor:
+    """Blank infinities, and the numbers that the run takes as missing in each column."""
+    missing = values.abs() == math.inf
+    for row in zip_longest(*codes, fillvalue=math.nan):
+        missing = missing | (values == torch.tensor(row, dtype=torch.float32))
+    return values.masked_fill(missing, math.nan)
 
 
 def _scaled(scaling: Scaling, values: Tensor, starts: Tensor, gaps: Tensor) -> Tensor:
