@@ -105,6 +105,6 @@ def _random(like: Tensor, generator: torch.Generator, divides: bool) -> Tensor:
 
 
 def _equal(one: Tensor, other: Tensor) -> bool:
-    one, other = one.cdouble(), other.cdouble()
+    one, other = one.to(torch.complex128), other.to(torch.complex128)
     largest = float(other.abs().nan_to_num(0, 0).max()) if other.numel() else 0
     return torch.allclose(one, other, 1e-4, 1e-4 * largest, equal_nan=True)
