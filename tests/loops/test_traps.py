@@ -605,6 +605,49 @@ def a_state_that_changes_its_type(x, w):
     return h, count
 
 
+@trap
+def a_temporary_that_holds_the_state_before(x, w):
+    h, hs = zero(), []
+    for row in x:
+        old = h
+        h = 0.5 * h + row
+        hs.append(h)
+    old.mul_(3)
+    for row in x:
+        pair = {"old": h}
+        h = 0.5 * h + row
+        hs.append(h)
+    pair["old"].zero_()
+    return torch.stack(hs)
+
+
+@trap
+def the_size_of_what_a_mask_selects(x, w):
+    h, count, lengths = zero(), 0, torch.tensor([50, 30, 20])
+    for t, row in enumerate(x):
+        h = 0.5 * h + row
+        count += len(2 * h[lengths > t])
+    return h, count
+
+
+@trap
+def items_before_padding_of_nan(x, w):
+    h, hs = zero(), []
+    for row in torch.cat([x[:30], torch.full((10, 3, 4), torch.nan)]):
+        h = cell(row, h, w)
+        hs.append(h)
+    return hs[29]
+
+
+@trap
+def a_constant_that_is_updated_after_the_loop(x, w):
+    h, level = zero(), torch.ones(4)
+    for row in x:
+        h = cell(row - level, h, w)
+    level += h.detach().mean(0)
+    return h, level
+
+
 @pytest.mark.parametrize("function", TRAPS)
 def test_it_gives_what_python_gives(function):
     check(function)

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor, nn
 from torch.autograd import forward_ad
+from torch.nn.utils import parametrize
 
 _STORES = ("_parameters", "_buffers", "_modules")
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
@@ -109,6 +110,11 @@ def has_global_hooks() -> bool:
     return bool(nn.modules.module._has_any_global_hook())
 
 
+def cached_weights() -> dict[Any, Any] | None:
+    """Return the cache of `parametrize.cached()`, while that is active."""
+    return parametrize._cache if parametrize._cache_enabled else None
+
+
 def stores(module: nn.Module) -> list[dict[str, Any]]:
     """Return the module's own parameters, buffers and children, in a tenth of the public methods' time."""
     own = vars(module)
@@ -165,6 +171,7 @@ def _first_missing() -> str | None:
         transforms_are_vmap_or_grad(), list(wrappers(torch.empty(0))), without_function_modes()
         without_dispatch_modes(), current_dispatch_mode()
         function_modes(), without_subclasses(), saved_tensors_are_hooked()
+        cached_weights(), parametrize._cache
         for name in (*_STORES, *_HOOKS):
             getattr(nn.Module(), name)
     except (ImportError, AttributeError) as error:

@@ -1,5 +1,7 @@
 """Capture one run of a loop's steps: find its symbolic step, run that as a scan, and check what was assumed."""
 
+import math
+import signal
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial, reduce
@@ -16,14 +18,16 @@ from backthrough.engine.watching import watcher
 from backthrough.loops import costs
 from backthrough.loops.ending import effects, finish
 from backthrough.loops.kernels import Compiler, follow
+from backthrough.loops.proof import check_against_python
 from backthrough.loops.records import Memory
 from backthrough.loops.sequences import Sequence
 from backthrough.loops.symbolic.aliasing import appends_its_start
 from backthrough.loops.symbolic.audit import Reach
 from backthrough.loops.symbolic.effects import memory_of
-from backthrough.loops.symbolic.numbers import Run
+from backthrough.loops.symbolic.heap import VALUES
+from backthrough.loops.symbolic.numbers import NUMBERS, Run
 from backthrough.loops.symbolic.step import Lessons, Step
-from backthrough.loops.symbolic.stops import Again, NotYet, Refusal, failure
+from backthrough.loops.symbolic.stops import Again, ForThisData, NotYet, Refusal, failure, this_thread
 from backthrough.loops.syntax.rewriting import Site
 
 _MOST_TRIES = 200  # Each function that the step calls takes one, the first time.
@@ -47,6 +51,13 @@ class Capture:
 
     def run_from(self, start: int) -> tuple[int, int]:
         """Return the steps taken, and how many must follow as Python. A `Refusal` leaves everything as it was."""
+        try:
+            return self._run_from(start)
+        finally:
+            while this_thread.signals:
+                signal.raise_signal(this_thread.signals.pop(0))
+
+    def _run_from(self, start: int) -> tuple[int, int]:
         rewind = _random_state()
         try:
             steps, after, last, outputs = self._with_any_lessons(start, rewind)
@@ -99,12 +110,22 @@ class Capture:
             taken = _paths_taken(steps, outputs[count:])
             if set(taken) == set(map(_outcomes, steps)):
                 lessons.paths = taken
+                if look is None:
+                    _check_finite(steps[0], states)
+                    self._prove(steps, start, rewind)
                 return steps, after, _unless_handed_on(steps, states), outputs[:count]
             rewind()
             if len(taken) > _MOST_PATHS or frozenset(taken) in tried:
                 raise Refusal("branches on its data in too many ways", _CHOOSE, steps[0].tape.tests[0].place)
             tried.add(frozenset(taken))
             lessons.paths = taken
+
+    def _prove(self, steps: list[Step], start: int, rewind: Callable[[], None]) -> None:
+        if not self.memory.is_proven and not torch_private.saved_tensors_are_hooked():
+            resume = _random_state()
+            check_against_python(steps, self.function, self.sequence, start, rewind)
+            resume()
+            self.memory.is_proven = True
 
     def _paths(self, start: int, lessons: Lessons) -> list[Step]:
         """Take the step down each path that is known. What one teaches sends all of them round again."""
@@ -125,7 +146,7 @@ class Capture:
     def _leave_steps_to_python(self, steps: list[Step], left: int) -> int:
         """Have Python take the run's last step if anything can see its variables, which are then truly its own.
 
-        A state that is handed down from another one is renewed a step later.
+        A state that is handed down from another one is renewed a step later, and so is a temporary such as `old = h`.
         """
         run, (carried, read_later) = steps[0].run, self.site.variables
         if steps[0].tape.tests and not steps[0].tape.read_whole:
@@ -188,10 +209,25 @@ def _paths_taken(steps: list[Step], agreements: list[Tensor]) -> list[tuple[bool
 def _handed_down(step: Step) -> int:
     values = step.tape.values
     old = {memory_of(values[slot]) for slot in step.starts}
-    return sum(
+
+    def may_hold_a_start(value: object) -> bool:
+        if type(value) is tuple:
+            return any(map(may_hold_a_start, value))
+        if isinstance(value, Tensor):
+            return value.layout is torch.strided and memory_of(value) in old
+        return value.__class__ not in VALUES and value.__class__ not in NUMBERS
+
+    return may_hold_a_start(step.temporaries) + sum(
         end != start and memory_of(values[end]) in old
         for start, end in zip(step.starts, step.ends, strict=True)
     )
+
+
+def _check_finite(step: Step, states: list[Tensor]) -> None:
+    """The loss may use only the items before a NaN, such as padding. Python's gradient then never meets it."""
+    learned = (state.detach() for state in states if state.requires_grad and state.is_floating_point())
+    if step.kept and any(math.isnan(state.max()) for state in learned):
+        raise ForThisData("ends on a state that holds NaN")
 
 
 def _unless_handed_on(steps: list[Step], states: list[Tensor]) -> list[Tensor | None]:

@@ -66,7 +66,9 @@ def _watched(items: Iterable[Any], record: Record, kind: str = "") -> Iterator[A
 
 def _steps(capture: Capture, record: Record, sizes: Hashable) -> Iterator[Any]:
     sequence, memory = capture.sequence, capture.memory
-    at, by_python, compiled, misses = 0, memory.opening, 0, 0
+    at, compiled, misses = 0, 0, 0
+    fills_a_cache = torch_private.cached_weights() is not None
+    by_python = memory.opening or int(fills_a_cache)
     refusal: Refusal = ForTheseSizes("is too short to gain")
     while misses < _MOST_MISSES:
         for _ in range(by_python):

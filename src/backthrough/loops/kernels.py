@@ -20,6 +20,7 @@ from backthrough.loops.symbolic.tape import Tape
 from backthrough.nn.scanning import record_scan, run_scan
 
 _MOST_RECORDINGS = 256
+_LARGEST_COPY = 1 << 14
 _WHOLE_NUMBERS = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
 _SEE = "docs/scan.md lists what compiles."
 
@@ -34,6 +35,8 @@ class Compiler:
     def run(self, steps: list[Step], copy_inputs: bool) -> tuple[list[Tensor], list[Tensor], str]:
         """Return the last states, the outputs with time first, and a sentence on the kernels."""
         pure = PureStep(steps)
+        if torch.is_grad_enabled():
+            pure.weights = list(map(_safe_from_writes, pure.weights))
         given = Arguments(
             [x for step in steps for x in inputs_of(step)], (), states_of(steps[0]), pure.weights
         )
@@ -73,6 +76,12 @@ class Compiler:
                 self.recordings.clear()
             self.recordings[key] = recording
         return recording
+
+
+def _safe_from_writes(weight: Tensor) -> Tensor:
+    """The backward pass reads every weight, where Python's may not. A threshold is often updated in between."""
+    is_small_constant = not weight.requires_grad and weight.numel() <= _LARGEST_COPY
+    return weight.clone() if is_small_constant and type(weight) is Tensor else weight
 
 
 def _depends_on_values(tape: Tape) -> bool:

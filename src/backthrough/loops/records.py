@@ -20,6 +20,7 @@ class Memory:
 
     lessons: Lessons = field(default_factory=Lessons)
     opening: int = 0  # So many first steps differed from the rest.
+    is_proven: bool = False  # A capture has been compared with Python's own steps.
     refusals: dict[Hashable, tuple[str, int]] = field(
         default_factory=dict
     )  # with the calls left before another try

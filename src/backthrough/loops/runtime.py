@@ -72,6 +72,8 @@ def _rewrite(function: FunctionType) -> tuple[CodeType, CodeType | None, str]:
             new = rewritten(function, RUNTIME)
         except OSError as error:
             unread = f"Python: {error}." if has_loop(code) else ""
+        except RecursionError:
+            unread = "Python: its source is nested too deeply." if has_loop(code) else ""
     if len(_codes) >= _MOST_FUNCTIONS:
         _codes.clear()
     return _codes.setdefault(id(code), (code, new, unread))

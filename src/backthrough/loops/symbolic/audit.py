@@ -8,8 +8,10 @@ import dis
 import gc
 import sys
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import suppress
 from functools import cache
+from importlib.util import resolve_name
 from itertools import pairwise
 from types import CodeType, FrameType, GeneratorType, MappingProxyType, ModuleType
 from typing import Any, TypeVar
@@ -35,6 +37,7 @@ _COMPUTED_NAMES = {
     "methodcaller",
 }
 _COMPUTED_NAMES |= {"__getattribute__", "__setattr__", "__getattr__"}
+_SETS_BY_NAME = {"setattr", "__setattr__", "vars", "__dict__"}
 _PURE_MODULES = {"builtins", "math", "cmath", "_operator", "_abc", "_functools", "_bisect", "_heapq"}
 _PURE_MODULES |= {"torch._C._nn", "torch._C._linalg", "torch._C._special", "torch._C._fft"}
 _IMPURE = {
@@ -83,6 +86,7 @@ _OF_ANY_OBJECT = {
     "__instancecheck__",
     "__subclasscheck__",
 }
+_READS_A_NAME = ("LOAD_ATTR", "LOAD_METHOD", "LOAD_GLOBAL")
 _BEFORE_THE_LOOP = "Move that out of the loop."
 
 
@@ -103,6 +107,12 @@ class Reach:
         self.imports: frozenset[str] = frozenset()
         self.tells_stand_ins: set[int] = set()  # This code asks for a type, or compares identities.
         self.computes_names = False
+        self._assigned: set[str] = set()
+
+    def may_assign(self, name: object) -> bool:
+        """Say whether the code could have set the attribute or global of this name."""
+        setters = _SETS_BY_NAME | ({"train", "eval"} if name == "training" else set())
+        return name in self._assigned or not setters.isdisjoint(self.names)
 
     def learn(self, code: CodeType, space: dict[str, Any]) -> None:
         """Nothing is changed in place that another thread's search may be reading."""
@@ -122,10 +132,33 @@ class Reach:
         self.globals = self.globals | {
             id(space): (space, self.globals.get(id(space), (space, frozenset()))[1] | own)
         }
-        self.imports |= {step.argval for step in steps if step.opname == "IMPORT_NAME"}
+        self.imports |= set(_imported(steps, space.get("__package__")))
+        self._assigned = self._assigned | {
+            step.argval for step in steps if type(step.argval) is str and step.opname not in _READS_A_NAME
+        }
         if "type" in own or any(b.opname == "IS_OP" and a.argval is not None for a, b in pairwise(steps)):
             self.tells_stand_ins.update(map(id, family))
         self.code = self.code | {id(each): each for each in family}
+
+
+def _imported(steps: list[dis.Instruction], package: str | None) -> Iterator[str]:
+    """Name the modules that import statements lead to. Each has its number of dots two instructions before."""
+    steps = [step for step in steps if step.opname != "EXTENDED_ARG"]
+    for dots, step in zip(steps, steps[2:], strict=False):
+        if step.opname == "IMPORT_NAME":
+            with suppress(ImportError):  # Python will raise it, if it comes to that statement.
+                yield (name := resolve_name("." * dots.argval + step.argval, package))
+                yield name.partition(".")[0]
+
+
+def _signal_for(frame: FrameType) -> int | None:
+    """A signal's handler is called with the signal's number and the frame that it interrupts."""
+    given = [
+        each for value in frame.f_locals.values() for each in (value if type(value) is tuple else [value])
+    ]
+    return next(
+        (number for number, each in pairwise(given) if each is frame.f_back and type(number) is int), None
+    )
 
 
 class Audit:
@@ -136,14 +169,14 @@ class Audit:
         self.paused = True
         self.on_custom_function: Callable[[FrameType, bool, Any], None] = lambda *_: None
 
-    def call(self, function: Callable[[Any], object], argument: Any) -> None:
+    def call(self, function: Callable[[Any], Result], argument: Any) -> Result:
         """The collector is held back, as it would run other objects' finalisers in the middle of the step."""
         other: Any = sys.getprofile()
         collecting, self.paused = gc.isenabled(), False
         try:
             gc.disable()
             sys.setprofile(self._event)
-            function(argument)
+            return function(argument)
         finally:
             self.paused = True
             sys.setprofile(other if callable(other) else None)
@@ -190,7 +223,10 @@ class Audit:
         if id(code) not in self.reach.code:
             if frame.f_globals.get("__name__") == "torch.utils.hooks":
                 raise Refusal("has hooks for gradients, which must run at every step", "Remove the hooks.")
-            self.reach.learn(code, frame.f_globals)
+            if (number := _signal_for(frame)) is None:
+                self.reach.learn(code, frame.f_globals)
+            else:
+                this_thread.signals.append(number)
             raise Again
         if id(code) not in self.searched and set(code.co_freevars) - {"__class__"}:
             raise Refusal(f"calls {code.co_qualname}, whose variables cannot be checked")

@@ -14,7 +14,7 @@ from backthrough.loops.symbolic.audit import Audit, is_trusted
 from backthrough.loops.symbolic.custom import CustomCall
 from backthrough.loops.symbolic.entries import called, decoded, encoded
 from backthrough.loops.symbolic.numbers import Varying, is_steady, values_of
-from backthrough.loops.symbolic.slots import check_type
+from backthrough.loops.symbolic.slots import check_type, selects_by_mask
 from backthrough.loops.symbolic.stops import ForThisData, Refusal
 from backthrough.loops.symbolic.tape import Tape, Test, Write, into_python, users_line
 
@@ -128,8 +128,10 @@ def _kind(tape: Tape, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
 
 
 def _size(tape: Tape, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    if tape.growing or tape.selections:
-        tape.check_sizes([tape.numbers.get(id(tensor), -1) for tensor in (*args, *kwargs.values())])
+    if tape.growing or tape.selections or tape.picked:
+        tape.check_sizes(slots := [tape.numbers.get(id(tensor), -1) for tensor in (*args, *kwargs.values())])
+        if not tape.picked.isdisjoint(slots):
+            raise selects_by_mask()
     return func(*args, **kwargs)
 
 

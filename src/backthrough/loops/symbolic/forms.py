@@ -72,12 +72,12 @@ class Parts:
         number = -1  # Nothing can change a tuple, so it does not matter which are the same.
         if not isinstance(value, tuple):
             number, _ = self.containers[id(value)] = len(self.containers), value
-        items = _items(value)
+        items = items_of(value)
         self.classes.add(kind)
         return Branch(number, kind, tuple(items), tuple(map(self.form, items.values())))
 
 
-def _items(value: Any) -> dict[Any, Any]:
+def items_of(value: Any) -> dict[Any, Any]:
     kind = type(value)
     if kind is list or (isinstance(value, tuple) and not hasattr(value, "__dict__")):
         return dict(enumerate(value))

@@ -24,6 +24,7 @@ import torch
 from torch import Tensor, nn
 
 from backthrough.engine.places import is_library
+from backthrough.engine.torch_private import cached_weights
 from backthrough.loops.symbolic.audit import Reach, is_pure, is_trusted
 from backthrough.loops.symbolic.holders import (
     MISSING,
@@ -83,6 +84,7 @@ class Changes(NamedTuple):
     places: list[tuple[Holder, Any]]
     grown: list[Holder]  # These lists were appended to.
     others: list[str]  # These are the paths of what changed in any other way.
+    foreign: list[str]  # Another thread, or a signal's handler, set these. They are not put back.
 
 
 class Heap:
@@ -106,12 +108,14 @@ class Heap:
         self.seen: dict[int, Any] = {}
         self.searched: set[int] = set()  # It has the code whose closures were followed.
         self._pending: list[tuple[str, Any]] = []
+        self._spaces = set(reach.globals)  # These dicts hold attributes or globals.
         self._function("", step)
         self._follow(None, "", [(f"<sequence {k}>", source) for k, source in enumerate(sources)])
         for space, names in reach.globals.values():
             read = partial(some_of, space, sorted(names))
             self._hold(f"{space.get('__name__')}.", space, read, partial(put_item, space))
         self._follow(None, "", [(name, sys.modules.get(name)) for name in reach.imports])
+        self._follow(None, "", [("the cached weights", cached_weights())])
         self.search(())
 
     def search(self, classes: Iterable[type]) -> None:
@@ -125,12 +129,14 @@ class Heap:
 
     def undo(self) -> Changes:
         """Put back all that has changed, and say what that was."""
-        changes = Changes([], [], [])
+        changes = Changes([], [], [], [])
         for attributes in filter(None, map(vars, self._bare)):
             changes.others.append(f"the attribute {min(attributes)} of a tensor")
             attributes.clear()
         for holder in self.holders:
-            if keys := holder.changed_keys():
+            if (keys := holder.changed_keys()) and self._spare_foreign(holder, keys, changes.foreign):
+                keys = holder.changed_keys()
+            if keys:
                 if type(holder.target) is list and len(holder.target) != len(holder.before):
                     before, now = [*holder.before.values()], holder.target
                     ends = now[: len(before)], now[len(now) - len(before) :]
@@ -144,6 +150,20 @@ class Heap:
                     changes.places.extend((holder, key) for key in keys)
                 holder.restore(keys)
         return changes
+
+    def _spare_foreign(self, holder: Holder, keys: list[Any], found: list[str]) -> bool:
+        """A plain value, such as a flag, under a name that the step's code never assigns is not the step's work."""
+        if id(holder.target) not in self._spaces:
+            return False
+        now = holder.read()
+        foreign = {
+            key: now[key]
+            for key in keys
+            if type(now.get(key, MISSING)) in VALUES and not self.reach.may_assign(key)
+        }
+        holder.before |= foreign
+        found += [f"{holder.path}{key}" for key in foreign]
+        return bool(foreign)
 
     def _hold(
         self, path: str, target: Any, read: Any, put: Any, followed: Callable[[Any], bool] | None = None
@@ -220,7 +240,7 @@ class Heap:
 
     def _module(self, path: str, module: types.ModuleType) -> None:
         if not is_trusted(module.__name__):
-            space = vars(module)
+            self._spaces.add(id(space := vars(module)))
             whole = self.reach.computes_names and not is_library(module.__name__)
             names = {*self.reach.names, *(filter(self._is_named, space) if whole else ())}
             names -= self.reach.globals.get(id(space), (space, frozenset()))[
@@ -241,6 +261,7 @@ class Heap:
     def _attributes(self, path: str, found: Any, followed: Callable[[Any], bool] | None = None) -> None:
         if (space := getattr(found, "__dict__", None)) is not None and id(space) not in self.seen:
             self.seen[id(space)] = space
+            self._spaces.add(id(space))
             self._hold(path, space, space.copy, partial(put_item, space), followed or self._is_named)
 
     def _instance(self, path: str, found: Any, followed: Callable[[Any], bool] | None = None) -> None:

@@ -63,7 +63,7 @@ class _ByStep:
 
 def _made_at_every_step(function: Any, *arguments: Any, **options: Any) -> Any:
     """A tensor that is made from the step's number is one more input."""
-    *shape, number = arguments or [None]
+    shape, number = arguments[:-1], arguments[-1] if arguments else None
     if (
         type(number) is not Varying
         or len(shape) != (function is torch.full)

@@ -46,6 +46,7 @@ class Slots:
         # These have another size at each step, so only the tape may touch them.
         self.growing: dict[int, tuple[int, int, tuple[int, ...]]] = {}  # (state, axis, what was joined to it)
         self.selections: dict[int, tuple[int, int, int]] = {}  # (mask, whole tensor, entries so far)
+        self.picked: set[int] = set()  # These come from what a mask selects. Only the compiler may size them.
         self._rows: dict[object, Tensor] = {}
 
     def add(self, tensor: Tensor, varies: bool) -> int:
@@ -149,7 +150,11 @@ class Slots:
         if not self.growing.keys().isdisjoint(slots):
             raise Refusal("reads a tensor that grows at each step", "Carry a state of one size.")
         if not self.selections.keys().isdisjoint(slots):
-            raise Refusal("computes with what a mask selects, whose size changes", "Choose with torch.where.")
+            raise selects_by_mask()
+
+
+def selects_by_mask() -> Refusal:
+    return Refusal("computes with what a mask selects, whose size changes", "Choose with torch.where.")
 
 
 def _as_if_learned(tensor: Tensor) -> Tensor:

@@ -25,7 +25,7 @@ from backthrough.loops.symbolic.heap import Changes, Heap, readable
 from backthrough.loops.symbolic.holders import MISSING, Holder
 from backthrough.loops.symbolic.numbers import Rule, Run, Varying, counted, real, values_of
 from backthrough.loops.symbolic.sinks import Sink
-from backthrough.loops.symbolic.stops import Again, NotYet, Refusal, Stop, failure, this_thread
+from backthrough.loops.symbolic.stops import Again, ForThisData, NotYet, Refusal, Stop, failure, this_thread
 from backthrough.loops.symbolic.tape import Tape
 
 
@@ -64,6 +64,7 @@ class Step:
         self.forms: list[Form] = []
         self.names: list[str] = []
         self.sinks: list[tuple[list[Any], Sink]] = []
+        self.temporaries: tuple[Any, ...] = ()  # These are the ones that are read after the loop.
         self._leaf_names: dict[int, str] = {}
         self._given: list[Any] = []
         self._containers: dict[int, Any] = {}
@@ -132,7 +133,7 @@ class Step:
     def _call(self, function: FunctionType, item: Callable[[Tape], Any]) -> None:
         given = item(self.tape)
         with self.calls:
-            self.audit.call(function, given)
+            self.temporaries = self.audit.call(function, given)
         if torch.is_grad_enabled() != self.tape.training:
             raise Refusal("leaves gradients switched on or off")
 
@@ -167,6 +168,8 @@ class Step:
             raise Refusal("calls a custom autograd.Function whose backward half changes Python's state")
 
     def _learn(self, changes: Changes, sinks_kept: set[tuple[int, Any]]) -> None:
+        if changes.foreign:
+            raise ForThisData(f"can reach {readable(changes.foreign[0])}, which another thread has just set")
         if changes.others:
             advice = "Append to a list, or keep a state of one size."
             raise Refusal(f"changes {readable(changes.others[0])} in a way that cannot be carried", advice)

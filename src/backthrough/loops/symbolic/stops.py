@@ -10,6 +10,7 @@ class _Thread(threading.local):
     def __init__(self) -> None:
         self.audit: Any = None  # These are those of the symbolic step, while one runs.
         self.tape: Any = None
+        self.signals: list[int] = []  # Their handlers were put off, as they came in the middle of a step.
         self.stop: Stop | None = (
             None  # It is the first that the step met, which a bare `except` may have hidden.
         )

@@ -95,10 +95,16 @@ class Tape(Slots):
             raise Refusal(f"calls over {MOST_ENTRIES:,} functions in a step, so it is not along time")
         if effects.draws and effects.operators:
             self.noisy += results
+        if (effects.reads_values and self._selects(reads, effects)) or not self.picked.isdisjoint(reads):
+            self.picked.update(slot for slot in results if slot >= count)
         self.draws |= effects.draws
         self.reads_values |= effects.reads_values
         self.entries.append(Entry(func, arguments, options, tuple(reads), tuple(results), detached, varies))
         self.origins.append((users_line(), effects.operators))
+
+    def _selects(self, reads: list[int], effects: Effects) -> bool:
+        masks = (slot for slot in reads if self.values[slot].dtype in (torch.bool, torch.uint8))
+        return "index" in effects.operators and not self.varying.isdisjoint(masks)
 
     def weights(self) -> list[Tensor]:
         """List the tensors from outside that meet, directly, what changes from step to step. Tables are left out."""

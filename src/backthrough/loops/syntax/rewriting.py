@@ -122,12 +122,14 @@ class _Rewriter(_OwnScope):
                 liveness.writes_what_it_indexes(path[0], node),
             )
             self.sites[name] = site
-            self.steps[node] = name, None if site.obstacle else self._step(node, path[0], variables.carried)
+            self.steps[node] = name, None if site.obstacle else self._step(node, path[0], variables)
         for child in ast.iter_child_nodes(node):
             if not isinstance(child, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef | ast.expr):
                 self._find_loops([*path, child])
 
-    def _step(self, loop: ast.For, definition: ast.AST, carried: frozenset[str]) -> ast.stmt:
+    def _step(self, loop: ast.For, definition: ast.AST, variables: liveness.Variables) -> ast.stmt:
+        """The step returns the temporaries that are read after the loop."""
+        carried, read_later = variables
         step = ast.parse("def step(item): pass").body[0]
         assert isinstance(step, ast.FunctionDef)
         step.name, step.args.args[0].arg = _STEP, _ITEM
@@ -138,7 +140,8 @@ class _Rewriter(_OwnScope):
             if names
         ]
         body = [ast.copy_location(ast.Assign([loop.target], ast.Name(_ITEM, ast.Load())), loop), *loop.body]
-        step.body += map(_StepWriter(self).visit, copy.deepcopy(body))
+        body.append(ast.copy_location(ast.Continue(), loop))
+        step.body += map(_StepWriter(self, sorted(read_later - carried)).visit, copy.deepcopy(body))
         for node in (step, step.args.args[0]):
             ast.copy_location(node, loop)
         return step
@@ -195,8 +198,8 @@ class _Rewriter(_OwnScope):
 class _StepWriter(_OwnScope):
     """Make a loop's body into that of a function, in which Python's own lists and functions can take a stand-in."""
 
-    def __init__(self, rewriter: _Rewriter) -> None:
-        self.code, self.depth = rewriter.code, 0
+    def __init__(self, rewriter: _Rewriter, returned: list[str]) -> None:
+        self.code, self.returned, self.depth = rewriter.code, returned, 0
 
     def visit_For(self, loop: ast.For | ast.While) -> ast.AST:
         orelse, loop.orelse = list(map(self.visit, loop.orelse)), []
@@ -210,7 +213,8 @@ class _StepWriter(_OwnScope):
         return self.visit_For(loop)
 
     def visit_Continue(self, node: ast.Continue) -> ast.AST:
-        return node if self.depth else ast.copy_location(ast.Return(None), node)
+        returned = ast.Tuple([ast.Name(name, ast.Load()) for name in self.returned], ast.Load())
+        return node if self.depth else ast.copy_location(ast.Return(returned), node)
 
     def visit_Break(self, node: ast.Break) -> ast.AST:
         return node if self.depth else self.visit_Return(node)

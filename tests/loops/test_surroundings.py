@@ -1,0 +1,106 @@
+"""State that a step reaches by a side door, and whatever else happens in the process while it is captured."""
+
+import importlib
+import signal
+import sys
+import threading
+
+import pytest
+import torch
+from loop_checks import check, sample
+from torch import nn
+from torch.nn.utils import parametrize
+
+import backthrough as bt
+from backthrough.loops.symbolic import audit, indexing, tape
+
+
+class Net(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.inner, self.gain = nn.Linear(4, 4), 1.0
+
+    def forward(self, x, w):
+        h, hs = torch.zeros(3, 4), []
+        for t in range(len(x)):
+            h = torch.tanh(self.inner(h) + self.gain * x[t])
+            hs.append(h)
+        return torch.stack(hs)
+
+
+def test_a_cached_weight_is_dropped_out_once():
+    class Cached(Net):
+        def forward(self, x, w):
+            with parametrize.cached():
+                return super().forward(x, w)
+
+    model = Cached()
+    parametrize.register_parametrization(model.inner, "weight", nn.Dropout(0.5))
+    assert "Compiled" in check(model)
+
+
+@pytest.mark.parametrize("statement", ["from .state import box", "import side.state; box = side.box"])
+def test_state_behind_an_import_in_a_helper(statement, tmp_path, monkeypatch):
+    (package := tmp_path / "side").mkdir()
+    (package / "__init__.py").write_text("box = [0]")
+    (package / "state.py").write_text("box = [0]")
+    (package / "model.py").write_text(
+        f"def tick():\n    {statement}\n    box[0] += 1\n    return box[0]\n"
+        "def run(x, w):\n    h = x[0]\n    for row in x:\n        h = 0.5 * h + row\n"
+        "        tick()\n    return tick()\n"
+    )
+    monkeypatch.syspath_prepend(tmp_path)
+    try:
+        importlib.import_module("side.state")
+        assert bt.accelerate(importlib.import_module("side.model").run)(*sample()) == 41
+    finally:
+        for name in ("side", "side.state", "side.model"):
+            sys.modules.pop(name, None)
+
+
+def test_what_another_thread_sets_during_the_step_stays_set(monkeypatch):
+    model, enter = bt.accelerate(Net()), tape.Tape.enter
+
+    def set_up():
+        model.gain = 2.0
+        model.eval()
+
+    def interrupted(*args):
+        monkeypatch.setattr(tape.Tape, "enter", enter)
+        (thread := threading.Thread(target=set_up)).start()
+        thread.join()
+        return enter(*args)
+
+    monkeypatch.setattr(tape.Tape, "enter", interrupted)
+    model(*sample())
+    assert (model.gain, model.training, model.inner.training) == (2.0, False, False)
+
+
+def test_a_signal_during_the_step_is_handled(monkeypatch):
+    seen, call, waiting = [], audit.Audit.call, [signal.SIGTERM]
+    # This function passes for the package's own, so that only the handler's call is audited.
+    space = {"__name__": "backthrough.test", "signal": signal, "waiting": waiting}
+    send = eval(
+        "lambda step: lambda item: (waiting and signal.raise_signal(waiting.pop()), step(item))[1]", space
+    )
+    monkeypatch.setattr(audit.Audit, "call", lambda self, step, item: call(self, send(step), item))
+    before = signal.signal(signal.SIGTERM, lambda number, frame: seen.append(number))
+    try:
+        bt.accelerate(Net())(*sample())
+    finally:
+        signal.signal(signal.SIGTERM, before)
+    assert seen == [signal.SIGTERM]
+
+
+def test_a_fault_in_the_capture_is_caught_by_pythons_own_steps(monkeypatch):
+    rows = indexing.Rows.all
+    monkeypatch.setattr(indexing.Rows, "all", lambda *args: rows(*args).flip(0))
+    assert "other values than its capture" in check(Net())
+
+
+def test_a_function_that_is_too_deep_to_rewrite(tmp_path):
+    (file := tmp_path / "deep.py").write_text(
+        f"def run(h):\n    for _ in range(20):\n        h = {' + '.join(['h'] + ['1'] * 400)}\n    return h\n"
+    )
+    exec(compile(file.read_text(), str(file), "exec"), space := {"__name__": "deep"})
+    assert bt.accelerate(space["run"])(0) == 8000
