@@ -112,8 +112,10 @@ def test_a_simulation_of_an_unseen_basin_needs_no_target(tmp_path):
 
     inputs = {"history": new[["rain", "area"]].to_numpy()[None, -5:], "series": np.array([-1])}
     inputs["clock"] = new["day"].to_numpy("M8[s]").astype(np.int64)[None, -5:]
-    (exported,) = onnxruntime.InferenceSession(run.export(model="gru")).run(["forecast"], inputs)
-    assert exported.item() == pytest.approx(simulated["y"].iloc[-1], rel=1e-5)
+    session = onnxruntime.InferenceSession(run.export(model="gru"))
+    for number in -1, -3, 4, 7:
+        (exported,) = session.run(["forecast"], inputs | {"series": np.array([number])})
+        assert exported.item() == pytest.approx(simulated["y"].iloc[-1], rel=1e-5)
 
 
 def test_an_input_that_is_constant_within_each_series_reaches_the_models(task_of):

@@ -66,12 +66,17 @@ class View:
         self.values = batch.history.transpose(1, 2).contiguous()  # (B, C, T)
         self.length, self.targets = self.values.shape[2], len(recipe.targets)
         self.zero = self.values[:, :1, :1] * 0  # Adding this gives a constant the batch's axis.
+        # Any number that no series has stands for one that training never saw, as −1 does.
+        seen = len(getattr(preprocessing.scaling, SCALES[0])) - 1
+        self.series = (
+            None if batch.series is None else batch.series.where(batch.series < seen, -1).clamp_min(-1)
+        )
         scales = {
             name: self.own_rows(torch.from_numpy(getattr(preprocessing.scaling, name)[..., None]))
             for name in SCALES
         }
-        if unseen and recipe.history and batch.series is not None:
-            own = (batch.series < 0)[:, None, None] & torch.from_numpy(~pooled_columns(recipe))[:, None]
+        if unseen and recipe.history and self.series is not None:
+            own = (self.series < 0)[:, None, None] & torch.from_numpy(~pooled_columns(recipe))[:, None]
             scales |= {
                 name: scale.where(own, scales[name]) for name, scale in self._own_scales(scales).items()
             }
@@ -83,7 +88,7 @@ class View:
 
     def own_rows(self, table: Tensor) -> Tensor:
         """Take each window's row from a table that has one for each series, and a last one for any other."""
-        series = self.batch.series
+        series = self.series
         return table[:1] if series is None else table.index_select(0, series.remainder(len(table)))
 
     @cached_property
