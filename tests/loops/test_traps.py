@@ -648,6 +648,42 @@ def a_constant_that_is_updated_after_the_loop(x, w):
     return h, level
 
 
+@trap
+def items_before_a_division_by_zero(x, w):
+    h, hs = zero(), []
+    for row, count in zip(x, (torch.arange(40) < 30).float(), strict=True):
+        h = 0.5 * h + row
+        hs.append(h / count)
+    return hs[:30]
+
+
+@trap
+def items_that_need_a_gradient_only_later(x, w):
+    h, hs = zero(), []
+    for row in [*x[:20].detach(), *x[20:]]:
+        h = 0.5 * h + row
+        hs.append(h)
+    return hs
+
+
+@trap
+def a_generator_that_reads_a_temporary_after_the_loop(x, w):
+    h = doubled = zero()
+    lazy = enumerate(doubled * k for k in range(3))
+    for row in x:
+        doubled = 2 * h
+        h = 0.5 * h + row
+    return list(lazy)
+
+
+@trap
+def a_buffer_that_is_read_back_and_into_python(x, w):
+    out = torch.ones(41, 3, 4)
+    for t in range(len(x)):
+        out[t + 1] = 0.5 * out[t] + x[t] * out.tolist()[20][0][0]
+    return out
+
+
 @pytest.mark.parametrize("function", TRAPS)
 def test_it_gives_what_python_gives(function):
     check(function)
@@ -769,7 +805,13 @@ def appending(x, w):
         lambda hs: hs[9].register_hook(print),
         lambda hs: torch.autograd.grad(torch.stack(hs).sum(), hs, allow_unused=True),
         lambda hs: torch.autograd.grad(sum(hs).sum(), hs[9]),
-        lambda hs: sum(hs).sum().backward(inputs=hs[9]),
+        pytest.param(
+            lambda hs: sum(hs).sum().backward(inputs=hs[9]),
+            marks=pytest.mark.skipif(
+                "has_torch_function" not in torch.autograd.backward.__code__.co_names,
+                reason="This PyTorch does not tell a subclass that it is among the inputs.",
+            ),
+        ),
     ],
 )
 def test_the_gradient_of_an_appended_state_is_refused_aloud(ask):

@@ -111,7 +111,7 @@ class Capture:
             if set(taken) == set(map(_outcomes, steps)):
                 lessons.paths = taken
                 if look is None:
-                    _check_finite(steps[0], states)
+                    _check_finite(steps[0], states, outputs)
                     self._prove(steps, start, rewind)
                 return steps, after, _unless_handed_on(steps, states), outputs[:count]
             rewind()
@@ -223,11 +223,13 @@ def _handed_down(step: Step) -> int:
     )
 
 
-def _check_finite(step: Step, states: list[Tensor]) -> None:
-    """The loss may use only the items before a NaN, such as padding. Python's gradient then never meets it."""
-    learned = (state.detach() for state in states if state.requires_grad and state.is_floating_point())
-    if step.kept and any(math.isnan(state.max()) for state in learned):
-        raise ForThisData("ends on a state that holds NaN")
+def _check_finite(step: Step, states: list[Tensor], outputs: list[Tensor]) -> None:
+    """The loss may use only the items before an overflow or padding. Python's gradient then never meets their NaN."""
+    if step.kept and step.tape.training:
+        appended = (each for slot, each in zip(step.kept, outputs, strict=False) if slot not in step.ends)
+        for last in (*states, *(each[-1] for each in appended)):
+            if last.requires_grad and last.is_floating_point() and not last.detach().max().item() < math.inf:
+                raise ForThisData("ends on NaN or infinity")
 
 
 def _unless_handed_on(steps: list[Step], states: list[Tensor]) -> list[Tensor | None]:

@@ -21,7 +21,7 @@ def carry_rows_read_back(tape: Tape) -> dict[int, int]:
     Return the slot of each such state after the step, by its slot before.
     """
     carried: dict[int, int] = {}
-    read = {slot for entry in tape.entries for slot in entry.reads} if tape.writes else set()
+    read = tape.asked.union(*(entry.reads for entry in tape.entries)) if tape.writes else set()
     for write in tape.writes:
         base, places = tape.numbers.get(id(write.buffer)), write.rows.places
         readers = [each for each in tape.inputs if base is not None and each.base == base]

@@ -148,6 +148,8 @@ def _question(name: str, tape: Tape, func: Any, args: Any, kwargs: dict[str, Any
     arguments, options = encoded(args, tape.slot, reads), encoded(kwargs.items(), tape.slot, reads)
     if not tape.varying.isdisjoint(reads) or (name in _FACTS and reads[0] not in tape.outside):
         raise into_python(name)
+    if name not in _FACTS:
+        tape.asked.update(reads)
     return called(func, arguments, options, tape.values)
 
 

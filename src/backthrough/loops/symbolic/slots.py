@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from backthrough.engine.torch_private import without_subclasses
 from backthrough.loops.rows import Row
 from backthrough.loops.symbolic.effects import memory_of
 from backthrough.loops.symbolic.heap import VALUES
@@ -116,7 +117,11 @@ class Slots:
         """Make the stand-in for something that Python takes from a list at each step."""
         first, run = items[0], self.run
         if isinstance(first, Tensor):
-            kinds = [isinstance(each, Tensor) and (each.shape, each.dtype, each.device) for each in items]
+            with without_subclasses():
+                kinds = [
+                    isinstance(each, Tensor) and (each.shape, each.dtype, each.device, each.requires_grad)
+                    for each in items
+                ]
             run.end_after(next((k for k, kind in enumerate(kinds) if kind != kinds[0]), len(items)))
             if any(id(each) not in self.lasting for each in items[: run.steps]):
                 raise Refusal("picks, by the step's number, among tensors that change")

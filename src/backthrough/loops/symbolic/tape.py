@@ -54,6 +54,7 @@ class Tape(Slots):
         self.noisy: list[int] = []  # PyTorch's own draws of noise made these.
         self.writes: list[Write] = []
         self.tests: list[Test] = []
+        self.asked: set[int] = set()  # Python has read the values of these.
 
     def enter(self, func: Any, args: Any, kwargs: dict[str, Any] | None = None) -> Any:
         """Make a call that gives tensors or changes one, and list it."""

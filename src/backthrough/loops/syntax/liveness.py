@@ -6,6 +6,21 @@ from itertools import pairwise
 from typing import NamedTuple
 
 _SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda, ast.ClassDef)
+_CONSUMERS = {
+    "sum",
+    "prod",
+    "min",
+    "max",
+    "any",
+    "all",
+    "sorted",
+    "reduce",
+    "extend",
+    "update",
+    "join",
+    "_make",
+}
+_CONSUMERS |= {"tuple", "list", "dict", "set"}
 
 
 class Variables(NamedTuple):
@@ -121,7 +136,7 @@ def _read_afterwards(path: Sequence[ast.AST]) -> set[str]:
 def _read_at_any_time(path: Sequence[ast.AST]) -> set[str]:
     """Find what closures read, and what is read after an exception has been caught in the middle of a step."""
     nodes = list(own_nodes(path[0]))
-    consumed = {id(argument) for node in nodes if isinstance(node, ast.Call) for argument in node.args}
+    consumed = {id(each) for node in nodes if _consumes(node) for each in ast.iter_child_nodes(node)}
     lazy = [node for node in nodes if isinstance(node, ast.GeneratorExp) and id(node) not in consumed]
     names = _reads(*lazy, *(node for node in nodes if isinstance(node, _SCOPES)))
     for each in path:
@@ -130,6 +145,14 @@ def _read_at_any_time(path: Sequence[ast.AST]) -> set[str]:
         elif isinstance(each, ast.With):
             names |= _read_afterwards(path) if _may_swallow(each) else set()
     return names
+
+
+def _consumes(node: ast.AST) -> bool:
+    """Say whether this runs a generator to its end at once, as `sum` does and `zip` does not."""
+    match node:
+        case ast.Call(ast.Name(name) | ast.Attribute(_, name)):
+            return name in _CONSUMERS
+    return isinstance(node, ast.Starred)
 
 
 def _may_swallow(block: ast.With) -> bool:
