@@ -151,6 +151,16 @@ def test_a_blend_does_not_hide_a_baseline_that_beats_every_cell():
     assert "blend is the best model" in verdict.text
 
 
+def test_a_baseline_that_the_blend_beats_is_not_called_unbeaten():
+    verdict = judge(
+        [cell("gru", 1.8), baseline("ridge", 1.799), replace(cell("blend", 1.5), kind="blend")], MAE
+    )
+    assert verdict.sentences[0].startswith("blend is the best model") and "not beaten" not in verdict.text
+    assert verdict.sentences[1].startswith("It beats ridge")
+    assert verdict.sentences[2].startswith("gru, the only cell compared")
+    assert verdict.sentences[3].startswith("ridge is ahead of that cell by 0.001")
+
+
 @pytest.mark.parametrize(
     ("gru", "ridge", "learned"), [(1.99, 2.2, False), (2.5, 2.2, False), (1.5, 2.2, True), (2.5, 1.5, True)]
 )

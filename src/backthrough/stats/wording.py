@@ -88,7 +88,10 @@ def describe(
         if best.trained and metric.loss(scores[strongest.name].value) > metric.loss(
             scores[leader.name].value
         ):
-            sentences = [*among_cells.baseline_ahead(strongest, strongest), *sentences]
+            if among_cells.against[strongest.name].winner:
+                sentences = [*among_cells.baseline_ahead(strongest, strongest), *sentences]
+            else:  # "Not beaten" would be untrue of the blend.
+                alone = [among_cells.lead_of(strongest, "ahead of that cell")]
     standing = f"Of the single cells, {first.name} did best on validation data, and"
     return [
         *sentences,
@@ -126,11 +129,14 @@ class _Writer:
         sentences = [
             f"A simple baseline {'wins' if won else 'was not beaten'}: {self.has_score(baseline)}, "
             f"against {self.score(self.leader)} for {self.leader.name}, {self.role}.",
-            f"{baseline.name} is ahead by {self.gap(baseline)}{self.caveat(baseline)}.",
+            self.lead_of(baseline),
         ]
         if best is not baseline:
             sentences.append(f"{best.name} did best on validation data, so it is the model handed over.")
         return sentences
+
+    def lead_of(self, baseline: Contender, ahead: str = "ahead") -> str:
+        return f"{baseline.name} is {ahead} by {self.gap(baseline)}{self.caveat(baseline)}."
 
     def baseline_chosen(self, baseline: Contender) -> list[str]:
         return [
