@@ -9,7 +9,7 @@ from scipy.spatial.distance import pdist
 from tokenizers import Tokenizer, models, pre_tokenizers
 
 import backthrough as bt
-from backthrough.tasks.shared.words import vector_files
+from backthrough.tasks.shared.words import pretrained, vector_files
 from backthrough.tasks.shared.words.pretrained import Pretrained
 from backthrough.tasks.shared.words.splitting import split
 from backthrough.tasks.shared.words.vector_files import read_vector_file
@@ -44,6 +44,16 @@ def test_of_a_long_file_the_first_words_and_those_of_the_texts_are_kept(tmp_path
     with zipfile.ZipFile(tmp_path / "glove.zip", "w") as archive:
         archive.writestr("glove.txt", GLOVE)
     assert read_vector_file(tmp_path / "glove.zip", {"7"})[0] == ["der", "7"]
+
+
+def test_the_words_of_the_texts_move_no_other_vector(tmp_path, monkeypatch):
+    for module in (pretrained, vector_files):
+        monkeypatch.setattr(module, "COMMONEST", 10)
+    rows = zip("aAbcdefghijklm", np.random.default_rng(0).normal(size=(14, 4)), strict=True)
+    (tmp_path / "glove.txt").write_text("".join(f"{word} {' '.join(map(str, row))}\n" for word, row in rows))
+    few, more = (Pretrained.read(str(tmp_path / "glove.txt"), words, 2) for words in ("k", "klm"))
+    assert more.tokens == [*few.tokens, "l", "m"]
+    np.testing.assert_array_equal(few.vectors, more.vectors[:-2])
 
 
 @pytest.mark.parametrize(

@@ -11,7 +11,7 @@ from backthrough.errors import InputError
 from backthrough.tasks import check_shapes
 from backthrough.tasks.shared.words.growth import check_tokenizer
 from backthrough.tasks.shared.words.hub import read_model
-from backthrough.tasks.shared.words.vector_files import Vectors, read_vector_file
+from backthrough.tasks.shared.words.vector_files import COMMONEST, Vectors, read_vector_file
 
 PRETRAINED_WIDTH = 128
 
@@ -34,14 +34,16 @@ class Pretrained:
         path, tokenizer = Path(source).expanduser(), None
         if path.is_file():
             tokens, vectors = read_vector_file(path, set(wanted))
+            basis = vectors[:COMMONEST]  # The others depend on the texts, of which some will be tested.
         elif not path.is_dir() and (path.suffix.lower() in _FILE_SUFFIXES or path.is_absolute()):
             raise InputError(f"There is no file or folder {path} (--vectors).")
         else:
             tokens, vectors, tokenizer = read_model(source)
             check_tokenizer(tokenizer)  # A run that could not be opened must not be begun.
+            basis = vectors
         if width is not None and width > vectors.shape[1]:
             raise InputError(f"--embedding is {width}, but the vectors have only {vectors.shape[1]} numbers.")
-        return cls(tokens, _reduced(vectors, width or PRETRAINED_WIDTH), tokenizer)
+        return cls(tokens, _reduced(vectors, basis, width or PRETRAINED_WIDTH), tokenizer)
 
 
 def check_vectors(
@@ -54,10 +56,11 @@ def check_vectors(
         check_shapes({"vectors": vectors}, {"vectors": (len(tokens), width)})
 
 
-def _reduced(vectors: Vectors, width: int) -> Vectors:
-    centred = vectors - vectors.mean(0)
+def _reduced(vectors: Vectors, basis: Vectors, width: int) -> Vectors:
+    """Centre, project and scale by the statistics of `basis`, which is the first rows."""
+    centred, first = vectors - basis.mean(0), slice(len(basis))
     if centred.shape[1] > width:
-        _, axes = np.linalg.eigh((centred.T @ centred).astype(np.float64))
+        _, axes = np.linalg.eigh((centred[first].T @ centred[first]).astype(np.float64))
         centred = centred @ axes[:, : -width - 1 : -1].astype(np.float32)
     # Rounded to the half precision in which a run stores them.
-    return np.asarray((centred * (_SPREAD / (centred.std() or 1))).astype(np.float16), np.float32)
+    return np.asarray((centred * (_SPREAD / (centred[first].std() or 1))).astype(np.float16), np.float32)

@@ -32,7 +32,7 @@ _FORMATS = (
 
 
 def read_vector_file(path: Path, wanted: Collection[str]) -> tuple[list[str], Vectors]:
-    """The commonest words and all in `wanted`, a line at a time. Of "The" and "the" the first counts."""
+    """The commonest words and then all in `wanted`, a line at a time. Of "The" and "the" the first counts."""
     kept: dict[str, Vectors] = {}
     try:
         with _opened(path) as file:
@@ -40,7 +40,7 @@ def read_vector_file(path: Path, wanted: Collection[str]) -> tuple[list[str], Ve
             number = 0
             for number, (raw, numbers) in enumerate(records, 1):
                 word = normalise(raw.decode(errors="replace"))
-                if word not in kept and (number <= COMMONEST or word in wanted):
+                if word not in kept and (len(kept) < COMMONEST or word in wanted):
                     kept[word] = vector = parse(numbers)
                     if len(vector) != width or not np.isfinite(vector).all():
                         raise InputError(
