@@ -15,6 +15,7 @@ Hashes = NDArray[np.uint64]
 _BASE = 0x9E3779B97F4A7C15  # It is odd, so it has an inverse modulo 2⁶⁴.
 _MARGIN = 10  # Chance gives a match in one data set of 2¹⁰.
 _FEWEST_SHARED, _LEAST_SHARE = 4, 0.1  # Windows overlap if they share so many steps, and so much of one.
+_MOST_TRIES = 2_000_000  # Where sequences begin alike, this many more pairs are tried at most.
 
 
 @dataclass(frozen=True)
@@ -102,12 +103,17 @@ def copies_among(values: Floats, layout: Ragged) -> Copies:
     span = max(_FEWEST_SHARED, int(needed * len(rows) / max(told[-1], 1) / 2))
 
     # Each row is tried as the place where another sequence begins, by a short stretch and then by all the rest.
-    heads = np.flatnonzero(lengths >= span)
-    beginnings, first = np.unique(stretch(starts[heads], span), return_index=True)
+    heads = np.unique(content, return_index=True)[1]
+    heads = heads[lengths[heads] >= span]
+    heads = heads[np.argsort(stretch(starts[heads], span), kind="stable")]
+    beginnings, first, alike = np.unique(stretch(starts[heads], span), return_index=True, return_counts=True)
     left = lengths[layout.owner] - layout.position
     places = np.flatnonzero(left >= span)
     found = pd.Index(beginnings).get_indexer(pd.Index(stretch(places, span)))
-    places, later = places[found >= 0], heads[first[found[found >= 0]]]
+    places, found = places[found >= 0], found[found >= 0]
+    # Several may begin alike, as the prefixes of one recording do.
+    tries = Ragged(alike[found].clip(max=1 + _MOST_TRIES // max(np.count_nonzero(alike[found] > 1), 1)))
+    places, later = places[tries.owner], heads[first[found][tries.owner] + tries.position]
     earlier, shared = layout.owner[places], np.minimum(left[places], lengths[later])
     real = (
         (content[earlier] != content[later])
@@ -115,7 +121,10 @@ def copies_among(values: Floats, layout: Ragged) -> Copies:
         & (told[places + shared] - told[places] >= needed)
         & (shared >= _LEAST_SHARE * np.minimum(lengths[earlier], lengths[later]))
     )
-    return Copies(content, np.column_stack([earlier, later])[real][np.argsort(-shared[real], kind="stable")])
+    pairs = np.column_stack([earlier, later])[real]
+    # Of two that begin together, the one whose place was tried comes second, so that each of them is joined to another.
+    pairs = np.where(layout.position[places[real], None] == 0, pairs[:, ::-1], pairs)
+    return Copies(content, pairs[np.argsort(-shared[real], kind="stable")])
 
 
 def overlapping(spans: Indices) -> Indices:
