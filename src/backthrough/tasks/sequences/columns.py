@@ -69,8 +69,8 @@ def first_change(recordings: Recordings, column: pd.Series, changed: Codes) -> s
     )
 
 
-def choose_inputs(recordings: Recordings, notes: list[str]) -> tuple[list[str], list[str]]:
-    """Name the inputs, and the unused columns that have one value for each sequence."""
+def choose_inputs(recordings: Recordings, taught: Codes, notes: list[str]) -> tuple[list[str], list[str]]:
+    """Name the inputs, and the unused columns that have one value for each sequence that is `taught`."""
     settings, every = recordings.settings, recordings.columns
     roles = [settings.label, settings.target, settings.group, settings.split_column]
     # Several clips may come from one file, which is then like a group.
@@ -84,7 +84,7 @@ def choose_inputs(recordings: Recordings, notes: list[str]) -> tuple[list[str], 
     aside: dict[str, list[str]] = {}
     free = [name for name in every if name not in {*reserved, *ignored, *named, *settings.time}]
     for name in free:
-        reason = "" if name in channels else _reason_against(recordings, name)
+        reason = "" if name in channels else _reason_against(recordings, name, taught)
         if not (reason or settings.inputs is None or settings.rate):
             reason = "not among --inputs"
         aside.setdefault(reason, []).append(name)
@@ -105,16 +105,17 @@ def choose_inputs(recordings: Recordings, notes: list[str]) -> tuple[list[str], 
 _FIXED = "the same at every step of a sequence"
 
 
-def _reason_against(recordings: Recordings, name: str) -> str:
+def _reason_against(recordings: Recordings, name: str, taught: Codes) -> str:
     """Say why a column is no input unless it is named. A row's number, for one, tells the class of a sorted file."""
     if name in recordings.about.frame:
         return _FIXED
-    column = recordings.steps[name]
-    if not changes(column, recordings.owner).any():
+    rows = taught[recordings.owner]
+    column, owner = recordings.steps[name][rows], recordings.owner[rows]
+    if not changes(column, owner).any():
         return _FIXED
     if column.dtype.kind not in "iufb":
         return "not numbers"
-    moves = column.astype(float).groupby(recordings.owner).diff().dropna()
+    moves = column.astype(float).groupby(owner).diff().dropna()
     if len(moves) >= _FEWEST_RISES and ((moves > 0).all() or (moves == -1).all()):
         return "clocks or counters, which move one way at every step"
     return ""

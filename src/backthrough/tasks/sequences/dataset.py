@@ -15,9 +15,9 @@ from backthrough.tasks.sequences.reading import read
 from backthrough.tasks.sequences.recordings import Joined, Recordings
 from backthrough.tasks.sequences.steps import Steps
 from backthrough.tasks.sequences.tabular import LAYOUT, Known
-from backthrough.tasks.shared.arrays import Floats, Indices
+from backthrough.tasks.shared.arrays import Codes, Floats, Indices
 from backthrough.tasks.shared.division import for_reading
-from backthrough.tasks.shared.giveaways import set_aside, tells_class, tells_number
+from backthrough.tasks.shared.giveaways import moves_with, set_aside, tells_class, tells_number
 from backthrough.tasks.shared.splits import PARTS, read_split_column
 from backthrough.tasks.shared.targets import MOST_CLASSES
 from backthrough.wording import counted, listed, quoted
@@ -63,7 +63,8 @@ def read_dataset(data: Any, settings: SequencesSettings) -> Dataset:
         raise InputError(f"--rate is for sound, and {first.about.name} has none.")
     target = _target(first)
     each_step = settings.each_step or _changes_by_step(first, target)
-    inputs, unused = columns.choose_inputs(first, notes)
+    parts = _named_parts(first)
+    inputs, unused = columns.choose_inputs(first, _untested(parts, len(first.lengths)), notes)
     if (test := _test_data(data, str(target.name)) or settings.test) is not None:
         alike = replace(settings, **{name: getattr(given, name) for name in (*LAYOUT, "dates")})
         second = follow_choices(
@@ -73,6 +74,9 @@ def read_dataset(data: Any, settings: SequencesSettings) -> Dataset:
         roles = [str(first.column(name).name) for name in (target.name, settings.group) if name]  # type: ignore[arg-type]
         recordings = Joined(first, second, [*inputs, *roles])
         target = _target(recordings)
+        parts = np.repeat(
+            [PARTS.index("train"), PARTS.index("test")], [len(first.lengths), len(second.lengths)]
+        )
 
     kept = _with_targets(recordings, target, each_step, notes)
     steps = Steps(recordings.values(inputs), recordings.lengths, recordings.gaps)
@@ -82,11 +86,13 @@ def read_dataset(data: Any, settings: SequencesSettings) -> Dataset:
         raise InputError(f"The target {quoted(target.name)} never changes, so there is nothing to learn.")
     classes = _classes(target, notes) if settings.label else {}
     others = _others(recordings, [name for name in unused if [name] != recordings.ids])
-    parts = _parts(recordings, unused, notes)
+    for name in unused if parts is None else ():
+        if columns.names_parts(recordings.column(name)):
+            notes.append(f"Column {quoted(name)} names parts. To use them, give it as --split-column.")
     values = np.asarray(truth.map({name: at for at, name in enumerate(classes)}) if classes else truth, float)
     steps = steps.take(kept)
     if settings.inputs is None:
-        taught = np.ones(len(kept), bool) if parts is None else parts[kept] != PARTS.index("test")
+        taught = _untested(parts, len(recordings.lengths))[kept]
         known = np.where(taught[steps.owner], values if each_step else values[steps.owner], np.nan)
         steps, inputs = _without_giveaways(steps, inputs, first.channels, known, bool(classes), notes)
     return Dataset(
@@ -185,11 +191,13 @@ def _without_giveaways(
     steps: Steps, inputs: list[str], channels: int, truth: Floats, classes: bool, notes: list[str]
 ) -> tuple[Steps, list[str]]:
     """Set aside the columns that tell the `truth` of the training steps. Channels are no columns."""
-    found = [
-        name
-        for name, values in zip(inputs[channels:], steps.values.T[channels:], strict=True)
-        if (tells_class(values, truth, steps.owner) if classes else tells_number(values, truth))
-    ]
+
+    def tells(values: Floats) -> bool:
+        if classes:
+            return tells_class(values, truth, steps.owner)
+        return tells_number(values, truth) and moves_with(values, truth, steps.owner)
+
+    found = [inputs[at] for at in range(channels, len(inputs)) if tells(steps.values[:, at])]
     if not (kept := set_aside(inputs, found, notes)):
         raise InputError(f"No input is left. {notes[-1]}")
     return replace(steps, values=steps.values[:, np.isin(inputs, kept)]) if found else steps, kept
@@ -212,14 +220,12 @@ def _others(recordings: Recordings, unused: list[str]) -> pd.DataFrame:
     return groups.to_frame()
 
 
-def _parts(recordings: Recordings, unused: list[str], notes: list[str]) -> Indices | None:
-    if isinstance(recordings, Joined):
-        tested = np.arange(len(recordings.lengths)) >= len(recordings.first.lengths)
-        return np.where(tested, PARTS.index("test"), PARTS.index("train"))
+def _untested(parts: Indices | None, count: int) -> Codes:
+    return np.ones(count, bool) if parts is None else np.asarray(parts != PARTS.index("test"))
+
+
+def _named_parts(recordings: Recordings) -> Indices | None:
     if (name := recordings.settings.split_column) is None:
-        for other in unused:
-            if columns.names_parts(recordings.column(other)):
-                notes.append(f"Column {quoted(other)} names parts. To use them, give it as --split-column.")
         return None
     parts = columns.one_each(
         recordings, columns.as_words(recordings, name, "--split-column"), "--split-column"

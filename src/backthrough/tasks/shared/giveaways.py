@@ -11,6 +11,9 @@ from backthrough.wording import counted, listed, quoted
 _FEWEST, _MOST = 20, 20_000  # cases to judge by
 _CORRELATION = 0.9999
 _MISSED = 0.01  # A code for the class makes at most this share of the commonest class's mistakes.
+_ASTRAY = (
+    0.1  # A number in other units moves without the number, or against it, at under this share of steps.
+)
 
 
 def tells_number(values: Floats, truth: Floats) -> bool:
@@ -19,6 +22,17 @@ def tells_number(values: Floats, truth: Floats) -> bool:
     if len(pair) < _FEWEST or (pair.nunique() < 3).any():
         return False
     return any(abs(each.corr().to_numpy()[0, 1]) > _CORRELATION for each in (pair, pair.rank()))
+
+
+def moves_with(values: Floats, truth: Floats, owners: Indices) -> bool:
+    """Say whether an input follows the number within the sequences.
+
+    Where their levels differ widely, those alone make today's price agree with tomorrow's.
+    """
+    rows = np.flatnonzero(np.isfinite(values) & np.isfinite(truth))
+    own, wanted = (np.sign(np.diff(each[rows]))[np.diff(owners[rows]) == 0] for each in (values, truth))
+    astray = min(np.count_nonzero((own != 0) & (own != way * wanted)) for way in (1, -1))
+    return bool(astray <= _ASTRAY * len(own))
 
 
 def tells_class(values: Floats, truth: Floats, owners: Indices) -> bool:
