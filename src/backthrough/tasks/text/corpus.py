@@ -68,7 +68,7 @@ def read_corpus(data: Any, settings: TextSettings, derived: Collection[str] = ()
     cells = {role: plain_cells(table, name, flag(role)) for role, name in columns.items()}
     for role in ("group", "rater", "split_column"):
         if role in columns:
-            require_filled(table, columns[role], flag(role))
+            _require_filled(table, columns[role], flag(role))
             cells[role] = cells[role].str.normalize("NFKC")
 
     computed = [name for name in table.frame.columns if fold(name) in map(fold, derived)]
@@ -165,8 +165,12 @@ def plain_cells(table: Table, column: str, option: str) -> "pd.Series[str]":
     return table.frame[column]
 
 
-def require_filled(table: Table, column: str, option: str) -> None:
-    if (empty := table.frame[column].str.fullmatch(_MISSING, case=False).to_numpy()).any():
+def are_blank(cells: pd.Series) -> Codes:
+    return np.asarray(cells.astype("string").fillna("").str.fullmatch(_MISSING, case=False), bool)
+
+
+def _require_filled(table: Table, column: str, option: str) -> None:
+    if (empty := are_blank(table.frame[column])).any():
         raise InputError(
             f"Column {quoted(column)} ({option}) is empty in {counted(int(empty.sum()), 'row')}, first at "
             f"{table.where(int(empty.argmax()))}. Fill it in for every row; merged cells count only once."

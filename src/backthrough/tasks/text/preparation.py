@@ -17,7 +17,7 @@ from backthrough.tasks.shared.blending import blended
 from backthrough.tasks.shared.thresholds import Choice, Rule
 from backthrough.tasks.shared.words.pretrained import check_vectors
 from backthrough.tasks.text.baselines import BASELINES, EMBEDDING, Job, Texts
-from backthrough.tasks.text.corpus import plain_cells, read_as_written, require_filled
+from backthrough.tasks.text.corpus import are_blank, plain_cells, read_as_written
 from backthrough.tasks.text.encoder import Encoder, States
 from backthrough.tasks.text.network import Inputs, StateNetwork, TextNetwork, TokenNetwork, network_logits
 from backthrough.tasks.text.sheet import Sheet
@@ -99,10 +99,13 @@ class TextPreparation(Preparation[TextSettings, TextNetwork]):
         texts = plain_cells(table, table.column(column, "--text"), "--text").tolist()
         notes = list(table.notes)
         if group is not None:
-            if match_column(table.frame.columns, group):
-                require_filled(table, table.column(group, "--group"), "--group")
-            else:
+            if not match_column(table.frame.columns, group):
                 notes.append(f"There is no column {quoted(group)}, so there are no totals.")
+            elif (blank := are_blank(table.frame[table.column(group, "--group")])).any():
+                notes.append(
+                    f"Column {quoted(group)} is empty in {counted(int(blank.sum()), 'row')}, first at "
+                    f"{table.where(int(blank.argmax()))}, so there are no totals. Merged cells count only once."
+                )
 
         logits = self.new_logits(model, texts, notes)
         written = are_written(texts)[:, None]

@@ -11,6 +11,7 @@ from backthrough.settings.text import TextSettings
 from backthrough.tables.lookup import match_column, unique_names
 from backthrough.tasks.shared.arrays import Codes, Floats
 from backthrough.tasks.shared.thresholds import Choice
+from backthrough.tasks.text.corpus import are_blank
 from backthrough.tasks.text.scales import Scale, read_scales
 from backthrough.tasks.text.tokens import count_words
 from backthrough.wording import listed, quoted
@@ -47,7 +48,7 @@ class Sheet:
     def totals(self, predictions: pd.DataFrame) -> pd.DataFrame | None:
         """Sum each group's texts, words, codes and scales, and then its probabilities."""
         group = match_column(predictions.columns, self.settings.group) if self.settings.group else []
-        if not group:
+        if not group or are_blank(predictions[group[0]]).any():
             return None
         names = self._headings
         summed = predictions[[*names["words"], *names["points"]]].copy()
