@@ -11,6 +11,7 @@ import backthrough as bt
 from backthrough.settings import settings_class
 from backthrough.settings.common import CaseSettings
 from backthrough.tasks import task_class
+from backthrough.tasks.shared import copies
 from backthrough.tasks.shared.copies import copies_among, overlapping
 from backthrough.tasks.shared.division import Cases, divide
 from backthrough.tasks.shared.giveaways import tells_class, tells_number
@@ -191,6 +192,22 @@ def test_the_windows_of_one_long_recording_are_divided_into_stretches():
         assert len(train) > 100
 
 
+@pytest.mark.parametrize("most_tries", [0, 10**6])
+def test_the_prefixes_of_a_recording_stay_together(most_tries, monkeypatch):
+    monkeypatch.setattr(copies, "_MOST_TRIES", most_tries)
+    rng = np.random.default_rng(0)
+    whole, (source, more) = rng.normal(size=(40, 40)), np.divmod(rng.permutation(200), 5)
+    table = long_table(
+        [whole[at, : 20 + 4 * k] for at, k in zip(source, more, strict=True)], label=source % 2
+    )
+    for split in task("sequences", table, id="id", label="label").division.splits:
+        assert sum(len(set(source[rows])) for rows in split) == 40 and sum(map(len, split)) == 200
+    if most_tries:
+        table["part"] = np.where(more[table["id"]] + source[table["id"]] < 12, "test", "train")
+        split = task("sequences", table, id="id", label="label", split_column="part").division.splits[0]
+        assert sum(len(set(source[rows])) for rows in split) == 40
+
+
 def test_clips_overlap_if_they_share_samples_of_one_file():
     spans = np.array([[0, 50, 150], [1, 0, 100], [0, 0, 100], [0, 100, 200], [1, 100, 200], [0, 60, 70]])
     assert sorted(map(sorted, overlapping(spans).tolist())) == [[0, 2], [0, 3], [0, 5], [2, 5]]
@@ -218,6 +235,17 @@ def test_a_column_that_tells_the_target_is_asked_about_and_the_flags_settle_it()
         assert not task("text", data, **options, **settled).division.warnings
     unrelated = task("text", data.assign(vp=np.arange(160) // 4), **options)
     assert "`--group vp`" in unrelated.division.warnings[0]
+
+
+@pytest.mark.slow
+def test_a_group_that_was_found_by_name_may_have_blanks_in_predict_too(tmp_path):
+    data, options = planted("text", "groups", np.random.default_rng(0))
+    data["author_id"] = data["author_id"].map("a{}".format).mask(data.index % 20 == 0)
+    run = compare("text", data, tmp_path, **options | {"folds": 2})
+    coded = run.predict(data)
+    assert len(coded) == 160 and "empty in 8 rows" in " ".join(coded.attrs["notes"])
+    assert run.totals(coded) is None
+    assert run.totals(run.predict(data.dropna()))["texts"].sum() == 152
 
 
 def test_a_split_that_parts_known_speakers_or_is_all_copies_needs_a_flag():
@@ -256,6 +284,13 @@ def test_a_log_is_cut_by_time_and_an_open_case_has_no_end():
     assert made.fold(0).baseline("transitions").test["accuracy"] == 1
 
 
+@pytest.mark.parametrize("leak", ["copies", "groups"])
+def test_the_cases_of_a_log_that_belong_together_count_once_in_a_paired_test(leak):
+    data, options = planted("logs", leak, np.random.default_rng(0))
+    fold = task("logs", data, **options).fold(0)
+    assert (len(fold.test.lengths), len(fold.baseline("transitions").score.without)) == (24, 6)
+
+
 def test_the_usual_paths_of_a_log_are_no_copies():
     paths = [[f"{kind}{step}" for step in range(20)] for kind in "ab"]
     assert task("logs", paths * 30).parts.division.blocks.max() == 59
@@ -273,6 +308,28 @@ def test_an_input_that_gives_the_answer_away_is_set_aside_until_it_is_named():
         assert twin not in made.dataset.inputs and f"giving the answer away: '{twin}'" in " ".join(made.notes)
         assert made.dataset.steps.values.shape[1] == len(made.dataset.inputs) > 1
         assert task("sequences", table, id="id", inputs=["x", twin], **options).dataset.inputs == ["x", twin]
+
+
+@pytest.mark.parametrize("given", ["split_column", "test"])
+def test_the_test_sequences_make_no_input_of_a_constant_or_a_counter(given, tmp_path):
+    rng = np.random.default_rng(0)
+    table = long_table(
+        rng.normal(size=(40, 8)), label=np.arange(40) % 2, part=np.repeat(["train", "test"], 20)
+    )
+    tested, noise = table["part"] == "test", rng.normal(size=320)
+    table = table.assign(gain=np.where(tested, noise, 1), wear=np.where(tested, noise, abs(noise).cumsum()))
+    table[tested].to_csv(tmp_path / "test.csv", index=False)
+    data, value = (table[~tested], tmp_path / "test.csv") if given == "test" else (table, "part")
+    assert task("sequences", data, id="id", label="label", **{given: value}).dataset.inputs == ["x"]
+
+
+def test_a_price_does_not_give_away_the_next_although_their_levels_agree():
+    rng = np.random.default_rng(0)
+    prices = np.exp(rng.uniform(1, 6, (40, 1)) + rng.normal(0, 0.001, (40, 31)).cumsum(1))
+    for later in (prices[:, 1:].ravel(), prices[:, -1].repeat(30)):
+        table = long_table(prices[:, :-1]).assign(later=later, per_unit=(1 / later).round(7))
+        assert tells_number(table["x"].to_numpy(), later)
+        assert task("sequences", table, id="id", target="later").dataset.inputs == ["x"]
 
 
 def test_a_good_predictor_is_no_giveaway():

@@ -45,6 +45,8 @@ class EventsFold(SequenceFold[EventsSettings, Predictor, Batch]):
     train: Steps
     validation: Steps
     test: Steps
+    blocks: tuple[Indices, Indices] | None = None
+    """Each validation and test sequence has its group or set of copies. A fold with no test part needs none."""
 
     def __post_init__(self) -> None:
         self.steps = int(np.median(self.train.lengths))
@@ -105,19 +107,23 @@ class EventsFold(SequenceFold[EventsSettings, Predictor, Batch]):
     def score_test(self, model: SavedModel[Predictor], validated: Outcome) -> Outcome:
         test, arrays = self._judged(model, self.test)
         enough = len(self.test.lengths) >= ENOUGH_SEQUENCES
-        blocks = self.test.owner if enough else time_blocks(np.arange(self.test.size), PROBE_STEPS)
+        assert self.blocks is not None
+        blocks = (
+            self.blocks[1][self.test.owner] if enough else time_blocks(np.arange(self.test.size), PROBE_STEPS)
+        )
         score = score_losses(arrays["nll"], blocks)
         return replace(validated, test=test, score=score, arrays=validated.arrays | arrays)
 
     def blend(self, members: Sequence[Fit], load: Callable[[Fit], SavedModel[Predictor]]) -> Outcome:
-        members, owner = self.informed(members), self.validation.owner
+        assert self.blocks is not None
+        members, blocks = self.informed(members), self.blocks[0][self.validation.owner]
         nll = np.stack([fit.outcome.arrays["validation"] for fit in members if fit.outcome], dtype=np.float64)
         # Each step's probabilities are relative to the best member's, so that none underflows.
         least, chances = nll.min(0), np.exp(nll.min(0) - nll)
         shares, mixed = cross_fit(
-            lambda steps: choose_shares(chances[:, steps], owner[steps], log_loss),
+            lambda steps: choose_shares(chances[:, steps], blocks[steps], log_loss),
             lambda shares, steps: shares @ chances[:, steps],
-            owner,
+            blocks,
         )
         validation = {self.metrics[0].key: float(np.mean(least + log_loss(mixed)))}
         outcome = of_used(Outcome(validation=validation, fitted={"shares": shares}), members)

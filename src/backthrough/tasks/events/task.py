@@ -45,7 +45,8 @@ class EventsTask(Task[EventsSettings, Predictor, Batch]):
         self.parts = DividedCorpus(corpus, settings, self.notes)
         parts = self.parts.judged
         self.split: EventsFold = (LogFold if corpus.is_log else FrameFold).of(parts, settings)
-        self.settings = self.split.settings
+        blocks, held = self.parts.division.blocks, self.parts.division.splits[0]
+        self.settings, self.split.blocks = self.split.settings, (blocks[held.validation], blocks[held.test])
 
         self.metrics, self.loss_name = self.split.metrics, self.split.metrics[0].heading
         self.offer(self.split.preparation.baselines, self.split.preparation.job)
@@ -90,7 +91,7 @@ class EventsTask(Task[EventsSettings, Predictor, Batch]):
         return (
             f"{self.sizes}, {self.parts.how}. There were {counted(self.distinct, 'distinct event')}. "
             f"{self.split.methods()} The score is the negative log-likelihood of a {step}, averaged over all test "
-            f"{step}s, with {f'{self.noun}s' if enough else f'stretches of {step}s'} as blocks."
+            f"{step}s, with {f'{self.parts.division.unit}s' if enough else f'stretches of {step}s'} as blocks."
             f"{blend_methods(results, 'a weighted mean of the probabilities of whole steps')}"
         )
 
