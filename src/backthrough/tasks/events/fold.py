@@ -3,7 +3,7 @@
 import math
 from abc import abstractmethod
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -45,7 +45,7 @@ class EventsFold(SequenceFold[EventsSettings, Predictor, Batch]):
     train: Steps
     validation: Steps
     test: Steps
-    blocks: tuple[Indices, Indices] | None = None
+    blocks: tuple[Indices, Indices] | None = field(default=None, init=False)
     """Each validation and test sequence has its group or set of copies. A fold with no test part needs none."""
 
     def __post_init__(self) -> None:

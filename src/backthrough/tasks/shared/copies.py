@@ -112,7 +112,7 @@ def copies_among(values: Floats, layout: Ragged) -> Copies:
     found = pd.Index(beginnings).get_indexer(pd.Index(stretch(places, span)))
     places, found = places[found >= 0], found[found >= 0]
     # Several may begin alike, as the prefixes of one recording do.
-    tries = Ragged(alike[found].clip(max=1 + _MOST_TRIES // max(np.count_nonzero(alike[found] > 1), 1)))
+    tries = Ragged(alike[found].clip(max=1 + _MOST_TRIES // max(int((alike[found] > 1).sum()), 1)))
     places, later = places[tries.owner], heads[first[found][tries.owner] + tries.position]
     earlier, shared = layout.owner[places], np.minimum(left[places], lengths[later])
     real = (
