@@ -50,7 +50,7 @@ def operations():
 def not_modelled():
     return [
         lambda c, a, b: a + (a * b).detach_(),
-        lambda c, a, b: a * ((a > 0.1) + (b > 0.1).int()),
+        lambda c, a, b: a * (a + b).logcumsumexp(1).tanh(),
         lambda c, a, b: a.cumsum(1) - b.mean(0),
         lambda c, a, b: (a * 1).index_fill_(1, torch.tensor([1]), 0.5),
         lambda c, a, b: a * b.signbit(),

@@ -373,8 +373,9 @@ def test_scan_works_inside_pytorchs_own_tools():
         with launches() as calls:
             assert_close(torch.autograd.grad(function(xs.requires_grad_()), xs), [expected])
         assert calls.call_count >= 2
-    with pytest.warns(UserWarning, match="torch.func"):
+    with launches() as calls:
         assert_close(torch.func.grad(loss)(xs), expected)
+    assert calls.called
     with torch.inference_mode(), launches() as calls:
         assert_close(bt.scan(step, state, xs), plain_scan(step, state, xs))
     assert calls.call_count == 1

@@ -253,8 +253,9 @@ class Running(Sum):
 def test_a_cell_of_ones_own_is_compiled_or_says_why_not():
     assert_fused_matches_float64(Recursive(Attention, INPUT, HIDDEN, ARITY), random_dag(60))
     layer = Recursive(Running, 2, 2)
+    x = torch.tensor([[2.0, 1.0], [9.0, 0.0]])
     with pytest.warns(UserWarning, match="calls logcumsumexp"):
-        assert layer(from_terms("f(a)"), torch.tensor([[2.0, 1.0], [9.0, 0.0]])).tolist() == [[11, 22]]
+        assert torch.equal(layer(from_terms("f(a)"), x)[0], (x[1] + x[0].logcumsumexp(0)).logcumsumexp(0))
     assert layer.explain().startswith("Reference loop")
 
 

@@ -297,9 +297,10 @@ def test_what_a_run_says_of_its_encoder_is_not_acted_on(trained, stored, message
         "backthrough.tasks.shared.words.hub.Source.fetch", lambda *_: pytest.fail("a file was sought")
     )
     folder = shutil.copytree(trained[1].path, tmp_path / "run")
-    document = read_document(folder / "preparation.json")
-    document["values"]["reader"] |= stored
-    write_document(folder / "preparation.json", document)
+    for name in "preparation.json", "refit.json":
+        document = read_document(folder / name)
+        document["values"]["reader"] |= stored
+        write_document(folder / name, document)
     with pytest.raises(bt.InputError, match=message):
         bt.load(folder).predict(pd.DataFrame({"story": TEXTS}), model="gru")
 

@@ -42,7 +42,7 @@ def differences(count):
 def regression(tmp_path_factory):
     out = tmp_path_factory.mktemp("numbers")
     return bt.compare_trees(
-        differences(300), term="term", label="value", **QUICK, epochs=20, folds=2, out=out
+        differences(300), term="term", label="value", **QUICK | {"refit": True}, epochs=20, folds=2, out=out
     )
 
 
