@@ -90,7 +90,7 @@ def test_products_that_odd_steps_run_out_of_order_are_caught(monkeypatch):
 def test_products_that_a_crew_runs_with_no_barrier_are_caught(monkeypatch):
     merge_neighbouring_products(monkeypatch)
     monkeypatch.setattr(Tiling, "alternates", False)
-    assert_caught(Chained(8, 256, 128), torch.zeros(2, 256), torch.randn(3, 2, 8), "differs")
+    assert_caught(Chained(8, 256, 128), torch.zeros(2, 256), torch.randn(3, 2, 8), "order in which threads")
 
 
 def test_a_wrong_tracing_is_caught_though_its_program_has_passed_for_another_step(monkeypatch):

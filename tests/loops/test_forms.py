@@ -357,6 +357,7 @@ class Stepping(nn.Module):
     ],
 )
 def test_a_layer_called_on_one_step(make):
+    torch.compiler.reset()  # This imports PyTorch's compiler, as any optimiser does, and our layers then hide from it.
     assert "Compiled" in check(Stepping(make()))
 
 

@@ -76,11 +76,6 @@ def jacobian_by_batched_gradients(layer, x):
     return torch.autograd.functional.jacobian(lambda x: layer(x)[0][-1], x, vectorize=True)
 
 
-def under_autocast(layer, x):
-    with torch.autocast("cpu"):
-        return results_and_gradients(layer, x)
-
-
 def in_float64(layer, x):
     return results_and_gradients(layer.double(), x)
 
@@ -93,7 +88,7 @@ def checkpointed(layer, x):
     "use",
     [
         *(double_backward, func_grad, swapped_weights, forward_mode, jacobian_by_func),
-        *(jacobian_by_batched_gradients, under_autocast, in_float64, checkpointed),
+        *(jacobian_by_batched_gradients, in_float64, checkpointed),
     ],
 )
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")

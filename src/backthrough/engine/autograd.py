@@ -15,7 +15,7 @@ from backthrough.engine.backend import PLAIN_TENSORS, Kernels, Saved
 from backthrough.engine.ir.derive import differentiates_in_vain, reached_along_time
 from backthrough.engine.ir.graph import Program
 from backthrough.engine.layout import Layout, Levels
-from backthrough.engine.reference import replay
+from backthrough.engine.reference import replay, why_reference
 from backthrough.engine.transforms import run_transformed
 
 P = ParamSpec("P")
@@ -28,7 +28,8 @@ def outside_dynamo(function: Callable[P, R]) -> Callable[P, R]:
 
     @wraps(function)
     def call(*args: P.args, **kwargs: P.kwargs) -> R:
-        if "torch._dynamo" not in sys.modules:
+        # Where the plain loop is wanted, as while a step is being recorded, there is nothing to hide.
+        if "torch._dynamo" not in sys.modules or (not torch.compiler.is_compiling() and why_reference()):
             return function(*args, **kwargs)
         if not disabled:
             disabled.append(torch.compiler.disable(function))
