@@ -16,7 +16,7 @@ from collections import deque
 from collections.abc import Callable, Collection, Generator, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
-from importlib import metadata
+from pkgutil import resolve_name
 from typing import Any, TypeVar
 
 import cloudpickle
@@ -130,7 +130,9 @@ def check_cluster(address: str) -> None:
 
 def _check_workers(client: Any, workers: Collection[str]) -> None:
     found = (
-        client.run(metadata.version, "backthrough", workers=[*workers], on_error="return") if workers else {}
+        client.run(resolve_name, "backthrough.version:__version__", workers=[*workers], on_error="return")
+        if workers
+        else {}
     )
     for worker, version in found.items():
         if version != __version__ and not isinstance(
