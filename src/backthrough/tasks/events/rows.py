@@ -108,13 +108,20 @@ def _stages(column: pd.Series, line: Timeline) -> pd.DataFrame:
     return pd.DataFrame({name: np.isin(words, [*kind])[codes] for name, kind in kinds.items()})
 
 
+def _activities(events: pd.Series, line: Timeline) -> Indices:
+    """Number each pair of a case and an event. As Python's strings, a million names would take 100 MB."""
+    codes, names = pd.factorize(events, use_na_sentinel=False)
+    return pd.factorize(line.keys * len(names) + codes[line.rows])[0]
+
+
 def _is_lifecycle(column: pd.Series, events: pd.Series, line: Timeline) -> bool:
     if not is_text(column) or column.iloc[:1000].nunique() > 20:
         return False
     stages = _stages(column, line)
     if stages.any(axis=1).mean() < 0.9 or not stages["over"].any():
         return False
-    ended = stages["over"].groupby([line.keys, events.to_numpy()[line.rows]]).transform("any")
+    groups = _activities(events, line)
+    ended = (np.bincount(groups, stages["over"]) > 0)[groups]
     # A status that only says how far each event has got pairs few rows.
     paired = 2 * (stages["under_way"] & ended).sum() > stages["under_way"].sum()
     return bool(paired) or "lifecycle" in fold(str(column.name))
@@ -122,11 +129,13 @@ def _is_lifecycle(column: pd.Series, events: pd.Series, line: Timeline) -> bool:
 
 def _under_way(stages: pd.DataFrame, events: pd.Series, line: Timeline) -> Codes:
     """Mark the rows before an activity's end. One that never ends keeps its start, or else its first row."""
-    groups = stages.groupby([line.keys, events.to_numpy()[line.rows]]).ngroup()
-    totals = stages.groupby(groups).transform("sum")
-    last_end = pd.Series(line.at).where(stages["over"]).groupby(groups).transform("max")
-    running = stages["start"] & ~(line.at <= last_end) & (totals["start"] > totals["over"])
-    waiting = (totals["start"] + totals["over"] == 0) & (stages["under_way"].groupby(groups).cumsum() == 1)
+    groups = _activities(events, line)
+    starts, ends = (np.bincount(groups, stages[name]) for name in ("start", "over"))
+    over, last_end = stages["over"].to_numpy(), np.full(len(ends), np.iinfo(np.int64).min)
+    np.maximum.at(last_end, groups[over], line.at[over])
+    running = stages["start"].to_numpy() & (line.at > last_end[groups]) & (starts > ends)[groups]
+    waiting = (starts + ends == 0)[groups] & stages["under_way"].to_numpy()
+    waiting[waiting] = ~pd.Series(groups[waiting]).duplicated()
     return np.asarray(stages["under_way"] & ~running & ~waiting)
 
 
