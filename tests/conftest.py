@@ -33,6 +33,12 @@ def float64_is_the_judge(request, monkeypatch):
             monkeypatch.setattr(precision, name, getattr(precision, name) - {torch.float64})
 
 
+@pytest.fixture(autouse=True)
+def distributions_check_their_arguments():
+    """`torch.compile` turns those checks off for the rest of the process."""
+    torch.distributions.Distribution.set_default_validate_args(True)
+
+
 @pytest.fixture
 def new_machine(monkeypatch, tmp_path):
     """No kernel, plan or outcome of a trial comes from another test, or outlives this one."""

@@ -79,11 +79,13 @@ def mask_codes(
     return used
 
 
-def real_codes(table: Table, names: Iterable[str]) -> dict[str, tuple[float, ...]]:
+def real_codes(
+    table: Table, names: Iterable[str], rows: NDArray[np.int64] | slice = slice(None)
+) -> dict[str, tuple[float, ...]]:
     """List the usual codes within reach of each column's values, after `mask_codes`. A short file cannot show them."""
     real = {}
     for name in names:
-        if (column := table.frame[name]).dtype.kind in "iuf" and column.notna().any():
+        if (column := table.frame[name].iloc[rows]).dtype.kind in "iuf" and column.notna().any():
             low, high = _REACH * float(column.min()), _REACH * float(column.max())
             real[name] = tuple(_CODES[(min(low, 0) <= _CODES) & (max(high, 0) >= _CODES)].tolist())
     return real

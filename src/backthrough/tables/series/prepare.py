@@ -70,8 +70,7 @@ def prepare_table(table: Table, options: SeriesOptions, *, train_until: float | 
     wanted, named = _wanted_columns(table, options, targets, key, parts)
 
     codes = mask_codes(table, [source.name for source in wanted if source.name not in parts])
-    real = real_codes(table, [source.name for source in wanted])
-    wanted = [replace(each, codes=codes.get(each.name, ()), real=real.get(each.name, ())) for each in wanted]
+    wanted = [replace(source, codes=codes.get(source.name, ())) for source in wanted]
 
     notes_so_far = len(table.notes)
     reading = TimeReading(parts, DateHints.parse(options.dates), options.timezone)
@@ -104,6 +103,10 @@ def prepare_table(table: Table, options: SeriesOptions, *, train_until: float | 
     note_grid(table, placement, ids, wanted, resampled)
 
     training = _training_slots(placement, has_target, train_until)
+    real = real_codes(
+        table, [source.name for source in wanted], placement.line.rows[training[placement.slots]]
+    )
+    wanted = [replace(source, real=real.get(source.name, ())) for source in wanted]
     recipe = Recipe(
         grid=grid,
         resampled=resampled,
