@@ -11,7 +11,7 @@ from backthrough.stats.periods import ENOUGH_SPANS, FEWEST_SERIES, FEWEST_SPANS,
 from backthrough.tables import SeriesData
 from backthrough.tasks.series.layout import WindowLayout
 from backthrough.tasks.series.panel import Panel, Rows
-from backthrough.tasks.series.splits import TRAINING, Cuts, Parts, cut, divide
+from backthrough.tasks.series.splits import TRAINING, Cuts, Parts, cut, parts_of
 
 SHARES = 0.65, 0.6, 0.55, 0.5  # Training may shrink to these, so that the test can grow.
 ENOUGH_SERIES = 20  # So many independent series need no longer test.
@@ -56,7 +56,7 @@ def training_share(found: SeriesData, settings: SeriesSettings) -> float:
     for share in TRAINING, *SHARES:
         cuts = cut(panel, found.series, settings, share)
         try:
-            parts = divide(panel, layout, cuts, np.zeros(len(every), bool))
+            parts = parts_of(panel, layout, cuts, np.zeros(len(every), bool))
         except InputError:
             break
         least = np.multiply(assets(cuts, parts), [1, 0.5, 1]) if least is None else least

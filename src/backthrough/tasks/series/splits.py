@@ -1,4 +1,8 @@
-"""Training, validation and test periods, in time order, and the windows that belong to each."""
+"""Training, validation and test periods, in time order, and the windows that belong to each.
+
+The other tasks' `divide` deals out whole cases, and keeps those that overlap on one side. Every window of a series
+overlaps the next, and may read an earlier period, so only the time of its targets can place it.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -14,9 +18,10 @@ from backthrough.tasks.series.layout import WindowLayout
 from backthrough.tasks.series.oddities import mean_changes, odd_series
 from backthrough.tasks.series.panel import Flags, Panel, Rows
 from backthrough.tasks.shared.arrays import Floats
+from backthrough.tasks.shared.splits import HELD_OUT
 from backthrough.wording import counted, listed, quoted
 
-TRAINING, VALIDATION = 0.70, 0.15
+TRAINING = 1 - 2 * HELD_OUT
 FEWEST_WINDOWS = 4
 ROLLING_BELOW = {"training": 30, "validation": 30, "test": FEWEST_WINDOWS}  # These count whole windows.
 WHOLE_SERIES = 0.9  # Scores roll too if under this share of the series have a whole window.
@@ -77,9 +82,8 @@ class Split:
         scale = np.where(training > 0, training, np.nan)
         odd = odd_series(scale, validation)
         test_scale = np.where(odd[:, None] & (validation > 0), validation, scale)
-        return cls(
-            cuts, divide(panel, layout, cuts, odd), scale, test_scale, odd, odd_series(test_scale, test)
-        )
+        parts = parts_of(panel, layout, cuts, odd)
+        return cls(cuts, parts, scale, test_scale, odd, odd_series(test_scale, test))
 
 
 def cut(panel: Panel, series: Sequence[Series], settings: SeriesSettings, training: float = TRAINING) -> Cuts:
@@ -127,14 +131,14 @@ def _complete(
         return np.array([start + np.searchsorted(times[start:end], moment) for start, end in spans])
 
     if test is not None:
-        validation = at(TRAINING / (TRAINING + VALIDATION), panel.starts, test)
+        validation = at(TRAINING / (TRAINING + HELD_OUT), panel.starts, test)
     elif validation is not None:
-        test = at(VALIDATION / (1 - TRAINING), validation, panel.ends)
+        test = at(HELD_OUT / (1 - TRAINING), validation, panel.ends)
     else:
         # In a very short file, training gives up rows so that the other two periods have enough.
         room = (FEWEST_WINDOWS - 0.25) / max(int(observed.sum()), 4 * FEWEST_WINDOWS)
         validation = at(min(training, 1 - 2 * room), panel.starts, panel.ends)
-        test = at(min(training + VALIDATION, 1 - room), panel.starts, panel.ends)
+        test = at(min(training + HELD_OUT, 1 - room), panel.starts, panel.ends)
     return Cuts(validation, test, panel.ends, shared)
 
 
@@ -176,7 +180,7 @@ def candidates(panel: Panel, layout: WindowLayout, boundaries: Rows) -> Candidat
     return Candidates(origins[kept], whole[kept], series[origins[kept]], *lost)
 
 
-def divide(panel: Panel, layout: WindowLayout, cuts: Cuts, odd: Flags) -> Parts:
+def parts_of(panel: Panel, layout: WindowLayout, cuts: Cuts, odd: Flags) -> Parts:
     """Give each window to the period that holds its targets. Its inputs may be earlier.
 
     A series that has no training window is in no period, and one that is `odd` is only tested.
