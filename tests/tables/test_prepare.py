@@ -80,7 +80,7 @@ def test_gaps_are_filled_from_the_past_and_only_so_far():
     np.testing.assert_array_equal(series.observed, expected.notna())
     assert "for 5 steps, in 1 gap" in note(found, "No row exists")
     assert "4 in 'y', 5 in 'rain'" in note(found, "Carried")
-    assert "2 in 'y', 2 in 'rain'" in note(found, "Still missing")
+    assert "2 in 'y', 2 in 'rain'" in note(found, "Missing for longer")
 
 
 def test_an_input_with_long_gaps_is_held_and_flagged():

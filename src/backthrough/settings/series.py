@@ -25,7 +25,9 @@ class SeriesSettings(StreamSettings, SeriesOptions):
     """
 
     target: tuple[str, ...] = option(REQUIRED)
-    lookback: str = duration(REQUIRED, "How much history a forecast sees, such as 120h.")
+    lookback: str | None = duration(
+        None, "The rows that a cell steps through, such as 120h; by default up to seven seasons."
+    )
     horizon: str | None = duration(None, "Forecast every step up to this time after the last input row.")
     lead: tuple[str, ...] = duration(
         (),

@@ -75,10 +75,8 @@ def test_the_exported_model_gives_the_same_forecast(run, weather):
 
 
 def test_predict_says_why_it_cannot(run, weather):
-    with pytest.raises(bt.InputError, match="has 10 rows, but the model reads the last 24h"):
+    with pytest.raises(bt.InputError, match="has 10 rows, but the model needs the last 24h"):
         run.predict(weather().tail(10))
-    with pytest.raises(bt.InputError, match="has no 'y' at 2024-01-25 20:00, in a gap"):
-        run.predict(weather().drop(index=range(550, 597)))
     with pytest.raises(bt.InputError, match="'x'"):
         run.predict(weather().drop(columns="x"))
 

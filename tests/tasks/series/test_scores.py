@@ -67,7 +67,8 @@ def test_ridge_agrees_with_scikit_learn(weather, task_of, saved, monkeypatch, ho
     values = frame[["y", "x"]].ffill().to_numpy()
 
     def design(origins):
-        return np.hstack([values[origins], *(values[origins - lag] - values[origins] for lag in range(1, 5))])
+        earlier = (values[np.maximum(origins - lag, 0)] for lag in range(1, 5))
+        return np.hstack([values[origins], *(each - values[origins] for each in earlier)])
 
     change = frame["y"].to_numpy()[fold.training + 2] - values[fold.training, 0]
     has = ~np.isnan(change)

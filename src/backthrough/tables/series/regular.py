@@ -17,8 +17,8 @@ from backthrough.tables.times.grid import Grid
 class Series:
     """A series has a row for every step of the grid, from its first time to its last.
 
-    `values` is (T, C) in the data's units. NaN marks what is missing and was not filled: no window
-    may hold one. `filled` marks values carried forward over a short gap: they may be inputs, but
+    `values` is (T, C) in the data's units. NaN marks what is missing and was not filled.
+    `filled` marks values carried forward over a short gap: they may be inputs, but
     are never a truth to train on or score against.
     """
 

@@ -77,7 +77,7 @@ def _note_filling(table: Table, recipe: Recipe, counts: dict[str, dict[str, int]
         "short": f"Carried the last value forward over up to {recipe.fill_limit} missing steps: {{}}. "
         "A filled target is never trained on or scored.",
         "held": "Held inputs over longer gaps too, with a 0/1 input that says so: {}.",
-        "left": "Still missing, so that no window covers them: {}.",
+        "left": "Missing for longer than that: {}.",
     }
     for kind, columns in counts.items():
         if columns:

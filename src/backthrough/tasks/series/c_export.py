@@ -84,7 +84,9 @@ def window_model_of(preprocessing: Preprocessing, model: Model) -> WindowModel:
 
 def _batch(named: Mapping[str, Tensor], as_clock: Callable[[Tensor], Tensor]) -> Batch:
     history = named["history"][None]
-    clock, known, series = (named[name][None] if name in named else None for name in Batch._fields[1:])
+    clock, known, series = (
+        named[name][None] if name in named else None for name in ("clock", "known", "series")
+    )
     return Batch(
         history,
         clock if clock is None else as_clock(clock),

@@ -37,7 +37,7 @@ def training_share(found: SeriesData, settings: SeriesSettings) -> float:
 
     It keeps all of its series, half of its windows and two seasons. No value after its least share has a say.
     """
-    layout = WindowLayout.of(settings, found.recipe.grid)
+    layout = WindowLayout.of(settings, found)
     long = np.median([len(one) for one in found.series]) > 10 * ENOUGH_SPANS * layout.leads[-1]
     if long or settings.validation_from or settings.test_from:
         return TRAINING
@@ -49,8 +49,9 @@ def training_share(found: SeriesData, settings: SeriesSettings) -> float:
     def assets(cuts: Cuts, parts: Parts) -> list[float]:
         seasons = np.median(cuts.validation - panel.starts) > 2 * (layout.season or 0)
         own = panel.series_of[parts.training]
-        whole = np.count_nonzero(parts.training + layout.leads[-1] < cuts.validation[own])
-        return [len(np.unique(own)), float(whole), float(seasons)]
+        whole = parts.training + layout.leads[-1] < cuts.validation[own]
+        whole &= parts.training + 1 - panel.starts[own] >= layout.lookback
+        return [len(np.unique(own)), float(whole.sum()), float(seasons)]
 
     chosen, most, least = TRAINING, FEWEST_SPANS - 1, None
     for share in TRAINING, *SHARES:

@@ -1,13 +1,16 @@
 """The shape of a forecast, in steps of the data."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+
+import numpy as np
 
 from backthrough.errors import InputError
 from backthrough.settings.series import SeriesSettings, is_zero
-from backthrough.tables import Grid
+from backthrough.tables import Grid, SeriesData
 
 MOST_LEADS = 2_000
 MOST_FUTURE_VALUES = 50_000_000
+SEASONS, SHORTEST, LONGEST, SIMULATED = 7, 48, 336, 180  # These shape the default lookback.
 
 
 @dataclass(frozen=True)
@@ -15,9 +18,12 @@ class WindowLayout:
     lookback: int
     leads: tuple[int, ...]  # ascending
     season: int | None
+    fewest: int | None = None
+    """A window needs so many rows of its series, and may span gaps. With None it needs a whole, gapless lookback."""
 
     @classmethod
-    def of(cls, settings: SeriesSettings, grid: Grid) -> "WindowLayout":
+    def of(cls, settings: SeriesSettings, found: SeriesData) -> "WindowLayout":
+        grid = found.recipe.grid
         if settings.horizon is None:
             steps = {0 if is_zero(lead) else grid.steps(lead, "--lead") for lead in settings.lead}
             leads = tuple(sorted(steps))
@@ -29,7 +35,20 @@ class WindowLayout:
                 "Resample with --every, or name the times that matter with --lead."
             )
         season = grid.season if settings.season is None else grid.steps(settings.season, "--season")
-        return cls(grid.steps(settings.lookback, "--lookback"), leads, None if season == 1 else season)
+        season = None if season == 1 else season
+        if settings.lookback is None:
+            rows = int(np.median([len(one) for one in found.series]))
+            lookback = (
+                default_lookback(season, leads[-1], rows)
+                if settings.history
+                else min(SIMULATED, -(-rows // 4))
+            )
+        else:
+            lookback = grid.steps(settings.lookback, "--lookback")
+        layout = cls(lookback, leads, season)
+        # A simulation lives on the totals of its inputs, for which nothing can stand in.
+        fewest = max(-(-lookback // 3), layout.season_in_sight or 1) if settings.history else None
+        return replace(layout, fewest=fewest)
 
     @property
     def season_in_sight(self) -> int | None:
@@ -43,6 +62,14 @@ class WindowLayout:
                 f"A lead of {self.leads[-1]:,} steps is too far ahead for {series:,} series of {columns:,} "
                 "columns. Give fewer series at a time, or compare again with a coarser --every."
             )
+
+
+def default_lookback(season: int | None, last_lead: int, rows: int) -> int:
+    """Ask for seven seasons and two horizons, within a quarter of a series' `rows`, and in whole seasons."""
+    wanted = min(max(SEASONS * (season or 0), 2 * last_lead, SHORTEST), LONGEST, -(-rows // 4))
+    if season and season <= min(2 * LONGEST, 0.4 * rows):
+        return max(wanted // season, 1) * season
+    return wanted
 
 
 def time_unit(grid: Grid) -> tuple[float, str]:

@@ -9,6 +9,7 @@ import pandas as pd
 from backthrough.errors import InputError
 from backthrough.settings.reading import ReadOptions
 from backthrough.tables import Recipe, prepare_like
+from backthrough.tasks.series.gaps import has_history, lacks_known, longest_gap
 from backthrough.tasks.series.layout import WindowLayout
 from backthrough.tasks.series.panel import Flags, Panel, Rows
 from backthrough.tasks.shared.arrays import Floats
@@ -41,8 +42,17 @@ def read_panel(
 def choose_origins(panel: Panel, layout: WindowLayout, model: str, every: bool, notes: list[str]) -> Rows:
     """Choose `every` row that a forecast can start from, or else each series' last."""
     origins = (_every_origin if every else _last_origins)(panel, layout, notes)
-    if model == "seasonal" and (panel.history()[origins] < (layout.season or 0)).any():
+    rows = origins + 1 - panel.firsts[panel.series_of[origins]]
+    if model == "seasonal" and (rows < (layout.season or 0)).any():
         notes.append("Where the file has no value a season earlier, the last value stands in for it.")
+    if partial := int(np.count_nonzero(panel.history()[origins] < layout.lookback)):
+        which = (
+            "The forecast reads" if len(origins) == 1 else f"{partial:,} of the {len(origins):,} origins read"
+        )
+        notes.append(
+            f"{which} stand-ins for values that the file lacks within the last "
+            f"{panel.recipe.grid.span(layout.lookback)}, and may miss by more than usual."
+        )
     return origins
 
 
@@ -88,9 +98,9 @@ def forecast_table(
 
 def possible_origins(panel: Panel, layout: WindowLayout) -> Rows:
     """List the rows from which a forecast can start."""
-    origins = np.flatnonzero(_present(panel) & (panel.history() >= layout.lookback))
+    origins = np.flatnonzero(_present(panel) & has_history(panel, layout))
     if panel.recipe.known:
-        given = np.asarray(~np.isnan(panel.known).any(axis=1))
+        given = ~lacks_known(panel, layout)
         origins = origins[panel.ahead(given, origins, layout.leads) == len(layout.leads)]
     return origins
 
@@ -111,7 +121,7 @@ def _every_origin(panel: Panel, layout: WindowLayout, notes: list[str]) -> Rows:
         )
     if skipped := int(_present(panel).sum()) - len(origins):
         lacks = " or the known inputs after them" if panel.recipe.known else ""
-        notes.append(f"No forecast starts from {counted(skipped, 'row')} without a whole lookback{lacks}.")
+        notes.append(f"No forecast starts from {counted(skipped, 'row')} without enough history{lacks}.")
     return origins
 
 
@@ -120,7 +130,7 @@ def _last_origins(panel: Panel, layout: WindowLayout, notes: list[str]) -> Rows:
     observed, what = _present(panel), "target" if panel.recipe.history else "inputs"
     # Rows that only supply known inputs may reach as far as the last lead.
     supplied = layout.leads[-1] if panel.recipe.known else 0
-    origins, problems, early = [], [], []
+    origins, problems, early, enough = [], [], [], has_history(panel, layout)
     for name, start, end in zip(panel.ids, panel.starts, panel.ends, strict=True):
         last = end - layout.leads[-1] - 1
         rows = start + np.flatnonzero(
@@ -128,7 +138,9 @@ def _last_origins(panel: Panel, layout: WindowLayout, notes: list[str]) -> Rows:
         )
         subject = "The file" if name is None else f"Series {quoted(name)}"
         problem = (
-            _why_no_forecast(panel, layout, start, rows[-1]) if len(rows) else f"has no value of the {what}."
+            _why_no_forecast(panel, layout, start, rows[-1], enough[rows[-1]])
+            if len(rows)
+            else f"has no value of the {what}."
         )
         if problem is not None:
             problems.append(f"{subject} {problem}")
@@ -151,18 +163,25 @@ def _last_origins(panel: Panel, layout: WindowLayout, notes: list[str]) -> Rows:
     return np.array(origins)
 
 
-def _why_no_forecast(panel: Panel, layout: WindowLayout, start: int, origin: int) -> str | None:
-    recipe, first = panel.recipe, origin + 1 - layout.lookback
-    needs = f"the model reads the last {recipe.grid.span(layout.lookback)}"
-    if first < start:
-        return f"has {counted(origin + 1 - start, 'row')}, but {needs}: {counted(layout.lookback, 'row')}."
-    if len(gaps := np.argwhere(np.isnan(panel.read[first : origin + 1]))):
+def _why_no_forecast(panel: Panel, layout: WindowLayout, start: int, origin: int, enough: bool) -> str | None:
+    recipe, fewest = panel.recipe, layout.fewest or layout.lookback
+    needs = f"the model needs the last {recipe.grid.span(fewest)}"
+    if origin + 1 - start < fewest:
+        return f"has {counted(origin + 1 - start, 'row')}, but {needs}: {counted(fewest, 'row')}."
+    if not enough:
+        first = max(origin + 1 - (longest_gap(layout) if layout.fewest else fewest), start)
+        missing = np.isnan(panel.read[first : origin + 1])
+        if layout.fewest and (stopped := missing.all(axis=0)).any():
+            return (
+                f"has had no {quoted(recipe.read[stopped.argmax()])} since before {panel.when(first)}, which is too "
+                "long to bridge. Supply it, or compare again without it (--inputs)."
+            )
+        gaps = np.argwhere(missing)
         row, column = gaps[gaps[:, 0].argmax()]
-        return (
-            f"has no {quoted(recipe.read[column])} at {panel.when(first + row)}, "
-            f"in a gap that cannot be filled, and {needs}. If nothing happened then, as on a holiday, "
-            "compare again with --absent closed or --absent zero."
+        again = " A new comparison would forecast through such a gap." * (
+            recipe.history and not layout.fewest
         )
+        return f"has no {quoted(recipe.read[column])} at {panel.when(first + row)}, and {needs}.{again}"
     future = origin + np.array(layout.leads)
     if len(gaps := np.argwhere(np.isnan(panel.known[future]))):
         row, column = gaps[0]

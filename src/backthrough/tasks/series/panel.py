@@ -72,6 +72,15 @@ class Panel:
             1
         ]
 
+    @cached_property
+    def firsts(self) -> Rows:
+        """Find each series' first row by which every column that is read has had a value, or else its end."""
+        firsts, rows = self.starts, np.arange(len(self))
+        for column in self.read.T[np.isnan(self.read[self.starts]).any(axis=0)]:
+            own = np.minimum.reduceat(np.where(np.isnan(column), len(self), rows), self.starts)
+            firsts = np.maximum(firsts, own)
+        return np.minimum(firsts, self.ends)
+
     def rows_after(self, moments: Floats) -> Rows:
         """Find each series' first row that is later than its entry of `moments`, or else its end."""
         return self.starts + np.add.reduceat(self.moments <= moments[self.series_of], self.starts)

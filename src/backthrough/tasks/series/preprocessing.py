@@ -1,6 +1,6 @@
 """The preprocessing says how a file's series are cut into windows and scaled, in training and ever after."""
 
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields
 from functools import cached_property
 from zoneinfo import ZoneInfo
 
@@ -57,6 +57,7 @@ class Preprocessing:
     periods: tuple[str, ...]
     ids: tuple[str | None, ...]  # These series have scales of their own, in this order.
     scaling: Scaling
+    marks_gaps: bool = field(default=False, kw_only=True)  # A cell is told which rows hold stand-ins.
 
     @cached_property
     def lag(self) -> int:
@@ -80,7 +81,8 @@ class Preprocessing:
         """Name what a cell reads. A column's level and change share its name, as a period's waves do."""
         read = self.recipe.read
         over_season = (f"{read[index]}, change over a season" for index in self.seasonal_columns)
-        return (*read, *(read[index] for index in self.moving_columns), *over_season, *self.periods * 2)
+        moving = (read[index] for index in self.moving_columns)
+        return (*read, *moving, *over_season, *self.periods * 2, *["missing rows"] * self.marks_gaps)
 
     def places(self, panel: Panel) -> Rows:
         """Give each of a panel's series its row in the tables of `scaling`."""
@@ -107,7 +109,10 @@ def pooled_columns(recipe: Recipe) -> Flags:
 def check_windows(recipe: Recipe, layout: WindowLayout, periods: tuple[str, ...]) -> None:
     """Refuse a stored recipe, layout or calendar that no run has."""
     grid, first_lead = recipe.grid, layout.leads[0] + (not recipe.history)
-    if min(grid.step, layout.lookback, layout.season or 1, first_lead) < 1 or not 0 <= grid.decimals <= 18:
+    if (
+        min(grid.step, layout.lookback, layout.season or 1, layout.fewest or 1, first_lead) < 1
+        or not 0 <= grid.decimals <= 18
+    ):
         raise ValueError("a count of steps or of decimals is out of range")
     if sorted(layout.leads) != list(layout.leads) or len(set(periods) & set(PERIODS)) < len(periods):
         raise ValueError("the leads are out of order, or a period is unknown")

@@ -24,6 +24,9 @@ from backthrough.tasks.shared.arrays import Floats
 
 MOST_WINDOWS, MOST_VALUES = 20_000, 500_000  # The naive forecasts are compared on so many.
 EARLY_SHARE = 0.7
+MARKED_FROM = (
+    0.02  # With a smaller share of stand-ins in its training windows, a cell cannot learn their mark.
+)
 
 
 def fit_preprocessing(
@@ -46,17 +49,21 @@ def fit_preprocessing(
         found = windows(_anchors(found, origins, cuts.validation))
     errors = np.concatenate([found.corrections(found.view(piece), piece) for piece in found.pieces(origins)])
     gain = np.nan_to_num(mean_of_present(np.abs(errors)), nan=1.0)
-    return replace(found.preprocessing, scaling=replace(found.preprocessing.scaling, gain=gain))
+    missing = found.batch(sample(origins, found.at_once)).missing
+    return replace(
+        found.preprocessing,
+        scaling=replace(found.preprocessing.scaling, gain=gain),
+        marks_gaps=missing is not None and float(missing.float().mean()) >= MARKED_FROM,
+    )
 
 
 def rescaled(preprocessing: Preprocessing, panel: Panel) -> Preprocessing:
     """Keep the preprocessing's choices, and take its scales from all the rows of every series that fills a window."""
-    long_enough = panel.ends - panel.starts >= preprocessing.layout.lookback + preprocessing.layout.leads[0]
+    rows = preprocessing.layout.fewest or preprocessing.layout.lookback
+    long_enough = panel.ends - panel.starts >= rows + preprocessing.layout.leads[0]
     series = np.flatnonzero(long_enough & (np.add.reduceat(panel.observed, panel.starts) > 1))
     if not len(series):
-        raise InputError(
-            f"No series of the file is long enough for a window of {preprocessing.layout.lookback:,} rows and a lead."
-        )
+        raise InputError(f"No series of the file is long enough for a window of {rows:,} rows and a lead.")
     old = preprocessing.scaling
     scaling = _scaling(panel, preprocessing.layout, series, panel.ends, panel.ends, old.anchors, old.gain)
     return replace(preprocessing, ids=tuple(panel.ids[s] for s in series), scaling=scaling)

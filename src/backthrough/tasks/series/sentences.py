@@ -47,7 +47,7 @@ class Description:
         if rolling := self._rolling():
             notes.append(rolling)
         if last.in_gaps:
-            notes.append(f"Left out {counted(last.in_gaps, 'window')} that would have spanned a gap.")
+            notes.append(f"Left out {counted(last.in_gaps, 'window')} whose inputs have too long a gap.")
         if last.unobserved:
             where = "in the last input row, or none to forecast" if panel.recipe.history else "to simulate"
             notes.append(
@@ -127,7 +127,7 @@ class Description:
             f"We {'forecast' if recipe.history else 'simulated'} {listed(recipe.targets, MOST_NAMED)}{many} "
             f"{self._ahead()} from the last {span(layout.lookback)} of {listed(recipe.read, MOST_NAMED)}{known}. "
             f"{periods} No "
-            "window spanned a gap or was scored in two periods. Each column entered as its level, held within the "
+            "window was scored in two periods. Each column entered as its level, held within the "
             f"training range, and as its change from step to step, both scaled on the training period {scaled}."
             f"{self._calendar()}{jitter if settings.jitter and recipe.history else ''} {head}, and was trained on the "
             f"{LOSS_NAMES[settings.loss]}. "
@@ -236,7 +236,7 @@ class Description:
         cases: list[tuple[Flags, str]] = [
             (
                 ~trained & ~odd,
-                "Left out {} with no training window: {}. The models still forecast those that fill a lookback.",
+                "Left out {} with no training window: {}. The models still forecast those that fill a window.",
             ),
             (trained & ~tested, "The test scores leave out {} with no test window: {}."),
             (

@@ -14,6 +14,7 @@ import numpy as np
 from backthrough.errors import InputError
 from backthrough.settings.series import SeriesSettings
 from backthrough.tables import Series
+from backthrough.tasks.series.gaps import has_history, lacks_known
 from backthrough.tasks.series.layout import WindowLayout
 from backthrough.tasks.series.oddities import mean_changes, odd_series
 from backthrough.tasks.series.panel import Flags, Panel, Rows
@@ -57,7 +58,7 @@ class Parts:
     training: Rows
     validation: Rows
     test: Rows
-    in_gaps: int  # windows left out because a gap lies in their inputs
+    in_gaps: int  # windows left out because nothing can stand in for a gap in their inputs
     unobserved: int  # left out because their last target, or every one to forecast, is missing
     rolling: tuple[str, ...]  # These periods are short, so their last windows count with the leads that fit.
 
@@ -148,7 +149,7 @@ def period_ends(boundaries: Rows, rows: Rows) -> Rows:
 
 
 class Candidates(NamedTuple):
-    origins: Rows  # A window from each has no gap in its inputs, and something to forecast in its period.
+    origins: Rows  # A window from each has its inputs, and something to forecast in its period.
     whole: Flags  # All its leads lie in that period.
     series: Rows
     in_gaps: int
@@ -166,15 +167,17 @@ class Candidates(NamedTuple):
 def candidates(panel: Panel, layout: WindowLayout, boundaries: Rows) -> Candidates:
     """Find the windows that can be trained on or scored. Each belongs to the period of its first lead."""
     rows, series, leads = np.arange(len(panel)), panel.series_of, layout.leads
-    fits = (rows - panel.starts[series] + 1 >= layout.lookback) & (rows + leads[0] < panel.ends[series])
+    fewest = layout.fewest or layout.lookback
+    fits = (rows - panel.starts[series] + 1 >= fewest) & (rows + leads[0] < panel.ends[series])
     origins = np.flatnonzero(fits)
     ends = period_ends(boundaries, origins + leads[0])
-    gapless = panel.history()[origins] >= layout.lookback
+    gapless = has_history(panel, layout)[origins]
     if panel.recipe.known:
-        gapless &= panel.ahead(np.asarray(np.isnan(panel.known).any(axis=1)), origins, leads, ends) == 0
+        gapless &= panel.ahead(lacks_known(panel, layout), origins, leads, ends) == 0
     scorable = panel.ahead(np.asarray(~np.isnan(panel.truth).all(axis=1)), origins, leads, ends) > 0
     if panel.recipe.history:
         scorable &= panel.observed[origins]
+        gapless |= ~panel.observed[origins]  # Those windows count as unobserved.
     kept, whole = gapless & scorable, origins + leads[-1] < ends
     lost = int((whole & ~gapless).sum()), int((whole & gapless & ~scorable).sum())
     return Candidates(origins[kept], whole[kept], series[origins[kept]], *lost)
@@ -223,7 +226,7 @@ def _check_length(panel: Panel, layout: WindowLayout) -> None:
 def _too_few(panel: Panel, layout: WindowLayout, name: str, found: int, starts: Rows, ends: Rows) -> str:
     """Why a period has too few windows: it is too short, or gaps break it up."""
     longest, leads = int((ends - starts).max()), layout.leads
-    needed = FEWEST_WINDOWS + (layout.lookback - 1 + leads[0] if name == "training" else 0)
+    needed = FEWEST_WINDOWS + ((layout.fewest or layout.lookback) - 1 + leads[0] if name == "training" else 0)
     problem = f"The {name} period gives {counted(found, 'window')}, and at least {FEWEST_WINDOWS} are needed."
     if longest == 0:
         extent = f"{panel.when(int(panel.times.argmin()))} to {panel.when(int(panel.times.argmax()))}"
@@ -239,8 +242,8 @@ def _too_few(panel: Panel, layout: WindowLayout, name: str, found: int, starts: 
         )
     worst = [f"{gaps[i]:,} in {quoted(panel.recipe.columns[i])}" for i in np.argsort(-gaps) if gaps[i]]
     return (
-        f"{problem} No window may span a gap, and values are missing there: {listed(worst, 4)}. "
-        "Shorten --lookback, resample with --every, or leave such columns out with --inputs. "
+        f"{problem} Too many values are missing there: {listed(worst, 4)}. "
+        "Resample with --every, or leave such columns out with --inputs. "
         "If nothing happened in the gaps, add --absent closed or --absent zero."
     )
 

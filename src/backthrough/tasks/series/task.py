@@ -36,11 +36,11 @@ class SeriesTask(Task[SeriesSettings, Forecaster, Rows]):
         training = training_share(found, settings)
         if training < TRAINING:  # The columns must be chosen without the rows that are now held out.
             found = prepare_series(data, settings, train_until=training)
-        self.settings, self.folds, notes = settings, settings.folds, list(found.notes)
-        self.layout, self.panel = (
-            WindowLayout.of(settings, found.recipe.grid),
-            Panel(found.series, found.recipe),
+        self.layout, self.panel = WindowLayout.of(settings, found), Panel(found.series, found.recipe)
+        settings = replace(
+            settings, lookback=settings.lookback or found.recipe.grid.span(self.layout.lookback)
         )
+        self.settings, self.folds, notes = settings, settings.folds, list(found.notes)
         _check_varies(self.panel)
         self.cuts = cut(self.panel, found.series, settings, training)
         if settings.inputs is None:

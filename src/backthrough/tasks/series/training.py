@@ -127,7 +127,9 @@ class WindowProblem(Problem[SeriesSettings, Forecaster, Rows]):
         windows, lookback = self.windows, self.windows.layout.lookback
         chosen = np.arange(x.shape[1])[:: -math.ceil(lookback / TRUNCATED_FORECASTS)][::-1].copy()
         rows = origins[:, None] + 1 - lookback + positions[0].numpy()[chosen]
-        usable = self._trainable[rows]
+        usable = self._trainable[rows] & (
+            rows >= windows.panel.starts[windows.panel.series_of[origins], None]
+        )
         rows = np.where(usable, rows, origins[:, None]).ravel()
         views = ((windows.view(piece), piece) for piece in windows.pieces(rows))
         parts = [(view.ahead().float().numpy(), *self.goal(view, piece)) for view, piece in views]

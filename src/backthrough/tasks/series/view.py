@@ -31,6 +31,7 @@ class Batch(NamedTuple):
     clock: Tensor | None  # (B, T) Seconds since 1970 on the local clock.
     known: Tensor | None  # (B, L, known columns)
     series: Tensor | None  # (B,) Places in the preprocessing; None if it has one series and this is it.
+    missing: Tensor | None = None  # (B, T) These rows have stand-ins for their targets. An export has none.
 
 
 class TargetScale(NamedTuple):
@@ -138,7 +139,7 @@ class View:
         return (self.anchor.transpose(1, 2) + correction.double() * self.scale.unit).maximum(self.scale.floor)
 
     def steps(self) -> Tensor:
-        """Give what a cell reads (B, T, F): levels, changes, changes over a season, and the calendar.
+        """Give what a cell reads (B, T, F): levels, changes, changes over a season, the calendar and gaps.
 
         A level is held within its training range, so a series that drifts away never shows the cell a level
         that it has not seen. A change that would reach back before the window is 0.
@@ -156,6 +157,9 @@ class View:
         x = soften(torch.cat([part.float() for part in parts], 1))
         if self.batch.clock is not None:
             x = torch.cat([x, self._phases(self.batch.clock).float().sin_()], 1)
+        if preprocessing.marks_gaps:
+            missing = self.batch.missing
+            x = torch.cat([x, x[:, :1] * 0 if missing is None else missing[:, None].to(x)], 1)
         return x.transpose(1, 2)
 
     def levels(self, values: Tensor) -> Tensor:
@@ -259,7 +263,10 @@ class View:
         if (count := self.length - lag) < 1:
             return own["change"]
         share = min(WINDOW_SHARE, count / (count + SERIES_CHANGES))
-        return _mean_change(self._past, lag) * share + own["change"] * (1 - share)
+        changes = (self._past[:, :, lag:] - self._past[:, :, :-lag]).abs()
+        if (missing := self.batch.missing) is not None:  # Stand-ins move less than real values do.
+            changes = own["change"].where((missing[:, lag:] | missing[:, :-lag])[:, None], changes)
+        return changes.mean(2, keepdim=True) * share + own["change"] * (1 - share)
 
     def _own_scales(self, least: dict[str, Tensor]) -> dict[str, Tensor]:
         """Describe each window as training describes a series. A flat one gets the `least` trained scale."""

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 import torch
 
+from backthrough.tasks.series.gaps import padded_rows
 from backthrough.tasks.series.naive import Naive
 from backthrough.tasks.series.panel import Flags, Panel, Rows
 from backthrough.tasks.series.preprocessing import UNSEEN, Preprocessing
@@ -23,6 +24,7 @@ class Windows:
         self.boundaries = panel.ends if boundaries is None else boundaries
         self.places = preprocessing.places(panel)
         self.naive = Naive(panel, self.layout)
+        self._in_gap = np.isnan(panel.values[:, : len(panel.recipe.targets)]).any(axis=1)
         columns = len(panel.recipe.columns) + 4  # The calendar and the head's inputs count too.
         self.at_once = max(
             VALUES_AT_ONCE // (columns * (self.layout.lookback + 4 * len(self.layout.leads))), 8
@@ -31,15 +33,22 @@ class Windows:
     def batch(self, origins: Rows, steps: int | None = None) -> Batch:
         """Cut the last `steps` rows up to each origin: by default the lookback."""
         panel, places = self.panel, self.places[self.panel.series_of[origins]]
-        rows = origins[:, None] + np.arange(1 - (steps or self.layout.lookback), 1)
-        clock = known = None
+        layout, values, firsts = self.layout, self.naive.filled, panel.firsts[panel.series_of[origins]]
+        rows, early = padded_rows(origins, firsts, steps or layout.lookback, layout.season_in_sight)
+        clock = known = missing = None
+        if layout.fewest is not None and (lacking := (early > 0) | self._in_gap[rows]).any():
+            missing = torch.from_numpy(lacking)
         if self.preprocessing.periods and panel.clock is not None:
-            clock = torch.from_numpy(panel.clock[rows])
+            clock = torch.from_numpy(
+                panel.clock[np.where(early > 0, firsts[:, None], rows)]
+                - early * round(panel.recipe.grid.seconds or 0)
+            )
         if panel.recipe.known:  # A lead past its period is never scored, and gets the origin's values.
             future, inside = self._future(origins)
-            known = torch.from_numpy(panel.known[np.where(inside, future, origins[:, None])])
-        history = panel.values.take(rows, axis=0)[..., -len(panel.recipe.read) :]
-        return Batch(torch.from_numpy(history), clock, known, torch.from_numpy(places))
+            at = np.where(inside, future, origins[:, None])
+            known = torch.from_numpy(values[:, -len(panel.recipe.known) :][at])
+        history = values.take(rows, axis=0)[..., -len(panel.recipe.read) :]
+        return Batch(torch.from_numpy(history), clock, known, torch.from_numpy(places), missing=missing)
 
     def view(self, origins: Rows, steps: int | None = None) -> View:
         unseen = bool((self.places[self.panel.series_of[origins]] == UNSEEN).any())
