@@ -14,15 +14,21 @@ from pathlib import Path
 COMMIT, NAME = "aef5de3", "backthrough_released"
 
 
-def released(target):
-    """Return that version's package, which generates code for `target`."""
+def source(name):
+    """Unpack that version's package under `name`, and return the folder that holds it."""
     folder = Path(tempfile.mkdtemp())
     atexit.register(shutil.rmtree, folder, ignore_errors=True)
-    command = ["git", "archive", f"--prefix={NAME}/", f"{COMMIT}:src/backthrough"]
+    command = ["git", "archive", f"--prefix={name}/", f"{COMMIT}:src/backthrough"]
     with tarfile.open(
         fileobj=io.BytesIO(subprocess.check_output(command, cwd=Path(__file__).parents[1]))
     ) as files:
         files.extractall(folder, filter="data")
+    return folder
+
+
+def released(target):
+    """Return that version's package, which generates code for `target`."""
+    folder = source(NAME)
     for path in folder.rglob("*.py"):
         path.write_text(path.read_text("utf-8").replace("backthrough", NAME), "utf-8")
     sys.path.append(str(folder))

@@ -51,7 +51,7 @@ class Plain(nn.Module):
 
 
 class DenseFold(TextFold):
-    optimizers = Problem.optimizers
+    optimisers = Problem.optimisers
 
 
 def epoch(fold: TextFold, cell: str, kind: str, batches: str) -> Epoch:

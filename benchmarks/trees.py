@@ -21,8 +21,7 @@ from torch import nn
 import backthrough as bt
 from backthrough.tasks.trees.batches import Batches
 from backthrough.tasks.trees.models import TreeNetwork
-from backthrough.training.adamw import AdamW
-from backthrough.training.sparse import RowAdagrad
+from backthrough.training.optimisers import AdamW, RowAdagrad
 
 UNITS, BATCH, BATCHES, ROUNDS = 64, 64, 12, 15
 
@@ -35,7 +34,7 @@ class Model(TreeNetwork):
         super().__init__("lstm", UNITS, **sizes, outputs=len(forest.classes), dropout=0.3)
         self.weights = list(self.parameters())
         dense = [*self.recursive.parameters(), *self.head.parameters()]
-        self.optimizers = [AdamW(dense), RowAdagrad(self.embedding.parameters(), 0.1)]
+        self.dense, self.rows = AdamW(dense, 1e-3, 0.01), RowAdagrad(self.embedding.weight, 0.1)
 
     def reference(self, forest):
         with bt.reference():
@@ -108,8 +107,12 @@ class Model(TreeNetwork):
         for weight in self.weights:
             weight.grad = None
         loss.backward()
-        for optimizer in self.optimizers:
-            optimizer.step()
+        with torch.no_grad():
+            self.rows.step(1)
+            self.step_dense()
+
+    def step_dense(self):
+        self.dense.step(1)
 
 
 class PlainModel(Model):
@@ -117,7 +120,7 @@ class PlainModel(Model):
 
     def __init__(self, forest):
         super().__init__(forest)
-        self.optimizers[0] = torch.optim.AdamW(self.optimizers[0].param_groups[0]["params"], fused=True)
+        self.step_dense = torch.optim.AdamW(self.dense.weights, fused=True).step
 
     def loss_of(self, states, forest):
         logits = self.head(self.dropout(states)).index_select(0, forest.target_nodes)

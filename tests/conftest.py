@@ -1,3 +1,4 @@
+import math
 import multiprocessing
 import os
 from pathlib import Path
@@ -10,6 +11,7 @@ from hypothesis import HealthCheck, settings
 from samples import KINDS, compare_sample
 
 import backthrough as bt
+from backthrough.compare import cores
 from backthrough.engine import precision
 
 settings.register_profile(
@@ -21,7 +23,8 @@ settings.load_profile("seeded")
 def pytest_configure(config):
     """Keep compiled kernels out of the user's own cache."""
     os.environ["BACKTHROUGH_CACHE"] = str(config.rootpath / ".pytest_cache")
-    # With more threads, a comparison would send its fits to other processes, where tests cannot watch them.
+    # A comparison must not send its fits to other processes, where tests cannot watch them.
+    cores.FEWEST_UPDATES = math.inf
     torch.set_num_threads(min(torch.get_num_threads(), 3))
 
 
@@ -105,7 +108,6 @@ def processes():
         "backthrough.cli",
         "backthrough.compare",
         "backthrough.tasks.series",
-        "torch._dynamo",
         "distributed",
     ]
     context.set_forkserver_preload(slow)

@@ -1,4 +1,4 @@
-"""On many cores, small fits run side by side unless the user has said otherwise."""
+"""Small fits run side by side, if there is enough work, unless the user has said otherwise."""
 
 import pytest
 import torch
@@ -12,6 +12,7 @@ from backthrough.compare.request import read_request
 @pytest.fixture
 def job(small, monkeypatch):
     monkeypatch.setattr(cores, "memory_limit", lambda: 1 << 50)
+    monkeypatch.setattr(cores, "FEWEST_UPDATES", 96)  # Three fits have two epochs of 16 batches.
     return {name: value for name, value in small.items() if name != "threads"} | {"seeds": 3}
 
 
@@ -20,7 +21,9 @@ def job(small, monkeypatch):
     [
         (64, {}, (3, 21)),
         (4, {"seeds": 9}, (4, 1)),
-        (3, {}, (None, None)),
+        (2, {}, (2, 1)),
+        (1, {}, (None, None)),
+        (8, {"epochs": 1}, (None, None)),
         (8, {"seeds": 1}, (None, None)),
         (8, {"weights": 300_000, "hidden": None}, (None, None)),
         (8, {"jobs": 1}, (1, None)),

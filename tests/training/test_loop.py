@@ -7,7 +7,15 @@ from torch import nn
 
 from backthrough.settings import Settings
 from backthrough.training.loop import train
+from backthrough.training.optimisers import Optimiser, RowAdagrad
 from backthrough.training.problem import Problem
+
+
+class Plain(Optimiser):
+    def step(self, pace):
+        for weight in self.weights:
+            if weight.grad is not None:
+                weight -= self.rate * pace * weight.grad
 
 
 class Scripted(Problem):
@@ -30,8 +38,8 @@ class Scripted(Problem):
         assert not model.training and not torch.is_grad_enabled()
         return next(self.script)
 
-    def optimizers(self, model):
-        return [torch.optim.SGD(model.parameters(), lr=self.settings.learning_rate)]
+    def optimisers(self, model):
+        return [Plain(model.parameters(), self.settings.learning_rate)]
 
     def schedule(self, progress):
         return 1.0
@@ -79,7 +87,10 @@ def test_clipping_takes_dense_and_sparse_gradients_together(sparse):
         return 2 * model[0](torch.tensor([1, 1])).sum() + 3 * model[1].weight.sum()
 
     model = nn.Sequential(nn.Embedding(3, 1, sparse=sparse), nn.Linear(1, 1, bias=False))
-    model, history = fit(Scripted(loss, epochs=1, clip=1), model)
+    problem = Scripted(loss, epochs=1, clip=1)
+    if sparse:  # Its step is 0.8 / √(0.36 + 0.8²).
+        problem.optimisers = lambda _: [RowAdagrad(model[0].weight, 1, 0.36), Plain([model[1].weight], 1)]
+    model, history = fit(problem, model)
     assert model[0].weight.flatten().tolist() == pytest.approx([0, -0.8, 0])
     assert model[1].weight.item() == pytest.approx(-0.6)
     assert (history.epochs[0].gradient_norm, history.epochs[0].clipped) == (5, 1)

@@ -14,7 +14,7 @@ from backthrough.training.outline import outline
 
 # About half of a small model's update is outside the kernels, so no number of threads makes it twice as fast.
 SMALL_WEIGHTS = 250_000
-FEWEST_CORES = 4  # With fewer, starting the processes can cost more than they save.
+FEWEST_UPDATES = 5_000  # With fewer in all, starting the processes can cost more than they save.
 
 
 def threads_for_a_fit(execution: Execution) -> int:
@@ -40,15 +40,20 @@ def side_by_side(fitter: Fitter, execution: Execution) -> Execution:
     # A user's cell may count on running in the user's process.
     if (
         not left_open
-        or cores < FEWEST_CORES
-        or fits < 2
+        or min(cores, fits) < 2
         or fitter.task.settings.own_cells
         or not _is_small(fitter)
+        or fits * _updates(fitter) < FEWEST_UPDATES
     ):
         return execution
     # A process may grow to twice this one, which holds the data, and half of the memory stays free.
     room = memory_limit() // (4 * psutil.Process().memory_info().rss)
     return replace(execution, jobs=max(1, min(fits, cores, room)), threads=max(1, cores // fits))
+
+
+def _updates(fitter: Fitter) -> int:
+    fold = fitter.fold(0)
+    return fold.updates_an_epoch() * int(fold.settings.epochs)
 
 
 def _is_small(fitter: Fitter) -> bool:

@@ -269,7 +269,7 @@ class Task(ABC, Generic[S, N, B]):
     loss_name: str = "loss"
     """The learning curves call `Fold.validation_loss` by this name."""
     optimiser: str = "AdamW on a one-cycle schedule"
-    """The methods paragraph says this of `Fold.optimizers` and `Fold.schedule`."""
+    """The methods paragraph says this of `Fold.optimisers` and `Fold.schedule`."""
 
     @abstractmethod
     def __init__(self, data: object, settings: S) -> None:

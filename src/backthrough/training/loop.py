@@ -7,11 +7,11 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from backthrough.training.history import Epoch, History
+from backthrough.training.optimisers import Optimiser
 from backthrough.training.problem import B, N, Problem, S
-from backthrough.training.sparse import rows_of
 
 # Adam and saturating gates can keep a wrecked model finite, so ending this many times worse than
 # the untrained model counts as divergence too.
@@ -37,7 +37,7 @@ def train(
     A `share` under 1 runs through the whole schedule in that share of the updates, with fewer and shorter epochs.
     """
     settings = problem.settings
-    descent = _Descent(model, problem.optimizers(model), settings.clip)
+    optimisers = problem.optimisers(model)
     untrained = _validate(problem, model)
     passes = round(share * settings.epochs, 9)
     planned = math.ceil(passes)
@@ -55,10 +55,10 @@ def train(
         try:
             for index, batch in enumerate(batches):
                 progress = (number - 1 + (index + 0.5) / len(batches)) / planned
-                descent.scale_rates(problem.schedule(progress))
+                pace = problem.schedule(progress)
                 for loss in problem.losses(model, batch):
                     losses.append(_finite(loss.item(), "the training loss"))
-                    norms.append(descent.step(loss))
+                    norms.append(_descend(loss, optimisers, pace, settings.clip))
                 on_batch(progress)
             validation = _finite(_validate(problem, model), "the validation loss")
         except _Diverged as cause:
@@ -90,40 +90,27 @@ def train(
     return History(epochs=tuple(epochs), best_epoch=best.epoch)
 
 
-class _Descent:
-    """Clipped steps of several optimisers as one."""
-
-    def __init__(self, model: nn.Module, optimizers: Sequence[torch.optim.Optimizer], clip: float) -> None:
-        self.weights = list(model.parameters())
-        self.optimizers = optimizers
-        self.clip = clip
-        self.peak_rates = [(group, group["lr"]) for each in optimizers for group in each.param_groups]
-
-    def scale_rates(self, factor: float) -> None:
-        for group, peak in self.peak_rates:
-            group["lr"] = peak * factor
-
-    def step(self, loss: Tensor) -> float:
-        """One update. Returns the gradient's norm before clipping."""
-        for weight in self.weights:
+def _descend(loss: Tensor, optimisers: Sequence[Optimiser], pace: float, clip: float) -> float:
+    """Take one clipped step of all the optimisers, and return the gradient's norm before clipping."""
+    for optimiser in optimisers:
+        for weight in optimiser.weights:
             weight.grad = None
-        loss.backward()
-        gradients = [_dense_gradient(weight) for weight in self.weights if weight.grad is not None]
-        norm = nn.utils.get_total_norm(gradients).item()
-        if math.isinf(norm):  # the squares may have overflowed, and clipping can still save the fit
-            norm = nn.utils.get_total_norm([gradient.cpu().double() for gradient in gradients]).item()
+    loss.backward()
+    with torch.no_grad():
+        gradients = [gradient for optimiser in optimisers for gradient in optimiser.gradients()]
+        norm = _norm(gradients)
+        if math.isinf(norm):  # The squares may have overflowed, and clipping can still save the fit.
+            norm = _norm([gradient.cpu().double() for gradient in gradients])
         _finite(norm, "the gradient")
-        if 0 < self.clip < norm:
-            torch._foreach_mul_(gradients, self.clip / norm)
-        for optimizer in self.optimizers:
-            optimizer.step()
-        return norm
+        if 0 < clip < norm:
+            torch._foreach_mul_(gradients, clip / norm)
+        for optimiser in optimisers:
+            optimiser.step(pace)
+    return norm
 
 
-def _dense_gradient(weight: Tensor) -> Tensor:
-    """The gradient, or a view of the rows that a sparse one touches."""
-    assert weight.grad is not None
-    return rows_of(weight)[1] if weight.grad.is_sparse else weight.grad
+def _norm(tensors: list[Tensor]) -> float:
+    return float(torch.linalg.vector_norm(torch.stack(torch._foreach_norm(tensors)))) if tensors else 0.0
 
 
 def _validate(problem: Problem[S, N, B], model: N) -> float:

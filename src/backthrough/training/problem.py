@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from backthrough.settings import Settings
-from backthrough.training.adamw import AdamW
+from backthrough.training.optimisers import AdamW, Optimiser
 
 WARM_UP = 0.15
 
@@ -36,6 +36,10 @@ class Problem(ABC, Generic[S, N, B]):
         whole groups, and one batch or one case an update are all decided here.
         """
 
+    def updates_an_epoch(self) -> int:
+        """Count them, or at least the batches."""
+        return len(self.batches(np.random.default_rng(0)))
+
     @abstractmethod
     def losses(self, model: N, batch: B) -> Iterator[Tensor]:
         """Yield a scalar loss for each update: one a batch, or one a chunk under truncation."""
@@ -44,8 +48,8 @@ class Problem(ABC, Generic[S, N, B]):
     def validation_loss(self, model: N) -> float:
         """The figure that picks the best epoch, lower being better. Runs without gradients."""
 
-    def optimizers(self, model: N) -> list[torch.optim.Optimizer]:
-        """Optimisers that between them hold every trained weight. Sparse gradients are fine."""
+    def optimisers(self, model: N) -> list[Optimiser]:
+        """Optimisers that between them hold every trained weight."""
         return [adamw(model.parameters(), self.settings)]
 
     def schedule(self, progress: float) -> float:
@@ -55,10 +59,9 @@ class Problem(ABC, Generic[S, N, B]):
         return 0.5 + 0.5 * math.cos(math.pi * (progress - WARM_UP) / (1 - WARM_UP))
 
 
-def adamw(weights: Iterable[Tensor], settings: Settings) -> torch.optim.Optimizer:
-    """Make the usual optimiser for those of `weights` that are trained."""
-    trained = [weight for weight in weights if weight.requires_grad]
-    return AdamW(trained, settings.learning_rate, settings.weight_decay)
+def adamw(weights: Iterable[Tensor], settings: Settings, pace: float = 1) -> Optimiser:
+    """Make the usual optimiser, at `pace` times the learning rate."""
+    return AdamW(weights, pace * settings.learning_rate, settings.weight_decay)
 
 
 def device_of(model: nn.Module) -> torch.device:

@@ -12,6 +12,7 @@ from backthrough.tasks import Arrays, Fit, Outcome, SavedModel
 from backthrough.tasks.series import quantiles
 from backthrough.tasks.series.baselines import Training, Validation
 from backthrough.tasks.series.evidence import blocks_of
+from backthrough.tasks.series.examples import Examples
 from backthrough.tasks.series.forecasts import Model, forecast
 from backthrough.tasks.series.layout import WindowLayout, time_unit
 from backthrough.tasks.series.metrics import METRICS, PINBALL, Main, Scorer
@@ -20,11 +21,19 @@ from backthrough.tasks.series.panel import Panel, Rows
 from backthrough.tasks.series.preparation import SeriesPreparation
 from backthrough.tasks.series.scaling import fit_preprocessing
 from backthrough.tasks.series.splits import Split, sample, scored
-from backthrough.tasks.series.training import WindowProblem, batch_size, epoch_windows
+from backthrough.tasks.series.training import (
+    WindowProblem,
+    batch_size,
+    epoch_windows,
+    goal,
+    training_examples,
+)
+from backthrough.tasks.series.view import Base
 from backthrough.tasks.series.windows import Windows
 from backthrough.tasks.shared.arrays import Floats
 from backthrough.tasks.shared.blending import choose_shares, cross_fit
 from backthrough.tasks.shared.layers import SequenceFold
+from backthrough.training.problem import device_of
 
 STOPPING_VALUES = 120_000  # So many values of validation data are looked at after each epoch.
 STOPPING_WINDOWS = 8_192
@@ -46,18 +55,26 @@ class SeriesFold(WindowProblem, SequenceFold[SeriesSettings, Forecaster, Rows]):
             fit_preprocessing(panel, layout, cuts, parts.training, self.settings)
         )
         self.windows = windows = Windows(panel, self.preparation, cuts.boundaries(panel))
+        self.examples = training_examples(windows, self.training)
         outputs = len(layout.leads) * len(panel.recipe.targets)
         self.validation = Scorer(windows, scored(parts.validation, outputs), main, split.scale)
         stopping = sample(self.validation.origins, min(STOPPING_WINDOWS, STOPPING_VALUES // outputs + 1))
         self.stopping = Scorer(windows, stopping, main, split.scale)
+        self.watched = Examples(windows, stopping, lambda view, _: [*inputs_of(view), *view.base])
         self.test = Scorer(
             windows, scored(parts.test, outputs), main, split.test_scale, rolling="test" in parts.rolling
         )
         self.blocks = blocks_of(panel, layout, self.test.origins, cuts.end, settings.folds)
 
     def validation_loss(self, model: Forecaster, steps: int | None = None) -> float:
-        cell = SavedModel(name="", kind="cell", fitted={}, network=model)
-        return self.stopping.value(forecast(cell, self.windows, self.stopping.origins, steps))
+        if steps:
+            cell = SavedModel(name="", kind="cell", fitted={}, network=model)
+            return self.stopping.value(forecast(cell, self.windows, self.stopping.origins, steps))
+        device, pieces = device_of(model), map(self.watched.at, self.windows.pieces(self.stopping.origins))
+        forecasts = [
+            Base(*base).corrected(model(x.to(device), ahead.to(device)).cpu()) for x, ahead, *base in pieces
+        ]
+        return self.stopping.value(torch.cat(forecasts).numpy())
 
     def fit_baseline(self, name: str) -> Arrays:
         windows, stopping = self.windows, self.stopping
@@ -108,11 +125,11 @@ class SeriesFold(WindowProblem, SequenceFold[SeriesSettings, Forecaster, Rows]):
     def probe(self) -> Probe:
         origins = sample(self.validation.origins, PROBE_WINDOWS)
         view = self.windows.view(origins)
-        goal = self.goal(view, origins)
+        wanted = goal(self.windows, view, origins)
         step, unit = time_unit(self.windows.panel.recipe.grid)
         return Probe(
-            inputs=inputs_of(view, torch.device("cpu")),
-            loss=lambda output: self.loss(*goal, output).mean(),
+            inputs=inputs_of(view),
+            loss=lambda output: self.loss(*wanted, output),
             input_names=self.preparation.input_names,
             ablate=self.validation_loss,
             error_name=METRICS[self.stopping.main].label,

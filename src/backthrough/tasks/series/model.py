@@ -69,6 +69,6 @@ class Forecaster(nn.Module):
         return correction * self.gain
 
 
-def inputs_of(view: View, device: torch.device) -> tuple[Tensor, Tensor]:
+def inputs_of(view: View, device: torch.device | None = None) -> tuple[Tensor, Tensor]:
     """Give a network its two arguments."""
     return view.steps().to(device), soften(view.ahead().float()).to(device)

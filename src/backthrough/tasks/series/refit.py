@@ -19,12 +19,12 @@ from backthrough.tasks import Arrays, CellClass, Preparation, Refit
 from backthrough.tasks.series import quantiles
 from backthrough.tasks.series.baselines import Training, Validation
 from backthrough.tasks.series.forecasts import Model, forecast
-from backthrough.tasks.series.model import Forecaster, inputs_of
+from backthrough.tasks.series.model import Forecaster
 from backthrough.tasks.series.oddities import mean_changes, odd_series
 from backthrough.tasks.series.panel import Panel, Rows
 from backthrough.tasks.series.preprocessing import Preprocessing
 from backthrough.tasks.series.splits import FEWEST_WINDOWS, TRAINING, candidates, sample, scored
-from backthrough.tasks.series.training import WindowProblem
+from backthrough.tasks.series.training import WindowProblem, training_examples
 from backthrough.tasks.series.windows import Windows
 from backthrough.tasks.shared.arrays import Floats
 from backthrough.training.problem import device_of
@@ -61,6 +61,7 @@ class SeriesRefit(WindowProblem, Refit[SeriesSettings, Forecaster, Rows]):
         self.all, _ = found.among(usable, "training")
         new = self.all[self.all + layout.leads[-1] >= fresh[panel.series_of[self.all]]]
         self.training = np.concatenate([self.all, new])  # The judged weights know the others already.
+        self.examples = training_examples(self.windows, self.all)
         self.new_share = len(new) / max(len(self.all), 1)
 
         unseen = usable & (first >= fresh[own])
@@ -93,13 +94,10 @@ class SeriesRefit(WindowProblem, Refit[SeriesSettings, Forecaster, Rows]):
 
     def validation_loss(self, model: Forecaster) -> float:
         """Give the loss on some training windows, which shows only whether the fit is sound."""
-        total = 0.0
-        for piece in self.windows.pieces(sample(self.training, WATCHED_WINDOWS)):
-            view = self.windows.view(piece)
-            total += float(
-                self.loss(*self.goal(view, piece), model(*inputs_of(view, device_of(model)))).sum()
-            )
-        return total / min(len(self.training), WATCHED_WINDOWS)
+        pieces = self.windows.pieces(sample(self.training, WATCHED_WINDOWS))
+        x, ahead, wanted, factor = map(torch.cat, zip(*map(self.examples.at, pieces), strict=True))
+        device = device_of(model)
+        return float(self.loss(wanted, factor, model(x.to(device), ahead.to(device))))
 
     def fitted(self, judged: Model, refitted: Model) -> Arrays:
         windows, fitted = self.windows, judged.fitted

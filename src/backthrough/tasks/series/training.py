@@ -12,12 +12,12 @@ from torch import Tensor
 from torch.nn import functional
 
 from backthrough.settings.series import SeriesSettings
+from backthrough.tasks.series.examples import Examples
 from backthrough.tasks.series.model import Forecaster, inputs_of
 from backthrough.tasks.series.panel import Rows
 from backthrough.tasks.series.splits import sample
 from backthrough.tasks.series.view import View, soften
 from backthrough.tasks.series.windows import Windows
-from backthrough.tasks.shared.arrays import Floats
 from backthrough.training.problem import Problem, device_of
 from backthrough.training.truncation import truncated
 
@@ -54,9 +54,25 @@ def weight_decay(windows: int, last_lead: int) -> float:
     return round(float(np.clip(FEW_APART * max(last_lead, 1) / windows, 0.1, 1.0)), 1)
 
 
+def goal(windows: Windows, view: View, origins: Rows) -> tuple[Tensor, Tensor]:
+    """Give the wanted corrections (B, L, K) in mean naive errors, and the factor that turns a model's into those.
+
+    Both are 0 where there is no truth.
+    """
+    usual = np.maximum(windows.preprocessing.scaling.gain.mean(axis=0), 1e-9)
+    wanted = torch.from_numpy(windows.corrections(view, origins))
+    factor, unknown = view.weight / torch.from_numpy(usual), wanted.isnan()
+    return (wanted * factor).masked_fill(unknown, 0).float(), factor.masked_fill(unknown, 0).float()
+
+
+def training_examples(windows: Windows, origins: Rows) -> Examples:
+    return Examples(windows, origins, lambda view, some: [*inputs_of(view), *goal(windows, view, some)])
+
+
 class WindowProblem(Problem[SeriesSettings, Forecaster, Rows]):
     windows: Windows
     training: Rows
+    examples: Examples  # These are of `training`, and every copy of the problem shares them.
 
     def batches(self, rng: np.random.Generator) -> Sequence[Rows]:
         """Draw an epoch's windows in groups of a few batches, as viewing has a fixed cost that they can share."""
@@ -66,34 +82,28 @@ class WindowProblem(Problem[SeriesSettings, Forecaster, Rows]):
         group = size * max(min(self.windows.at_once // size, count // size // FEWEST_GROUPS), 1)
         return np.split(np.concatenate(passes)[:count], range(group, count - size // 2, group))
 
+    def updates_an_epoch(self) -> int:
+        assert self.settings.windows is not None and self.settings.batch_size is not None
+        return self.settings.windows // self.settings.batch_size
+
     def losses(self, model: Forecaster, batch: Rows) -> Iterator[Tensor]:
         assert self.settings.batch_size is not None
-        view = self.windows.view(batch)
-        (x, ahead), (wanted, size) = inputs_of(view, device_of(model)), self.goal(view, batch)
+        x, ahead, wanted, factor = (each.to(device_of(model)) for each in self.examples.at(batch))
         # With each window's levels shifted at random, a slow input cannot serve as a date to learn by heart.
         shift = torch.randn(len(batch), 1, len(self.drift)) * (self.settings.jitter * self.drift)
         x[..., : len(self.drift)] += shift.to(x)
         edges = np.linspace(0, len(batch), math.ceil(len(batch) / self.settings.batch_size) + 1).astype(int)
         for part in map(slice, edges[:-1], edges[1:]):
             if self.settings.truncate is None:
-                yield self.loss(wanted[part], size[part], model(x[part], ahead[part])).mean()
+                yield self.loss(wanted[part], factor[part], model(x[part], ahead[part]))
             else:
                 step, positions = partial(self._chunk, model, batch[part]), torch.arange(x.shape[1])[None]
                 yield from truncated(step, x[part], positions, every=self.settings.truncate)
 
-    def goal(self, view: View, origins: Rows) -> tuple[Floats, Floats]:
-        """Give the wanted corrections (B, L, K), and what turns a correction into mean naive errors."""
-        usual = np.maximum(self.windows.preprocessing.scaling.gain.mean(axis=0), 1e-9)
-        return self.windows.corrections(view, origins), view.weight.numpy() / usual
-
-    def loss(self, wanted: Floats, size: Floats, output: Tensor) -> Tensor:
-        """Give (B,), whose mean is the mean over the values that have a truth."""
-        observed = ~np.isnan(wanted)
-        goal, factor = (
-            torch.from_numpy(np.where(observed, a, 0.0)).to(output) for a in (wanted * size, size)
-        )
-        terms = LOSSES[self.settings.loss](output * factor, goal, reduction="none")
-        return terms.sum((1, 2)) * (len(wanted) / max(int(observed.sum()), 1))
+    def loss(self, wanted: Tensor, factor: Tensor, output: Tensor) -> Tensor:
+        """Give the mean over the values that have a truth."""
+        total = LOSSES[self.settings.loss](output * factor.to(output), wanted.to(output), reduction="sum")
+        return total / max(int(factor.count_nonzero()), 1)
 
     @cached_property
     def drift(self) -> Tensor:
@@ -132,11 +142,11 @@ class WindowProblem(Problem[SeriesSettings, Forecaster, Rows]):
         )
         rows = np.where(usable, rows, origins[:, None]).ravel()
         views = ((windows.view(piece), piece) for piece in windows.pieces(rows))
-        parts = [(view.ahead().float().numpy(), *self.goal(view, piece)) for view, piece in views]
-        ahead, wanted, size = map(np.concatenate, zip(*parts, strict=True))
-        wanted[~usable.ravel()] = np.nan
-        output, state = model.steps(x, soften(torch.from_numpy(ahead)).to(x), torch.from_numpy(chosen), state)
-        return self.loss(wanted, size, output), state
+        parts = [(view.ahead().float(), *goal(windows, view, piece)) for view, piece in views]
+        ahead, wanted, factor = map(torch.cat, zip(*parts, strict=True))
+        output, state = model.steps(x, soften(ahead).to(x), torch.from_numpy(chosen), state)
+        counts = torch.from_numpy(usable).view(-1, 1, 1)
+        return self.loss(wanted * counts, factor * counts, output), state
 
     @cached_property
     def _trainable(self) -> np.ndarray:

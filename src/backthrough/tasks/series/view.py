@@ -49,6 +49,17 @@ class TargetScale(NamedTuple):
         return (forecast.maximum(self.low).minimum(self.high) - self.centre) / self.spread
 
 
+class Base(NamedTuple):
+    """A model corrects a naive forecast (B, L, K), in units (B, 1, K) and down to a floor."""
+
+    anchor: Tensor
+    unit: Tensor
+    floor: Tensor
+
+    def corrected(self, correction: Tensor) -> Tensor:
+        return (self.anchor + correction.double() * self.unit).maximum(self.floor)
+
+
 def soften(z: Tensor) -> Tensor:
     """Stay near z within `KNEE` deviations and grow like its logarithm beyond, so that no gate saturates."""
     return z.abs().div_(KNEE).add_(1).log_().mul_(KNEE).mul_(z.sign())
@@ -136,7 +147,11 @@ class View:
 
     def forecast(self, correction: Tensor) -> Tensor:
         """Apply corrections (B, L, K), in units, and give the forecast in the data's units."""
-        return (self.anchor.transpose(1, 2) + correction.double() * self.scale.unit).maximum(self.scale.floor)
+        return self.base.corrected(correction)
+
+    @property
+    def base(self) -> Base:
+        return Base(self.anchor.transpose(1, 2), self.scale.unit, self.scale.floor)
 
     def steps(self) -> Tensor:
         """Give what a cell reads (B, T, F): levels, changes, changes over a season, the calendar and gaps.

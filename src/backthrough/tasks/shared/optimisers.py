@@ -2,30 +2,27 @@
 
 from collections.abc import Mapping
 
-from torch import Tensor, nn, optim
+from torch import Tensor, nn
 
 from backthrough.settings import Settings
+from backthrough.training.optimisers import Optimiser, RowAdagrad
 from backthrough.training.problem import adamw
-from backthrough.training.sparse import RowAdagrad
 
 WITH_EMBEDDINGS = "AdamW, and Adagrad for the embeddings, on a one-cycle schedule"
 FROM_SCRATCH, PRETRAINED = 40, 5  # These multiply the learning rate. Pretrained vectors need only a nudge.
 
 
-def at_paces(model: nn.Module, paces: Mapping[str, float], settings: Settings) -> optim.Optimizer:
+def at_paces(model: nn.Module, paces: Mapping[str, float], settings: Settings) -> list[Optimiser]:
     """Make AdamW, with the learning rate of each named part of `model` multiplied by its pace."""
     parts: dict[float, list[Tensor]] = {}
     for name, weight in model.named_parameters():
         parts.setdefault(paces.get(name.partition(".")[0], 1), []).append(weight)
-    optimiser = adamw(parts.pop(1), settings)
-    for pace, weights in parts.items():
-        optimiser.add_param_group({"params": weights, "lr": pace * settings.learning_rate})
-    return optimiser
+    return [adamw(weights, settings, pace) for pace, weights in parts.items()]
 
 
 def with_embeddings(
     model: nn.Module, table: nn.Embedding, settings: Settings, boost: float = FROM_SCRATCH
-) -> list[optim.Optimizer]:
+) -> list[Optimiser]:
     """Give `table` to Adagrad, at `boost` times the learning rate, and the rest of `model` to AdamW."""
     dense = [weight for weight in model.parameters() if weight is not table.weight]
-    return [adamw(dense, settings), RowAdagrad([table.weight], boost * settings.learning_rate)]
+    return [adamw(dense, settings), RowAdagrad(table.weight, boost * settings.learning_rate)]

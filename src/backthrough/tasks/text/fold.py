@@ -29,6 +29,7 @@ from backthrough.tasks.text.mistakes import explain_mistakes, omissions, state_o
 from backthrough.tasks.text.network import PACES, Inputs, TextNetwork, TokenNetwork, as_inputs, network_logits
 from backthrough.tasks.text.preparation import TextPreparation
 from backthrough.tasks.text.vocabulary import Vocabulary
+from backthrough.training.optimisers import Optimiser
 
 _PROBE_CASES = 24
 _ABLATION_CASES = 256
@@ -54,11 +55,11 @@ class TextFold(
     def start(self, model: TextNetwork) -> None:
         model.head.bias.detach().copy_(torch.from_numpy(base_rates(self.corpus.targets[self.split.train])))
 
-    def optimizers(self, model: TextNetwork) -> list[torch.optim.Optimizer]:
+    def optimisers(self, model: TextNetwork) -> list[Optimiser]:
         if not isinstance(model, TokenNetwork):
-            return [at_paces(model, PACES, self.settings)]
+            return at_paces(model, PACES, self.settings)
         if self.settings.freeze_vectors:
-            return super().optimizers(model)
+            return super().optimisers(model)
         boost = FROM_SCRATCH if model.vectors is None else PRETRAINED
         return with_embeddings(model, model.embedding, self.settings, boost)
 

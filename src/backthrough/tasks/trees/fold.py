@@ -21,6 +21,7 @@ from backthrough.tasks.trees.batches import Batches
 from backthrough.tasks.trees.models import TreeNetwork, in_parts, mean_loss
 from backthrough.tasks.trees.pool import Pool
 from backthrough.tasks.trees.preparation import TreesPreparation
+from backthrough.training.optimisers import Optimiser
 
 
 class TreesFold(TargetFold[TreesSettings, TreeNetwork, Forest]):
@@ -57,7 +58,7 @@ class TreesFold(TargetFold[TreesSettings, TreeNetwork, Forest]):
     def losses(self, model: TreeNetwork, batch: Forest) -> Iterator[Tensor]:
         yield model.loss(batch)
 
-    def optimizers(self, model: TreeNetwork) -> list[torch.optim.Optimizer]:
+    def optimisers(self, model: TreeNetwork) -> list[Optimiser]:
         boost = FROM_SCRATCH if self.preparation.vectors is None else PRETRAINED
         return with_embeddings(model, model.embedding, self.settings, boost)
 

@@ -35,6 +35,7 @@ from backthrough.tasks.shared.arrays import Indices
 from backthrough.tasks.shared.batches import shuffled
 from backthrough.tasks.shared.optimisers import with_embeddings
 from backthrough.tasks.shared.target_charts import handed_over
+from backthrough.training.optimisers import Optimiser
 from backthrough.training.problem import device_of
 
 MOST_EVENTS = 500_000
@@ -77,7 +78,7 @@ class LogFold(EventsFold):
         assert isinstance(model, LogNetwork)
         model.log_rates.copy_(torch.from_numpy(self.train.log_rates))
 
-    def optimizers(self, model: Predictor) -> list[torch.optim.Optimizer]:
+    def optimisers(self, model: Predictor) -> list[Optimiser]:
         assert isinstance(model, LogNetwork)
         return with_embeddings(model, model.embedding, self.settings)
 
