@@ -1,6 +1,6 @@
 """The plain data that passes between a task and the rest of a comparison."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Generic, Literal
 
@@ -86,6 +86,11 @@ class SavedModel(Generic[N]):
     """A blend is made of these, in the order of `Outcome.members`."""
     refitted: bool = False
     """The model was fitted again on all the data after it was judged, and has a preparation of its own."""
+
+    def blended(self, answers: Iterable[Any]) -> Any:
+        """Weigh the answers of a blend's members. Any other model gives one answer, which is its own."""
+        shares = self.fitted["shares"].tolist() if self.members else [1.0]
+        return sum(each * share for each, share in zip(answers, shares, strict=True))
 
 
 @dataclass(frozen=True)

@@ -92,7 +92,7 @@ def test_a_later_step_never_changes_an_earlier_prediction(run_and_new):
         whole, other, cut = (numbers(run.predict(each, model=model)) for each in (new, changed, new[early]))
         np.testing.assert_array_equal(whole[early], other[early])
         np.testing.assert_allclose(whole[early], cut, rtol=0, atol=1e-5)
-        assert (whole != other).any() == (model not in baselines.CONSTANTS)
+        assert (whole != other).any() == (model not in ("majority", "mean"))
 
 
 def test_onnx_runtime_gives_what_predict_gives(run_and_new):
@@ -119,7 +119,12 @@ def test_onnx_runtime_gives_what_predict_gives(run_and_new):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "options", [{"pooling": "mean", "cells": "mingru"}, {"pooling": "max", "cells": "lstm"}]
+    "options",
+    [
+        {"pooling": "mean", "cells": "mingru"},
+        {"pooling": "max", "cells": "lstm", "layers": 2},
+        {"pooling": "last", "cells": "gru", "bidirectional": False},
+    ],
 )
 def test_other_cells_and_poolings_export(options, tmp_path):
     assert compare_sample("sequences", tmp_path, **options).export(model=options["cells"]).exists()
@@ -153,20 +158,20 @@ def steps():
 
 
 def test_summaries_are_those_of_pandas(steps):
-    table, found = pd.DataFrame(steps.values), features.running_summaries(steps)(np.arange(82))
+    table, found = pd.DataFrame(steps.values), features.describer(steps, True, {})(np.arange(82))
     rolling = table.groupby(steps.owner).rolling(16, min_periods=1)
     np.testing.assert_allclose(found[:, 4:6], rolling.mean(), atol=1e-6)
     np.testing.assert_allclose(found[:, 10:12], rolling.std(ddof=0), atol=1e-6)
     x = steps.values[71:79]
     expected = [x.mean(0), x.std(0), x.min(0), x.max(0), *x.reshape(4, 2, 2).mean(1), [np.log(8)]]
     np.testing.assert_allclose(
-        features.summaries(steps)(np.array([2]))[0], np.concatenate(expected), atol=1e-6
+        features.describer(steps, False, {})(np.array([2]))[0], np.concatenate(expected), atol=1e-6
     )
 
 
 def test_a_rocket_feature_is_the_share_of_a_convolution_above_its_threshold(steps):
     fitted = features.draw_rocket(steps, 10_000)
-    found = features.rocket(fitted, steps)(np.arange(4)).reshape(4, *fitted["thresholds"].shape)
+    found = features.describer(steps, False, fitted)(np.arange(4)).reshape(4, *fitted["thresholds"].shape)
     dilation, x = fitted["dilations"][-1], steps.values[1:71]
     for kernel in (0, 40, 83):
         taps = np.zeros(8 * dilation + 1)

@@ -8,15 +8,16 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from scipy import optimize
+from torch import Tensor
+from torch.nn.functional import one_hot, pad
 
 from backthrough.tasks import Arrays, Baseline, Shapes
 from backthrough.tasks.sequences import features
 from backthrough.tasks.sequences.network import errors
 from backthrough.tasks.sequences.steps import Steps
 from backthrough.tasks.shared.arrays import Floats, Indices, Logits
-from backthrough.tasks.shared.boosted_trees import BoostedTrees, own_threads
+from backthrough.tasks.shared.boosted_trees import BoostedTrees, own_threads, tree_outputs
 
-CONSTANTS = ("majority", "mean")
 MOST_CASES = 100_000  # A baseline is fitted to at most so many, drawn at random.
 MOST_ROCKET_VALUES, MOST_VALUES = 100_000_000, 10_000_000  # These bound its cases times its features.
 RIDGES = 10.0, 1.0, 0.1, 0.01, 1e-3, 1e-4  # A penalty is such a share of the number of features or of cases.
@@ -44,57 +45,49 @@ class Job(NamedTuple):
 
 
 SequenceBaseline = Baseline[Job, Labelled, Callable[[Steps], Logits]]
-Describer = Callable[[Job, Arrays, Steps], features.Features]
 
 
-def tree_outputs(outputs: int) -> int:
-    """Two classes share one set of trees, which gives the second one's log odds."""
-    return 1 if outputs == 2 else outputs
+class Regression:
+    """This adds to a bias what weights or trees make of each case's features. A `constant` reads none."""
+
+    def __init__(self, job: Job, fitted: Arrays, *, constant: bool = False) -> None:
+        self.job, self.fitted, self.constant = job, fitted, constant
+        self.bias = torch.tensor(fitted["bias"], dtype=torch.float32)
+        self.trees = None if constant or "weights" in fitted else BoostedTrees.restore(fitted)
+
+    def __call__(self, steps: Steps) -> Logits:
+        cases = np.arange(len(steps.values if self.job.each_step else steps.lengths))
+        if self.constant:
+            return np.tile(self.bias.numpy(), (len(cases), 1))
+        describe = features.describer(steps, self.job.each_step, self.fitted)
+        return np.concatenate(
+            [self.outputs(torch.from_numpy(describe(each))) for each in _pieces(cases, describe)]
+        )
+
+    def outputs(self, x: Tensor) -> Tensor:
+        added = (
+            tree_outputs(x, self.trees)
+            if self.trees
+            else x.double() @ torch.tensor(self.fitted["weights"]).double()
+        )
+        return (self.bias + pad(added, (len(self.bias) - added.shape[1], 0))).float()
 
 
-def _predictor(describer: Describer | None, job: Job, fitted: Arrays) -> Callable[[Steps], Logits]:
-    """Add to the bias what trees or weights make of each case's features."""
-    trees = BoostedTrees.restore(fitted) if describer and "weights" not in fitted else None
-
-    def outputs(steps: Steps) -> Logits:
-        count = len(steps.values if job.each_step else steps.lengths)
-        found = np.tile(fitted["bias"].astype(np.float32), (count, 1))
-        if describer is not None:
-            describe = describer(job, fitted, steps)
-            for cases in _pieces(np.arange(count), describe):
-                x = describe(cases)
-                added = x @ fitted["weights"] if trees is None else trees.predict(x)
-                found[cases, -added.shape[1] :] += added
-        return found
-
-    return outputs
-
-
-def _summaries(job: Job, fitted: Arrays, steps: Steps) -> features.Features:
-    return features.running_summaries(steps) if job.each_step else features.summaries(steps)
-
-
-def _convolutions(job: Job, fitted: Arrays, steps: Steps) -> features.Features:
-    return features.rocket(fitted, steps)
-
-
-def _samples(
-    describer: Describer, job: Job, fitted: Arrays, train: Labelled, held: Labelled, most: int
-) -> list[_Cases]:
-    parts = (train, most), (held, most // 4)
+def _samples(job: Job, fitted: Arrays, train: Labelled, held: Labelled, most: int) -> list[_Cases]:
     return [
-        _sample(describer(job, fitted, part.steps), part.truth, job.outputs, values) for part, values in parts
+        _sample(features.describer(part.steps, job.each_step, fitted), part.truth, job.outputs, values)
+        for part, values in ((train, most), (held, most // 4))
     ]
 
 
 def _fit_summary(job: Job, train: Labelled, validation: Labelled) -> Arrays:
-    cases, held = _samples(_summaries, job, {}, train, validation, MOST_VALUES)
+    cases, held = _samples(job, {}, train, validation, MOST_VALUES)
     return _linear(cases, held, _logistic(cases) if job.outputs > 1 else _ridge(cases, held, 1))
 
 
 def _fit_rocket(job: Job, train: Labelled, validation: Labelled) -> Arrays:
     kernels = features.draw_rocket(train.steps, MOST_ROCKET_VALUES // len(train.truth))
-    cases, held = _samples(_convolutions, job, kernels, train, validation, MOST_ROCKET_VALUES)
+    cases, held = _samples(job, kernels, train, validation, MOST_ROCKET_VALUES)
     return kernels | _linear(cases, held, _ridge(cases, held, job.outputs))
 
 
@@ -157,7 +150,7 @@ def _ridge(cases: _Cases, held: _Cases, outputs: int) -> Iterator[tuple[Floats, 
     Classes are fitted as 0 or 1, and the outputs are then stretched into logits on the validation cases.
     """
     x, y = torch.from_numpy(cases.x), torch.from_numpy(cases.y)
-    y = y[:, None] if outputs == 1 else torch.nn.functional.one_hot(y.long(), outputs).float()
+    y = y[:, None] if outputs == 1 else one_hot(y.long(), outputs).float()
     mean, dual = y.mean(0), len(x) < x.shape[1]
     gram, right = (x @ x.T, y - mean) if dual else (x.T @ x, x.T @ (y - mean))
     diagonal = gram.diagonal().clone()
@@ -188,7 +181,7 @@ def _stretch(scores: Floats, truth: Logits) -> float:
 def _fit_boosted(job: Job, train: Labelled, validation: Labelled) -> Arrays:
     from sklearn.ensemble import HistGradientBoostingClassifier, HistGradientBoostingRegressor
 
-    (cases, held), outputs = _samples(_summaries, job, {}, train, validation, MOST_VALUES), job.outputs
+    (cases, held), outputs = _samples(job, {}, train, validation, MOST_VALUES), job.outputs
     model: Any = (HistGradientBoostingRegressor if outputs == 1 else HistGradientBoostingClassifier)(
         max_iter=MOST_TREES,
         max_leaf_nodes=int(np.clip(len(cases.x) // 1000, 4, 31)),
@@ -215,7 +208,7 @@ def _constant(name: str, phrase: str, *, for_classes: bool) -> SequenceBaseline:
         name=name,
         phrase=phrase,
         fit=lambda job, train, held: {"bias": base_outputs(train.truth, job.outputs)},
-        predictor=partial(_predictor, None),
+        predictor=partial(Regression, constant=True),
         shapes=_linear_shapes,
         suits=lambda job: (job.outputs > 1) == for_classes,
         trivial=True,
@@ -229,22 +222,23 @@ BASELINES: list[SequenceBaseline] = [
         name="summary",
         phrase="a linear model on the inputs' means and spreads, with its penalty chosen on validation data",
         fit=_fit_summary,
-        predictor=partial(_predictor, _summaries),
+        predictor=Regression,
         shapes=_linear_shapes,
     ),
     Baseline(
         name="boosted",
         phrase="gradient-boosted trees on the same features",
         fit=_fit_boosted,
-        predictor=partial(_predictor, _summaries),
-        shapes=lambda job: {"bias": (job.outputs,)} | BoostedTrees.shapes(tree_outputs(job.outputs)),
+        predictor=Regression,
+        # Two classes share one set of trees, which gives the second one's log odds.
+        shapes=lambda job: {"bias": (job.outputs,)} | BoostedTrees.shapes(job.outputs - (job.outputs == 2)),
         suits=lambda job: job.each_step,
     ),
     Baseline(
         name="rocket",
         phrase="penalised least squares on the random convolutions of MiniRocket, after Dempster et al. 2021",
         fit=_fit_rocket,
-        predictor=partial(_predictor, _convolutions),
+        predictor=Regression,
         shapes=lambda job: _linear_shapes(job) | features.rocket_shapes(job.width),
         suits=lambda job: not job.each_step,
     ),

@@ -1,6 +1,6 @@
-"""What training taught besides weights, and prediction with it."""
+"""A run reads new sequences as it read its own, and predicts for them."""
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -10,17 +10,15 @@ from backthrough.errors import InputError
 from backthrough.settings import PredictOptions
 from backthrough.settings.options import declarations
 from backthrough.settings.reading import ReadOptions
-from backthrough.settings.sequences import SequencesSettings
 from backthrough.tables.notes import by_column
-from backthrough.tasks import CellClass, Preparation, SavedModel, Shapes, check_shapes
-from backthrough.tasks.sequences.baselines import BASELINES, Job
+from backthrough.tasks import SavedModel
+from backthrough.tasks.sequences.baselines import BASELINES
+from backthrough.tasks.sequences.models import SequenceModels
 from backthrough.tasks.sequences.network import SequenceNetwork
 from backthrough.tasks.sequences.reading import read
-from backthrough.tasks.sequences.recordings import MOST_INPUTS, Recordings
-from backthrough.tasks.sequences.steps import ColumnLayout, Scaling, Steps
+from backthrough.tasks.sequences.recordings import Recordings
+from backthrough.tasks.sequences.steps import Steps
 from backthrough.tasks.sequences.tabular import Known
-from backthrough.tasks.shared.arrays import Floats
-from backthrough.tasks.shared.targets import MOST_CLASSES, Classes, Numbers
 from backthrough.wording import counted
 
 if TYPE_CHECKING:
@@ -28,48 +26,8 @@ if TYPE_CHECKING:
 _FAR = 10  # An input so many spreads from the training mean is pointed out, as is a time step off by this factor.
 
 
-@dataclass(frozen=True)
-class SequencesPreparation(Preparation[SequencesSettings, SequenceNetwork]):
+class SequencesPreparation(SequenceModels):
     baselines = BASELINES
-
-    layout: ColumnLayout
-    scaling: Scaling
-
-    def check(self) -> None:
-        inputs, classes, scaling = len(self.layout.inputs), len(self.layout.classes), self.scaling
-        if not 0 < inputs <= MOST_INPUTS or classes == 1 or classes > MOST_CLASSES:
-            raise ValueError("no run has so many inputs or classes")
-        arrays = {"centre": scaling.centre, "factor": scaling.factor, "masked": scaling.masked}
-        check_shapes(arrays, dict.fromkeys(arrays, (inputs,)))
-        if scaling.masked.dtype != bool:
-            raise ValueError("a mask holds numbers")
-
-    @property
-    def target(self) -> Classes | Numbers:
-        layout = self.layout
-        return (
-            Classes(layout.classes)
-            if layout.classes
-            else Numbers(layout.centre, layout.spread, self.settings.interval)
-        )
-
-    @property
-    def job(self) -> Job:
-        return Job(self.scaling.width, self.target.outputs, self.settings.each_step)
-
-    def fitted_shapes(self) -> Shapes:
-        return super().fitted_shapes() | {"interval": (2,)}
-
-    def build(self, cell: CellClass, hidden: int) -> SequenceNetwork:
-        return SequenceNetwork(cell, self.scaling.width, hidden, self.target.outputs, self.settings)
-
-    def answers(self, model: SavedModel[SequenceNetwork], scaled: Steps) -> Floats:
-        """Give each case's probabilities (cases, classes), or its number (cases, 1) in the data's units."""
-        if model.kind == "blend":
-            return self.target.blended(model.fitted, [self.answers(each, scaled) for each in model.members])
-        if model.network is not None:
-            return self.target.answers(model.network.outputs(scaled))
-        return self.target.answers(self.baseline(model.name).predictor(self.job, model.fitted)(scaled))
 
     def predict(
         self, data: object, model: SavedModel[SequenceNetwork], options: PredictOptions
@@ -132,9 +90,9 @@ class SequencesPreparation(Preparation[SequencesSettings, SequenceNetwork]):
     def stream(self, model: SavedModel[SequenceNetwork]) -> "Stream":
         from backthrough.tasks.sequences.streaming import stream  # `predict` does without its compiler.
 
-        return stream(self.settings, self.layout, self.scaling, model, self.answers)
+        return stream(self, model)
 
     def export(self, model: SavedModel[SequenceNetwork]) -> tuple[bytes, list[str]]:
         from backthrough.tasks.sequences.export import export  # ONNX is an extra.
 
-        return export(self.settings, self.layout, self.scaling, model, self.answers)
+        return export(self, model)

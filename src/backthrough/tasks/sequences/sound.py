@@ -6,11 +6,14 @@ import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
 
 from backthrough.errors import InputError
 from backthrough.extras import how_to_install
@@ -70,6 +73,31 @@ class LogMel:
         parts = np.split(frames, range(_FRAMES_AT_ONCE, len(frames), _FRAMES_AT_ONCE))
         power = (np.abs(np.fft.rfft(part * self.window, self.size)) ** 2 @ self.filters for part in parts)
         return np.asarray(np.log(np.concatenate(list(power)) + FLOOR))
+
+    def of_windows(self, windows: Tensor) -> Tensor:
+        """Do the same for (steps, width) samples in an export, of which one table of waves would be the most.
+
+        The Fourier transform takes the two stages of Cooley and Tukey. With the sample n = columns · a + b and the
+        frequency k = rows · d + c, the sum over a comes first.
+        """
+        columns = min(16, 1 << (self.size.bit_length() - 1) // 2)
+        rows, used = self.size // columns, -(-self.width // columns)
+        a, b, c, d = (np.arange(n)[:, None] for n in (used, columns, rows, columns // 2 + 1))
+        table = partial(torch.tensor, dtype=windows.dtype)
+
+        def turned(fractions: Floats) -> tuple[Tensor, Tensor]:
+            return table(np.cos(2 * math.pi * fractions)), table(-np.sin(2 * math.pi * fractions))
+
+        samples = pad(windows * table(self.window), (0, used * columns - self.width)).unflatten(
+            1, (used, columns)
+        )
+        real, imaginary = (samples.transpose(1, 2) @ wave for wave in turned(a * c.T / rows))
+        cos, sin = turned(b * c.T / self.size)
+        twiddled = torch.cat([real * cos - imaginary * sin, real * sin + imaginary * cos], 1)
+        cos, sin = turned(d * b.T / columns)
+        real, imaginary = (torch.cat(waves, 1) @ twiddled for waves in ([cos, -sin], [sin, cos]))
+        power = (real * real + imaginary * imaginary).flatten(1)[:, : len(self.filters)]
+        return (power @ table(self.filters) + FLOOR).log()
 
 
 def header(source: Path | bytes, name: str) -> tuple[int, int]:

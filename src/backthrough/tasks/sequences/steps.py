@@ -1,5 +1,6 @@
 """Sequences of any lengths lie end to end in one array, and are scaled as training has taught."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
@@ -89,23 +90,41 @@ class Scaling:
         return [*inputs, *masks, *["time step"] * self.timed]
 
     def __call__(self, raw: Steps) -> Steps:
-        """A missing value is the last one before it, or else the training mean. Nothing later is read."""
-        scaled = np.empty((len(raw.values), self.width), np.float32)
-        missing, rows = np.isnan(raw.values), np.arange(len(raw.values))
-        for at, (centre, factor) in enumerate(zip(self.centre, self.factor, strict=True)):
-            column = (raw.values[:, at] - centre) * factor
-            if missing[:, at].any():
-                last = np.maximum.accumulate(np.where(missing[:, at], -1, rows))
-                column = np.where(last >= rows - raw.position, column[last], 0)
-            scaled[:, at] = _rounded(column)
-        scaled[:, len(self.centre) : len(self.centre) + self.masked.sum()] = missing[:, self.masked]
+        gaps = np.full(len(raw.values), np.nan) if raw.gaps is None else raw.gaps
+        values, first, since = map(torch.from_numpy, (raw.values, raw.position[:, None] == 0, gaps[:, None]))
+        carry = carried if np.isnan(raw.values).any() else lambda x, held: x
+        return Steps(self.scaled(values, first, since, carry).numpy(), raw.lengths)
+
+    def scaled(
+        self, values: Tensor, first: Tensor, gaps: Tensor, carry: Callable[[Tensor, Tensor], Tensor]
+    ) -> Tensor:
+        """A missing value is the last one before it, or else the training mean. Nothing later is read.
+
+        Each tensor has a row for each step, and `first` flags those that begin a sequence.
+        """
+        centre, factor = (torch.tensor(each, dtype=values.dtype) for each in (self.centre, self.factor))
+        missing = values.isnan()
+        parts = [carry(torch.where(missing, 0, _rounded((values - centre) * factor)), missing & ~first)]
+        if self.masked.any():
+            parts.append(missing.float()[:, torch.tensor(np.flatnonzero(self.masked))])
         if self.timed:
-            ratio = (
-                np.ones(len(rows)) if raw.gaps is None else np.nan_to_num(raw.gaps / self.usual_gap, nan=1)
-            )
-            scaled[:, -1] = _rounded(np.log((1 + ratio) / 2))
-        return Steps(scaled, raw.lengths)
+            ratio = torch.where(~first & ~gaps.isnan(), gaps / self.usual_gap, 1)
+            parts.append(_rounded(((ratio + 1) / 2).log()))
+        return torch.cat(parts, 1)
+
+    def made_up(self, lengths: Indices) -> Steps:
+        """Make random sequences like those of training, to check an export. No model reads a first step's gap."""
+        rng, spread = np.random.default_rng(0), 1 / np.where(self.factor > 0, self.factor, 1)
+        values = self.centre + spread * rng.normal(size=(lengths.sum(), len(spread)))
+        values[rng.random(values.shape) < 0.1] = np.nan
+        return Steps(values, lengths, self.usual_gap * rng.exponential(size=len(values)))
 
 
-def _rounded(values: Floats) -> Floats:
-    return np.asarray(np.round(values.clip(-CLIP, CLIP) * GRAIN) / GRAIN)
+def carried(x: Tensor, held: Tensor) -> Tensor:
+    """Fill the zeros that are `held` from above. The nth value that is not goes to slot n, where they read it."""
+    slots = (~held).cumsum(0) - 1
+    return (x * 0).scatter_add(0, slots, x).gather(0, slots)
+
+
+def _rounded(values: Tensor) -> Tensor:
+    return (values * GRAIN).round().float().clamp_min(-CLIP * GRAIN).clamp_max(CLIP * GRAIN) / GRAIN

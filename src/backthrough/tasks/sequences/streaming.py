@@ -1,7 +1,6 @@
 """A cell becomes a stream, from values in the data's units, or samples of sound, to its answer so far."""
 
 import math
-from collections.abc import Callable
 from itertools import zip_longest
 
 import numpy as np
@@ -11,13 +10,13 @@ from torch.nn import functional
 
 from backthrough.errors import InputError
 from backthrough.nn.scanning import scan
-from backthrough.settings.sequences import SequencesSettings
 from backthrough.streaming import Stream, stream_within
 from backthrough.tables.codes import split_missing
 from backthrough.tasks import SavedModel
 from backthrough.tasks.sequences import sound
+from backthrough.tasks.sequences.models import SequenceModels
 from backthrough.tasks.sequences.network import SequenceNetwork
-from backthrough.tasks.sequences.steps import CLIP, GRAIN, ColumnLayout, Scaling, Steps
+from backthrough.tasks.sequences.steps import GRAIN, Scaling, Steps
 from backthrough.tasks.shared.arrays import Floats
 from backthrough.wording import counted, quoted
 
@@ -26,22 +25,20 @@ TOLERANCE = 1 / GRAIN
 _STEPS = 40
 
 
-def stream(
-    settings: SequencesSettings,
-    layout: ColumnLayout,
-    scaling: Scaling,
-    model: SavedModel[SequenceNetwork],
-    answers: Callable[[SavedModel[SequenceNetwork], Steps], Floats],
-) -> Stream:
+def stream(run: SequenceModels, model: SavedModel[SequenceNetwork]) -> Stream:
     """Return the stream only once it has reproduced `predict`."""
-    network = model.network
+    settings, layout, scaling, mel, network = (
+        run.settings,
+        run.layout,
+        run.scaling,
+        run.log_mel,
+        model.network,
+    )
     assert network is not None
     if network.recurrent.bidirectional:
         raise InputError(
             f"{model.name} reads each sequence both ways, so it needs the end first. Compare with --no-bidirectional."
         )
-    mel = sound.LogMel(settings.rate, settings.bands) if settings.rate else None
-    mel = mel if mel and layout.inputs == mel.names else None
     # So many frames of sound come before the first window is full.
     early = -(-mel.width // mel.hop) - 1 if mel else 0
     ends = [] if layout.classes else model.fitted["interval"].tolist()
@@ -51,7 +48,7 @@ def stream(
     def whole(x: Tensor) -> Tensor:
         starts = _starting(x, early + 1)
         values = _log_mel(mel, x, early) if mel else _without_codes(x[:, : len(codes)], codes)
-        scaled = _scaled(scaling, values, starts, x[:, -1:])
+        scaled = scaling.scaled(values, starts, x[:, -1:], _carried)
         output, _ = network.recurrent(scaled, resets=starts[:, 0] if early else None)
         outputs: Tensor = network.head(_pooled(output, starts, network.pooling))
         if layout.classes:
@@ -60,7 +57,7 @@ def stream(
 
     frames, raw = _example(scaling, mel, early)
     live = stream_within(TOLERANCE, whole, frames, 0)
-    expected = answers(model, scaling(raw))[-1]
+    expected = run.answers(model, scaling(raw))[-1]
     off = np.abs(live(frames)[-1, : len(expected)] - expected).max()
     if not off <= TOLERANCE * layout.spread + 1e-6 * abs(layout.centre):
         raise InputError(
@@ -84,17 +81,11 @@ def stream(
 
 def _example(scaling: Scaling, mel: sound.LogMel | None, early: int) -> tuple[Floats, Steps]:
     """Make a random sequence, both as the stream takes it and as `predict` does."""
-    rng, lengths = np.random.default_rng(0), np.array([_STEPS])
     if mel:
-        frames = rng.normal(0, 0.03, (_STEPS + early, mel.hop))
-        return frames, Steps(mel(frames.ravel()), lengths)
-    spread = 1 / np.where(scaling.factor > 0, scaling.factor, 1)
-    values = scaling.centre + spread * rng.normal(size=(_STEPS, len(spread)))
-    values[rng.random(values.shape) < 0.1] = np.nan
-    if not scaling.timed:
-        return values, Steps(values, lengths)
-    gaps = scaling.usual_gap * rng.exponential(size=_STEPS)
-    return np.column_stack([values, gaps]), Steps(values, lengths, np.r_[np.nan, gaps[1:]])
+        frames = np.random.default_rng(0).normal(0, 0.03, (_STEPS + early, mel.hop))
+        return frames, Steps(mel(frames.ravel()), np.array([_STEPS]))
+    raw = scaling.made_up(np.array([_STEPS]))
+    return np.c_[raw.values, raw.gaps] if scaling.timed else raw.values, raw
 
 
 def _starting(x: Tensor, steps: int) -> Tensor:
@@ -104,27 +95,8 @@ def _starting(x: Tensor, steps: int) -> Tensor:
 
 
 def _log_mel(mel: sound.LogMel, x: Tensor, early: int) -> Tensor:
-    """The Fourier transform takes the two stages of Cooley and Tukey, as one table for it would be most of the file.
-
-    With the sample n = columns · a + b and the frequency k = rows · d + c, the sum over a comes first.
-    """
     hops = [functional.pad(x, (0, 0, lag, -lag)) for lag in range(early, -1, -1)]
-    windowed = torch.cat(hops, 1)[:, : mel.width] * _floats(mel.window)
-    columns = min(16, 1 << (mel.size.bit_length() - 1) // 2)
-    rows, used = mel.size // columns, -(-mel.width // columns)
-    samples = functional.pad(windowed, (0, used * columns - mel.width)).unflatten(1, (used, columns))
-    a, b, c, d = (np.arange(n)[:, None] for n in (used, columns, rows, columns // 2 + 1))
-
-    def turned(fractions: Floats) -> tuple[Tensor, Tensor]:
-        return _floats(np.cos(2 * math.pi * fractions)), _floats(-np.sin(2 * math.pi * fractions))
-
-    re, im = (samples.transpose(1, 2) @ torch.cat(turned(a * c.T / rows), 1)).chunk(2, -1)
-    cos, sin = turned(b * c.T / mel.size)
-    twiddled = torch.cat([re * cos - im * sin, re * sin + im * cos], 1)
-    cos, sin = turned(d * b.T / columns)
-    re, im = (torch.cat([torch.cat([cos, -sin], 1), torch.cat([sin, cos], 1)]) @ twiddled).chunk(2, 1)
-    power = (re * re + im * im).flatten(1)[:, : len(mel.filters)]
-    return (power @ _floats(mel.filters) + sound.FLOOR).log()
+    return mel.of_windows(torch.cat(hops, 1)[:, : mel.width])
 
 
 def _without_codes(values: Tensor, codes: list[list[float]]) -> Tensor:
@@ -135,24 +107,13 @@ def _without_codes(values: Tensor, codes: list[list[float]]) -> Tensor:
     return values.masked_fill(missing, math.nan)
 
 
-def _scaled(scaling: Scaling, values: Tensor, starts: Tensor, gaps: Tensor) -> Tensor:
-    """This is `Scaling` itself, a step at a time."""
-
-    def rounded(x: Tensor) -> Tensor:
-        return (x.clamp(-CLIP, CLIP) * GRAIN).round() / GRAIN
-
-    def carry(last: Tensor, now: Tensor) -> tuple[Tensor, Tensor]:
-        now = torch.where(now.isnan(), last, now)
+def _carried(x: Tensor, held: Tensor) -> Tensor:
+    def step(last: Tensor, given: tuple[Tensor, Tensor]) -> tuple[Tensor, Tensor]:
+        now = torch.where(given[1], last, given[0])
         return now, now
 
-    standard = rounded((values - _floats(scaling.centre)) * _floats(scaling.factor))
-    parts = [scan(carry, torch.zeros(values.shape[1]), standard)[1]]
-    if scaling.masked.any():
-        parts.append(values.isnan().float() @ torch.eye(len(scaling.masked))[:, scaling.masked.tolist()])
-    if scaling.timed:
-        ratio = torch.where(starts | gaps.isnan(), 1, gaps / scaling.usual_gap)
-        parts.append(rounded(((1 + ratio) / 2).log()))
-    return torch.cat(parts, 1)
+    filled: Tensor = scan(step, torch.zeros(x.shape[1]), (x, held))[1]
+    return filled
 
 
 def _pooled(output: Tensor, starts: Tensor, how: str | None) -> Tensor:
@@ -173,7 +134,3 @@ def _pooled(output: Tensor, starts: Tensor, how: str | None) -> Tensor:
     elif how == "mean":
         output = scan(mean, (zeros, torch.zeros(1)), (output, starts))[1]
     return output
-
-
-def _floats(values: Floats) -> Tensor:
-    return torch.from_numpy(values.astype(np.float32))

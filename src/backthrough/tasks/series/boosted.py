@@ -11,7 +11,6 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
-from torch.overrides import wrap_torch_function
 
 from backthrough.tasks import Arrays, Shapes
 from backthrough.tasks.series.panel import Rows
@@ -19,7 +18,7 @@ from backthrough.tasks.series.splits import sample
 from backthrough.tasks.series.view import View
 from backthrough.tasks.series.windows import Windows
 from backthrough.tasks.shared.arrays import Floats
-from backthrough.tasks.shared.boosted_trees import BoostedTrees, own_threads
+from backthrough.tasks.shared.boosted_trees import BoostedTrees, own_threads, tree_outputs
 
 MOST_CASES, MOST_VALUES, MOST_WINDOWS = 80_000, 5_000_000, 40_000
 LEADS_FOR_A_CASE = 6  # At most so many are computed for each one that is kept.
@@ -29,12 +28,6 @@ RATE, BINS, FEATURE_SHARE, CLIP = 0.1, 63, 0.5, 3.0
 LAGS = 1, 2, 3, 6, 12, 24, 48
 # Features are multiples of 1 / GRAIN, so that no rounding error sends a case down another branch.
 GRAIN = 4096
-
-
-@wrap_torch_function(lambda x, trees: (x,))
-def tree_outputs(x: Tensor, trees: BoostedTrees) -> Tensor:
-    """Turn (B, L, features) into (B, L, K). An export records this as one step."""
-    return torch.from_numpy(trees.predict(x.flatten(0, 1).numpy())).reshape(*x.shape[:2], -1)
 
 
 def forecast_boosted(trees: BoostedTrees, view: View) -> Tensor:

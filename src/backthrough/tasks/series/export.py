@@ -12,10 +12,10 @@ from backthrough.tasks.series import baseline_graphs
 from backthrough.tasks.series.forecasts import Model, far_reading, forecast
 from backthrough.tasks.series.panel import Panel, Rows
 from backthrough.tasks.series.preprocessing import UNSEEN, Preprocessing
-from backthrough.tasks.series.recorder import Recorder
 from backthrough.tasks.series.view import Batch
 from backthrough.tasks.series.windows import Windows
 from backthrough.tasks.shared.graph import DOUBLE, INT64, Example, Graph
+from backthrough.tasks.shared.recorder import Recorder
 from backthrough.wording import listed, quoted
 
 Outputs = Callable[[Model, Batch, Mapping[str, Tensor]], dict[str, Tensor]]

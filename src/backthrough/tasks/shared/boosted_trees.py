@@ -12,6 +12,8 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from threadpoolctl import threadpool_limits
+from torch import Tensor
+from torch.overrides import wrap_torch_function
 
 from backthrough.tasks.records import Arrays, Shapes
 
@@ -94,6 +96,12 @@ class BoostedTrees:
                     waiting.append((root + right, cases.compress(~goes_left)))
             total[output] += added
         return total.T
+
+
+@wrap_torch_function(lambda x, trees: (x,))
+def tree_outputs(x: Tensor, trees: BoostedTrees) -> Tensor:
+    """Turn (..., features) into (..., outputs). An export records this as one step."""
+    return torch.from_numpy(trees.predict(x.flatten(0, -2).numpy())).reshape(*x.shape[:-1], -1)
 
 
 def own_threads() -> AbstractContextManager[object]:

@@ -4,16 +4,16 @@ Values go in and out as float64, because a change of 0.01 on a level of a millio
 is float32, as ONNX Runtime's recurrent operators require.
 """
 
+import hashlib
 import json
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-from torch import Tensor, nn
+from torch import Tensor
 
 from backthrough.errors import InputError
 from backthrough.extras import how_to_install
-from backthrough.tasks import SavedModel
 from backthrough.tasks.shared.arrays import Floats
 
 try:
@@ -58,7 +58,7 @@ class Graph:
 
     def __init__(self) -> None:
         self.nodes: list[onnx.NodeProto] = []
-        self.constants: list[onnx.TensorProto] = []
+        self.constants: dict[str, onnx.TensorProto] = {}
         self.inputs: list[onnx.ValueInfoProto] = []
         self.outputs: list[onnx.ValueInfoProto] = []
 
@@ -73,24 +73,12 @@ class Graph:
         return add
 
     def input(self, name: str, kind: int, shape: list[str | int], meaning: str) -> str:
-        if all(value.name != name for value in self.inputs):  # A blend's members share their inputs.
-            self.inputs.append(helper.make_tensor_value_info(name, kind, shape, meaning))
+        self.inputs.append(helper.make_tensor_value_info(name, kind, shape, meaning))
         return name
 
     def output(self, name: str, value: str, shape: list[str | int], meaning: str) -> None:
         self.nodes.append(helper.make_node("Identity", [value], [name]))
         self.outputs.append(helper.make_tensor_value_info(name, onnx.TensorProto.DOUBLE, shape, meaning))
-
-    def linear(self, x: str, layer: nn.Linear) -> str:
-        product: str = self.MatMul(x, layer.weight.T)
-        return product if layer.bias is None else str(self.Add(product, layer.bias))
-
-    def blended(self, model: SavedModel[Any], single: Callable[[SavedModel[Any]], str]) -> str:
-        """Give a model's answers, which for a blend are the weighted mean of its members'."""
-        if not model.members:
-            return single(model)
-        shares = zip(model.fitted["shares"].tolist(), model.members, strict=True)
-        return str(self.Sum(*(self.Mul(single(member), share) for share, member in shares)))
 
     def scan(self, step: Callable[..., list[str]], states: Sequence[str], x: str) -> list[str]:
         """Apply `step(graph, *states, x_t)` along the second axis of `x`, and give the last states, in float64."""
@@ -101,7 +89,7 @@ class Graph:
             for values in (given, step(body, *given))
         )
         loop = compose.add_prefix_graph(
-            helper.make_graph(body.nodes, name, inputs, outputs, body.constants), f"{name}/"
+            helper.make_graph(body.nodes, name, inputs, outputs, [*body.constants.values()]), f"{name}/"
         )
         last = [f"{name}_last_{place}" for place in range(len(states))]
         self.nodes.append(
@@ -110,7 +98,9 @@ class Graph:
         return last
 
     def model(self, metadata: Mapping[str, object]) -> onnx.ModelProto:
-        graph = helper.make_graph(self.nodes, "forecast", self.inputs, self.outputs, self.constants)
+        graph = helper.make_graph(
+            self.nodes, "forecast", self.inputs, self.outputs, [*self.constants.values()]
+        )
         opsets = [helper.make_opsetid("", OPSET)]
         if any(node.domain == TREES_DOMAIN for node in self.nodes):
             opsets.append(helper.make_opsetid(TREES_DOMAIN, TREES_OPSET))
@@ -146,8 +136,10 @@ class Graph:
 
     def _constant(self, value: Any) -> str:
         array = value.detach().numpy() if isinstance(value, Tensor) else np.asarray(value)
-        name = f"constant_{len(self.constants)}"
-        self.constants.append(numpy_helper.from_array(array, name))
+        tensor = numpy_helper.from_array(array)
+        # Named by its content, a table that serves twice is stored once.
+        name = tensor.name = f"constant_{hashlib.sha256(tensor.SerializeToString()).hexdigest()[:16]}"
+        self.constants[name] = tensor
         return name
 
 

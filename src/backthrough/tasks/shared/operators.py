@@ -48,12 +48,17 @@ def tree_ensemble(graph: Graph, x: str, trees: BoostedTrees) -> str:
     return str(graph.TreeEnsembleRegressor(x, domain=TREES_DOMAIN, n_targets=len(trees.base), **attributes))
 
 
-def last_output(graph: Graph, x: str, layer: Any) -> str:
-    """Run a layer that reads forwards along (B, T, F), and give its last output (B, H)."""
-    x = graph.Transpose(x, perm=[1, 0, 2])
-    for cell in layer.cells:
-        x = recurrent(graph, x, cell)
-    return str(graph.Gather(x, -1, axis=0))
+def layer_outputs(graph: Graph, x: str, layer: Any, lengths: str | None = None) -> str:
+    """Give a layer's outputs at every step. Past the `lengths`, which two directions need, they mean nothing."""
+    swap = [1, 0, 2] if layer.batch_first else [0, 1, 2]
+    x, cells = graph.Transpose(x, perm=swap), iter(layer.cells)
+    for cell in cells:
+        ways = [recurrent(graph, x, cell)]
+        if layer.bidirectional:
+            backwards = recurrent(graph, graph.ReverseSequence(x, lengths), next(cells))
+            ways.append(graph.ReverseSequence(backwards, lengths))
+        x = graph.Concat(*ways, axis=2)
+    return str(graph.Transpose(x, perm=swap))
 
 
 def recurrent(graph: Graph, x: str, cell: Any) -> str:

@@ -57,6 +57,15 @@ class LogModel(Predictor):
     def ends(self, drawn: Tensor) -> Tensor:
         return drawn == len(self.log_rates) + MARKER
 
+    def made_up(self, cases: int, events: int, gap_scale: tuple[float, float] | None) -> Inputs:
+        """Make random inputs, to check an export. Common events come often, and so reach a table's longer contexts."""
+        rng, rates = np.random.default_rng(0), self.log_rates[:MARKER].double().softmax(0).numpy()
+        codes = rng.choice(len(rates), (cases, events + 1), p=0.8 * rates + 0.2 / len(rates))
+        gaps = (gap_scale or [1])[0] * rng.lognormal(3, 3, codes.shape)
+        gaps[rng.random(codes.shape) < 0.2] = np.nan
+        codes[:, 0], gaps[:, :2] = len(rates), np.nan
+        return torch.from_numpy(codes), torch.from_numpy(gaps).float()
+
 
 class LogNetwork(LogModel):
     """One table of embeddings serves the input and the output: logit = output · embedding + log rate."""

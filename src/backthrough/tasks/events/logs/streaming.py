@@ -35,14 +35,9 @@ def stream_of_log(model: LogNetwork, names: Sequence[str]) -> Stream:
             read = torch.cat([read, model.times(x[:, 1:].masked_fill(first, torch.nan)[:, 0])], 1)
         return model.logits(model.head(model.recurrent(read, start)[0])).softmax(1)
 
-    rng = np.random.default_rng(0)
-    codes = rng.integers(width + MARKER, size=_STEPS)
-    gaps = (model.gap_scale or [1])[0] * rng.lognormal(3, 3, _STEPS)
-    gaps[rng.random(_STEPS) < 0.2] = np.nan
-    frames = np.column_stack([codes, gaps][: 1 + timed])
-    live = stream(whole, frames, time=0)
-    given = np.r_[width + MARKER, codes], np.r_[np.nan, np.nan, gaps[1:]].astype(np.float32)
-    expected = model(*(torch.from_numpy(each)[None] for each in given)).softmax(1)[0].numpy()
+    codes, gaps = model.made_up(1, _STEPS, model.gap_scale)
+    frames = np.column_stack([codes[0, 1:], gaps[0, 1:]][: 1 + timed])
+    live, expected = stream(whole, frames, time=0), model(codes, gaps).softmax(1)[0].numpy()
     if not (off := np.abs(live(frames)[-1] - expected).max()) <= TOLERANCE:
         raise InputError(f"The stream's probabilities differ from those of `predict` by {off:.1e}.")
     live.reset()
