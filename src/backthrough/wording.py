@@ -19,3 +19,14 @@ def listed(items: Iterable[str], limit: int = 8) -> str:
     every = list(items)
     more = f" and {len(every) - limit:,} more" if len(every) > limit else ""
     return ", ".join(every[:limit]) + more
+
+
+class Sentence(str):
+    """A sentence that knows the names of the figures that it was computed from. The report links to them."""
+
+    figures: tuple[str, ...]
+
+    def __new__(cls, text: str, *figures: str) -> "Sentence":
+        sentence = super().__new__(cls, text)
+        sentence.figures = figures
+        return sentence

@@ -1,4 +1,5 @@
 import io
+import shlex
 import shutil
 import subprocess
 import sys
@@ -59,12 +60,14 @@ def test_the_command_equals_the_function_and_shows_its_work(run, wave, finished_
     made, expected = bt.load("runs/wave"), bt.load(finished_run)
     assert (status, err) == (0, "")
     pd.testing.assert_frame_equal(made.scores, expected.scores)
-    for text in (made.verdict, *made.results["notes"], "gru, seed 1: validation MAE", "left)"):
+    for text in (*made.results["notes"], "gru, seed 1: validation MAE", "left)"):
         assert text in out
     assert "\x1b" not in out and "\r" not in out
     (row,) = (line.split() for line in out.splitlines() if line.startswith("ridge "))
     assert float(row[1]) == pytest.approx(made.scores.loc["ridge", "mae"], abs=1e-3)
-    assert out.splitlines()[-1] == f"Report: {made.report}"
+    report, verdict, command = filter(None, out.splitlines()[-5:])
+    assert (report, verdict) == (f"Report: {made.report}", made.verdict.replace("`", ""))
+    assert run(*shlex.split(command.removeprefix("Next: backthrough")))[0] == 0
 
 
 def test_a_terminal_gets_bars_and_a_column_name_stays_text(run, wave, tmp_path, monkeypatch):
@@ -134,7 +137,7 @@ def test_report_and_export_need_only_the_folder(run, finished_run, tmp_path):
     moved = shutil.copytree(finished_run, tmp_path / "moved")
     (moved / "report.html").unlink()
     status, out, _ = run("report", "moved")
-    assert status == 0 and bt.load(moved).verdict in out
+    assert status == 0 and bt.load(moved).verdict.replace("`", "") in out
     assert (moved / "report.html").read_bytes() == (finished_run / "report.html").read_bytes()
     assert run("export", "moved", "--out", "moved/results.json")[0] == 2
     status, out, _ = run("export", "moved")
@@ -150,4 +153,4 @@ def test_the_demo_runs_twice(run):
             "demo", *SMALL[:2], "--seeds=1", "--epochs=1", "--lookback=6h", "--batch-size=512"
         )
         assert (status, "already holds" in out) == (0, again)
-        assert out.splitlines()[-1] == f"Report: {bt.load('runs/demo').report}"
+        assert f"Report: {bt.load('runs/demo').report}" in out.splitlines()

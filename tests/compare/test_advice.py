@@ -21,12 +21,16 @@ def fit(losses, **settings):
     [
         (
             [2, 1, 1.05, 1.1, 1.15, 1.2],
-            "overfits: its validation loss was lowest at epoch 2",
+            "overfits: its stopping loss was lowest at epoch 2",
             "--dropout 0.3",
         ),
-        ([4, 3, 2, 1.8, 1.6, 1.5], "was still learning: its validation loss fell by 25.0%", "--epochs 12"),
+        (
+            [4, 3, 2, 1.8, 1.6, 1.5],
+            "was still learning: its stopping loss was lowest at epoch 6, having fallen by 25.0%",
+            "--epochs 12",
+        ),
         ([2, 1.2, 1.05, 1.02, 1.01, 1], "had nearly converged", None),
-        (LEVEL, "converged: its validation loss was lowest at epoch 2", None),
+        (LEVEL, "converged: its stopping loss was lowest at epoch 2", None),
         ([1, 0, 0, 0, 0, 0], "converged", None),
         ([1], "had too few epochs to tell", None),
     ],
@@ -34,7 +38,7 @@ def fit(losses, **settings):
 def test_the_learning_curves_say_how_training_ended_and_advise_only_where_they_are_clear(
     losses, finding, remedy
 ):
-    ending = advice.ending_of(TASK, [fit(losses, dropout=0.1, epochs=len(losses))])
+    ending = advice.ending_of(TASK, fit(losses, dropout=0.1, epochs=len(losses)))
     assert ending.finding.startswith(f"gru {finding}")
     assert remedy in ending.remedy if remedy else not ending.remedy
 

@@ -107,7 +107,7 @@ def own_run(wave, small, own_cells, tmp_path_factory):
 def test_a_diverged_fit_is_reported_and_the_others_go_on(own_run, wave):
     run = own_run[0]
     assert math.isnan(run.scores.loc["Explosive", "mae"]) and run.scores.loc["Leaky", "mae"] > 0
-    assert "Explosive diverged in 1 of 1" in run.verdict
+    assert "diverged" in run.verdict and "Explosive diverged in 1 of 1" in run.results["findings"][0]
     assert "--learning-rate" in run.results["advice"][0]
     with pytest.raises(bt.InputError, match="Explosive diverged"):
         run.predict(wave, model="Explosive")
@@ -121,7 +121,7 @@ def test_a_diverged_fit_counts_against_its_cell(wave, small, finished_run, tmp_p
     run = bt.compare_series(wave, **small, out=folder.path)
     trivial = [folder.read_fit(FitKey(name, 0, None))[0].outcome for name in ("persistence", "seasonal")]
     worst = max([*trivial, kept.outcome], key=lambda outcome: outcome.validation["mae"])
-    assert worst is not kept.outcome and "gru diverged in 1 of 2 fits" in run.verdict
+    assert worst is not kept.outcome and "gru diverged in 1 of 2 fits" in run.results["findings"][0]
     for part in "validation", "test":
         expected = (getattr(kept.outcome, part)["mae"] + getattr(worst, part)["mae"]) / 2
         assert run.results["models"]["gru"][part]["mae"] == pytest.approx(expected)

@@ -4,7 +4,7 @@ import pytest
 
 from backthrough.figures import Bars, Heatmap, Intervals, Lines, Passages, Points, Section, Table
 from backthrough.report import write_report
-from backthrough.stats import Contender, Metric, judge, score_losses
+from backthrough.stats import Contender, Metric, Subject, describe, judge, score_losses
 
 MAE = Metric("mae", "MAE", "°C")
 MARKUP = "</script><script>window.ran = 1</script><b>x</b>"
@@ -97,14 +97,18 @@ def sample_report(tmp_path_factory):
         [list(levels)[:3], range(3), range(1, 9)], names=["model", "seed", "epoch"]
     )
     history = (
-        epochs.to_frame(index=False).eval("train = 1 / epoch + seed / 50").eval("validation = 1.8 + train")
+        epochs.to_frame(index=False).eval("train = 1 / epoch + seed / 50").eval("stopping = 1.8 + train")
     )
     history["kept"] = history["epoch"] == 8
+    history["typical"] = history["seed"] == 1
+    verdict = judge(contenders, MAE)
     return write_report(
         tmp_path_factory.mktemp("report"),
         title=MARKUP,
         subtitle="weather.csv",
-        verdict=judge(contenders, MAE),
+        verdict=verdict,
+        subject=Subject(),
+        sentences=describe(verdict, Subject())[0],
         metrics=[MAE],
         models={
             each.name: {

@@ -92,6 +92,24 @@ def printed_dots(pdf, heading):
     return {f"#{colour:06x}" for colour in np.unique(squares[:, :, 0, 0][solid])}
 
 
+def least_type(pdf):
+    """Give the size in points of the smallest letter on paper."""
+    raw, matrix = pytest.importorskip("pypdfium2.raw"), pytest.importorskip("pypdfium2.raw").FS_MATRIX()
+    return min(
+        raw.FPDFText_GetFontSize(text, at) * np.hypot(matrix.a, matrix.b)
+        for text in (sheet.get_textpage() for sheet in pdf)
+        for at in range(text.count_chars())
+        if chr(raw.FPDFText_GetUnicode(text, at)).isalpha() and raw.FPDFText_GetMatrix(text, at, matrix)
+    )
+
+
+def cut_off(page):
+    """Name the figures of which some part lies beyond their box."""
+    return page.locator(".bands, .panel").evaluate_all(
+        "boxes => boxes.filter(b => b.scrollWidth > b.clientWidth + 1).map(b => b.closest('[id]').id)"
+    )
+
+
 def check_print_and_export(run, page):
     """Each score's dot is on paper, a saved chart names its lines, and a copied table keeps its columns."""
     stored = load_page(run.path)
@@ -102,12 +120,13 @@ def check_print_and_export(run, page):
     words = " ".join(" ".join(sheet.get_textpage().get_text_bounded() for sheet in pdf).split())
     assert all(pair in words for pair in figures["tests"].data["Pair"]) and "Finding" in words
     assert page.locator("details[open]").count() == 0
+    assert least_type(pdf) >= 8 and "zoom" not in words.lower()
     assert page.evaluate("document.documentElement.scrollWidth") == 390
     page.wait_for_function("document.querySelector('#scores-figure svg').clientWidth < 390")
 
     name, texts = saved(page, "learning")
-    assert name.startswith("learning-Validation") and {"gru", "lstm"} <= texts
-    assert any(text.startswith("Learning curves: Validation") for text in texts)
+    assert name.startswith("learning-Stopping") and {"gru", "lstm"} <= texts
+    assert any(text.startswith("Learning curves: Stopping") for text in texts)
 
     header, *rows = copied(page, "results")
     assert header == list(figures["results"].data) and {len(row) for row in rows} == {len(header)}
@@ -126,13 +145,16 @@ def blank_charts(page):
 def test_a_tasks_report_draws_prints_and_exports_when_sent_alone(sample_run, show, tmp_path):
     run = sample_run
     page = show(shutil.copy(run.report, tmp_path / "alone.html"))
-    figures = check_print_and_export(run, page)
+    figures, stored_headline = (
+        check_print_and_export(run, page),
+        load_page(run.path).verdict[0].replace("`", ""),
+    )
     unfold(page)
 
     assert page.locator(".chart").count() >= 6
-    assert blank_charts(page) == []
+    assert blank_charts(page) == cut_off(page) == []
     assert page.evaluate("document.documentElement.scrollWidth") == 390
-    assert run.verdict.startswith(page.locator("body > section .headline").inner_text())
+    assert page.locator(".headline").inner_text().startswith(stored_headline)
     colours = page.locator(".chart").evaluate_all(
         "charts => charts.flatMap(c => c.data).filter(t => t.name == 'gru' && t.line).map(t => t.line.color)"
     )
@@ -171,7 +193,7 @@ def test_every_kind_draws_with_users_words_as_text_and_a_working_legend(show, sa
     assert page.locator("main b, header b").count() == 0
     assert "<b>x</b>" in page.locator("h1").inner_text()
     assert "<b>x</b>" in page.locator("#maps-figure .yaxislayer-above").first.text_content()
-    assert page.locator("#tiles-figure tbody td").first.inner_text() == "–"
+    assert page.locator("#tiles-figure tbody td:visible").first.inner_text() == "–"
 
     lines = page.locator("#learning-figure .js-line")
     assert lines.count() == 6
@@ -192,6 +214,6 @@ def test_every_kind_draws_with_users_words_as_text_and_a_working_legend(show, sa
     first = shares()
     for expected in (sorted(first), sorted(first, reverse=True), first):
         page.evaluate("getSelection().removeAllRanges()")
-        page.locator("#table-figure th", has_text="share").click()
+        page.locator("#table-figure th:visible", has_text="share").first.click()
         assert shares() == expected
     assert [row[1] for row in copied(page, "table")].count("'=1+1") == 2

@@ -2,6 +2,7 @@ import csv
 import math
 import re
 import shutil
+import statistics
 
 import pandas as pd
 import pytest
@@ -75,13 +76,18 @@ def test_a_large_count_has_no_decimals():
 
 
 def test_a_term_is_spelled_out_once_and_not_inside_another():
-    glossary = Glossary()
+    glossary = Glossary({"blend": "a mix"})
     assert [term for term, _ in glossary.new_in(["gru-cho has a macro-F1 and an sMAPE"])] == [
         "gru-cho",
         "macro-F1",
         "sMAPE",
     ]
     assert glossary.new_in(["SMAPE and RMSE"]) == [("RMSE", "root mean squared error; lower is better")]
+    assert [term for term, _ in glossary.new_in(["The blend of cells took 3 epochs"])] == [
+        "blend",
+        "cell",
+        "epoch",
+    ]
 
 
 def test_every_score_of_a_task_is_explained_with_its_direction(sample_run):
@@ -93,8 +99,8 @@ def test_every_score_of_a_task_is_explained_with_its_direction(sample_run):
         term = label if label in TERMS else f"{label} ({metric['unit']})"
         direction = "nearer 0" if term == "bias (%)" else "higher" if metric["higher_is_better"] else "lower"
         assert f"{direction} is better" in explained[term]
-    verdict = page[page.index('<section id="verdict">') : page.index("<nav")]
-    assert f"<dfn>{sample_run.results['metrics'][0]['label']}</dfn>" in verdict
+    assert {*sample_run.results["models"], "cell", "epoch", "gradient", "baseline"} <= {*explained}
+    assert ("nats" in explained) == (sample_run.results["task"] == "events")
 
 
 def test_the_scores_lead_with_the_measure_that_chose_and_kept_epochs_are_ringed(sample_run):
@@ -104,12 +110,18 @@ def test_the_scores_lead_with_the_measure_that_chose_and_kept_epochs_are_ringed(
     (_, test, _, validation), first = figures["results"].columns[:4], figures["results"].iloc[0]
     assert test.startswith(f"Test {metric['label']}") and first["Model"] == run.best
     assert first[validation] == pytest.approx(run.results["models"][run.best]["validation"][metric["key"]])
-    assert sections[0].paragraphs[0].startswith(f"{run.best} was chosen by its validation {metric['label']}")
+    assert (
+        next(each for each in sections if each.title == "Scores")
+        .paragraphs[0]
+        .startswith(f"{run.best} was chosen by its validation {metric['label']}")
+    )
 
     folds = run.settings.get("folds") or 1
     fits = [RunFolder(run.path).read_fit(FitKey(*key))[0] for key in run.results["fits"] if key[1] < folds]
-    ringed = figures["learning"].query("kept")[["model", "epoch"]].itertuples(index=False, name=None)
-    assert set(ringed) == {(fit.name, fit.history.best_epoch) for fit in fits if fit.kind == "cell"}
+    for cell, curve in figures["learning"][lambda data: data["part"] != "Training loss"].groupby("model"):
+        (ring,) = curve.loc[curve["kept"], "epoch"]
+        assert ring == curve["epoch"][curve["loss"].idxmin()]
+        assert ring == statistics.median_low(fit.history.best_epoch for fit in fits if fit.name == cell)
 
 
 def test_a_notebook_shows_the_verdict_and_the_scores_as_text(sample_run):

@@ -73,7 +73,7 @@ def _compare(task: str, file: Path, options: dict[str, Any]) -> None:
     from backthrough.cli.results import show
     from backthrough.compare import compare
 
-    show(compare(task, file, options, stderr=False))
+    show(compare(task, file, options, stderr=False), file)
 
 
 @with_flags(PredictOptions)

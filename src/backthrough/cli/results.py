@@ -1,6 +1,11 @@
-"""A run on the screen: the table of scores, the verdict and the advice."""
+"""A run on the screen: the table of scores, the advice, the verdict and what to type next."""
 
+import os
+import shlex
+import subprocess
 from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 from rich import box
@@ -13,21 +18,38 @@ from backthrough.stats import Metric
 from backthrough.stats.wording import decimals
 
 
-def show(run: Run, *, titled: bool = False) -> None:
+def show(run: Run, data: Path | None = None, *, titled: bool = False) -> None:
     console, results = plain_console(), run.results
     if titled:
         say(console, results["title"], "bold")
     say(console, "")
     _print_table(console, results)
     say(console, "")
-    say(console, results["verdict"].replace("`", ""), "bold")
     for finding in results["findings"]:
-        say(console, finding.replace("`", ""))
+        say(console, finding.replace("`", ""), bullet="- ")
     if results["advice"]:
         say(console, "\nWhat to change", "bold")
     for advice in results["advice"]:
         say(console, advice.replace("`", ""), bullet="- ")
     console.print(printable(f"\nReport: {run.report}"), soft_wrap=True)  # on one line, to be clicked
+    say(console, "")
+    say(console, results["verdict"].replace("`", ""), "bold")
+    console.print(printable(f"\nNext: {_next_command(run, data)}"), soft_wrap=True)
+
+
+def _next_command(run: Run, data: Path | None) -> str:
+    """Where nothing was learned there is nothing to predict with, and other inputs or settings come next."""
+    if run.results.get("learned") is False:
+        words = ["compare", str(run.results.get("task")), "--help"]
+    else:
+        folder = run.path
+        with suppress(ValueError):
+            folder = folder.relative_to(Path.cwd())
+        words = ["predict", str(folder), str(data or "FILE")]
+        # The folder may be a stranger's, so the files that it names are not offered to be run.
+        if own := [f"FILE.py:{spec.rpartition(':')[2]}" for spec in run.settings["cells"] if ":" in spec]:
+            words += ["--cells", ",".join(own)]
+    return (subprocess.list2cmdline if os.name == "nt" else shlex.join)(["backthrough", *words])
 
 
 def _print_table(console: Console, results: dict[str, Any]) -> None:

@@ -1,14 +1,16 @@
 """What to change, from the tests, the learning curves and the gradient's flow."""
 
-import statistics
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from backthrough import flow
 from backthrough.stats import Verdict
 from backthrough.tasks import AnyTask, Fit
+from backthrough.tasks.records import typical
+from backthrough.wording import Sentence
 
 NOTABLE = 0.03  # a share of the validation loss
+CURVES = "learning"
 FEWEST_EPOCHS = 3  # A shorter curve shows no trend.
 
 _NO_GAIN = (
@@ -41,8 +43,8 @@ def advise(
         if (each.first, each.winner) == (cell, each.second) and models[each.second]["kind"] == "baseline"
     ]
     advice = [_NO_GAIN] if verdict.learned is False else []
-    if own and (ending := ending_of(task, own)).remedy:
-        advice.append(f"{ending.finding} {ending.remedy}")
+    if own and (ending := ending_of(task, typical(own))).remedy:
+        advice.append(Sentence(f"{ending.finding} {ending.remedy}", CURVES))
     return advice + flow.advise(
         {fit.name: fit.flow for fit in fits if fit.flow},
         best=cell,
@@ -59,37 +61,31 @@ def settings_of(task: AnyTask, fit: Fit) -> dict[str, Any]:
 
 
 def convergence(task: AnyTask, fits: Sequence[Fit]) -> list[str]:
-    """Say of each cell whether its training converged."""
-    trained = [fit for fit in fits if fit.kind == "cell" and fit.outcome]
-    names = dict.fromkeys(fit.name for fit in trained)
-    return [ending_of(task, [fit for fit in trained if fit.name == name]).finding for name in names]
+    """Say of each of these fits whether its training converged."""
+    return [Sentence(ending_of(task, fit).finding, CURVES) for fit in fits]
 
 
-def ending_of(task: AnyTask, fits: Sequence[Fit]) -> Ending:
-    """Judge by its median fit whether a cell converged, overfits, or was stopped while it was still learning."""
-    cell, loss, used = fits[0].name, f"validation {task.loss_name}", settings_of(task, fits[-1])
-    curves = [[epoch.validation_loss for epoch in fit.history.epochs] for fit in fits]
-    best = statistics.median_low(curve.index(min(curve)) + 1 for curve in curves)
-    epochs, lowest = used["epochs"], f"its {loss} was lowest at epoch {best}"
-    if min(map(min, curves)) <= 0:
-        return Ending(f"{cell} converged: its {loss} reached 0.")
-    rise = statistics.median(curve[-1] / min(curve) - 1 for curve in curves)
-    if rise > NOTABLE and best <= epochs / 2:
+def ending_of(task: AnyTask, fit: Fit) -> Ending:
+    """Judge by a fit's curve whether its cell converged, overfits, or was stopped while it was still learning."""
+    cell, used = fit.name, settings_of(task, fit)
+    curve = [epoch.validation_loss for epoch in fit.history.epochs]
+    best, epochs = curve.index(min(curve)) + 1, used["epochs"]
+    lowest = f"its stopping loss was lowest at epoch {best}"
+    if min(curve) <= 0:
+        return Ending(f"{cell} converged: its stopping loss reached 0.")
+    if (rise := curve[-1] / min(curve) - 1) > NOTABLE and best <= epochs / 2:
         dropout = min(used["dropout"] + 0.2, (1 + used["dropout"]) / 2)
         return Ending(
             f"{cell} overfits: {lowest}, and then rose by {rise:.0%}.",
             f"Try `--dropout {dropout:.2g}`, a smaller model, or more data.",
         )
     # Every fit gains a little as the learning rate dies away, so only a large gain counts.
-    gain = statistics.median(1 - min(curve) / min(curve[: (len(curve) + 1) // 2]) for curve in curves)
-    late, fell = best > 0.8 * epochs, f"its {loss} fell by {gain:.1%} in the second half of training"
+    gain = 1 - min(curve) / min(curve[: (len(curve) + 1) // 2])
+    late, fell = best > 0.8 * epochs, f"{lowest}, having fallen by {gain:.1%} in the second half of training"
     if late and gain > 3 * NOTABLE:
         return Ending(f"{cell} was still learning: {fell}.", f"Try `--epochs {2 * epochs}`.")
     if epochs < FEWEST_EPOCHS:
         return Ending(f"{cell} had too few epochs to tell whether it converged.")
     if late:
-        return Ending(
-            f"{cell} had nearly converged: {fell}. It was lowest at epoch {best} of {epochs}, so a longer run "
-            "may still gain."
-        )
+        return Ending(f"{cell} had nearly converged: {fell}.")
     return Ending(f"{cell} converged: {lowest}, and later epochs did not improve on that.")

@@ -21,7 +21,7 @@ from backthrough.figures import Section
 from backthrough.report import write_report
 from backthrough.runs import FitKey, RunFolder
 from backthrough.runs.models import ModelStore
-from backthrough.stats import Contender, Metric, Verdict, judge
+from backthrough.stats import Contender, Metric, Verdict, describe, judge
 from backthrough.tasks import Fit, Outcome, Results
 
 KINDS = ("cell", "blend", "baseline")
@@ -80,9 +80,15 @@ def summarise(
         seed=_seed_handed_over(store, verdict.best),
         learned=verdict.learned,
     )
-    verdict = replace(verdict, sentences=[*verdict.sentences, *task.conclusions(results)])
+    subject = task.subject(results)
+    sentences, details = describe(verdict, subject)
     records = {fit.name: fit.flow for fit in fits if fit.flow}
-    findings = [*task.findings(results), *(search.findings() if search else ()), *filter(None, [handover])]
+    findings = [
+        *details,
+        *task.findings(results),
+        *(search.findings() if search else ()),
+        *filter(None, [handover]),
+    ]
     advice = advise(task, fits, models, verdict, best_cell)
     methods = [
         task.methods(results),
@@ -97,13 +103,16 @@ def summarise(
         title=task.title(),
         subtitle=data_name,
         verdict=verdict,
+        subject=subject,
+        sentences=sentences,
+        command="" if verdict.learned is False else "backthrough predict RUN FILE",
         metrics=task.metrics,
         findings=findings,
         loss_name=task.loss_name,
         models=models,
         pooling=task.pooling(),
-        history=_history(fits),
-        convergence=convergence(task, fits),
+        history=_history(results),
+        convergence=convergence(task, [*map(results.typical, results.cells)]),
         advice=advice,
         sections=[
             *task.sections(results),
@@ -119,7 +128,7 @@ def summarise(
         "title": task.title(),
         "best": verdict.best,
         "best_cell": best_cell,
-        "verdict": verdict.text,
+        "verdict": " ".join(sentences),
         "learned": verdict.learned,
         "findings": findings,
         "advice": advice,
@@ -189,6 +198,7 @@ def _contender(first: Fit, outcomes: Sequence[Outcome], model: dict[str, Any], m
         kind=model["kind"],
         validation=model["validation"].get(metric.key, math.nan),
         scores=[outcome.score for outcome in outcomes if outcome.score],
+        test=model["test"],
         weights=model.get("weights", 0),
         epochs=model.get("epochs", 0),
         diverged=model["diverged"],
@@ -196,10 +206,12 @@ def _contender(first: Fit, outcomes: Sequence[Outcome], model: dict[str, Any], m
     )
 
 
-def _history(fits: Sequence[Fit]) -> pd.DataFrame:
+def _history(results: Results[Any]) -> pd.DataFrame:
     rows = [
-        (fit.name, e.epoch, e.epoch == fit.history.best_epoch, e.training_loss, e.validation_loss)
-        for fit in fits
+        (name, fit is shown, e.epoch, e.epoch == fit.history.best_epoch, e.training_loss, e.validation_loss)
+        for name in results.cells
+        for shown in [results.typical(name)]
+        for fit in results.of(name)
         for e in fit.history.epochs
     ]
-    return pd.DataFrame(rows, columns=["model", "epoch", "kept", "train", "validation"])
+    return pd.DataFrame(rows, columns=["model", "typical", "epoch", "kept", "train", "stopping"])

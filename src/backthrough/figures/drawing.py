@@ -36,7 +36,7 @@ class Key:
 
     label: str
     colour: str
-    mark: str  # "dot", or "line-" and a dash
+    mark: str  # "dot", or "line-" and a dash or "broad"
 
 
 @dataclass(frozen=True)
@@ -44,7 +44,7 @@ class Panel:
     title: str
     data: list[Spec]
     layout: Spec
-    least_width: int  # in pixels; a narrower page scrolls it
+    least_width: int  # in pixels; panels stand side by side only if each gets so many
 
 
 @dataclass(frozen=True)
@@ -70,7 +70,11 @@ def draw(chart: Chart, model_colours: Mapping[str, str]) -> Drawing:
         panels.append(Panel(title, marks, _layout(chart, data), _least_width(chart, data)))
 
     mark = "line-solid" if isinstance(chart, Lines) else "dot"
-    legend = [Key(name, colour, mark) for name, colour in colours.items() if by]
+    legend = [
+        Key(name, colour, "line-broad" if name == palette.OBSERVED else mark)
+        for name, colour in colours.items()
+        if by
+    ]
     legend += [Key(name, palette.MUTED, f"line-{dash}") for name, dash in dashes.items() if name]
     wide = chart.data[chart.x].dtype.kind == "M" or isinstance(chart, Heatmap)
     scale = Scale.of(chart, chart.data) if isinstance(chart, Heatmap) and chart.shared_scale else None
@@ -189,7 +193,7 @@ def _ticks(column: "pd.Series[Any]", places: Iterable[Any]) -> Spec:
     return {
         "tickvals": list(places),
         "ticktext": ["<br>".join(map(text, lines)) for lines in wrapped],
-        "tickfont": {"color": palette.INK, "size": 10 if any(len(lines) > 1 for lines in wrapped) else 12},
+        "tickfont": {"color": palette.INK, "size": 11 if any(len(lines) > 1 for lines in wrapped) else 12},
     }
 
 
@@ -214,8 +218,6 @@ def _rules(chart: Chart) -> list[Spec]:
 
 
 def _least_width(chart: Chart, data: pd.DataFrame) -> int:
-    if data[chart.x].dtype.kind == "M" and data[chart.x].nunique() > 100:
-        return 640
     if data[chart.x].dtype.kind == "O":
         return 80 + 24 * data[chart.x].nunique()
     return 0

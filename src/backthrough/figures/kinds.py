@@ -59,7 +59,7 @@ class Chart(Figure):
 class Lines(Chart):
     """A line for each value of `by`. A missing `y` breaks the line.
 
-    A model's name in `by` gives that model's colour, and "observed" is drawn in ink.
+    A model's name in `by` gives that model's colour, and "observed" is a broad pale stroke under the others.
     """
 
     by: str | None = _column(default=None)
@@ -149,7 +149,11 @@ class Page:
     title: str
     subtitle: str
     verdict: Sequence[str]  # sentences, the headline first
+    findings: Sequence[str] = ()
+    sources: dict[str, list[str]] = field(default_factory=dict)  # sentence -> the figures that it rests on
     models: dict[str, str]  # name -> kind, which settles the colours
+    meanings: dict[str, str] = field(default_factory=dict)  # name -> what the model is
+    command: str = ""  # what to type next
     sections: Sequence[Section]
     methods: str
     footer: str = ""

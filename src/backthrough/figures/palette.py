@@ -6,10 +6,11 @@ from collections.abc import Iterable, Mapping
 INK = "#1f2933"
 MUTED = "#5f6b7a"
 GRID = "#e9ecef"
+OBSERVED = "observed"
 
 # Okabe and Ito's set. peephole runs over time alone and child-sum over trees alone.
 _FIXED = {
-    "observed": INK,
+    OBSERVED: "#b9c0c9",
     "rnn": "#e69f00",
     "lstm": "#0072b2",
     "gru": "#009e73",
@@ -25,10 +26,11 @@ _FIXED = {
     "deltanet": "#994455",
     "blend": "#332288",
     "boosted": "#7a4a21",
+    "pretrained": "#882255",
     "ideal": "#c5cbd3",
 }
 _OWN_CELLS = ("#d55e00", "#882255", "#999933", "#aa4499")
-BASELINES = ("#6b7280", "#a39482", "#aeb6c1", "#3f4650")
+BASELINES = ("#6b7280", "#a39482", "#aeb6c1", "#3f4650", "#8a9a5b", "#7d6b91")
 # From Paul Tol's sets, for whatever is not a model, such as gates or categories.
 _OTHERS = ("#364b9a", "#cc6677", "#999933", "#882255", "#44aa99", "#997700", "#aa4499", "#666666")
 

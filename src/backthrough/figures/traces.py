@@ -57,15 +57,20 @@ def lines(
                 "mode": "lines+markers" if len(rows) <= _FEW_POINTS else "lines",
                 "x": values(rows[chart.x]),
                 "y": values(rows[chart.y]),
-                "line": {"color": colours[name], "width": 1.8, "dash": dashes[style]},
+                "line": {
+                    "color": colours[name],
+                    "width": 5 if name == palette.OBSERVED else 1.8,
+                    "dash": dashes[style],
+                },
                 "marker": {"size": 5},
                 **_hover("%{y:.4~g}", rows, chart.low, chart.high, named=bool(name or style)),
             }
             curves.append(_series(name, style) | curve)
             if chart.ringed and len(marked := rows[rows[chart.ringed].astype(bool)]):
                 rings.append(_series(name, style) | _rings(marked, chart, colours[name]))
-    # Baselines go underneath.
-    return bands + sorted(curves, key=lambda curve: curve["line"]["color"] not in palette.BASELINES) + rings
+    # What was observed goes underneath, and then the baselines.
+    curves.sort(key=lambda each: (-each["line"]["width"], each["line"]["color"] not in palette.BASELINES))
+    return bands + curves + rings
 
 
 def points(chart: Points, data: pd.DataFrame, colours: Mapping[str, str]) -> list[Spec]:

@@ -13,7 +13,9 @@ from backthrough.files import write_whole
 from backthrough.report.page import render
 from backthrough.report.scores import scores_section
 from backthrough.report.training import training_section
-from backthrough.stats import Metric, Verdict
+from backthrough.stats import Metric, Subject, Verdict
+from backthrough.stats.wording import MEANINGS
+from backthrough.wording import Sentence
 
 __all__ = ["redraw", "write_report"]
 
@@ -26,6 +28,8 @@ def write_report(
     title: str,
     subtitle: str,
     verdict: Verdict,
+    subject: Subject,
+    sentences: Sequence[str],
     metrics: Sequence[Metric],
     models: Mapping[str, Mapping[str, Any]],
     history: pd.DataFrame,
@@ -35,25 +39,34 @@ def write_report(
     findings: Sequence[str] = (),
     advice: Sequence[str] = (),
     sections: Sequence[Section] = (),
+    command: str = "",
     methods: str = "",
     footer: str = "",
 ) -> Path:
     """Store the page's data in `folder` and draw it.
 
-    `models` is as in results.json. `history` has a row for each epoch of each fit, with the columns
-    model, epoch, kept, train and validation, the last being what `loss_name` names. `pooling` says how one
+    `sentences` word the verdict, and `models` is as in results.json. `history` has a row for each epoch of each
+    fit, with the columns model, typical, epoch, kept, train and stopping, the last being what `loss_name` names.
+    `pooling` says how one
     fit's score is taken over its test cases, and `convergence` how each cell's training ended.
     """
     every = [
-        scores_section(verdict, metrics, models, pooling),
         Section(title="What to change", items=advice),
+        scores_section(verdict, subject.measure, metrics, models, pooling),
         training_section(history, loss_name, models, convergence),
         *sections,
     ]
+    said = [*sentences, *findings, *(line for each in every for line in (*each.paragraphs, *each.items))]
     page = Page(
         title=title,
         subtitle=subtitle,
-        verdict=[*verdict.sentences, *findings],
+        verdict=sentences,
+        findings=findings,
+        sources={each: list(each.figures) for each in said if isinstance(each, Sentence) and each.figures},
+        meanings={
+            name: meaning for name, meaning in {**MEANINGS, **subject.meanings}.items() if name in models
+        },
+        command=command,
         models={name: model["kind"] for name, model in models.items()},
         sections=[each for each in every if each.paragraphs or each.items or each.figures],
         methods=methods,

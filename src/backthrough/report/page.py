@@ -2,6 +2,7 @@
 
 import base64
 import re
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cache
@@ -47,10 +48,11 @@ class _Passage:
 
 def render(page: Page, read_csv: Callable[[str], bytes]) -> str:
     """Draw the page. `read_csv` gives a figure's file by its name."""
-    colours, glossary = palette.model_colours(page.models), Glossary()
+    colours, glossary = palette.model_colours(page.models), Glossary(page.meanings)
     return template("report").render(
         page=page,
         colours=colours,
+        numbers=_numbers(page),
         view=lambda figure: _view(figure, colours),
         new_terms=glossary.new_in,
         words_of=lambda figure: _words(figure, colours),
@@ -73,15 +75,28 @@ def template(name: str) -> jinja2.Template:
     return environment.get_template(f"{name}.html.jinja")
 
 
+def _numbers(page: Page) -> dict[str, str]:
+    """Number the tables and the charts, so that a sentence can name its source on paper too."""
+    counts, numbers = Counter[str](), {}
+    for figure in (figure for section in page.sections for figure in section.figures):
+        kind = (
+            "Table" if isinstance(figure, Table) or getattr(figure, "digits", None) is not None else "Figure"
+        )
+        counts[kind] += 1
+        numbers[figure.name] = f"{kind} {counts[kind]}"
+    return numbers
+
+
 def _words(figure: Figure, models: Mapping[str, str]) -> Iterator[str]:
     """List the labels of a figure in which a term may stand. Users' own texts are not among them."""
     yield from (figure.title, figure.note)
     if isinstance(figure, Chart):
         yield from (figure.x_title, figure.y_title)
         yield from (name for name, _ in groups(figure.data, figure.panel))
-        yield from (name for name in figure.data.get("model", pd.Series()).unique() if name in models)
     elif isinstance(figure, Table) and not figure.file_only:
         yield from map(str, figure.data.columns)
+    for column in figure.data.columns.intersection(["model", "Model"]):
+        yield from (name for name in figure.data[column].unique() if name in models)
 
 
 def _embedded(figure: Figure, read_csv: Callable[[str], bytes]) -> str | None:
@@ -133,7 +148,7 @@ def _view(figure: Figure, colours: Mapping[str, str]) -> dict[str, Any]:
             labels = tiles.order(figure, figure.data, figure.y)
             return {
                 "kind": "tiles",
-                "corner": figure.y.capitalize(),
+                "corner": figure.y_title or figure.y.capitalize(),
                 "labels": [str(label) for label in labels],
                 "counts": columns_of(
                     figure.data.groupby(figure.y)[list(figure.counts)].first().reindex(labels)
@@ -191,7 +206,7 @@ def _tiles(chart: Heatmap, title: str, data: pd.DataFrame, labels: "pd.Series[An
         [(_number(value, digits), "none" if pd.isna(value) else scale.colour(value)) for value in row]
         for row in grid.to_numpy()
     ]
-    return _Tiles(title, [str(name) for name in grid.columns], rows)
+    return _Tiles(title or chart.x_title, [str(name) for name in grid.columns], rows)
 
 
 def _passage(figure: Passages, words: pd.DataFrame) -> _Passage:

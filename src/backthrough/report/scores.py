@@ -8,23 +8,42 @@ import pandas as pd
 
 from backthrough.figures import Figure, Intervals, Section, Table
 from backthrough.stats import Comparison, Metric, Verdict
-from backthrough.stats.wording import decimals, figure
+from backthrough.stats.wording import GAINS, SCORES, TESTS, decimals, figure, saving
+from backthrough.wording import Sentence
 
 Models = Mapping[str, Mapping[str, Any]]  # They are as in results.json.
+_HELD = Metric("coverage", "coverage")
 
 
-def scores_section(verdict: Verdict, metrics: Sequence[Metric], models: Models, pooling: str = "") -> Section:
+def scores_section(
+    verdict: Verdict, measure: Metric | None, metrics: Sequence[Metric], models: Models, pooling: str = ""
+) -> Section:
+    """`measure` is the score by which the verdict sets the chosen model against doing nothing."""
+    data, measure = score_table(metrics, models, verdict.best), measure or verdict.metric
+    if verdict.bar and not measure.higher_is_better:
+        errors = {name: _score(model, "test", measure) for name, model in models.items()}
+        saved = [saving(errors[name], errors[verdict.bar]) for name in data["Model"]]
+        data.insert(4, f"{measure.label} saved on {verdict.bar} (%)", saved)
+    if any("coverage" in model["test"] for model in models.values()):
+        data["Inside the prediction interval (%)"] = [
+            100 * _score(models[name], "test", _HELD) for name in data["Model"]
+        ]
     table = Table(
-        name="results",
+        name=SCORES,
         title="Every score",
         note=f"Scores are on test data unless they say otherwise. {pooling} A model's score is the mean over "
         "its fits, and a dash marks what is undefined.".replace("  ", " "),
-        data=score_table(metrics, models, verdict.best),
+        data=data,
     )
     figures: list[Figure] = [_scores(verdict), table]
     if verdict.comparisons:
-        figures += _differences(verdict, models)
-    return Section(title="Scores", paragraphs=_choice(verdict, models), figures=figures)
+        figures += [
+            _differences(verdict, models),
+            _tests(verdict, verdict.comparisons, TESTS, "The paired tests in numbers"),
+        ]
+    if verdict.gains:
+        figures.append(_tests(verdict, verdict.gains, GAINS, "Was anything learned?"))
+    return Section(title="Scores", paragraphs=[*_choice(verdict, models), *_lead(verdict)], figures=figures)
 
 
 def score_table(metrics: Sequence[Metric], models: Models, best: str) -> pd.DataFrame:
@@ -81,10 +100,26 @@ def _choice(verdict: Verdict, models: Models) -> list[str]:
         if folded
         else "Test data had no say in that, so the test scores are the ones to quote."
     )
+    chosen = f"{first} was chosen by its validation {metric.label} of {values[first]}."
+    return [Sentence(f"{chosen} Next came {second}, with {values[second]}. {say}", SCORES)]
+
+
+def _lead(verdict: Verdict) -> list[str]:
+    """Give the interval behind what the verdict says of the rival."""
+    if verdict.rival is None or not (test := verdict.between(verdict.best, verdict.rival.name)).tested:
+        return []
+    size, low, high = (f"{each:z,.{_digits(verdict)}f}" for each in (test.difference, test.low, test.high))
     return [
-        f"{first} was chosen by its validation {metric.label} of {values[first]}. Next came {second}, with "
-        f"{values[second]}. {say}"
+        Sentence(
+            f"The test {verdict.metric.label} of {test.first} less that of {test.second} is {size}. Its 95% interval, "
+            f"from {low} to {high}, {'excludes' if test.winner else 'includes'} zero.",
+            TESTS,
+        )
     ]
+
+
+def _digits(verdict: Verdict) -> int:
+    return decimals(verdict.scores[verdict.best].value) + 1
 
 
 def _direction(metric: Metric) -> str:
@@ -106,7 +141,7 @@ def _scores(verdict: Verdict) -> Intervals:
     )
 
 
-def _differences(verdict: Verdict, models: Models) -> list[Figure]:
+def _differences(verdict: Verdict, models: Models) -> Intervals:
     metric = verdict.metric
     trained = "trained models" if any(model["kind"] == "blend" for model in models.values()) else "cells"
     data = pd.DataFrame(
@@ -124,7 +159,7 @@ def _differences(verdict: Verdict, models: Models) -> list[Figure]:
         for each in verdict.comparisons
     )
     side = "right" if metric.higher_is_better else "left"
-    chart = Intervals(
+    return Intervals(
         name="differences",
         title="Is the difference real?",
         note=f"A dot to the {side} of zero favours the first model. It is filled when its 95% interval, "
@@ -138,17 +173,28 @@ def _differences(verdict: Verdict, models: Models) -> list[Figure]:
         shared_scale=False,
         x_title=f"Difference in test {metric.heading}",
     )
-    tests = data.drop(columns=["detected", "kind", "p"]).rename(columns=str.capitalize)
-    tests.insert(1, "Finding", [_finding(each) for each in verdict.comparisons])
-    table = Table(
-        name="tests",
-        title="The paired tests in numbers",
-        note="Intervals and p-values are after Holm's correction.",
-        data=tests.assign(p=[_p_value(each.p) for each in verdict.comparisons]),
-        digits=decimals(verdict.scores[verdict.comparisons[0].first].value) + 1,
+
+
+def _tests(verdict: Verdict, tests: Sequence[Comparison], name: str, title: str) -> Table:
+    rows = [
+        (
+            f"{each.first} − {each.second}",
+            _finding(each),
+            each.difference,
+            each.low,
+            each.high,
+            _p_value(each.p),
+        )
+        for each in tests
+    ]
+    return Table(
+        name=name,
+        title=title,
+        note="The 95% intervals and the p-values allow for the number of these tests, by Holm's method.",
+        data=pd.DataFrame(rows, columns=["Pair", "Finding", "Difference", "Low", "High", "p"]),
+        digits=_digits(verdict),
         folded=True,
     )
-    return [chart, table]
 
 
 def _p_value(p: float) -> str:

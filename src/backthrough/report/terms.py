@@ -1,8 +1,7 @@
-"""The report spells out each abbreviation and score where the reader first meets it."""
+"""The report explains each model, score and word of the trade where the reader first meets it."""
 
 import re
-from collections.abc import Iterable
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Mapping
 
 _LOWER, _HIGHER = "lower is better", "higher is better"
 
@@ -12,13 +11,14 @@ TERMS: dict[str, tuple[str, str]] = {
     "MAE on top 5%": ("mean absolute error on the highest 5% of true values", _LOWER),
     "RMSE": ("root mean squared error", _LOWER),
     "MASE": ("mean absolute scaled error", f"1 is a naive forecast's error in training, and {_LOWER}"),
+    "RMSSE": ("root mean squared scaled error", f"1 is a naive forecast's error in training, and {_LOWER}"),
     "sMAPE": ("symmetric mean absolute percentage error", _LOWER),
     "NSE": ("Nash–Sutcliffe efficiency", f"0 is as good as the mean, 1 is perfect, and {_HIGHER}"),
     "KGE": ("Kling–Gupta efficiency", f"1 is perfect, and {_HIGHER}"),
     "bias (%)": ("the forecasts' total less the true total", "nearer 0 is better"),
     "pinball loss": ("the error of the quantiles", _LOWER),
     "R²": ("the share of the variance that is explained", f"0 is as good as the mean, and {_HIGHER}"),
-    "NLL": ("negative log-likelihood", _LOWER),
+    "NLL": ("negative log-likelihood", f"it is a model's surprise at what happened, and {_LOWER}"),
     "joint NLL": ("negative log-likelihood of a frame whose events depend on each other", _LOWER),
     "cross-entropy": ("the mean negative log-probability of the right answers", _LOWER),
     "accuracy": ("the share of right decisions", _HIGHER),
@@ -38,24 +38,40 @@ TERMS: dict[str, tuple[str, str]] = {
     "ICC": ("intraclass correlation", f"1 is perfect agreement, and {_HIGHER}"),
     "DAG": ("directed acyclic graph", ""),
     "TF-IDF": ("term frequency times inverse document frequency", ""),
-    "rnn": ("plain recurrent neural network", ""),
-    "lstm": ("long short-term memory", ""),
-    "gru": ("gated recurrent unit", ""),
+    "log-mel": ("the logarithm of a sound's power in bands that widen with pitch", ""),
+    "nats": ("the unit of surprise", "0 is certainty, and 0.69 is that of a coin's toss"),
+    "recurrent network": ("a model that reads one step at a time, and carries a memory along", ""),
+    "cell": ("a kind of recurrent network, named after the rule by which it updates its memory", ""),
+    "baseline": ("a simpler rival of the recurrent networks", ""),
+    "epoch": ("one round of training, which is about one pass through the training data", ""),
+    "gradient": (
+        "how much a small change at an earlier step moves the error",
+        "training can teach only what it reaches",
+    ),
+    "seed": ("the number that sets a fit's random start", "each seed gives a slightly different model"),
+    "fold": ("one of several divisions of the data, each with other test cases", ""),
+    "weights": ("the numbers that training adjusts", ""),
+    "diverged": ("training broke down, as its numbers grew without bound", ""),
+    "overfits": ("learns its training data by heart, and so gets worse on other data", ""),
+    "stopping loss": ("the error on some or all validation cases, which only picks one fit's best epoch", ""),
+    "validation": ("data kept out of training, on which the models are chosen", ""),
+    "test": ("a check on data that had no say in training or in the choice of a model", ""),
+    "encoder": ("a language model that others have trained on a great deal of text", ""),
+    "threshold": ("the probability above which a model gives a code", ""),
+    "rnn": ("the plain recurrent network, with no gates to guard its memory", ""),
+    "lstm": ("long short-term memory, a recurrent network with three gates to guard its memory", ""),
+    "gru": ("gated recurrent unit, a recurrent network with two gates to guard its memory", ""),
     "gru-cho": ("gated recurrent unit in Cho's first form", ""),
+    "peephole": ("an LSTM whose gates also see its memory", ""),
+    "child-sum": ("an LSTM for trees that adds up a node's children, in any order", ""),
     "mingru": ("minimal gated recurrent unit", ""),
     "lru": ("linear recurrent unit", ""),
     "slstm": ("LSTM with exponential gates and a scalar memory", ""),
     "mlstm": ("LSTM with exponential gates and a matrix memory", ""),
+    "mamba": ("a linear recurrent network whose input decides how fast it forgets", ""),
+    "deltanet": ("a recurrent network that corrects a matrix of stored pairs at each step", ""),
     "lraam": ("labelling recursive auto-associative memory", ""),
-    "ets": ("exponential smoothing", ""),
-    "rocket": ("a linear model on random convolutions", ""),
-    "log-mel": ("the logarithm of a sound's power in bands that widen with pitch", ""),
-    "transitions": ("a smoothed table of what followed the last one or two steps", ""),
-    "tfidf": ("logistic regression on weighted counts of words and letters", ""),
 }
-_BY_LOWER_CASE = {term.lower(): term for term in TERMS}
-_LONGEST_FIRST = "|".join(map(re.escape, sorted(TERMS, key=len, reverse=True)))
-_ANY_TERM = re.compile(rf"(?<![\w-])({_LONGEST_FIRST})(?![\w-])", re.IGNORECASE)
 
 
 def spelled(term: str) -> str:
@@ -63,16 +79,17 @@ def spelled(term: str) -> str:
     return f"{TERMS[term][0]} ({term})" if term in TERMS and not term.islower() else term
 
 
-@dataclass
 class Glossary:
-    """A glossary follows the reader down one page, and explains each term once."""
+    """A glossary follows the reader down one page, and explains each term once. `models` adds the run's own."""
 
-    met: set[str] = field(default_factory=set)
+    def __init__(self, models: Mapping[str, str]) -> None:
+        meanings = {term: "; ".join(filter(None, parts)) for term, parts in TERMS.items()} | dict(models)
+        self.unmet = {term.lower(): (term, meaning) for term, meaning in meanings.items()}
+        longest_first = "|".join(map(re.escape, sorted(meanings, key=len, reverse=True)))
+        self.pattern = re.compile(rf"(?<![\w-])({longest_first})s?(?![\w-])", re.IGNORECASE)
 
     def new_in(self, texts: Iterable[str]) -> list[tuple[str, str]]:
         """Give the terms that these texts are the first to use, each with its meaning."""
         texts = (re.sub(r"(?i)\btop-\d+ accuracy", "top-k accuracy", text) for text in texts)
-        used = dict.fromkeys(match.lower() for text in texts for match in _ANY_TERM.findall(text))
-        new = [_BY_LOWER_CASE[key] for key in used if key in _BY_LOWER_CASE and key not in self.met]
-        self.met.update(used)
-        return [(term, "; ".join(filter(None, TERMS[term]))) for term in new]
+        used = dict.fromkeys(match.lower() for text in texts for match in self.pattern.findall(text))
+        return [self.unmet.pop(key) for key in used if key in self.unmet]

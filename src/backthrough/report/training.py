@@ -6,8 +6,16 @@ from typing import Any
 import pandas as pd
 
 from backthrough.figures import Lines, Section, Table
+from backthrough.stats.wording import FITS
 
-_COSTS = {"hidden": "Units", "weights": "Weights", "epochs": "Epochs", "seconds": "Seconds"}
+_COSTS = {
+    "hidden": "Units",
+    "weights": "Weights",
+    "epochs": "Epochs",
+    "seconds": "Seconds",
+    "fits": "Fits",
+    "diverged": "Diverged",
+}
 
 
 def training_section(
@@ -17,15 +25,15 @@ def training_section(
     convergence: Sequence[str] = (),
 ) -> Section:
     if history.empty:
-        return Section(title="Training")
-    validation = _curves(history, "validation").assign(part=f"Validation {loss_name}")
+        return Section(title="Training", figures=[_costs(models)])
+    stopping = _curves(history, "stopping").assign(part=f"Stopping loss ({loss_name})")
     training = _curves(history, "train").assign(part="Training loss", kept=False)
     curves = Lines(
         name="learning",
         title="Learning curves",
-        note="Lines are means over the fits that were still running, and bands their range. A ring marks an "
-        f"epoch whose weights a fit kept, as its validation {loss_name} was lowest there.",
-        data=pd.concat([validation, training]),
+        note="A line is a cell's typical fit, whose best epoch is the median, and a band is the range of all its "
+        "fits. The ring marks that best epoch, whose weights were kept.",
+        data=pd.concat([stopping, training]),
         x="epoch",
         y="loss",
         by="model",
@@ -40,15 +48,20 @@ def training_section(
 
 
 def _curves(history: pd.DataFrame, column: str) -> pd.DataFrame:
-    epochs = history.astype({column: float}).groupby(["model", "epoch"], sort=False, as_index=False)
-    return epochs.agg(loss=(column, "mean"), low=(column, "min"), high=(column, "max"), kept=("kept", "any"))
+    """A mean over the fits would dip wherever one of them stops, at an epoch that was the best of none."""
+    keys = ["model", "epoch"]
+    band = history.astype({column: float}).groupby(keys)[column].agg(low="min", high="max")
+    line = history.loc[history["typical"], [*keys, "kept", column]].rename(columns={column: "loss"})
+    return line.join(band, on=keys)
 
 
 def _costs(models: Mapping[str, Mapping[str, Any]]) -> Table:
     costs = {label: [model.get(key) for model in models.values()] for key, label in _COSTS.items()}
     data = pd.DataFrame(costs, pd.Index(list(models), name="Model"), dtype=float)
+    if not data["Diverged"].any():
+        del data["Diverged"]
     return Table(
-        name="costs",
+        name=FITS,
         title="Size and cost of a fit",
         note="Weights do not count embeddings. Epochs and seconds are means over fits.",
         data=data.dropna(axis=1, how="all").round(1).reset_index(),

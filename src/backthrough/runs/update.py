@@ -55,17 +55,20 @@ def update(old: ModelStore, data: Any, options: UpdateOptions) -> RunFolder:
         )
         handover = f"This is an update with {data_name}, and the scores are still those of the comparison. {handover}"
 
-        def renewed(sentences: Any) -> list[str]:
-            return [*(each for each in sentences if each != results.get("handover")), handover]
+        def kept(sentences: Any) -> list[str]:
+            return [each for each in sentences if each != results.get("handover")]
 
         sections = [
             *(each for each in page.sections if each.title != SECTION),
             Section(title=SECTION, items=refit.notes),
         ]
-        save_page(replace(page, verdict=renewed(page.verdict), sections=sections), folder.path)
+        findings = [*kept(page.findings), handover]
+        save_page(
+            replace(page, verdict=kept(page.verdict), findings=findings, sections=sections), folder.path
+        )
         redraw(folder.path)
         changes = {
-            "findings": renewed(results["findings"]),
+            "findings": [*kept(results["findings"]), handover],
             "handover": handover,
             "update_notes": refit.notes,
         }

@@ -5,6 +5,7 @@ from backthrough.stats.paired import Estimate, difference, holm, holm_intervals,
 from backthrough.stats.periods import Company, time_blocks
 from backthrough.stats.scores import Blocks, Score, score_cases, score_losses, score_totals
 from backthrough.stats.verdict import Verdict, judge
+from backthrough.stats.wording import Subject, describe
 
 __all__ = [
     "Blocks",
@@ -14,7 +15,9 @@ __all__ = [
     "Estimate",
     "Metric",
     "Score",
+    "Subject",
     "Verdict",
+    "describe",
     "difference",
     "holm",
     "holm_intervals",

@@ -1,8 +1,8 @@
 """What a verdict is made from."""
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 
 from backthrough.stats.scores import Score
 
@@ -31,6 +31,7 @@ class Contender:
     kind: str  # "cell", "baseline" or "blend"
     validation: float  # the mean over fits; it alone chooses the best
     scores: Sequence[Score]  # on the test cases, one for each fit; none if they all diverged
+    test: Mapping[str, float] = field(default_factory=dict)  # every score by its key, as a mean over fits
     weights: int = 0
     epochs: float = 0  # trained, on average
     diverged: int = 0  # fits

@@ -10,22 +10,56 @@ import numpy as np
 from backthrough.errors import InputError
 from backthrough.stats.contest import Comparison, Contender, Metric
 from backthrough.stats.paired import ALPHA, Estimate, difference, holm, holm_intervals, mean_score
-from backthrough.stats.wording import describe, no_gain
 
 
 @dataclass(frozen=True)
 class Verdict:
     metric: Metric
-    best: str  # on validation data; it may be a baseline
-    sentences: list[str]  # the headline first
-    scores: dict[str, Estimate]  # on test data, in the order of validation
+    contenders: Sequence[Contender]
+    ranked: Sequence[Contender]  # Those with a score are here, in the order of validation.
+    scores: dict[str, Estimate]  # on test data, in that order
     comparisons: list[Comparison]
-    learned: bool | None = None
-    """Some model is detectably better than the trivial ones. It is None if that could not be tested."""
+    bar: str | None  # This is the strongest trivial baseline.
+    gains: list[Comparison]  # Every model that is not trivial meets the bar, in a family of its own.
 
     @property
-    def text(self) -> str:
-        return " ".join(self.sentences)
+    def best(self) -> str:
+        """The best on validation data may be a baseline."""
+        return self.ranked[0].name
+
+    @property
+    def cells(self) -> list[Contender]:
+        return [each for each in self.ranked if each.kind == "cell"]
+
+    @property
+    def rival(self) -> Contender | None:
+        """A trained model faces the baseline with the best test score, and a baseline faces the best cell."""
+        if not self.ranked[0].trained:
+            return next(iter(self.cells), None)
+        return _strongest([each for each in self.ranked if not each.trained], self.scores, self.metric)
+
+    @property
+    def learned(self) -> bool | None:
+        """Some model is detectably better than the trivial ones. It is None if that could not be tested."""
+        if not any(each.tested for each in self.gains):
+            return None
+        return any(self.beats_nothing(each.first) for each in self.gains)
+
+    def beats_nothing(self, name: str) -> bool:
+        """A win over the bar counts in either family, so that the verdict cannot contradict itself."""
+        return any((each.second, each.winner) == (self.bar, name) for each in self.gains + self.comparisons)
+
+    def between(self, one: str, other: str) -> Comparison:
+        return next(each for each in self.comparisons if {each.first, each.second} == {one, other})
+
+    def most_gain(self, test: Comparison) -> float:
+        """Give the largest lead of a test's first model that its interval allows."""
+        return test.high if self.metric.higher_is_better else -test.low
+
+    def score(self, name: str, metric: Metric) -> float:
+        """Give a test score as the report's table has it."""
+        model = next(each for each in self.contenders if each.name == name)
+        return model.test.get(metric.key, self.scores[name].value if metric == self.metric else math.nan)
 
     def interval(self, name: str) -> tuple[float, float]:
         """A model's 95% interval, cut to what a score can be: a loss from 0 up, or a share from 0 to 1."""
@@ -57,20 +91,13 @@ def judge(contenders: Sequence[Contender], metric: Metric) -> Verdict:
     pairs = [*itertools.combinations(trained, 2), *itertools.product(leaders, baselines)]
     comparisons = _test(pairs, metric)
     scores = {each.name: scores[each.name] for each in ranked}
-    sentences = describe(ranked, scores, comparisons, metric) + _divergence(contenders)
-    learned = None
-    trivial, real = ([each for each in ranked if each.trivial is wanted] for wanted in (True, False))
-    if trivial and real:
-        # Every real model meets the strongest trivial one, in a family of its own. A win among the tests already
-        # made counts too, so that the verdict cannot contradict itself.
-        bar = min(trivial, key=lambda each: metric.loss(scores[each.name].value))
-        tests = _test([(each, bar) for each in real], metric)
-        tests += [each for each in comparisons if each.second == bar.name]
-        if any(each.tested for each in tests):
-            learned = any(each.winner == each.first for each in tests)
-        if not learned:
-            sentences.insert(0, no_gain(tests, scores, metric))
-    return Verdict(metric, ranked[0].name, sentences, scores, comparisons, learned)
+    bar = _strongest([each for each in ranked if each.trivial], scores, metric)
+    gains = _test([(each, bar) for each in ranked if not each.trivial], metric) if bar else []
+    return Verdict(metric, contenders, ranked, scores, comparisons, bar.name if bar else None, gains)
+
+
+def _strongest(models: Sequence[Contender], scores: dict[str, Estimate], metric: Metric) -> Contender | None:
+    return min(models, key=lambda each: metric.loss(scores[each.name].value), default=None)
 
 
 def _test(pairs: Sequence[tuple[Contender, Contender]], metric: Metric) -> list[Comparison]:
@@ -91,16 +118,3 @@ def _difference(first: Contender, second: Contender) -> Estimate:
     if second.trained and not (first.repeated and second.repeated):
         return Estimate(estimate.value, math.nan, math.nan)  # the seeds' noise is unknown
     return estimate
-
-
-def _divergence(contenders: Sequence[Contender]) -> list[str]:
-    return [
-        f"{each.name} diverged in {each.diverged} of {max(each.diverged, len(each.scores))} fits"
-        + (
-            ", each of which is scored as a trivial model would be."
-            if each.scores
-            else ", so it has no score."
-        )
-        for each in contenders
-        if each.diverged
-    ]

@@ -1,13 +1,63 @@
-"""The verdict in plain words."""
+"""The verdict in plain words: what to use, how good it is, whether it beats the rival, and whether the cell matters."""
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
-from backthrough.stats.contest import Comparison, Contender, Metric
-from backthrough.stats.paired import Estimate
+from backthrough.stats.contest import Contender, Metric
+from backthrough.stats.verdict import Verdict
+from backthrough.wording import Sentence
 
-_LONE = "the only cell compared"
+MOST_WORDS = 70
+SCORES, TESTS, GAINS, FITS = "results", "tests", "gains", "costs"  # The report's tables have these names.
+
+# A trivial baseline is put as something that one does, so that it can follow "less than".
+MEANINGS = {
+    "blend": "a mix of the models",
+    "persistence": "repeating the last value",
+    "seasonal": "repeating the last season",
+    "mean": "always guessing the mean",
+    "majority": "always giving the commonest answer",
+    "chance": "guessing",
+    "frequency": "going by frequency alone",
+    "ets": "exponential smoothing",
+    "ridge": "a linear regression",
+    "boosted": "decision trees",
+    "pretrained": "a forecaster that may have seen public data",
+    "tfidf": "a regression on word counts",
+    "embedding": "a regression on the encoder's output",
+    "bag": "a regression on symbol counts",
+    "transitions": "a table of what followed what",
+    "summary": "a regression on means and spreads",
+    "rocket": "a regression on random filters",
+}
+
+# A score is first said of the chosen model, and then of another. Any other score is said by its label.
+_SURPRISE = "its surprise at what comes next is {value} {unit}", "scores {value}"
+_SAYINGS = {
+    "mae": ("its {answers} miss by {value} on average", "misses by {value}"),
+    "rmse": ("its {answers} typically miss by {value}", "misses by {value}"),
+    "accuracy": ("it is right {value} of the time", "is right {value} of the time"),
+    "macro_f1": ("its codes score {value} out of 1 (macro-F1)", "scores {value}"),
+    "nll": _SURPRISE,
+    "joint_nll": _SURPRISE,
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Subject:
+    """A task says in these few words what its verdict is about."""
+
+    noun: str = "predictions"
+    target: str = ""
+    measure: Metric | None = None
+    """This score is in the data's units, where the one that decides is not."""
+    leak: str = ""
+    """Training and test share these, as in "some copies"."""
+    use: Sentence = field(default=Sentence("Use {}"))
+    """The verdict opens with these words, round the model's name."""
+    meanings: Mapping[str, str] = field(default_factory=dict)
+    """These baselines are not what `MEANINGS` says."""
 
 
 def decimals(size: float) -> int:
@@ -28,198 +78,203 @@ def listed(names: Sequence[str], joint: str = "and") -> str:
     return names[0] if len(names) == 1 else f"{', '.join(names[:-1])} {joint} {names[-1]}"
 
 
-def no_gain(tests: Sequence[Comparison], scores: Mapping[str, Estimate], metric: Metric) -> str:
-    """Say that no model was shown to beat the trivial one, and how much the `tests`, the leader's first, leave open."""
-
-    def gain(test: Comparison) -> float:
-        return test.high if metric.higher_is_better else -test.low
-
-    def amount(value: float) -> str:
-        return f"{figure(value)} {metric.unit}".rstrip()
-
-    test = tests[0]
-    finding = (
-        f"{test.first} has a test {metric.label} of {amount(scores[test.first].value)}, against "
-        f"{amount(scores[test.second].value)} for {test.second}, the trivial baseline"
-    )
-    error = metric.loss(scores[test.second].value) + metric.higher_is_better
-    if not test.tested or gain(test) > error:  # The test cannot even rule out a perfect model.
-        return f"There is too little test data to tell whether anything was learned: {finding}."
-    widest = max((each for each in tests if each.tested), key=gain)
-    whose = "" if widest.first == test.first else f" for {widest.first}"
-    left_open = f" This test cannot rule out a gain of up to {amount(min(gain(widest), error))}{whose}."
-    return f"No gain was detected: {finding}.{left_open if gain(widest) > 0 else ''}"
+def saving(error: float, trivial: float) -> float:
+    """Give the per cent of the trivial baseline's error that a model does without."""
+    return 100 * (1 - error / trivial) if trivial > 0 else math.nan
 
 
-def describe(
-    ranked: Sequence[Contender],
-    scores: Mapping[str, Estimate],
-    comparisons: Sequence[Comparison],
-    metric: Metric,
-) -> list[str]:
-    """`ranked` is in the order of validation."""
-    best = ranked[0]
-    leader = next((each for each in ranked if each.trained), best)
-    lone = sum(each.kind == "cell" for each in ranked) == 1
-    writer = _Writer(leader, scores, comparisons, metric, lone)
-    if not leader.trained:
-        return [f"Only the baselines have a score: {writer.has_score(best)}."]
+def describe(verdict: Verdict, subject: Subject) -> tuple[list[Sentence], list[Sentence]]:
+    """Give the verdict's sentences, and those that follow it.
 
-    rivals = [each for each in ranked if each.trained and each is not leader]
-    baselines = [each for each in ranked if not each.trained]
-    strongest = min(baselines, key=lambda each: metric.loss(scores[each.name].value), default=None)
-    if strongest and metric.loss(scores[strongest.name].value) <= metric.loss(scores[leader.name].value):
-        sentences = writer.baseline_ahead(strongest, best)
-    elif not best.trained:
-        sentences = writer.baseline_chosen(best)
-    else:
-        sentences = [writer.headline(), *writer.against_baselines(baselines, strongest)]
-    if leader.kind == "cell" or not rivals:
-        return sentences + writer.against_rivals(rivals)
+    Where it would be too long, it first does without explanations, and then hands its last sentence on.
+    """
+    for brief in False, True:
+        sentences = _Writer(verdict, subject, brief).sentences()
+        if _words(sentences) <= MOST_WORDS:
+            break
+    kept = len(sentences) - (_words(sentences) > MOST_WORDS)
+    return sentences[:kept], [*sentences[kept:], *_divergence(verdict.contenders)]
 
-    # A blend is made of the cells, so the question of which cell is best is still open.
-    first, *others = rivals
-    ahead = [each for each in others if writer.against[each.name].winner == each.name]
-    among_cells = _Writer(first, scores, comparisons, metric, lone)
-    # A blend may hold a baseline, and must not hide that this baseline alone beats every cell.
-    alone = among_cells.against_baselines(baselines, strongest)
-    if strongest and metric.loss(scores[strongest.name].value) <= metric.loss(scores[first.name].value):
-        alone = []
-        if best.trained and metric.loss(scores[strongest.name].value) > metric.loss(
-            scores[leader.name].value
-        ):
-            if among_cells.against[strongest.name].winner:
-                sentences = [*among_cells.baseline_ahead(strongest, strongest), *sentences]
-            else:  # "Not beaten" would be untrue of the blend.
-                alone = [among_cells.lead_of(strongest, "ahead of that cell")]
-    standing = f"Of the single cells, {first.name} did best on validation data, and"
+
+def _words(sentences: Sequence[str]) -> int:
+    return len(" ".join(sentences).split())
+
+
+def _divergence(contenders: Sequence[Contender]) -> list[Sentence]:
     return [
-        *sentences,
-        f"{f'{first.name}, {_LONE},' if lone else standing} scores {writer.score(first)}.",
-        *alone,
-        *writer.against_rivals([each for each in (first, *ahead) if writer.against[each.name].tested]),
-        *among_cells.against_rivals(others),
+        Sentence(
+            f"{each.name} diverged in {each.diverged} of {max(each.diverged, len(each.scores))} fits, "
+            + (
+                "each of which is scored as a trivial model would be."
+                if each.scores
+                else "so it has no score."
+            ),
+            FITS,
+        )
+        for each in contenders
+        if each.diverged
     ]
 
 
 @dataclass(frozen=True)
 class _Writer:
-    """Sentences about the leader: a trained model that did better on validation data than its rivals."""
+    verdict: Verdict
+    subject: Subject
+    brief: bool
 
-    leader: Contender
-    scores: Mapping[str, Estimate]
-    comparisons: Sequence[Comparison]
-    metric: Metric
-    lone: bool  # Only one cell has a score, so it cannot be the best of any.
+    def sentences(self) -> list[Sentence]:
+        verdict, leak = self.verdict, self.subject.leak
+        opening = [Sentence(f"These scores may be too good, as training and test share {leak}.")] * bool(leak)
+        if verdict.gains and not verdict.learned:
+            return [*opening, *self.no_gain()]
+        rival = verdict.rival
+        if rival is None:
+            return [*opening, self.choice(self.subject.use), self.cells()]
+        if not rival.trained and verdict.between(verdict.best, rival.name).winner == rival.name:
+            chosen = Sentence("`predict` still uses {}, which did best on validation data")
+            return [*opening, self.against(rival), self.choice(chosen), self.cells()]
+        return [*opening, self.choice(self.subject.use), self.against(rival), self.cells()]
 
-    @property
-    def against(self) -> dict[str, Comparison]:
-        return {each.second: each for each in self.comparisons if each.first == self.leader.name}
-
-    def headline(self) -> str:
-        name, score = self.leader.name, self.score(self.leader)
-        if self.lone and self.leader.kind == "cell":
-            return f"{name}, {_LONE}, has a test {self.metric.label} of {score}."
-        if self.leader.repeated and all(each.winner == name for each in self.against.values()):
-            return f"{name} is the best model, with a test {self.metric.label} of {score}."
-        return f"{name} did best on validation data and has a test {self.metric.label} of {score}."
-
-    def baseline_ahead(self, baseline: Contender, best: Contender) -> list[str]:
-        won = self.against[baseline.name].winner == baseline.name
+    def no_gain(self) -> list[Sentence]:
+        """Say that no model was shown to beat the trivial one, and how much the tests leave open."""
+        verdict, metric, test = self.verdict, self.verdict.metric, self.verdict.gains[0]
+        nothing = self.meaning(test.second) or test.second
+        scores = Sentence(
+            f"The leading model, {self.name(test.first)}, has a test {metric.label} of "
+            f"{self.value(test.first, metric)}, against {self.value(test.second, metric)}.",
+            SCORES,
+        )
+        error = metric.loss(verdict.scores[test.second].value) + metric.higher_is_better
+        if not test.tested or verdict.most_gain(test) > error:  # Not even a perfect model is ruled out.
+            unsure = f"There is too little test data to tell whether any model beats {nothing}, so rely on none yet."
+            return [Sentence(unsure, GAINS), scores]
         sentences = [
-            f"A simple baseline {'wins' if won else 'was not beaten'}: {self.has_score(baseline)}, "
-            f"against {self.score(self.leader)} for {self.leader.name}, {self.role}.",
-            self.lead_of(baseline),
+            Sentence(f"No gain was detected over {nothing}, so rely on no model yet.", GAINS),
+            scores,
         ]
-        if best is not baseline:
-            sentences.append(f"{best.name} did best on validation data, so it is the model handed over.")
+        widest = max((each for each in verdict.gains if each.tested), key=verdict.most_gain)
+        if (most := verdict.most_gain(widest)) > 0:
+            size = "a large gain" if most > error else f"a gain of up to {self.number(most, metric)}"
+            sentences.append(Sentence(f"This test cannot rule out {size} for {widest.first}.", GAINS))
         return sentences
 
-    def lead_of(self, baseline: Contender, ahead: str = "ahead") -> str:
-        return f"{baseline.name} is {ahead} by {self.gap(baseline)}{self.caveat(baseline)}."
+    def choice(self, use: Sentence) -> Sentence:
+        """Name the model, and say how good it is against doing nothing."""
+        verdict, subject, best = self.verdict, self.subject, self.verdict.best
+        metric, sources = subject.measure or verdict.metric, [SCORES, *use.figures]
+        named = subject.target and len(subject.target.split()) <= 3 and not self.brief
+        good = _SAYINGS.get(metric.key, ("its {label} is {value}",))[0].format(
+            answers=f"{subject.noun} of {subject.target}" if named else subject.noun,
+            value=self.value(best, metric),
+            label=metric.label,
+            unit=metric.unit,
+        )
+        if (bar := verdict.bar) and bar != best:
+            nothing = self.meaning(bar) or bar
+            saved = saving(verdict.score(best, metric), verdict.score(bar, metric))
+            if metric.higher_is_better or not 1 <= abs(saved) < 99.5:
+                good += f", against {self.value(bar, metric)} for {nothing}"
+            else:
+                good += f", {abs(saved):.0f}% {'less' if saved > 0 else 'more'} than {nothing}"
+            ahead = metric.loss(verdict.score(best, metric)) < metric.loss(verdict.score(bar, metric))
+            if ahead and not verdict.beats_nothing(best):
+                good += ", which may be luck"
+                sources.append(GAINS)
+        return Sentence(f"{use.format(self.name(best))}: {good}.", *sources)
 
-    def baseline_chosen(self, baseline: Contender) -> list[str]:
-        return [
-            f"A simple baseline did best on validation data: {self.has_score(baseline)}.",
-            f"On test data {self.leader.name}, {self.role}, is ahead of it "
-            f"by {self.gap(baseline)}{self.caveat(baseline)}.",
-        ]
+    def against(self, rival: Contender) -> Sentence:
+        """Set the chosen model against the best of the other sort."""
+        verdict, metric, best = self.verdict, self.verdict.metric, self.verdict.best
+        test, value = verdict.between(best, rival.name), self.value(rival.name, metric)
+        who = f"best {'network' if rival.trained else 'simple rival'}, {self.name(rival.name, not rival.trained)}"
+        if self.subject.measure or (test.winner == rival.name and not rival.trained):
+            score = f"has a test {metric.label} of {value} against {self.value(best, metric)}"
+        else:
+            score = _SAYINGS.get(metric.key, ("", "scores {value}"))[1].format(value=value)
+        if test.winner == best:
+            text = f"It clearly beats the {who}, which {score}."
+        elif test.winner and rival.trained:
+            text = f"On test data, though, it clearly loses to the {who}, which {score}."
+        elif test.winner:
+            text = f"The {who}, clearly beats {self.name(best, False)}: it {score}."
+        elif test.tested:
+            text = f"The {who}, {score}, and this test cannot tell the two apart."
+        else:
+            text = f"The {who}, {score}, on too few test cases to judge."
+        return Sentence(text, SCORES, TESTS)
 
-    def against_baselines(self, baselines: Sequence[Contender], strongest: Contender | None) -> list[str]:
-        if strongest is None:
-            return []
-        role = "the strongest baseline" if len(baselines) > 1 else "the baseline"
-        verb = "beats" if self.against[strongest.name].winner else "is ahead of"
-        subject = "It" if self.leader.repeated else "This one fit"
-        return [
-            f"{subject} {verb} {strongest.name}, {role} at {self.score(strongest)}, "
-            f"by {self.gap(strongest)}{self.caveat(strongest)}."
-        ]
-
-    def against_rivals(self, rivals: Sequence[Contender]) -> list[str]:
-        name = self.leader.name
-        tested = [each for each in rivals if self.against[each.name].tested]
-        beaten = [each for each in tested if self.against[each.name].winner == name]
-        better = [each for each in tested if self.against[each.name].winner == each.name]
-        tied = [each for each in tested if self.against[each.name].winner is None]
-        sentences = [
-            f"On test data, though, {each.name} beats {name} by {self.gap(each)}." for each in better
-        ]
-        if beaten:
-            sentences.append(
-                f"{name} beats {listed([f'{each.name} by {self.gap(each)}' for each in beaten])}."
+    def cells(self) -> Sentence:
+        """Say whether the cell matters."""
+        verdict, cells = self.verdict, self.verdict.cells
+        names, lost = (
+            [each.name for each in cells],
+            [each.name for each in verdict.contenders if each.diverged],
+        )
+        if not cells:
+            return Sentence("Training diverged for every cell, so try a lower `--learning-rate`.", FITS)
+        tests = [each for each in verdict.comparisons if each.first in names and each.second in names]
+        beaten = {
+            name: [other for other in names if other != name and verdict.between(name, other).winner == name]
+            for name in names
+        }
+        losers = max(beaten.values(), key=len)
+        cell = "cell" if self.brief else "cell, or kind of recurrent network,"
+        if not tests:
+            text = f"No other {cell} was {'scored' if lost else 'tried'} beside {names[0]}"
+        elif losers:
+            winners = [name for name in names if beaten[name] == losers]
+            text = (
+                f"The {cell} matters: {'on test data ' * (names[0] in losers)}{_few(winners, 'cells')} "
+                f"beat{'s' * (len(winners) == 1)} {_few(losers, 'others')}"
             )
-        if tied:
-            sentences.append(self.tie(tied))
-        if untested := [each for each in rivals if each not in tested]:
-            sentences.append(self.no_claim(untested))
-        return sentences
+        elif any(each.tested for each in tests):
+            text = f"No {cell} clearly beats another"
+        elif all(each.repeated for each in cells):
+            text = f"The test cases are too few to show whether the {cell} matters"
+        else:
+            text = f"It takes more seeds (`--seeds 3`) to show whether the {cell} matters"
+        # A blend may hold a baseline, and must not hide that this baseline alone beats the best cell.
+        rival = verdict.rival
+        if rival and not rival.trained and verdict.best != names[0]:
+            text += f"; {rival.name} alone beats {names[0]}" * (
+                verdict.between(names[0], rival.name).winner == rival.name
+            )
+        if lost:
+            text += f"; {_few(lost, 'cells')} diverged"
+        return Sentence(f"{text}.", *[TESTS] * bool(verdict.comparisons), *[FITS] * bool(lost))
 
-    def tie(self, tied: Sequence[Contender]) -> str:
-        cheapest = min([self.leader, *tied], key=lambda each: each.cost)
-        others = "either " * (len(tied) == 2) + listed([each.name for each in tied], "or")
-        sentence = f"There is no detectable difference between {self.leader.name} and {others}"
-        if not cheapest.weights or self.leader.kind == "blend":
-            return sentence + "."
-        epochs = f"{round(cheapest.epochs, 1):g} epoch{'' if cheapest.epochs == 1 else 's'}"
+    def meaning(self, name: str) -> str:
+        if any(each.name == name for each in self.verdict.cells):
+            return "a recurrent network"
+        return self.subject.meanings.get(name) or MEANINGS.get(name, "")
+
+    def name(self, name: str, explained: bool = True) -> str:
+        """Write a model's name with what it is. Brevity does not drop the doubt about a pretrained one."""
+        meaning = self.meaning(name) if explained and (not self.brief or name == "pretrained") else ""
+        return f"{'the ' * (name == 'blend')}{name}{f' ({meaning})' if meaning else ''}"
+
+    def value(self, name: str, metric: Metric) -> str:
+        return self.number(self.verdict.score(name, metric), metric)
+
+    def number(self, value: float, metric: Metric) -> str:
+        """Give three figures, or as many more as it takes to tell the chosen model from its rival."""
+        verdict = self.verdict
+        if not math.isfinite(value) or 0 < abs(value) < 1e-4:
+            return figure(value)
+        own, other = (
+            verdict.score(each.name, metric)
+            for each in (verdict.ranked[0], verdict.rival or verdict.ranked[0])
+        )
+        most = decimals(value)
+        digits = most if value < 1 or not most else most - 1
+        if own != other and round(own, digits) == round(other, digits):
+            digits += 1
         return (
-            f"{sentence}; {cheapest.name} is the {'cheaper' if len(tied) == 1 else 'cheapest'} to train, "
-            f"with {cheapest.weights:,} weights for {epochs}."
+            f"{value:.{max(digits - 2, 0) if value < 1 else 0}%}"
+            if metric.key == "accuracy"
+            else f"{value:,.{digits}f}"
         )
 
-    def no_claim(self, untested: Sequence[Contender]) -> str:
-        names = listed([self.leader.name, *(each.name for each in untested)])
-        if all(each.repeated for each in [self.leader, *untested]):
-            return f"The test cases are too few to support a claim between {names}."
-        return f"One seed on one split supports no claim between {names}: try `--seeds 3`."
 
-    @property
-    def role(self) -> str:
-        if self.leader.kind != "cell":
-            return "the best trained model"
-        return _LONE if self.lone else "the best cell"
-
-    def has_score(self, model: Contender) -> str:
-        return f"{model.name} has a test {self.metric.label} of {self.score(model)}"
-
-    def score(self, model: Contender) -> str:
-        return f"{self.number(self.scores[model.name].value)} {self.metric.unit}".rstrip()
-
-    def gap(self, other: Contender) -> str:
-        """How far the one of the two that is ahead is ahead."""
-        comparison = self.against[other.name]
-        size = self.number(abs(comparison.difference))
-        if not comparison.tested:
-            return size
-        sign = math.copysign(1, comparison.difference)
-        low, high = sorted([sign * comparison.low, sign * comparison.high])
-        return f"{size} (95% interval {self.number(low)} to {self.number(high)})"
-
-    def caveat(self, other: Contender) -> str:
-        comparison = self.against[other.name]
-        if not comparison.tested:
-            return ", on too few test cases to judge"
-        return "" if comparison.winner else ", which is no detectable difference"
-
-    def number(self, value: float) -> str:
-        return f"{value:z,.{decimals(self.scores[self.leader.name].value)}f}"
+def _few(names: Sequence[str], plural: str) -> str:
+    return listed(names) if len(names) <= 2 else f"several {plural}"

@@ -27,7 +27,7 @@ from backthrough.errors import InputError
 from backthrough.settings import PredictOptions
 from backthrough.settings.events import SampleOptions
 from backthrough.settings.reading import ReadOptions
-from backthrough.stats import Metric
+from backthrough.stats import Metric, Subject
 from backthrough.tasks.records import Arrays, Fit, Outcome, Results, Samples, SavedModel, Shapes
 from backthrough.training.problem import B, N, Problem, S
 
@@ -314,10 +314,10 @@ class Task(ABC, Generic[S, N, B]):
         """Draw the task's own charts and tables. Scores, learning curves and flow are drawn for it."""
         return []
 
-    def conclusions(self, results: Results[N]) -> list[str]:
-        """Compute sentences that end the verdict itself."""
-        return []
+    def subject(self, results: Results[N]) -> Subject:
+        """Give the verdict its words for this job."""
+        return Subject()
 
     def findings(self, results: Results[N]) -> list[str]:
-        """Compute sentences to show under the verdict."""
+        """Compute sentences to show under the verdict. A `Sentence` names the figure that it rests on."""
         return []

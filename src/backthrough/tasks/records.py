@@ -1,6 +1,6 @@
 """The plain data that passes between a task and the rest of a comparison."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Generic, Literal
 
@@ -72,6 +72,11 @@ class Fit:
     """A cell was trained with these resolved values. The run's own stand in for any that are missing."""
 
 
+def typical(fits: Sequence[Fit]) -> Fit:
+    """Choose the fit of a cell whose best epoch is the median. Its curve is drawn, and its ending is told."""
+    return sorted(fits, key=lambda fit: fit.history.best_epoch or 0)[(len(fits) - 1) // 2]
+
+
 @dataclass(frozen=True, kw_only=True)
 class SavedModel(Generic[N]):
     """A model predicts from these alone, whether it was just fitted or is read from the run folder."""
@@ -133,6 +138,9 @@ class Results(Generic[N]):
         return list(
             dict.fromkeys(name for fit in self.fits if fit.outcome for name, _ in fit.outcome.members)
         )
+
+    def typical(self, cell: str) -> Fit:
+        return typical(self.of(cell))
 
     def of(self, name: str) -> list[Fit]:
         """One model's fits, by fold and then by seed."""

@@ -37,7 +37,7 @@ def test_a_doubled_file_of_random_codes_teaches_nothing(quick, tmp_path):
     )
     assert run.scores["auroc"].max() < 0.6
     assert run.verdict.startswith("No gain was detected") and run.results["learned"] is False
-    assert "No model of this run was shown to be usable" in run.verdict and "--encoder" in run.verdict
+    assert "rely on no model" in run.verdict and "--encoder" in run.results["findings"][0]
 
 
 @pytest.mark.parametrize(
@@ -161,8 +161,14 @@ def test_the_verdict_and_tables_follow_from_the_out_of_fold_file(mixed):
             sk.cohen_kappa_score(coded[f"{name} (given)"], coded[name])
         )
     assert usability["Usable for"].tolist() == ["texts and totals", "nothing"]
-    ratio = coded[["hope", "fear"]].sum().sum() / coded.filter(like="given").sum().sum()
-    assert "only partly usable" in run.verdict and f"gives {ratio:.2f} times as many codes" in run.verdict
+    ratio = coded["fear"].sum() / coded["fear (given)"].sum()
+    assert usability["Model's codes ÷ given"]["fear"] == pytest.approx(ratio)
+    assert "for only 1 of the 2 categories" in run.verdict
+    assert all("usable only for 'hope'" in each for each in run.results["findings"][:2])
+    errors = figure(run, "errors-by-category").set_index("Category").loc["fear"]
+    assert errors["Specificity"] == pytest.approx(
+        sk.recall_score(coded["fear (given)"], coded["fear"], pos_label=0)
+    )
     assert run.results["learned"] is True
 
 

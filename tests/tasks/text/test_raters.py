@@ -92,7 +92,7 @@ def test_the_verdict_sets_the_model_beside_the_raters(stories, quick, tmp_path):
     run = bt.compare_text(frame, **quick, rater="anna,ben", group="person", threshold="f1", out=tmp_path)
     (row,) = pd.read_csv(run.path / "figures/usability.csv").to_dict("records")
     assert row["Raters' kappa"] == pytest.approx(cohen_kappa_score(anna, ben))
-    assert f"kappa with each other is {cohen_kappa_score(anna, ben):.2f}" in run.verdict
+    assert f"kappa with each other is {cohen_kappa_score(anna, ben):.2f}" in " ".join(run.results["findings"])
     # Each rater errs on their own, so a model that is right agrees with either more than they do with each other.
     assert row["Kappa with one rater"] > row["Raters' kappa"]
-    assert "does as well as they do in 1 of 1 category" in run.verdict
+    assert "does as well as they do in 1 of 1 category" in " ".join(run.results["findings"])

@@ -26,7 +26,7 @@ def test_the_cells_learn_and_every_model_is_scored(run):
     assert run.scores["macro_f1"][:4].min() > 0.9
     assert run.scores.loc["majority", ["sensitivity", "specificity", "auroc"]].tolist() == [0, 1, 0.5]
     assert len(figure(run, "hypotheses")) == 4
-    assert "equal specificity" in " ".join(run.results["findings"])
+    assert "At equal specificity" in run.report.read_text("utf-8")
 
 
 def test_the_tables_follow_from_each_folds_decisions(run, stories):

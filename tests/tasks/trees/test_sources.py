@@ -48,7 +48,7 @@ def regression(tmp_path_factory):
 
 def test_numbers_are_a_regression_in_their_own_units(regression):
     scores, table = regression.scores, differences(300)
-    assert regression.best == "rnn" and "RMSE" in regression.verdict
+    assert regression.best == "rnn" and "typically miss by" in regression.verdict
     assert scores.rmse["rnn"] < 0.4 * scores.rmse["bag"] < 0.4 * scores.rmse["mean"]
     assert scores.rmse["mean"] == pytest.approx(table["value"].std(), rel=0.03)
     predictions = bt.load(regression.path).predict(table)

@@ -4,6 +4,7 @@ const saveButton = { name: "save", title: "Save as SVG", icon: Plotly.Icons.came
 const config = {
   responsive: true,
   displaylogo: false,
+  showTips: false,
   displayModeBar: touch ? false : "hover",
   modeBarButtons: [["resetScale2d", saveButton]],
 };

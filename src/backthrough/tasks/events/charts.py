@@ -13,16 +13,14 @@ from backthrough.wording import counted
 def convergence(results: Results[Predictor], score: str) -> list[Lines]:
     epochs = pd.DataFrame(
         [
-            (fit.name, epoch.epoch, epoch.updates, epoch.seconds, epoch.validation_loss)
-            for fit in results.fits
-            for epoch in fit.history.epochs
+            (cell, epoch.updates, epoch.seconds, epoch.validation_loss)
+            for cell in results.cells
+            for epoch in results.typical(cell).history.epochs
         ],
-        columns=["model", "epoch", "updates", "seconds", "nll"],
+        columns=["model", "updates", "seconds", "nll"],
     )
     if epochs.empty:
         return []
-    means = epochs.groupby(["model", "epoch"], sort=False, as_index=False).mean()
-    means["seconds"] = means.groupby("model")["seconds"].cummax()  # the slowest fit may have stopped early
     views = [
         ("updates", "By update", "Updates", "The curve that is lowest learns most from each batch."),
         (
@@ -36,13 +34,13 @@ def convergence(results: Results[Predictor], score: str) -> list[Lines]:
         Lines(
             name=f"convergence-{column}",
             title=title,
-            note=f"{note} Lines are means over seeds.",
-            data=means[["model", column, "nll"]],
+            note=f"{note} The fits are those of the learning curves.",
+            data=epochs[["model", column, "nll"]],
             x=column,
             y="nll",
             by="model",
             x_title=axis,
-            y_title=f"Validation {score}",
+            y_title=f"Stopping loss ({score})",
         )
         for column, title, axis, note in views
     ]

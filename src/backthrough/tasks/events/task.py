@@ -9,6 +9,7 @@ from backthrough.errors import InputError
 from backthrough.figures import Section
 from backthrough.settings import flag
 from backthrough.settings.events import EventsSettings
+from backthrough.stats import Subject
 from backthrough.tasks import Results, Task
 from backthrough.tasks.events import charts
 from backthrough.tasks.events.corpus import Corpus
@@ -101,6 +102,9 @@ class EventsTask(Task[EventsSettings, Predictor, Batch]):
             Section(title="Convergence", figures=charts.convergence(results, self.loss_name)),
             Section(title="Predictions", figures=[*self.split.figures(results), position]),
         ]
+
+    def subject(self, results: Results[Predictor]) -> Subject:
+        return Subject(leak=self.parts.division.leak, meanings={"persistence": "going by the last frame"})
 
     def findings(self, results: Results[Predictor]) -> list[str]:
         joint = (

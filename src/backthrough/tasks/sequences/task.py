@@ -10,6 +10,7 @@ import numpy as np
 from backthrough.errors import InputError
 from backthrough.figures import Section
 from backthrough.settings.sequences import SequencesSettings
+from backthrough.stats import Subject
 from backthrough.tasks import Results, Task
 from backthrough.tasks.sequences import charts, sound
 from backthrough.tasks.sequences.dataset import Dataset, read_dataset
@@ -125,6 +126,9 @@ class SequencesTask(Task[SequencesSettings, SequenceNetwork, Indices]):
 
     def sections(self, results: Results[SequenceNetwork]) -> list[Section]:
         return charts.sections(results, self.dataset, self.division, self.target)
+
+    def subject(self, results: Results[SequenceNetwork]) -> Subject:
+        return Subject(target=self.dataset.target, leak=self.division.leak)
 
     def findings(self, results: Results[SequenceNetwork]) -> list[str]:
         return [*self.division.warnings, *self.target.findings(results)]

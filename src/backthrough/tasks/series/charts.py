@@ -1,5 +1,6 @@
 """The report's sections on forecasts: against the truth, by lead, by target and by series."""
 
+from collections import Counter
 from collections.abc import Sequence
 
 import numpy as np
@@ -14,6 +15,7 @@ from backthrough.tasks.series.panel import Panel
 from backthrough.tasks.shared.arrays import Floats
 
 MOST_PANELS = 6
+INTERVALS, TARGETS, BLEND = "intervals", "scores-by-target", "blend"  # Sentences name these tables.
 _POOLED = "A row pools its test values, over any folds and seeds."
 
 
@@ -38,8 +40,27 @@ def sections(
         _interval_table(panel, share, results),
         _calibration(levels, results),
     ]
+    if shares := blend_shares(results):
+        data = pd.DataFrame(shares.items(), columns=["Model", "Share (%)"])
+        forecasts.append(
+            Table(name=BLEND, title="What the blend is made of", data=data, digits=0, folded=True)
+        )
     found = [Section(title="Forecasts", figures=forecasts)]
     return [*found, Section(title="Where the errors are", figures=errors)] if errors else found
+
+
+def blend_shares(results: Results[Forecaster]) -> dict[str, float]:
+    """Give each member's per cent of the model that is handed over, the largest first."""
+    shares, blend = Counter[str](), results.of(results.best)[-1].outcome
+    if blend and blend.members:
+        for (name, _), share in zip(blend.members, blend.fitted["shares"], strict=True):
+            shares[name] += 100 * share
+    return dict(shares.most_common())
+
+
+def by_target(results: Results[Forecaster], name: str) -> Floats:
+    """Give a model's `METRICS` for each target, as means over its fits."""
+    return np.asarray(np.mean(_stored(results, name, "by_target"), axis=0))
 
 
 def _stored(results: Results[Forecaster], name: str, key: str) -> list[Floats]:
@@ -150,17 +171,19 @@ def _lead_figures(panel: Panel, by_lead: pd.DataFrame, main: Main) -> list[Figur
 def _interval_table(panel: Panel, share: float, results: Results[Forecaster]) -> Table:
     rows = []
     for name in results.names:
-        count, *_, inside, width = _pooled(results, name, "by_lead").sum(axis=1)
+        sums = np.array([each.sum(axis=1) for each in _stored(results, name, "by_lead")])
+        counts = _pooled(results, name, "by_lead")[0].sum(axis=0)
         for k, target in enumerate(panel.recipe.targets):
-            if count[k]:
-                rows.append((name, target, round(count[k]), 100 * inside[k] / count[k], width[k] / count[k]))
+            if counts[k]:  # These are means over fits, as in the table of every score.
+                inside, width = pd.DataFrame(sums[:, -2:, k]).div(sums[:, 0, k], axis=0).mean()
+                rows.append((name, target, round(counts[k]), 100 * inside, width))
     data = pd.DataFrame(rows, columns=["Model", "Target", "Test values", "Inside (%)", "Mean width"])
     return Table(
-        name="intervals",
+        name=INTERVALS,
         title=f"{100 * share:g}% prediction intervals",
         note=(
             "Each was set on validation data, and then followed the errors that had come due. Among models that "
-            f"hold about {100 * share:g}% of the test values, the narrowest interval is the most useful. {_POOLED}"
+            f"hold about {100 * share:g}% of the test values, the narrowest interval is the most useful."
         ),
         data=data if len(panel.recipe.targets) > 1 else data.drop(columns="Target"),
     )
@@ -170,14 +193,17 @@ def _calibration(levels: Sequence[float], results: Results[Forecaster]) -> Lines
     promised = 100 * np.array(levels)
     frames = [pd.DataFrame({"model": "ideal", "level": promised, "below": promised})]
     for name in dict.fromkeys(filter(None, [results.best, results.best_cell])):
-        count, below = np.sum(_stored(results, name, "below"), axis=0)
-        frames.append(pd.DataFrame({"model": name, "level": promised, "below": 100 * below / count}))
+        count, *ends = np.sum(_stored(results, name, "below"), axis=0)
+        # A quantile that many values equal, as zeros do, is right for any share from those under it to those up to it.
+        below = np.clip(promised, *(100 * each / np.where(count > 0, count, np.nan) for each in ends))
+        frames.append(pd.DataFrame({"model": name, "level": promised, "below": below}))
     return Lines(
         name="calibration",
         title="Calibration of the quantiles",
         note=(
             "A quantile is right if that share of the test values falls below it. A line that is flatter than "
-            "the ideal means that the quantiles lie too close together, and one above it that they are too high."
+            "the ideal means that the quantiles lie too close together, and one above it that they are too high. "
+            "A value that all the quantiles gave exactly, such as a certain zero, is left out."
         ),
         data=pd.concat(frames, ignore_index=True),
         x="level",
@@ -189,13 +215,13 @@ def _calibration(levels: Sequence[float], results: Results[Forecaster]) -> Lines
 
 
 def _target_table(panel: Panel, main: Main, results: Results[Forecaster]) -> Table:
-    means = {name: np.mean(_stored(results, name, "by_target"), axis=0) for name in results.names}
+    means = {name: by_target(results, name) for name in results.names}
     rows = [
         (target, name, *means[name][k]) for k, target in enumerate(panel.recipe.targets) for name in means
     ]
     data = pd.DataFrame(rows, columns=["Target", "Model", *(metric.heading for metric in METRICS.values())])
     return Table(
-        name="scores-by-target",
+        name=TARGETS,
         title="Scores by target",
         note="Scores are means over fits, in each target's own units. MASE alone can be pooled over targets.",
         data=data[list(dict.fromkeys(["Target", "Model", METRICS[main].heading, *data.columns]))],

@@ -114,9 +114,13 @@ class Scorer:
         return float(np.maximum(over * levels, over * (np.array(levels) - 1)).mean())
 
     def below(self, quantiles: Floats) -> Floats:
-        """Count (2, levels) the values, and those under each quantile. A tie, as of two zeros, counts half."""
-        side = np.sign((quantiles - self.truth[..., None])[self.observed])
-        return np.stack([np.full(side.shape[1], len(side)), (side + 1).sum(axis=0) / 2])
+        """Count (3, levels) the values, those under each quantile and those up to it, less any that all hit."""
+        over = (quantiles - self.truth[..., None])[self.observed]
+        over = over[over.any(axis=1) & ~np.isnan(over).any(axis=1)]
+        return (
+            np.stack([np.full(over.shape[1], len(over)), (over > 0).sum(axis=0), (over >= 0).sum(axis=0)])
+            * 1.0
+        )
 
     def by_lead(self, forecast: Floats, low: Floats, high: Floats) -> Floats:
         """Give (6, L, K): the number of values, and then that number times each of `BY_LEAD`."""

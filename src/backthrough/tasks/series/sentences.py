@@ -4,11 +4,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
+import pandas as pd
 
 from backthrough.settings.series import SeriesSettings
 from backthrough.stats import Blocks
+from backthrough.stats.wording import SCORES
 from backthrough.stats.wording import listed as joined
-from backthrough.tasks import Outcome, Results
+from backthrough.tasks import Results
+from backthrough.tasks.series import charts
 from backthrough.tasks.series.calendar import usable_periods
 from backthrough.tasks.series.evidence import blocks_of
 from backthrough.tasks.series.layout import WindowLayout
@@ -19,12 +22,13 @@ from backthrough.tasks.series.panel import Flags, Panel, Rows
 from backthrough.tasks.series.quantiles import memory, too_few_errors
 from backthrough.tasks.series.splits import Split, scored
 from backthrough.tasks.series.training import epoch_windows
-from backthrough.wording import counted, listed, quoted
+from backthrough.wording import Sentence, counted, listed, quoted
 
 LOSS_NAMES = {"mae": "absolute error", "mse": "squared error", "huber": "Huber loss"}
 FEW_FOR_A_CELL = 300  # With fewer training windows than this, a cell seldom learns what a baseline cannot.
 MOST_NAMED = 40  # The methods name this many columns.
 NOTABLE_BIAS = 10  # In per cent.
+NOTABLE_RATIO = 1.25
 
 
 @dataclass(frozen=True)
@@ -147,39 +151,64 @@ class Description:
 
     def findings(self, results: Results[Forecaster]) -> list[str]:
         outcomes = [fit.outcome for fit in results.of(results.best) if fit.outcome is not None]
-        coverage = float(np.mean([each.test["coverage"] for each in outcomes]))
-        wanted, sentences = self.settings.interval, []
+        sentences: list[str] = []
         if (count := len(self.splits[-1].parts.training)) < FEW_FOR_A_CELL:
             sentences.append(
                 f"{counted(count, 'training window')} are too little data for a cell, which seldom learns much from "
                 f"under {FEW_FOR_A_CELL}: do not choose between cells on this file."
             )
-        if outcomes[-1].members:
-            sentences.append(_recipe_of(outcomes[-1]))
-        sentences += self._bias(results.best, outcomes)
-        held = (
-            f"The {100 * wanted:g}% prediction intervals of {results.best} held {coverage:.0%} of the test values, "
-            f"in {self._test_windows()}."
-        )
-        few = too_few_errors(outcomes[-1].fitted, self.settings, "the test scores leave that out")
-        if 1 - coverage > 1.5 * (1 - wanted):
-            held += " The test period was harder than the errors that set them: they were too narrow for it."
-        return [*sentences, *([] if np.isnan(coverage) else [held]), *few]
+        return [
+            *sentences,
+            *_recipe(results),
+            *self._bias(results),
+            *self._smape(results),
+            *self._coverage(results),
+            *too_few_errors(outcomes[-1].fitted, self.settings, "the test scores leave that out"),
+        ]
 
-    def _bias(self, model: str, outcomes: Sequence[Outcome]) -> list[str]:
+    def _coverage(self, results: Results[Forecaster]) -> list[str]:
+        coverage, wanted = _test_score(results, results.best, "coverage"), self.settings.interval
+        held = (
+            f"Each forecast comes with a range that should hold {100 * wanted:g}% of the true values. Those of "
+            f"{results.best} held {coverage:.0%} in the test."
+        )
+        if 1 - coverage > 1.5 * (1 - wanted):
+            held += " That period was harder than the errors that set them, so they were too narrow for it."
+        return [] if np.isnan(coverage) else [Sentence(held, SCORES, charts.INTERVALS)]
+
+    def _bias(self, results: Results[Forecaster]) -> list[str]:
         """Go by target, as a total over all would hide a small target's bias behind a large one's values."""
         targets = self.panel.recipe.targets
-        biases = np.mean([each.arrays["by_target"][:, [*METRICS].index("bias")] for each in outcomes], axis=0)
+        biases = charts.by_target(results, results.best)[:, [*METRICS].index("bias")]
         parts = [
             f"{abs(bias):.0f}% {'more' if bias > 0 else 'less'} than the true values"
             + (f" of {quoted(name)}" if targets[1:] else "")
             for name, bias in zip(targets, biases, strict=True)
             if abs(bias) >= NOTABLE_BIAS
         ]
-        if not parts:
-            return []
         remedy = "" if self.settings.loss == "mse" else " If totals matter, `--loss mse` aims at the mean."
-        return [f"Over the test period, the forecasts of {model} total {listed(parts, 3)}.{remedy}"]
+        total = f"Over the test period, the forecasts of {results.best} total {listed(parts, 3)}.{remedy}"
+        return [Sentence(total, charts.TARGETS if targets[1:] else SCORES)] if parts else []
+
+    def _smape(self, results: Results[Forecaster]) -> list[str]:
+        """Explain why the chosen model is far behind by this score, where it is."""
+        scores = {name: _test_score(results, name, "smape") for name in results.names}
+        own, least = scores[results.best], min(scores, key=scores.__getitem__)
+        if not own > max(NOTABLE_RATIO * scores[least], scores[least] + NOTABLE_BIAS):
+            return []
+        zeros = any((self.panel.truth[split.parts.test] == 0).any() for split in self.splits)
+        cause = (
+            "the slightest miss of a true zero counts as the worst possible"
+            if zeros
+            else "small values rule it"
+        )
+        return [
+            Sentence(
+                f"The sMAPE of {results.best} is {own:.0f}%, against {scores[least]:.0f}% for {least}. That score "
+                f"divides each miss by the size of the value, so {cause}. It had no say in the choice.",
+                SCORES,
+            )
+        ]
 
     def _ahead(self) -> str:
         span, leads = self.panel.recipe.grid.span, self.layout.leads
@@ -263,9 +292,13 @@ class Description:
         ]
 
 
-def _recipe_of(blend: Outcome) -> str:
-    shares: dict[str, float] = {}
-    for (name, _), share in zip(blend.members, blend.fitted["shares"].tolist(), strict=True):
-        shares[name] = shares.get(name, 0) + share
-    parts = [f"{share:.0%} {name}" for name, share in sorted(shares.items(), key=lambda item: -item[1])]
-    return f"The blend is {listed(parts, 12)}."
+def _test_score(results: Results[Forecaster], name: str, key: str) -> float:
+    return float(pd.Series([fit.outcome.test[key] for fit in results.of(name) if fit.outcome]).mean())
+
+
+def _recipe(results: Results[Forecaster]) -> list[str]:
+    if not (shares := charts.blend_shares(results)):
+        return []
+    parts = listed([f"{share:.0f}% {name}" for name, share in shares.items()], 12)
+    seen = " If this data is public, pretrained may have seen it, which would flatter the blend."
+    return [Sentence(f"The blend is {parts}.{seen * ('pretrained' in shares)}", charts.BLEND)]

@@ -8,6 +8,7 @@ import numpy as np
 from backthrough.errors import InputError
 from backthrough.figures import Section
 from backthrough.settings.series import SeriesSettings
+from backthrough.stats import Subject
 from backthrough.tables import prepare_series
 from backthrough.tasks import Preparation, Results, Task
 from backthrough.tasks.series import charts, quantiles, sentences
@@ -95,6 +96,13 @@ class SeriesTask(Task[SeriesSettings, Forecaster, Rows]):
     def sections(self, results: Results[Forecaster]) -> list[Section]:
         levels, share = quantiles.levels_of(self.settings), self.settings.interval
         return charts.sections(self.panel, self.layout, levels, share, self.main, results)
+
+    def subject(self, results: Results[Forecaster]) -> Subject:
+        target, *others = self.panel.recipe.targets
+        if others:  # No unit serves them all.
+            return Subject(noun="forecasts")
+        plain = METRICS["rmse" if self.settings.loss == "mse" else "mae"]
+        return Subject(noun="forecasts", target=target, measure=None if plain.key == self.main else plain)
 
     def findings(self, results: Results[Forecaster]) -> list[str]:
         return self.description.findings(results)

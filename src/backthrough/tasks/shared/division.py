@@ -79,6 +79,11 @@ class Division:
     def tests(self) -> list[Indices]:
         return [split.test for split in self.splits]
 
+    @property
+    def leak(self) -> str:
+        """Name what `warnings` says that training and test share."""
+        return "what may be groups" if self.suspect is not None else "copies" * bool(self.warnings)
+
     def split(self, index: int) -> Split:
         return [*self.splits, self.final][index]
 

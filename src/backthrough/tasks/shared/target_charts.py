@@ -60,6 +60,6 @@ def confusion(classes: Sequence[str], cases: pd.DataFrame, name: str) -> Heatmap
         y="true",
         value="cases",
         digits=0,
-        x_title="Predicted",
+        x_title=f"Predicted {name}",
         y_title=f"True {name}",
     )

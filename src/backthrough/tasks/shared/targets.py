@@ -15,11 +15,13 @@ from numpy.typing import NDArray
 from scipy import special
 
 from backthrough.stats import Metric, Score, score_losses, score_totals
+from backthrough.stats.wording import SCORES
 from backthrough.tasks import Arrays, Results
 from backthrough.tasks.shared import classification
 from backthrough.tasks.shared.arrays import Codes, Floats, Indices
 from backthrough.tasks.shared.blending import blended, choose_shares, fit_blend, log_loss
 from backthrough.tasks.shared.thresholds import Rule
+from backthrough.wording import Sentence
 
 MOST_CLASSES = 200
 MOST_BLENDED = 20_000_000  # Every fit would have to store more probabilities than this, so there is no blend.
@@ -204,7 +206,12 @@ class Numbers(Target):
                 f"A {self.interval:.0%} interval takes {cases} validation cases, from {blocks} separate sequences or "
                 "groups. There were fewer, so `low` and `high` may be blank."
             ]
-        return [f"The {self.interval:.0%} intervals of {results.best} held {held:.0%} of the test values."]
+        return [
+            Sentence(
+                f"The {self.interval:.0%} intervals of {results.best} held {held:.0%} of the test values.",
+                SCORES,
+            )
+        ]
 
 
 @dataclass(frozen=True)
@@ -241,7 +248,7 @@ class Categories(Target):
             answers, fitted["thresholds_prevalence"]
         )
         counts = classification.outcomes(truth.values, decisions, truth.known)
-        arrays = {"decisions": decisions, "matched": matched}
+        arrays = {"decisions": decisions, "matched": matched, "thresholds": fitted["thresholds"]}
         return score_totals(counts, classification.macro_f1, truth.blocks), arrays
 
     def fit_blend(self, truth: Truth, members: Answers) -> Arrays:

@@ -9,6 +9,7 @@ import torch
 from backthrough.errors import InputError
 from backthrough.figures import Section
 from backthrough.settings.text import TextSettings, read_threshold
+from backthrough.stats import Subject
 from backthrough.tasks import Results, Task
 from backthrough.tasks.shared.arrays import Floats, Indices
 from backthrough.tasks.shared.blending import blend_methods
@@ -27,7 +28,7 @@ from backthrough.tasks.text.encoder import Encoder, States
 from backthrough.tasks.text.fold import TextFold
 from backthrough.tasks.text.methods import describe_methods
 from backthrough.tasks.text.network import Inputs, TextNetwork
-from backthrough.tasks.text.paper.hypotheses import CellPair, conclusions, describe_hypotheses
+from backthrough.tasks.text.paper.hypotheses import CellPair, describe_hypotheses
 from backthrough.tasks.text.preparation import TextPreparation, cut_notes, length_notes
 from backthrough.tasks.text.scales import derived_columns, read_scales
 from backthrough.tasks.text.sections import report_sections
@@ -159,15 +160,15 @@ class TextTask(Task[TextSettings, TextNetwork, Indices]):
         )
         return described + describe_hypotheses(CellPair.of(self._coded(results)))
 
-    def conclusions(self, results: Results[TextNetwork]) -> list[str]:
-        usability = Usability.of(self._coded(results))
-        sentences = usability.sentences() if usability else []
-        return sentences if self.states else [*sentences, _TRY_AN_ENCODER]
+    def subject(self, results: Results[TextNetwork]) -> Subject:
+        subject, usability = Subject(leak=self.division.leak), Usability.of(self._coded(results))
+        return replace(subject, use=usability.use()) if usability else subject
 
     def findings(self, results: Results[TextNetwork]) -> list[str]:
-        coded = self._coded(results)
-        pair, worst = CellPair.of(coded), [] if results.learned is False else worst_categories(coded)
-        return self.division.warnings + worst + (conclusions(pair.hypotheses(), pair.names) if pair else [])
+        coded, found = self._coded(results), list(self.division.warnings)
+        if results.learned is not False and (usability := Usability.of(coded)):
+            found += [*usability.sentences(), *worst_categories(coded)]
+        return found if self.states else [*found, _TRY_AN_ENCODER]
 
     def sections(self, results: Results[TextNetwork]) -> list[Section]:
         @torch.no_grad()

@@ -11,12 +11,13 @@ from backthrough.tasks.shared.classification import macro, outcomes, rates
 from backthrough.tasks.text import counting
 from backthrough.tasks.text.agreement import krippendorff, measures, rater_agreement, rater_kappa
 from backthrough.tasks.text.coded import Coded
-from backthrough.wording import counted, listed, quoted
+from backthrough.wording import Sentence, counted, listed, quoted
 
 # These are conventions. Kappa above 0.6 is usually called substantial, and the paper accepts an ICC of 0.7.
 KAPPA, ICC = 0.6, 0.7
 FEWEST_CODES = 10  # A kappa from fewer is too unsure to pass.
 FEWEST_GROUPS = 10
+TABLE = "usability"
 
 
 @dataclass(frozen=True)
@@ -25,7 +26,6 @@ class Usability:
     way: str  # Totals should be counted in this way.
     table: pd.DataFrame  # It has a row for each category.
     grouped: bool
-    learned: bool
 
     @classmethod
     def of(cls, coded: Coded) -> Self | None:
@@ -35,87 +35,85 @@ class Usability:
             return None
         way, each = counting.recommended(coded), measures(corpus.categories, [])
         kappa = np.mean([_kappa(coded.truth, codes, coded.known) for codes in coded.decisions[model]], axis=0)
-        codes, summed = (
-            counting.agreement(coded, model, one, each) for one in (counting.CODES, counting.PROBABILITIES)
+        codes = counting.agreement(coded, model, counting.CODES, each)
+        table = pd.DataFrame(
+            {
+                "category": corpus.categories,
+                "given": coded.truth.sum(0),
+                "kappa": kappa,
+                "ratio": codes["ratio"],
+            }
         )
-        table = pd.DataFrame({"category": corpus.categories, "given": coded.truth.sum(0), "kappa": kappa})
-        table = table.assign(ratio=codes["ratio"], expected_ratio=summed["ratio"])
         learned = coded.results.learned is not False
         enough = learned & (table["given"] >= FEWEST_CODES)
         table["for_texts"], table["for_totals"] = enough & (kappa >= KAPPA), False
         if corpus.grouped:
-            table[["icc", "beyond_size"]] = (codes if way == counting.CODES else summed)[
-                ["icc", "beyond_size"]
-            ]
+            chosen = codes if way == counting.CODES else counting.agreement(coded, model, way, each)
+            table[["icc", "beyond_size"]] = chosen[["icc", "beyond_size"]]
             many = len(np.unique(coded.groups)) >= FEWEST_GROUPS
             table["for_totals"] = enough & many & (table["beyond_size"] >= ICC)
         if corpus.ratings is not None:
             table = table.assign(**_beside_raters(coded, model))
-        return cls(model, way, table, corpus.grouped, learned)
+        return cls(model, way, table, corpus.grouped)
+
+    def use(self) -> Sentence:
+        """Open the verdict, which must not recommend a model for more than it is usable for."""
+        texts, totals = self.table["for_texts"], self.table["for_totals"]
+        if texts.all():
+            words = "Use {}"
+        elif texts.any():
+            words = f"Use {{}} for only {texts.sum()} of the {len(texts)} categories"
+        elif totals.any():
+            words = f"Use {{}} only for totals by group, in {_share(totals)}"
+        else:
+            words = "Keep coding by hand, as even {} cannot yet replace a coder"
+        return Sentence(words, TABLE)
 
     def sentences(self) -> list[str]:
-        if not self.learned:
-            return ["No model of this run was shown to be usable as a coder."]
-        return [self._on_texts(), *self._on_raters(), *self._on_totals()]
+        return [
+            Sentence(each, TABLE) for each in (self._on_texts(), self._on_raters(), self._on_totals()) if each
+        ]
 
     def _on_texts(self) -> str:
         good = self.table["for_texts"]
-        answer = "is usable" if good.all() else "is only partly usable" if good.any() else "is not usable"
         return (
-            f"As a coder of single texts, {self.model} {answer}: its kappa with the given codes is "
-            f"{self._mean('kappa')}, and {self._passing('for_texts', KAPPA)}."
+            f"As a coder of single texts, {self.model} is {self._usable(good)}. Its kappa with the given codes is "
+            f"{self._mean('kappa')}, where {KAPPA} is the usual bar."
         )
 
-    def _on_raters(self) -> list[str]:
+    def _on_raters(self) -> str:
         table = self.table
         if "raters_kappa" not in table or table["raters_kappa"].isna().all():
-            return []
-        level = int((table["kappa_with_raters"] >= table["raters_kappa"]).sum())
-        return [
-            f"The human raters' kappa with each other is {self._mean('raters_kappa')} (Krippendorff's alpha "
-            f"{macro(table['alpha'].to_numpy()):.2f}). On the same texts {self.model} has "
-            f"{macro(table['kappa_with_raters'].to_numpy()):.2f} with a single rater, and does as well as they do in "
-            f"{level} of {counted(len(table), 'category', 'categories')}."
-        ]
-
-    def _on_totals(self) -> list[str]:
-        table = self.table
-        codes, summed = (
-            np.nansum(table[key] * table["given"]) / table["given"].sum()
-            for key in ("ratio", "expected_ratio")
+            return ""
+        return (
+            f"The human raters' kappa with each other is {self._mean('raters_kappa')}. On the same texts "
+            f"{self.model} has {self._mean('kappa_with_raters')} with a single rater, and does as well as they do in "
+            f"{_share(table['kappa_with_raters'] >= table['raters_kappa'])}."
         )
-        sentences = [
-            f"It gives {codes:.2f} times as many codes as were given, "
-            f"and its probabilities sum to {summed:.2f} times as many."
-        ]
-        if self.grouped and table["icc"].notna().any():
-            plain, beyond = (macro(table[key].to_numpy()) for key in ("icc", "beyond_size"))
-            size = (
-                f", or {beyond:.2f} beyond what the groups' sizes explain"
-                if abs(plain - beyond) >= 0.005
-                else ""
-            )
-            good = table["for_totals"]
-            answer = "usable" if good.all() else "only partly usable" if good.any() else "not usable"
-            sentences.append(
-                f"For totals by group, use its {self.way}, whose ICC is {self._mean('icc')}{size}. They are {answer}: "
-                f"the ICC{' beyond size' if size else ''} {self._passing('for_totals', ICC)}."
-            )
-        return sentences
+
+    def _on_totals(self) -> str:
+        if not self.grouped or self.table["beyond_size"].isna().all():
+            return ""
+        good = self.table["for_totals"]
+        how = f" Count them from its {self.way}." * bool(good.any())
+        return (
+            f"Its totals by group are {self._usable(good)}.{how} Their ICC beyond size is "
+            f"{self._mean('beyond_size')}, where {ICC} is the usual bar."
+        )
 
     def _mean(self, key: str) -> str:
         return f"{macro(self.table[key].to_numpy()):.2f}{' on average' if len(self.table) > 1 else ''}"
 
-    def _passing(self, key: str, level: float) -> str:
-        good, names = self.table[key], self.table["category"]
-        if len(good) == 1:
-            return f"{'reaches' if good.all() else 'is not shown to reach'} the usual {level}"
-        opening = f"reaches the usual {level} in"
+    def _usable(self, good: "pd.Series[bool]") -> str:
         if good.all() or not good.any():
-            return f"{opening} {'all' if good.all() else 'none of the'} {len(good)} categories"
-        if good.mean() > 0.5:
-            return f"{opening} {good.sum()} of {len(good)} categories, all but {listed(map(quoted, names[~good]), 4)}"
-        return f"{opening} {good.sum()} of {len(good)} categories: {listed(map(quoted, names[good]), 4)}"
+            return "usable" if good.all() else "not shown to be usable"
+        most = good.mean() > 0.5
+        names = listed(map(quoted, self.table["category"][~good if most else good]), 4)
+        return f"usable for all categories but {names}" if most else f"usable only for {names}"
+
+
+def _share(good: "pd.Series[bool]") -> str:
+    return f"{good.sum()} of {counted(len(good), 'category', 'categories')}"
 
 
 def _kappa(first: np.ndarray, second: np.ndarray, known: np.ndarray) -> Floats:

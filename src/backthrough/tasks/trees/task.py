@@ -8,6 +8,7 @@ import numpy as np
 from backthrough.errors import InputError
 from backthrough.figures import Section
 from backthrough.settings.trees import TreesSettings
+from backthrough.stats import Subject
 from backthrough.structure import Forest
 from backthrough.tasks import Results, Task
 from backthrough.tasks.shared.arrays import Indices
@@ -162,6 +163,9 @@ class TreesTask(Task[TreesSettings, TreeNetwork, Forest]):
             f"{self.metrics[0].label} over all test targets, with {self.division.unit}s as blocks."
             f"{blend_methods(results)}"
         )
+
+    def subject(self, results: Results[TreeNetwork]) -> Subject:
+        return Subject(target=self.settings.outcome or "", leak=self.division.leak)
 
     def findings(self, results: Results[TreeNetwork]) -> list[str]:
         return [*self.division.warnings, *self.target.findings(results)]

@@ -6,7 +6,7 @@ from dataclasses import replace
 import pandas as pd
 
 from backthrough.figures import Figure, Intervals, Points, Section, Table
-from backthrough.tasks.text.paper.hypotheses import CONTRADICTED, PAIRS, SUPPORTED, CellPair
+from backthrough.tasks.text.paper.hypotheses import CONTRADICTED, PAIRS, SUPPORTED, CellPair, conclusions
 
 _SCORES = [
     "accuracy",
@@ -86,7 +86,7 @@ def claims_section(pair: CellPair, *, grouped: bool) -> Section:
                 folded=True,
             ),
         ]
-    return Section(title=_TITLE, paragraphs=[_OPENING], figures=figures)
+    return Section(title=_TITLE, paragraphs=[_OPENING, *conclusions(table, pair.names)], figures=figures)
 
 
 def absent_claims(cells: Sequence[str]) -> Section:

@@ -4,14 +4,17 @@ import textwrap
 
 import numpy as np
 import pandas as pd
+from scipy import special
 
 from backthrough.figures import Table
 from backthrough.stats.wording import listed
+from backthrough.tasks.shared.arrays import Floats
 from backthrough.tasks.shared.classification import outcomes, rates
-from backthrough.tasks.text.coded import Coded, first_seed
-from backthrough.wording import counted, quoted
+from backthrough.tasks.text.coded import Coded, array, first_seed
+from backthrough.wording import Sentence, counted, quoted
 
 WORST = 3
+_TABLE = "errors-by-category"
 _LONGEST_TEXT = 300
 _MOST_EXAMPLES = 48  # Within this many, each category shows two errors of a kind and not one.
 _MOST_UNFOLDED = 16
@@ -30,10 +33,20 @@ def error_counts(coded: Coded) -> pd.DataFrame:
             "Missed": missed,
             "False alarms": alarms,
             "Sensitivity": scores["sensitivity"],
+            "Specificity": scores["specificity"],
+            **_thresholds(coded),
             "Precision": scores["precision"],
         }
     )
     return table.sort_values(["F1", "Given codes"], ascending=[True, False], kind="stable")
+
+
+def _thresholds(coded: Coded) -> dict[str, Floats | float]:
+    """Give each category's threshold as a probability. Where a text gets its likeliest class, there is none."""
+    if not isinstance(coded.rule.threshold, str):
+        return {"Threshold": coded.rule.threshold}
+    logits = [array(fit, "thresholds") for fit in coded.seeds[coded.results.best][0]]
+    return {} if coded.rule.choice == "one" else {"Threshold": special.expit(logits).mean(0)}
 
 
 def worst_categories(coded: Coded) -> list[str]:
@@ -46,7 +59,7 @@ def worst_categories(coded: Coded) -> list[str]:
         f"{quoted(row['Category'])} (F1 {row['F1']:.2f} on {counted(row['Given codes'], 'given code')})"
         for row in worst.to_dict("records")
     ]
-    return [f"{coded.results.best} does worst on {listed(named)}."] if named else []
+    return [Sentence(f"{coded.results.best} does worst on {listed(named)}.", _TABLE)] if named else []
 
 
 def error_tables(coded: Coded) -> list[Table]:
@@ -54,9 +67,13 @@ def error_tables(coded: Coded) -> list[Table]:
     if best not in coded.seeds:
         return []
     counts = error_counts(coded)
-    pooled = " of all folds together" if len(coded.tests) > 1 else ""
+    pooled = (
+        " of all folds together, and any threshold is the mean of the folds' own"
+        if len(coded.tests) > 1
+        else ""
+    )
     table = Table(
-        name="errors-by-category",
+        name=_TABLE,
         title=f"Misses and false alarms of {best}, the worst category first",
         note=f"This is the model that is handed over{first_seed(coded)}. The counts are of the "
         f"{counted(len(coded.rows), 'test text')}{pooled}.",

@@ -13,6 +13,7 @@ from backthrough.tasks.text.coded import Coded, array
 from backthrough.tasks.text.division import wordings
 from backthrough.tasks.text.sheet import doubts
 from backthrough.tasks.text.tokens import are_written
+from backthrough.wording import Sentence
 
 SHOWN = 50
 _CANDIDATES = 2000  # So many uncoded texts are read, evenly spread through the file.
@@ -28,9 +29,12 @@ def more_codes_section(coded: Coded, probabilities: Callable[[Sequence[str]], Fl
     name = max(curves, key=lambda name: curves[name][-1, 1])
     (fewer, before), (more, after) = curves[name][-2:]
     outlook = "no more than that" if after > before else "little"
-    paragraphs = [
-        f"From {fewer:,.0f} training texts to {more:,.0f}, the test macro-F1 of {name} went from {before:.3f} to "
-        f"{after:.3f}. The next doubling will probably bring {outlook}."
+    paragraphs: list[str] = [
+        Sentence(
+            f"From {fewer:,.0f} training texts to {more:,.0f}, the test macro-F1 of {name} went from {before:.3f} to "
+            f"{after:.3f}. The next doubling will probably bring {outlook}.",
+            "coded-texts",
+        )
     ]
     chance = np.mean([fit.outcome.test["macro_f1"] for fit in coded.results.of(CHANCE) if fit.outcome])
     rows = [(name, round(texts), score) for name, curve in curves.items() for texts, score in curve]

@@ -33,8 +33,8 @@ def persons_section(coded: Coded, scales: Sequence[Scale]) -> Section | None:
         way = counting.recommended(coded)
         figures.append(_ways(coded, matched := coded.rule.threshold == "prevalence"))
         paragraphs += [
-            f"Use the totals from {way}, which agreed better on validation data. In the totals that `predict` "
-            f"writes, they are {_USE[way]}."
+            f"Totals from {way} agreed better on validation data, so those are judged as usable or not. In the "
+            f"totals that `predict` writes, they are {_USE[way]}."
             + " For codes that add up, give it `--threshold prevalence`."
             * (not matched),
             "Groups with more texts have larger totals whoever counts them, so even chance can have a high ICC. The "

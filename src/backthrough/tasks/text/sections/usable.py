@@ -3,7 +3,7 @@
 import numpy as np
 
 from backthrough.figures import Section, Table
-from backthrough.tasks.text.usability import FEWEST_CODES, FEWEST_GROUPS, ICC, KAPPA, Usability
+from backthrough.tasks.text.usability import FEWEST_CODES, FEWEST_GROUPS, ICC, KAPPA, TABLE, Usability
 
 _HEADINGS = {
     "category": "Category",
@@ -42,7 +42,7 @@ def usable_section(usability: Usability) -> Section:
             "kappa with one rater is on the same texts. Krippendorff's alpha is over all their codings."
         )
     figure = Table(
-        name="usability",
+        name=TABLE,
         title=f"{usability.model} as a coder",
         note="The figures are from the test texts of all folds together, and are means over seeds.",
         data=table[[key for key in _HEADINGS if key in table]].rename(columns=_HEADINGS),
