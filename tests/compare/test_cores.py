@@ -47,7 +47,7 @@ def test_they_give_the_numbers_of_one_process(wave, job, numbers, tmp_path, monk
     alone = bt.compare_series(wave, **job, threads=1, out=tmp_path / "alone")
     started, in_processes, before = [], dispatch._in_processes, torch.get_num_threads()
     monkeypatch.setattr(
-        dispatch, "_in_processes", lambda *given: started.append(given[2:]) or in_processes(*given)
+        dispatch, "_in_processes", lambda *given: started.append(given[2:4]) or in_processes(*given)
     )
     torch.set_num_threads(4)
     try:

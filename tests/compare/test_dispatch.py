@@ -12,8 +12,8 @@ from samples import compare_sample, kind_of
 
 import backthrough as bt
 from backthrough.compare import dispatch
+from backthrough.compare.fitter import Fitter
 from backthrough.compare.progress import Progress
-from backthrough.runs import refit
 
 pytestmark = pytest.mark.slow
 
@@ -30,14 +30,19 @@ def local(wave, options, numbers, tmp_path_factory):
 
 
 def test_two_jobs_agree_with_one(wave, options, local, numbers, tmp_path, monkeypatch):
-    monkeypatch.setattr(Progress, "batch", lambda *_: pytest.fail("a fit ran in the calling process"))
-    monkeypatch.setattr(refit, "_refit", lambda *_: pytest.fail("a refit ran in the calling process"))
+    here, fit, share = [], Fitter.fit, dispatch.share
+    # The other process is sure of its first job alone, so that is to be a cell's.
+    monkeypatch.setattr(dispatch, "share", lambda work, *more: share(work[::-1], *more))
+    monkeypatch.setattr(Fitter, "fit", lambda fitter, key, *more: here.append(key) or fit(fitter, key, *more))
     run = bt.compare_series(wave, **options, jobs=2, out=tmp_path)
+    assert (
+        0 < sum(key.seed is not None for key in here) < sum(key[2] is not None for key in run.results["fits"])
+    )
     assert len(run.results["refits"]) > 1 and numbers(run.path) == local
 
 
 def test_every_task_survives_being_packed_for_a_worker(sample_run, numbers, tmp_path, monkeypatch):
-    def last_first(fitter, keys, jobs, threads):
+    def last_first(fitter, keys, jobs, threads, here):
         parcel = dispatch._pack(fitter)
         return (dispatch._fit(parcel, key, threads) for key in reversed(keys))
 

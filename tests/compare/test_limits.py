@@ -8,7 +8,7 @@ import torch
 from samples import compare_sample
 
 import backthrough as bt
-from backthrough.compare import dispatch
+from backthrough import lifetime
 from backthrough.tasks.series.preparation import SeriesPreparation
 
 
@@ -49,7 +49,7 @@ def test_a_worker_ends_with_its_comparison_though_its_parent_seems_unchanged(mon
     monkeypatch.setattr(os, "getppid", lambda: comparison.pid)
     monkeypatch.setattr(os, "_exit", exits.append)
     try:
-        dispatch._die_with(comparison.pid)
+        lifetime.die_with(comparison.pid)
         time.sleep(0.2)
         assert not exits
     finally:

@@ -164,7 +164,7 @@ def test_a_search_resumes_and_makes_only_the_missing_trials(tuned, unfinished, n
 
 
 def test_workers_that_end_in_any_order_give_the_same_search(tuned, numbers, tmp_path, monkeypatch):
-    def last_first(fitter, work, jobs, threads):
+    def last_first(fitter, work, jobs, threads, here):
         parcel = dispatch._pack(fitter)
         return (dispatch._fit(parcel, job, threads) for job in reversed(work))
 

@@ -13,6 +13,7 @@ from backthrough.cli.flags import RUNNING, with_flags
 from backthrough.console import plain_console, say
 from backthrough.errors import InputError
 from backthrough.files import cache_folder, write_outputs
+from backthrough.lifetime import import_for_good
 from backthrough.settings import Execution, PredictOptions, StreamSettings, UpdateOptions, settings_class
 from backthrough.settings.events import SampleOptions
 from backthrough.settings.options import declarations
@@ -70,6 +71,7 @@ def demo(**options: Any) -> None:
 
 
 def _compare(task: str, file: Path, options: dict[str, Any]) -> None:
+    import_for_good("backthrough.compare")
     from backthrough.cli.results import show
     from backthrough.compare import compare
 

@@ -1,15 +1,13 @@
-"""Where fits run: in this process, in several (joblib), or on a cluster (Dask).
+"""Where fits run: in this process, in several (loky), or on a cluster (Dask).
 
 Workers get the data with their work and send each fit back, so a cluster needs no shared disk, and only
 the calling process writes to the run folder.
 """
 
-import os
 import pickle
 import queue
 import sys
 import threading
-import time
 import uuid
 import warnings
 from collections import deque
@@ -20,11 +18,10 @@ from pkgutil import resolve_name
 from typing import Any, TypeVar
 
 import cloudpickle
-import joblib
-import psutil
 
 from backthrough.compare.cores import threads_for_a_fit
 from backthrough.compare.fitter import Fitter
+from backthrough.compare.processes import share
 from backthrough.compare.progress import Progress
 from backthrough.compare.trial import Attempt
 from backthrough.errors import InputError
@@ -67,11 +64,7 @@ def run_refits(
     refitter: Refitter, keys: Sequence[FitKey], execution: Execution
 ) -> Finished[tuple[Fit, Arrays]]:
     """Make the refits. They read the run folder, so none goes to a cluster."""
-    threads, jobs = threads_for_a_fit(execution), min(execution.jobs or 1, len(keys))
-    if jobs > 1:
-        yield from _in_processes(refitter, keys, jobs, threads)
-    else:
-        yield from (refitter.fit(key, threads) for key in keys)
+    return _in_processes(refitter, keys, execution.jobs or 1, threads_for_a_fit(execution), refitter.fit)
 
 
 def _run(
@@ -81,45 +74,18 @@ def _run(
     here: Callable[[J, int], R],
     say: Callable[[str], None],
 ) -> Finished[R]:
-    threads = threads_for_a_fit(execution)
-    if not work:
-        return
-    if execution.cluster is not None:
-        yield from _on_cluster(fitter, work, execution.cluster, execution.threads, say)
-    elif execution.jobs is not None and execution.jobs > 1:
-        yield from _in_processes(fitter, work, min(execution.jobs, len(work)), threads)
-    else:
-        for job in work:
-            yield here(job, threads)
+    if execution.cluster is not None and work:
+        return _on_cluster(fitter, work, execution.cluster, execution.threads, say)
+    return _in_processes(fitter, work, execution.jobs or 1, threads_for_a_fit(execution), here)
 
 
-def _in_processes(fitter: Fitter | Refitter, work: Sequence[Job], jobs: int, threads: int) -> Finished[Any]:
-    parcel = _pack(fitter)
-    watch = {"initializer": _die_with, "initargs": (os.getpid(),)}
-    with joblib.parallel_config("loky", inner_max_num_threads=threads, **watch):
-        parallel = joblib.Parallel(jobs, return_as="generator_unordered", batch_size=1, pre_dispatch="n_jobs")
-    try:
-        yield from parallel(joblib.delayed(_fit)(parcel, job, threads) for job in work)
-    except joblib.externals.loky.BrokenProcessPool as error:
-        raise InputError(
-            "A worker process was killed, perhaps for want of memory. Finished fits are kept: "
-            "repeat the command with fewer --jobs, and without --overwrite, to resume."
-        ) from error
-
-
-def _die_with(parent: int) -> None:
-    """End this worker if the comparison is killed, as nobody is left to store its fits."""
-
-    def watch() -> None:
-        # `os.getppid()` would not do: on Windows it goes on naming a parent that has died.
-        with suppress(psutil.NoSuchProcess):
-            process = psutil.Process(parent)
-            while process.is_running() and process.status() != psutil.STATUS_ZOMBIE:
-                time.sleep(1)
-        os._exit(1)
-
-    if os.getpid() != parent:
-        threading.Thread(target=watch, daemon=True).start()
+def _in_processes(
+    fitter: Fitter | Refitter, work: Sequence[J], jobs: int, threads: int, here: Callable[[J, int], R]
+) -> Finished[R]:
+    if (others := min(jobs, len(work)) - 1) < 1:
+        return (here(job, threads) for job in work)
+    there = partial(_fit, _pack(fitter), threads=threads)
+    return share(work, lambda job: here(job, threads), there, others, threads)
 
 
 def check_cluster(address: str) -> None:
@@ -216,7 +182,7 @@ def _hold(parcel: tuple[str, bytes]) -> tuple[str, bytes]:
     return parcel
 
 
-def _fit(parcel: tuple[str, bytes], job: Job, threads: int) -> object:
+def _fit(parcel: tuple[str, bytes], job: Job, threads: int) -> Any:
     name, content = parcel
     with _one_fit:
         if name not in _unpacked:

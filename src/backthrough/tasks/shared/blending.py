@@ -5,8 +5,9 @@ from dataclasses import replace
 from typing import Any, TypeVar
 
 import numpy as np
+import scipy  # It imports `optimize` on first use, which a series never comes to.
 from numpy.typing import ArrayLike, NDArray
-from scipy import optimize, special
+from scipy import special
 
 from backthrough.stats.wording import listed
 from backthrough.tasks import Fit, Outcome, Results
@@ -61,7 +62,7 @@ def fit_blend(truth: Codes | Floats, members: Sequence[Logits], known: Codes | N
             value = np.logaddexp(0, z).sum() - z @ y + prior / 2 * away @ away
             return value, (special.expit(z) - y) @ x + prior * away
 
-        return np.asarray(optimize.minimize(loss, start, method="L-BFGS-B", jac=True).x)
+        return np.asarray(scipy.optimize.minimize(loss, start, method="L-BFGS-B", jac=True).x)
 
     common = fit(x[given], truth[given], np.append(np.full(len(members), 1 / len(members)), 0), _PRIOR)
     return np.stack([fit(x[rows, c], truth[rows, c], common, _PRIOR) for c, rows in enumerate(given.T)])

@@ -8,7 +8,6 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from sklearn.metrics import average_precision_score, roc_auc_score
 
 from backthrough.stats import Metric
 from backthrough.tasks.shared.arrays import Codes, Floats
@@ -53,14 +52,22 @@ def rates(counts: NDArray[Any]) -> dict[str, Floats]:
 
 
 def ranking(truth: Codes, scores: NDArray[Any], known: Codes | None = None) -> dict[str, Floats]:
-    """Compute each category's AUROC and average precision, which need no threshold."""
+    """Compute each category's AUROC and average precision, which need no threshold.
+
+    These are scikit-learn's numbers. Its checks of the arguments took a twentieth of a comparison of texts.
+    """
     auroc, precision = np.full((2, truth.shape[1]), np.nan)
     present, absent = sides(truth, known)
     for category in np.flatnonzero(present.any(0) & np.isfinite(scores).all(0)):
         given = present[:, category] | absent[:, category]
         has, score = truth[given, category], scores[given, category]
-        auroc[category] = np.nan if has.all() else roc_auc_score(has, score)
-        precision[category] = average_precision_score(has, score)
+        _, ties = np.unique(
+            -score, return_inverse=True
+        )  # Cases of one score are called together, highest first.
+        hits, calls = np.bincount(ties, has), np.bincount(ties)
+        found = hits.cumsum()
+        auroc[category] = ratio((calls - hits) @ (found - hits / 2), found[-1] * (len(has) - found[-1]))
+        precision[category] = hits @ (found / calls.cumsum()) / found[-1]
     return {"auroc": auroc, "average_precision": precision}
 
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 import numpy as np
 import pandas as pd
-from scipy import stats
+from scipy import special
 
 from backthrough.tables.lookup import fold
 from backthrough.tasks.shared.arrays import Codes, Indices
@@ -63,5 +63,5 @@ def tells_the_target(groups: Indices, strata: Codes) -> bool:
     sums = sum_by(strata, groups)
     within = max(float((sums - sums**2 / np.bincount(groups)[:, None]).sum()), 1e-9)
     noise, between = within / (cases - count), total - within
-    chance = stats.f.sf(between / (count - 1) / noise, count - 1, cases - count)
+    chance = special.fdtrc(count - 1, cases - count, between / (count - 1) / noise)
     return bool((between - (count - 1) * noise) / (total + noise) > 0.5 and chance < 1e-4)
