@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 
 import numpy as np
 from numpy.typing import NDArray
@@ -20,6 +21,9 @@ _CODES = np.array(
 _HUGE = 1e20  # netCDF and GIS fill values start here
 _REACH = 1.5  # A new file's values may lie so many times as far from 0 as the training file's.
 _AS_WRITTEN = "as-written"  # With this word in --missing, no code is guessed.
+
+
+ByColumn = dict[str, tuple[float, ...]]
 
 
 def split_missing(missing: Iterable[str]) -> tuple[list[float], list[str]]:
@@ -41,7 +45,7 @@ def mask_codes(
     names: Iterable[str],
     known: Mapping[str, Sequence[float]] | None = None,
     real: Mapping[str, Sequence[float]] | None = None,
-) -> dict[str, tuple[float, ...]]:
+) -> ByColumn:
     """Blank the codes of --missing, those `known` for a column and any others found; return them by column.
 
     None is found among a column's `real` numbers, which come from `real_codes` on the training file.
@@ -79,9 +83,17 @@ def mask_codes(
     return used
 
 
-def real_codes(
-    table: Table, names: Iterable[str], rows: NDArray[np.int64] | slice = slice(None)
-) -> dict[str, tuple[float, ...]]:
+def judge_codes(table: Table, names: Iterable[str], rows: NDArray[np.int64]) -> tuple[ByColumn, ByColumn]:
+    """Sort the usual codes in some `rows` into missing and real by those rows alone, for `mask_codes`."""
+    usual = np.append(_CODES, _CODES.astype(np.float32))
+    numeric = (name for name in names if table.frame[name].dtype.kind in "iuf")
+    coded = [name for name in numeric if table.frame[name].isin(usual).any()]
+    part = replace(table, frame=table.frame[coded].iloc[rows].copy(), notes=[])
+    missing = mask_codes(part, coded)
+    return missing, {name: tuple(np.intersect1d(part.frame[name], usual).tolist()) for name in coded}
+
+
+def real_codes(table: Table, names: Iterable[str], rows: NDArray[np.int64] | slice = slice(None)) -> ByColumn:
     """List the usual codes within reach of each column's values, after `mask_codes`. A short file cannot show them."""
     real = {}
     for name in names:

@@ -6,7 +6,7 @@ import numpy as np
 
 from backthrough.errors import InputError
 from backthrough.settings.reading import SeriesOptions
-from backthrough.tables.codes import mask_codes, real_codes
+from backthrough.tables.codes import ByColumn, judge_codes, mask_codes, real_codes
 from backthrough.tables.files.opening import open_table
 from backthrough.tables.lookup import find_columns, match_column
 from backthrough.tables.read import convert_cells
@@ -54,9 +54,18 @@ def load_for_series(data: Data, options: SeriesOptions) -> Table:
     return convert_cells(table, options, key)
 
 
-def prepare_table(table: Table, options: SeriesOptions, *, train_until: float | str = 0.7) -> SeriesData:
+def prepare_table(
+    table: Table,
+    options: SeriesOptions,
+    *,
+    train_until: float | str = 0.7,
+    judged: tuple[ByColumn, ByColumn] | None = None,
+) -> SeriesData:
     """Make series of a table from `load_for_series`. Without a target, this finds --id by itself."""
-    names = table.frame.columns
+    names, unread = (
+        table.frame.columns,
+        replace(table, frame=table.frame.copy(deep=False), notes=[*table.notes]),
+    )
     if not all(
         match_column(names, name.split(",")[0]) or match_column(names, name) for name in options.target
     ):
@@ -69,7 +78,8 @@ def prepare_table(table: Table, options: SeriesOptions, *, train_until: float | 
         refuse_wide(table)
     wanted, named = _wanted_columns(table, options, targets, key, parts)
 
-    codes = mask_codes(table, [source.name for source in wanted if source.name not in parts])
+    measured = [source.name for source in wanted if source.name not in parts]
+    codes = mask_codes(table, measured, *judged or ())
     wanted = [replace(source, codes=codes.get(source.name, ())) for source in wanted]
 
     notes_so_far = len(table.notes)
@@ -103,9 +113,14 @@ def prepare_table(table: Table, options: SeriesOptions, *, train_until: float | 
     note_grid(table, placement, ids, wanted, resampled)
 
     training = _training_slots(placement, has_target, train_until)
-    real = real_codes(
-        table, [source.name for source in wanted], placement.line.rows[training[placement.slots]]
-    )
+    taught = placement.line.rows[training[placement.slots]]
+    if judged is None:  # Finding the training rows took a first guess at the codes, which they may overrule.
+        missing, kept = judge_codes(unread, measured, taught)
+        taken = {name: {*codes.get(name, ())} for name in kept}
+        if any({*missing.get(name, ())} - taken[name] or {*kept[name]} & taken[name] for name in kept):
+            table.frame, table.notes = unread.frame, unread.notes
+            return prepare_table(table, options, train_until=train_until, judged=(missing, kept))
+    real = real_codes(table, [source.name for source in wanted], taught)
     wanted = [replace(source, real=real.get(source.name, ())) for source in wanted]
     recipe = Recipe(
         grid=grid,

@@ -12,7 +12,6 @@ import pandas as pd
 from backthrough.errors import InputError
 from backthrough.settings.sequences import SequencesSettings
 from backthrough.tables import ReadOptions, Table, read_text
-from backthrough.tables.codes import mask_codes, real_codes
 from backthrough.tables.files.opening import open_table
 from backthrough.tables.lookup import match_column
 from backthrough.tables.read import convert_cells
@@ -20,7 +19,7 @@ from backthrough.tables.series.inputs import require_numbers
 from backthrough.tables.series.wide import times_in_names
 from backthrough.tasks.sequences.arrays import from_arrays
 from backthrough.tasks.sequences.recordings import Recordings
-from backthrough.tasks.sequences.tabular import Known, words
+from backthrough.tasks.sequences.tabular import Known, marked_test, without_codes, words
 from backthrough.wording import counted, quoted
 
 _FIRST, _CHANNEL = "column 1", "channel 1"
@@ -66,7 +65,7 @@ def read_wide(data: Any, settings: SequencesSettings, known: Known, *, labelled:
         require_numbers(table, name, "A step")
     # All the steps are one channel, so its missing codes are judged on them together.
     channel = replace(table, frame=pd.DataFrame({_CHANNEL: frame[steps].to_numpy(np.float64).ravel()}))
-    codes = mask_codes(channel, [_CHANNEL], known.codes, known.real)
+    codes, real = without_codes(channel, [_CHANNEL], known, marked_test(table, settings).repeat(len(steps)))
     values = channel.frame[_CHANNEL].to_numpy().reshape(len(frame), len(steps), 1)
     table.notes.append(
         f"Took {counted(len(steps), 'column')}, {quoted(steps[0])} to {quoted(steps[-1])}, as steps."
@@ -74,7 +73,7 @@ def read_wide(data: Any, settings: SequencesSettings, known: Known, *, labelled:
     others = frame.drop(columns=steps)
     table.frame = others if "sequence" in others else others.assign(sequence=range(1, len(frame) + 1))
     recordings = from_arrays(table, list(values), replace(settings, wide=True))
-    return replace(recordings, codes=codes, real=real_codes(channel, [_CHANNEL]))
+    return replace(recordings, codes=codes, real=real)
 
 
 def read_arff(path: Path, settings: SequencesSettings, *, labelled: bool) -> Recordings:

@@ -13,7 +13,7 @@ import pandas as pd
 from backthrough.errors import InputError
 from backthrough.settings.sequences import SequencesSettings
 from backthrough.tables import ReadOptions, Table, follow_choices
-from backthrough.tables.codes import mask_codes, real_codes
+from backthrough.tables.codes import ByColumn, judge_codes, mask_codes, real_codes
 from backthrough.tables.columns import Integers
 from backthrough.tables.files.opening import open_table
 from backthrough.tables.limits import check_shape
@@ -27,6 +27,8 @@ from backthrough.tables.times.timeline import Timeline
 from backthrough.tasks.sequences.columns import changes
 from backthrough.tasks.sequences.listing import Listing
 from backthrough.tasks.sequences.recordings import Recordings
+from backthrough.tasks.shared.arrays import Codes
+from backthrough.tasks.shared.splits import PART_NAMES
 from backthrough.wording import counted, listed, quoted
 
 # A later file is first tried with what these options were found to be.
@@ -47,11 +49,27 @@ def words(settings: SequencesSettings) -> list[str]:
     return [*ids, *filter(None, [settings.label, settings.group, settings.split_column])]
 
 
+def marked_test(table: Table, settings: SequencesSettings) -> Codes:
+    """Mark the rows that --split-column gives to the test, if this table has that column."""
+    names = match_column(table.frame.columns, settings.split_column) if settings.split_column else []
+    cells = table.frame[names[0]].astype(str).str.strip().str.casefold() if names else None
+    return np.zeros(len(table.frame), bool) if cells is None else np.asarray(cells.map(PART_NAMES) == "test")
+
+
+def without_codes(table: Table, names: list[str], known: Known, tested: Codes) -> tuple[ByColumn, ByColumn]:
+    """Blank the codes, and give them and the real ones. The `tested` rows have no say about those of the others."""
+    taught = np.flatnonzero(~tested)
+    judged = (
+        judge_codes(table, names, taught) if tested.any() and known == Known() else (known.codes, known.real)
+    )
+    return mask_codes(table, names, *judged), real_codes(table, table.frame.columns, taught)
+
+
 def read_long_table(data: Any, settings: SequencesSettings, known: Known) -> Recordings:
     table = convert_cells(open_table(data, settings, words(settings)), settings, words(settings))
     ids = find_columns(table.frame.columns, settings.id, "--id")
     keys, _ = series_keys(table, ids)
-    rows, recordings = _in_order(table, keys, settings, known)
+    rows, recordings = _in_order(table, keys, settings, known, marked_test(table, settings))
     first = rows[recordings.starts]
     lines = first + 1 if table.lines is None else table.lines[first]
     about = replace(table, frame=table.frame[ids].iloc[first].reset_index(drop=True), lines=lines)
@@ -113,7 +131,8 @@ def read_tables(listing: Listing, settings: SequencesSettings, known: Known) -> 
     )
     convert_cells(stacked, settings, words(settings))
     keys = np.repeat(np.arange(len(tables)), lengths)
-    rows, recordings = _in_order(stacked, keys, settings, known)
+    tested = marked_test(listing.table, settings)[keys] | marked_test(stacked, settings)
+    rows, recordings = _in_order(stacked, keys, settings, known, tested)
     if len(lost := np.setdiff1d(keys, keys[rows])):
         raise InputError(f"{listing.describe(int(lost[0]))} has no row with a time.")
     listing.table.notes += stacked.notes
@@ -121,7 +140,7 @@ def read_tables(listing: Listing, settings: SequencesSettings, known: Known) -> 
 
 
 def _in_order(
-    table: Table, keys: Integers, settings: SequencesSettings, known: Known
+    table: Table, keys: Integers, settings: SequencesSettings, known: Known, tested: Codes
 ) -> tuple[Integers, Recordings]:
     """Sort a table's rows by their sequences, which `keys` numbers, and then by their times."""
     frame, hints = table.frame, DateHints.parse(settings.dates).after(DateHints.parse(known.dates))
@@ -129,7 +148,8 @@ def _in_order(
     spare = {found for name in taken for found in match_column(frame.columns, name)}
     spare |= {name for name in frame.columns if not (settings.time or changes(frame[name], keys).any())}
     parts = find_time(table, settings.time, spare, keys, settings.dates or known.dates, "steps")
-    found = mask_codes(table, [name for name in frame.columns if name not in parts], known.codes, known.real)
+    measured = [name for name in frame.columns if name not in parts]
+    found, real = without_codes(table, measured, known, np.isin(keys, keys[tested]))
     line = read_timeline(
         table, TimeReading(parts, hints, settings.timezone, rows="steps"), keys, np.zeros(len(keys), bool)
     )
@@ -150,7 +170,7 @@ def _in_order(
         ),
         gaps=gaps if parts else None,
         codes=found,
-        real=real_codes(table, frame.columns),
+        real=real,
         place=lambda row: file + table.where(int(line.rows[row])),
     )
 
