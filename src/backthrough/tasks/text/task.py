@@ -125,7 +125,11 @@ class TextTask(Task[TextSettings, TextNetwork, Indices]):
             reader, inputs = self.states.encoder, self.states
             width, revision = given.embedding or min(PRETRAINED_WIDTH, reader.width), reader.revision
         else:
-            reader = Vocabulary.of(self.tokens.take(parts.train), self.token_names, self.pretrained)
+            untested = self.tokens.take(np.concatenate([parts.train, parts.validation])).ids
+            pretrained = self.pretrained and self.pretrained.among(
+                self.token_names[at] for at in np.unique(untested)
+            )
+            reader = Vocabulary.of(self.tokens.take(parts.train), self.token_names, pretrained)
             inputs, revision = reader.renumber(self.tokens, self.token_names), None
             width = self.pretrained.vectors.shape[1] if self.pretrained else given.embedding or LEARNED_WIDTH
         settings = replace(

@@ -15,7 +15,7 @@ from backthrough.tasks.shared.arrays import Indices
 from backthrough.tasks.shared.blending import blend_methods
 from backthrough.tasks.shared.division import Cases, Division, divide, for_reading
 from backthrough.tasks.shared.optimisers import WITH_EMBEDDINGS
-from backthrough.tasks.shared.splits import PARTS, quarters
+from backthrough.tasks.shared.splits import PARTS, Split, quarters
 from backthrough.tasks.shared.targets import MOST_BLENDED, MOST_CLASSES, Classes, Numbers
 from backthrough.tasks.trees import charts
 from backthrough.tasks.trees.fold import TreesFold, at_root, updates_an_epoch
@@ -88,14 +88,18 @@ class TreesTask(Task[TreesSettings, TreeNetwork, Forest]):
             embedding=self.vectors.width if self.vectors else settings.embedding,
         )
 
-    def _prepare(self, train: Pool) -> TreesPreparation:
+    def _prepare(self, split: Split) -> TreesPreparation:
+        train = self.pool[split.train]
         if not (vocabulary := symbols_of(train.forest)):
             raise InputError("No node has a symbol. Give the leaves one, even if it is the same for all.")
         # The training part sets the places. A wider node elsewhere is read in groups, which takes two.
         widest = train.forest.arity
         arity = GROUP if widest > MOST_UNGROUPED else max(widest, min(2, self.widest))
         groups = self.widest > arity
-        return TreesPreparation(self.settings, vocabulary, _target(train), arity, groups, self.vectors)
+        vectors = self.vectors and self.vectors.among(
+            vocabulary + symbols_of(self.pool.forest[split.validation])
+        )
+        return TreesPreparation(self.settings, vocabulary, _target(train), arity, groups, vectors)
 
     def _describe(self, first: TreesFold) -> None:
         """Add the notes on the parts, and refuse one that cannot judge a model."""
@@ -126,7 +130,7 @@ class TreesTask(Task[TreesSettings, TreeNetwork, Forest]):
 
     def fold(self, index: int) -> TreesFold:
         split = self.division.split(index)
-        return TreesFold(self._prepare(self.pool[split.train]), self.pool, split, self.division.blocks)
+        return TreesFold(self._prepare(split), self.pool, split, self.division.blocks)
 
     def title(self) -> str:
         what, target = "structure" if self.roots_only else "node", self.first.target

@@ -19,8 +19,10 @@ class SymbolVectors:
 
     @classmethod
     def read(cls, source: str, symbols: Sequence[str], width: int | None) -> Self:
-        words = (word for each in split(symbols, None) for word in each)
-        return cls(Pretrained.read(source, [*map(normalise, symbols), *words], width))
+        return cls(Pretrained.read(source, _words(symbols), width))
+
+    def among(self, symbols: Sequence[str]) -> Self:
+        return type(self)(self.pretrained.among(_words(symbols)))
 
     @property
     def width(self) -> int:
@@ -46,3 +48,7 @@ class SymbolVectors:
     @cached_property
     def _rows(self) -> dict[str, int]:
         return {token: row for row, token in enumerate(self.pretrained.tokens)}
+
+
+def _words(symbols: Sequence[str]) -> list[str]:
+    return [*map(normalise, symbols), *(word for each in split(symbols, None) for word in each)]

@@ -1,7 +1,7 @@
 """`--vectors` names a file of word vectors, or a model whose input embeddings serve as such."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Self
 
@@ -44,6 +44,14 @@ class Pretrained:
         if width is not None and width > vectors.shape[1]:
             raise InputError(f"--embedding is {width}, but the vectors have only {vectors.shape[1]} numbers.")
         return cls(tokens, _reduced(vectors, basis, width or PRETRAINED_WIDTH), tokenizer)
+
+    def among(self, wanted: Iterable[str]) -> Self:
+        """Give what `read` would for fewer words. A rare word of a test text has no vector, as in a new text."""
+        if self.tokenizer is not None or len(self.tokens) <= COMMONEST:
+            return self
+        words = set(wanted)
+        rows = [row for row, token in enumerate(self.tokens) if row < COMMONEST or token in words]
+        return replace(self, tokens=[self.tokens[row] for row in rows], vectors=self.vectors[rows])
 
 
 def check_vectors(
