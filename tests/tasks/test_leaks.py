@@ -16,6 +16,7 @@ from backthrough.tasks.shared.copies import copies_among, overlapping
 from backthrough.tasks.shared.division import Cases, divide
 from backthrough.tasks.shared.giveaways import tells_class, tells_number
 from backthrough.tasks.shared.ragged import Ragged
+from backthrough.tasks.shared.words import pretrained, vector_files
 
 TINY = {"cells": "gru", "seeds": 1, "epochs": 1, "hidden": 8, "threads": 1, "refit": False, "quiet": True}
 
@@ -182,13 +183,22 @@ def test_no_two_parts_share_a_group_a_copy_or_an_overlap(seed, folds, grouped, f
         assert sorted(np.concatenate(division.tests)) == list(range(count))
 
 
-def test_the_windows_of_one_long_recording_are_divided_into_stretches():
+SCALINGS = {
+    "raw": lambda x: x,
+    "standard": lambda x: ((x - x.mean()) / x.std()).round(3),
+    "range": lambda x: ((x - x.min()) / np.ptp(x)).astype(np.float32),
+}
+
+
+@pytest.mark.parametrize("scaling", SCALINGS)
+def test_the_windows_of_one_long_recording_are_divided_into_stretches(scaling):
     rng = np.random.default_rng(0)
     whole, starts = rng.normal(size=2000).round(2), rng.permutation(np.arange(0, 1950, 10))
-    table = long_table([whole[at : at + 50] for at in starts], label=starts // 100 % 2)
+    table = long_table([SCALINGS[scaling](whole[at : at + 50]) for at in starts], label=starts // 100 % 2)
     for train, validation, test in task("sequences", table, id="id", label="label").division.splits:
         for one, other in ((train, test), (validation, test), (train, validation)):
-            assert abs(starts[one, None] - starts[other]).min() >= 50
+            # A window that was scaled is known by twelve steps or more.
+            assert abs(starts[one, None] - starts[other]).min() >= (50 if scaling == "raw" else 40)
         assert len(train) > 100
 
 
@@ -213,16 +223,58 @@ def test_clips_overlap_if_they_share_samples_of_one_file():
     assert sorted(map(sorted, overlapping(spans).tolist())) == [[0, 2], [0, 3], [0, 5], [2, 5]]
 
 
-@pytest.mark.parametrize("signal", ["bits", "walk", "rest", "preamble"])
+@pytest.mark.parametrize("signal", ["bits", "walk", "rest", "preamble", "sine", "saw", "spike"])
 def test_sequences_that_agree_by_chance_or_by_design_do_not_overlap(signal):
     rng = np.random.default_rng(0)
+    steps, size, phase = np.arange(60), rng.uniform(1, 2, (500, 1)), rng.uniform(0, 60, (500, 1))
     values = {
+        "sine": (size * np.sin(0.3 * steps + phase)).round(4),
+        "saw": size * ((steps + phase) / 7.3 % 1),
+        "spike": size * (steps == phase.round()) + rng.normal(0, 0.001, (500, 60)),
         "bits": rng.integers(0, 2, (500, 60)),
         "walk": rng.integers(-1, 2, (500, 60)).cumsum(1) + rng.integers(0, 50, (500, 1)),
         "rest": np.pad(rng.normal(size=(500, 20)), ((0, 0), (20, 20))),
         "preamble": np.hstack([np.tile(rng.normal(size=30), (500, 1)), rng.normal(size=(500, 30))]),
     }[signal]
     assert not len(copies_among(values.reshape(-1, 1).astype(float), Ragged(np.full(500, 60))).overlaps)
+
+
+def test_scaled_windows_overlap_only_if_their_channels_all_do():
+    rng = np.random.default_rng(0)
+    whole = rng.normal(size=(90, 2)).cumsum(0)
+    windows = np.stack([whole[:60], whole[30:] * [3, 0.1] + 7, whole[10:70]])
+    windows[2, :, 1] = rng.permutation(windows[2, :, 1]).round()
+    assert copies_among(np.vstack(windows), Ragged(np.full(3, 60))).overlaps.tolist() == [[0, 1]]
+
+
+@pytest.mark.parametrize("kind", ["series", "sequences"])
+@pytest.mark.parametrize("reach", [1, 900])
+def test_the_test_rows_do_not_say_whether_a_code_in_training_is_real(kind, reach):
+    rng, rows = np.random.default_rng(0), np.arange(600)
+    x = np.where(rows % 100 == 5, 999, rng.random(600) * np.where(rows < 540, 1, reach))
+    table = pd.DataFrame({"x": x, "y": rng.random(600)})
+    if kind == "series":
+        assert np.nanmax(task(kind, table, target="y", lookback=4, lead=1).panel.values[:420]) < 1
+    else:
+        table = table.assign(id=rows // 10, part=np.where(rows < 540, "train", "test"))
+        made = task(kind, table, id="id", target="y", split_column="part")
+        assert np.isnan(made.dataset.steps.values[:540]).sum() == 6
+
+
+@pytest.mark.parametrize("kind", ["text", "trees"])
+def test_a_rare_word_of_the_test_part_has_no_vector_as_in_new_data(kind, tmp_path, monkeypatch):
+    for module in (pretrained, vector_files):
+        monkeypatch.setattr(module, "COMMONEST", 2)
+    (tmp_path / "vectors.txt").write_text(
+        "".join(f"{word} {at} 1\n" for at, word in enumerate(["a", "b", *range(60)]))
+    )
+    data = pd.DataFrame({"words": [f"a({at})" for at in range(60)], "label": np.arange(60) % 2})
+    options = {"text": "words"} if kind == "text" else {"term": "words", "label": "label"}
+    made = task(kind, data, **options, folds=3, vectors=tmp_path / "vectors.txt")
+    for index in (0, 3):
+        run = made.fold(index).preparation
+        known = (run.reader if kind == "text" else run.vectors.pretrained).tokens
+        assert [at for at in range(60) if str(at) not in known] == made.division.split(index).test.tolist()
 
 
 def test_a_column_that_tells_the_target_is_asked_about_and_the_flags_settle_it():

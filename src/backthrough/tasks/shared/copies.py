@@ -9,6 +9,7 @@ from scipy.cluster.hierarchy import DisjointSet
 
 from backthrough.tasks.shared.arrays import Floats, Indices
 from backthrough.tasks.shared.ragged import Ragged
+from backthrough.tasks.shared.rescaled import Changes
 
 Hashes = NDArray[np.uint64]
 
@@ -103,8 +104,8 @@ def copies_among(values: Floats, layout: Ragged) -> Copies:
     span = max(_FEWEST_SHARED, int(needed * len(rows) / max(told[-1], 1) / 2))
 
     # Each row is tried as the place where another sequence begins, by a short stretch and then by all the rest.
-    heads = np.unique(content, return_index=True)[1]
-    heads = heads[lengths[heads] >= span]
+    distinct = np.unique(content, return_index=True)[1]
+    heads = distinct[lengths[distinct] >= span]
     heads = heads[np.argsort(stretch(starts[heads], span), kind="stable")]
     beginnings, first, alike = np.unique(stretch(starts[heads], span), return_index=True, return_counts=True)
     left = lengths[layout.owner] - layout.position
@@ -114,13 +115,20 @@ def copies_among(values: Floats, layout: Ragged) -> Copies:
     # Several may begin alike, as the prefixes of one recording do.
     tries = Ragged(alike[found].clip(max=1 + _MOST_TRIES // max(int((alike[found] > 1).sum()), 1)))
     places, later = places[tries.owner], heads[first[found][tries.owner] + tries.position]
+    # After these exact candidates come those that may each have been scaled.
+    changes, count = Changes(values, layout), len(places)
+    places, later = np.hstack([[places, later], changes.candidates(distinct)])
     earlier, shared = layout.owner[places], np.minimum(left[places], lengths[later])
+    same = stretch(places, shared) == stretch(starts[later], shared)
     real = (
         (content[earlier] != content[later])
-        & (stretch(places, shared) == stretch(starts[later], shared))
-        & (told[places + shared] - told[places] >= needed)
+        & np.where(
+            np.arange(len(places)) < count, same & (told[places + shared] - told[places] >= needed), ~same
+        )
         & (shared >= _LEAST_SHARE * np.minimum(lengths[earlier], lengths[later]))
     )
+    scaled = real & ~same
+    real[scaled] = changes.agree(places[scaled], later[scaled], shared[scaled], needed)
     pairs = np.column_stack([earlier, later])[real]
     # Of two that begin together, the one whose place was tried comes second, so that each of them is joined to another.
     pairs = np.where(layout.position[places[real], None] == 0, pairs[:, ::-1], pairs)
