@@ -8,6 +8,11 @@ def counted(count: int, noun: str, plural: str | None = None) -> str:
     return f"{count:,} {noun if count == 1 else plural or noun + 's'}"
 
 
+def span(amount: float, unit: str) -> str:
+    """Write a length of time in the data's own unit: '30 h', '1 step'."""
+    return f"{amount:.10g} {unit.removesuffix('s') if amount == 1 and len(unit) > 1 else unit}"
+
+
 def quoted(value: object, limit: int = 60) -> str:
     """Quote a user's name or cell on one line, cut short and with control characters escaped."""
     text = str(value)

@@ -4,7 +4,6 @@ import pytest
 
 from backthrough.compare import advice
 from backthrough.settings import Settings
-from backthrough.stats import Comparison
 from backthrough.training.history import History
 
 TASK = SimpleNamespace(settings=Settings(epochs=6, dropout=0.5), loss_name="loss")
@@ -43,14 +42,8 @@ def test_the_learning_curves_say_how_training_ended_and_advise_only_where_they_a
     assert remedy in ending.remedy if remedy else not ending.remedy
 
 
-@pytest.mark.parametrize(("winner", "learned"), [("ridge", True), (None, True), ("gru", True), (None, False)])
-def test_the_advice_follows_the_tests(monkeypatch, winner, learned):
-    told = {}
-    monkeypatch.setattr(advice.flow, "advise", lambda records, **given: told.update(given) or [])
-    verdict = SimpleNamespace(
-        comparisons=[Comparison("gru", "ridge", 0.1, 0, 1, 0.5, winner)], learned=learned
-    )
+@pytest.mark.parametrize("learned", [True, False])
+def test_the_advice_follows_the_tests(learned):
     models = {"gru": {"kind": "cell", "diverged": 0}, "ridge": {"kind": "baseline"}}
-    given = advice.advise(TASK, [fit(LEVEL)], models, verdict, "gru")
-    assert (told["beaten_by"], told["learned"]) == ("ridge" if winner == "ridge" else None, learned)
+    given = advice.advise(TASK, [fit(LEVEL)], models, SimpleNamespace(learned=learned), "gru")
     assert [each.startswith("As no model was shown to beat") for each in given] == [True] * (not learned)

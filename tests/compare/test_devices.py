@@ -81,4 +81,4 @@ def test_no_tensor_is_left_behind(task, other, tmp_path, monkeypatch):
         options = other_trees(tmp_path) | {"cells": "gru,child-sum"}
     run = compare_sample(task, tmp_path / "run", epochs=1, **options)
     fit = RunFolder(run.path).read_fit(FitKey("gru", 0, 0))[0]
-    assert fit.outcome.test and (task == "trees" or fit.flow["ablation"])
+    assert fit.outcome.test and (task == "trees" or fit.flow["loss"])

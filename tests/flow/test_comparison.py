@@ -28,18 +28,10 @@ class Fading(nn.Module):
         return self.layer(x)[0][:, -1]
 
 
-def watched(*factors, error=lambda kept: 1.0, length_flag="--lookback"):
+def watched(*factors):
     """The record of a fit whose epochs end at these factors, on 40 steps of 15 minutes."""
     model = Fading(factors[0])
-    probe = Probe(
-        inputs=(torch.ones(3, 40, 2),),
-        input_names=("weak", "strong"),
-        ablate=lambda _, kept: error(kept),
-        error_name="MAE",
-        step=15,
-        unit="min",
-        length_flag=length_flag,
-    )
+    probe = Probe(inputs=(torch.ones(3, 40, 2),), input_names=("weak", "strong"), step=15, unit="min")
     watch = FlowWatch(model, probe)
     for factor in factors[1:]:
         model.layer.weight_hh_l0.fill_(factor)
@@ -60,56 +52,26 @@ def test_the_charts_hold_each_stage_in_the_datas_time():
     )
 
 
-def settled_by(steps):
-    return lambda kept: max(1, steps / kept)
-
-
 @pytest.mark.parametrize(
-    ("factor", "error", "settings", "finding", "flags"),
+    ("factor", "given", "finding", "flags"),
     [
-        (1, settled_by(10), {}, "looks back 150 min.*validation MAE is 1, against 1", ["--lookback 150min"]),
-        (0.5, settled_by(10), {}, "looks back 150 min", ["--lookback 150min"]),
-        (1, settled_by(10), {"beaten_by": "ridge"}, "ridge is detectably better.*keep", ["--lookback"]),
-        (0.5, settled_by(4), {"beaten_by": "ridge"}, "dies beyond 90 min", ["--lookback", CHRONO]),
-        (
-            1,
-            settled_by(40),
-            {},
-            "all 600 min: its validation MAE is 1, against 1.333",
-            ["--lookback 1200min"],
-        ),
-        (1, settled_by(28), {}, "looks back 450 min.*Nothing in its gradient", []),
-        (1, settled_by(10), {"truncate": 10}, "every 150 min", ["--truncate 40"]),
-        (0.5, settled_by(28), {}, "Little of that passes through the cell.*beyond 90 min", [CHRONO]),
-        (
-            0.5,
-            settled_by(28),
-            {"diverged": ["gru"], "clip": 0},
-            "gru",
-            ["--learning-rate", "--clip 1", CHRONO],
-        ),
-        (1.2, lambda kept: 1, {}, "explodes.*3.2 orders", ["--clip 0.25", "--init orthogonal"]),
+        (1, {}, "^$", []),
+        (0.5, {}, "dies beyond 90 min of 600 min. If older inputs should matter", [CHRONO]),
+        (0.5, {"enough": True}, "^$", []),
+        (0.5, {"further": "ridge"}, "why it misses the older history that ridge uses. Try", [CHRONO]),
+        (0.5, {"needed": 28}, "learns little from the older history that it uses", [CHRONO]),
+        (1, {"truncate": 10}, "short of the 585 min", ["--truncate 40"]),
+        (0.5, {"diverged": ["gru"], "clip": 0}, "gru", ["--learning-rate", "--clip 1", CHRONO]),
+        (1.2, {}, "explodes.*3.2 orders", ["--clip 0.25", "--init orthogonal"]),
     ],
 )
-def test_the_advice_follows_the_measurements_and_says_them_once(factor, error, settings, finding, flags):
-    advice = " ".join(advise({"rnn": watched(factor, error=error)}, best="rnn", **settings))
+def test_the_advice_follows_the_measurements(factor, given, finding, flags):
+    advice = " ".join(advise({"rnn": watched(factor)}, best="rnn", **given))
     assert re.search(finding, advice) and re.findall("`(.*?)`", advice) == flags, advice
-    assert advice.count("looks back") == 1 and "most sensitive to strong (99%" in advice
-
-
-def test_a_model_that_learned_nothing_is_not_said_to_use_anything():
-    assert advise({"rnn": watched(1, error=settled_by(10))}, learned=False) == []
-    (sentence,) = advise({"rnn": watched(0.5, error=settled_by(10))}, learned=False)
-    assert re.findall("`(.*?)`", sentence) == [CHRONO] and "looks back" not in sentence
 
 
 def test_a_memory_that_holds_is_not_said_to_die():
-    record = watched(0.5, error=settled_by(28)) | {"after": watched(1)["after"]}
-    assert advise({"rnn": record})[0].endswith("Nothing in its gradient calls for a change.")
-
-
-def test_no_flag_is_advised_that_the_task_lacks():
-    assert "--lookback" not in " ".join(advise({"rnn": watched(1, length_flag=None)}))
+    assert advise({"rnn": watched(0.5) | {"after": watched(1)["after"]}}, best="rnn") == []
 
 
 def test_a_cell_that_cannot_be_measured_is_named_and_the_others_are_drawn():
@@ -117,10 +79,10 @@ def test_a_cell_that_cannot_be_measured_is_named_and_the_others_are_drawn():
     report = section(records)
     assert "broken could not be measured" in report.paragraphs[0] and "not finite" in report.paragraphs[0]
     assert report.figures[0].data[["Cell", "Gradient"]].to_numpy().tolist() == [["dead", "vanishes"]]
-    assert advise(records, best="broken")[0].startswith("dead looks back")
+    assert advise(records, best="broken") == []
 
 
-def test_a_dependency_40_steps_back_is_found_and_kept():
+def test_a_dependency_40_steps_back_is_found():
     model = Fading(0)
     model.layer = nn.RNN(3, 41, bias=False, batch_first=True).requires_grad_(False)
     model.layer.weight_hh_l0.copy_(torch.eye(41).roll(1, 0).tril())  # a delay line, fed by the second input
@@ -130,12 +92,7 @@ def test_a_dependency_40_steps_back_is_found_and_kept():
         inputs=(x[:8],),
         loss=lambda output: output[:, -1].sum(),
         input_names=("first", "second", "third"),
-        ablate=lambda model, kept: (10 * model(x[:, -kept:])[:, -1] - x[:, -41, 1]).abs(),
-        length_flag="--lookback",
     )
     records = {"rnn": FlowWatch(model, probe).finish()}
     (tiles,) = (figure.data for figure in section(records).figures if figure.name == "flow-by-input")
     assert tiles.nlargest(1, "log10")[["input", "lag"]].to_numpy().tolist() == [["second", 40]]
-    advice = " ".join(advise(records))
-    assert re.search(r"most sensitive to second \(9\d% .*40 steps before", advice)
-    assert re.findall(r"--lookback (\d+)", advice) == ["50"]

@@ -3,7 +3,8 @@
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from backthrough import flow
+from backthrough import flow, uses
+from backthrough.compare.usage import Usage
 from backthrough.stats import Verdict
 from backthrough.tasks import AnyTask, Fit
 from backthrough.tasks.records import typical
@@ -32,27 +33,29 @@ def advise(
     models: Mapping[str, Mapping[str, Any]],
     verdict: Verdict,
     cell: str | None,
+    usage: Usage | None = None,
 ) -> list[str]:
     """Advise on `cell`, which did best among the cells on validation data."""
     own = [fit for fit in fits if fit.name == cell and fit.outcome]
     # Flow is measured on a cell's first fit. A remedy that the task has no option for keeps its default.
     used = settings_of(task, own[0]) if own else task.settings.to_dict()
-    better = [
-        each.second
-        for each in verdict.comparisons
-        if (each.first, each.winner) == (cell, each.second) and models[each.second]["kind"] == "baseline"
-    ]
     advice = [_NO_GAIN] if verdict.learned is False else []
     if own and (ending := ending_of(task, typical(own))).remedy:
         advice.append(Sentence(f"{ending.finding} {ending.remedy}", CURVES))
-    return advice + flow.advise(
+    memory: dict[str, Any] = {}
+    change, window = uses.window_advice(usage.use) if usage else (0, "")
+    if usage:
+        history = usage.history_of(cell)
+        further = usage.use.model if usage.use.history.needed >= history.reach else None
+        memory = {"needed": history.needed, "further": further, "enough": change < 0}
+    advice += flow.advise(
         {fit.name: fit.flow for fit in fits if fit.flow},
         best=cell,
-        beaten_by=better[0] if better else None,
-        learned=verdict.learned is not False,
+        **memory,
         diverged=[name for name, model in models.items() if model["kind"] == "cell" and model["diverged"]],
         **{name: used[name] for name in ("clip", "init", "truncate") if name in used},
     )
+    return [*advice, window] if change else advice
 
 
 def settings_of(task: AnyTask, fit: Fit) -> dict[str, Any]:

@@ -11,11 +11,12 @@ from typing import Any, NamedTuple
 
 import pandas as pd
 
-from backthrough import flow
+from backthrough import flow, uses
 from backthrough.compare.advice import advise, convergence
 from backthrough.compare.fitter import Fitter
 from backthrough.compare.methods import refit_methods, software, testing_methods, training_methods
 from backthrough.compare.search import Search, search_section
+from backthrough.compare.usage import examine
 from backthrough.errors import InputError
 from backthrough.figures import Section
 from backthrough.report import write_report
@@ -82,14 +83,16 @@ def summarise(
     )
     subject = task.subject(results)
     sentences, details = describe(verdict, subject)
+    usage = examine(fitter, results)
     records = {fit.name: fit.flow for fit in fits if fit.flow}
     findings = [
         *details,
         *task.findings(results),
+        *(uses.findings(usage.use) if usage else ()),
         *(search.findings() if search else ()),
         *filter(None, [handover]),
     ]
-    advice = advise(task, fits, models, verdict, best_cell)
+    advice = advise(task, fits, models, verdict, best_cell, usage)
     methods = [
         task.methods(results),
         search.methods() if search else "",
@@ -117,6 +120,7 @@ def summarise(
         sections=[
             *task.sections(results),
             *([search_section(search)] if search else []),
+            *([uses.section(*usage)] if usage else []),
             *([flow.section(records)] if records else []),
             Section(title="How the data was read", items=task.notes),
         ],

@@ -9,9 +9,10 @@ import pandas as pd
 from backthrough.figures import Figure, Heatmap, Lines, Section, Table
 from backthrough.flow.curves import decay
 from backthrough.flow.jacobians import EXACT_WIDTH
-from backthrough.flow.records import input_lags, measured, reach_of, sizes, span, used_by
+from backthrough.flow.records import input_lags, measured, reach_of, sizes, span
 from backthrough.flow.watch import Record
 
+SUMMARY = "flow-summary"
 FLOOR = -3.0  # of the heat map, in decades under its peak
 
 _CURVE: dict[str, Any] = {"y": "log10", "low": "q25", "high": "q75", "y_title": "log10 of the gradient"}
@@ -37,7 +38,7 @@ def section(records: Mapping[str, Record | None]) -> Section:
             f"The states of {', '.join(estimated)} are more than {EXACT_WIDTH} wide, so their flow by step "
             "and by epoch is an estimate from below."
         )
-    figures = [_summary(cells), *_flow(cells), *_use(cells), *_details(cells)]
+    figures = [_summary(cells), *_flow(cells), *_by_input(cells), *_details(cells)]
     return Section(title="Gradient flow", paragraphs=paragraphs, figures=figures)
 
 
@@ -63,11 +64,9 @@ def _summary(cells: Mapping[str, Record]) -> Table:
     for cell, record in cells.items():
         state, step, unit = record["after"]["state"], record["step"], record["unit"]
         fall, furthest = decay(state["step"], sizes(state["log10"])), reach_of(record)
-        used = used_by(record)
         rows.append(
             {
                 "Cell": cell,
-                f"Looks back ({unit})": None if used is None else used * step,
                 "Gradient": fall.verdict,
                 "log10 untrained": record["before"]["log10"][-1],
                 "log10 trained": state["log10"][-1],
@@ -77,10 +76,10 @@ def _summary(cells: Mapping[str, Record]) -> Table:
             }
         )
     return Table(
-        name="flow-summary",
-        title=f"Memory and gradient across {span(record, record['length'])}",
-        note="A cell looks back as far as older inputs still lower its validation error by 1%. Reach is how far it "
-        "could learn: the last lag at which the gradient of the loss is 1% of its peak. The gradient vanishes if it "
+        name=SUMMARY,
+        title=f"The gradient across {span(record, record['length'])}",
+        note="Reach is how far back a cell can "
+        "learn: the last lag at which the gradient of the loss is 1% of its peak. The gradient vanishes if it "
         "ends below 0.01 (log10 of −2), which is a fault only if older inputs matter, and explodes above 100.",
         data=pd.DataFrame(rows).round(2),
     )
@@ -126,22 +125,8 @@ def _flow(cells: Mapping[str, Record]) -> Iterator[Figure]:
     )
 
 
-def _use(cells: Mapping[str, Record]) -> Iterator[Figure]:
+def _by_input(cells: Mapping[str, Record]) -> Iterator[Figure]:
     record = next(iter(cells.values()))
-    if ablations := _each(cells, "ablation"):
-        yield Lines(
-            name="ablation",
-            title="Validation error when only the end of the window is given",
-            note="A gradient shows what can be learned; this shows what is used. From where a line goes "
-            "flat, older inputs add nothing to that model. It is one fit's error on validation cases, or on "
-            "a sample of them, so read its shape and not its level.",
-            data=_tidy(cells, ablations, "kept"),
-            x="kept",
-            y="error",
-            x_title=f"Input given ({record['unit']})",
-            y_title=f"Validation {record['error_name']}",
-            by="model",
-        )
     maps = []
     for cell, inputs in _each(cells, "inputs").items():
         peak = max(sizes(curve).max() for curve in inputs.values())
@@ -153,7 +138,7 @@ def _use(cells: Mapping[str, Record]) -> Iterator[Figure]:
         yield Heatmap(
             name="flow-by-input",
             title="Gradient by input and lag",
-            note="Which input, and how long ago, moves each model most. The peak is 0, and anything under a "
+            note="Which input, and how long ago, moves each recurrent layer most. The peak is 0, and anything under a "
             "thousandth of it is drawn as −3.",
             data=pd.concat(maps),
             x="lag",

@@ -26,8 +26,6 @@ WINDOWS = 8  # on which Jacobians are multiplied out; the gradient of the loss u
 POINTS = 16  # steps of a curve at which norms are taken
 EPOCHS = 4  # measured after the start; closer together early on, when most changes
 LAGS = 200  # columns of the heat map
-# Of the window, in the ablation.
-SHARES = 0.02, 0.05, 0.1, 0.15, 0.2, 0.25, 1 / 3, 0.4, 0.5, 0.6, 0.75, 0.9, 1
 
 Record = dict[str, Any]
 """What was measured, as JSON values. Tables are dicts of columns, and None stands for log10(0)."""
@@ -43,14 +41,9 @@ class Probe:
     """The training loss of those cases, from the model's output."""
     input_names: Sequence[str] = ()
     """A name for each feature of the first recurrent layer's input. Features of one name are pooled."""
-    ablate: Callable[[Any, int], Tensor | float] | None = None
-    """The error when the model is given only the last k steps of fixed cases: in all, or of each case."""
-    error_name: str = "error"
     step: float = 1
     """The length of a step, in `unit`."""
     unit: str = "steps"
-    length_flag: str | None = None
-    """The flag that sets the length of the window, if the task has one."""
 
 
 class FlowWatch:
@@ -112,8 +105,6 @@ class FlowWatch:
             "length": length,
             "step": probe.step,
             "unit": probe.unit,
-            "length_flag": probe.length_flag,
-            "error_name": probe.error_name,
             "windows": len(windows),
             "exact": is_exact(first),
             "before": _table(before, step=steps),
@@ -125,16 +116,7 @@ class FlowWatch:
             "gates": inside.saturation,
             "schemes": [scheme for scheme in ("orthogonal", "chrono") if shortfall(layer, scheme) is None],
             "time_scales": [] if inside.time_scales is None else _plain(inside.time_scales.numpy()),
-            "ablation": self._ablation(length, int(lengths.max())),
         }
-
-    @torch.no_grad()
-    def _ablation(self, length: int, longest: int) -> dict[str, Any] | None:
-        if self.probe.ablate is None:
-            return None
-        kept = sorted({1, longest, *(math.ceil(share * length - 1e-9) for share in SHARES)})
-        errors = [float(torch.as_tensor(self.probe.ablate(self.model, k)).double().nanmean()) for k in kept]
-        return {"kept": kept, "error": errors} if np.isfinite(errors).all() else None
 
 
 def _by_input(gradients: Gradients, names: Sequence[str], length: int) -> dict[str, list[float | None]]:

@@ -37,6 +37,7 @@ if TYPE_CHECKING:
     from backthrough.figures import Section
     from backthrough.flow import Probe
     from backthrough.streaming import Stream, WindowModel
+    from backthrough.uses import Sample
 
 CellClass = type[nn.Module]
 
@@ -222,7 +223,11 @@ class Fold(Problem[S, N, B]):
         ]
 
     def probe(self) -> Probe | None:
-        """Choose validation cases on which to measure gradient flow and ablation."""
+        """Choose validation cases on which to measure gradient flow."""
+        return None
+
+    def sample(self, model: SavedModel[N]) -> Sample | None:
+        """Choose validation cases on which to find what a model uses, if they have columns or a history."""
         return None
 
 

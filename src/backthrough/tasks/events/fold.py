@@ -4,7 +4,7 @@ import math
 from abc import abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 import torch
@@ -17,18 +17,18 @@ from backthrough.tasks import Arrays, Fit, Outcome, Results, SavedModel
 from backthrough.tasks.events.predictor import Predictor, moved, replay
 from backthrough.tasks.events.preparation import EventsPreparation
 from backthrough.tasks.events.steps import BLANK, Inputs, Steps
-from backthrough.tasks.shared.arrays import Indices
+from backthrough.tasks.shared.arrays import Indices, Logits
 from backthrough.tasks.shared.blending import choose_shares, cross_fit, log_loss, of_used
 from backthrough.tasks.shared.layers import SequenceFold
 from backthrough.training.problem import device_of
 from backthrough.training.truncation import truncated
+from backthrough.uses import Sample, Scramble, affordable, blocks_from, donors_among
 
 ENOUGH_SEQUENCES = 5  # With fewer in the test part, stretches of them are the blocks.
 PROBE_STEPS = 64
 PROBE_CASES = 16
-ABLATION_CASES = 256
-ABLATION_VALUES = 2**23
 
+_SCRAMBLED_STEPS, _SCRAMBLED_CHANCES = 2**14, 2**22  # A scramble has about so many, at most.
 _VALIDATION_CHANCES = 2**29  # An epoch is judged on about this many probabilities at most.
 
 
@@ -47,6 +47,7 @@ class EventsFold(SequenceFold[EventsSettings, Predictor, Batch]):
     test: Steps
     blocks: tuple[Indices, Indices] | None = field(default=None, init=False)
     """Each validation and test sequence has its group or set of copies. A fold with no test part needs none."""
+    unit: ClassVar[str] = "steps"
 
     def __post_init__(self) -> None:
         self.steps = int(np.median(self.train.lengths))
@@ -132,6 +133,41 @@ class EventsFold(SequenceFold[EventsSettings, Predictor, Batch]):
             return replace(used[0].outcome, fitted=outcome.fitted, members=outcome.members)
         blend = SavedModel(name="", kind="blend", fitted=outcome.fitted, members=tuple(map(load, used)))
         return self.score_test(blend, outcome)
+
+    def sample(self, model: SavedModel[Predictor]) -> Sample:
+        """Take validation steps, each with the rows before it. A donor is as far from the start of its sequence."""
+        assert self.blocks is not None
+        steps, predictor = self.validation, self.preparation.predictor(model)
+        spans = np.minimum(steps.position + 1, PROBE_STEPS)
+        room = min(_SCRAMBLED_STEPS // int(spans.max()), _SCRAMBLED_CHANCES // steps.width)
+        rows = affordable(np.arange(steps.size), room)
+        lengths, lags = spans[rows, None], np.arange(spans[rows].max(), 0, -1)
+        # A column for each of a step's inputs holds the row that it is read from.
+        own, donor = (
+            np.dstack([np.where(lags <= steps.position[each, None], each[:, None] - lags, BLANK)] * 2)
+            for each in (rows, donors_among(np.minimum(steps.position, PROBE_STEPS))[rows])
+        )
+        from_start = np.arange(len(rows))[:, None], (np.arange(len(lags)) - lengths) % len(lags)
+
+        @torch.no_grad()
+        def errors(scramble: Scramble) -> Logits:
+            read, times = torch.from_numpy(scramble.applied(own, donor, joined=False)[from_start]).unbind(2)
+            events, *gaps = steps.inputs(read)
+            inputs = events, *(steps.inputs(times)[1:] if gaps else ())
+            outputs = predictor.steps(inputs, None, torch.from_numpy(lengths[:, 0]))[0]
+            last = outputs[np.arange(len(rows)), lengths[:, 0] - 1]
+            return np.asarray(predictor.nll(last, steps.targets(torch.from_numpy(rows))))
+
+        return Sample(
+            errors=errors,
+            error_name=self.metrics[0].label,
+            blocks=blocks_from(self.blocks[0][steps.owner[rows]], steps.owner[rows]),
+            inputs={"the time between events": [1]} if self.preparation.learned.gap_scale else {},
+            length=len(lags),
+            unit=self.unit,
+            caveat=f"It is given the last {PROBE_STEPS} {self.unit} at most."
+            * bool(steps.lengths.max() > PROBE_STEPS),
+        )
 
     def _judged(self, model: SavedModel[Predictor], steps: Steps) -> tuple[dict[str, float], Arrays]:
         others, arrays = self.scores(self.preparation.predictor(model), steps)

@@ -55,8 +55,9 @@ class Regression:
         self.bias = torch.tensor(fitted["bias"], dtype=torch.float32)
         self.trees = None if constant or "weights" in fitted else BoostedTrees.restore(fitted)
 
-    def __call__(self, steps: Steps) -> Logits:
-        cases = np.arange(len(steps.values if self.job.each_step else steps.lengths))
+    def __call__(self, steps: Steps, cases: Indices | None = None) -> Logits:
+        if cases is None:
+            cases = np.arange(len(steps.values if self.job.each_step else steps.lengths))
         if self.constant:
             return np.tile(self.bias.numpy(), (len(cases), 1))
         describe = features.describer(steps, self.job.each_step, self.fitted)

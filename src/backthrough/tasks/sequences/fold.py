@@ -18,17 +18,23 @@ from backthrough.tasks.sequences.dataset import MOST_WHOLE_STEPS, Dataset
 from backthrough.tasks.sequences.network import SequenceNetwork, errors
 from backthrough.tasks.sequences.preparation import SequencesPreparation
 from backthrough.tasks.sequences.sound import HOP
-from backthrough.tasks.sequences.steps import ColumnLayout, Scaling, stretches
+from backthrough.tasks.sequences.steps import ColumnLayout, Scaling, Steps, stretches
 from backthrough.tasks.shared.arrays import Floats, Indices
 from backthrough.tasks.shared.batches import bucketed, by_length
+from backthrough.tasks.shared.blending import log_loss
 from backthrough.tasks.shared.layers import SequenceFold
 from backthrough.tasks.shared.splits import Split
 from backthrough.tasks.shared.target_fold import Part, TargetFold, widened
 from backthrough.tasks.shared.targets import Classes, Numbers, Truth
 from backthrough.training.problem import device_of
 from backthrough.training.truncation import truncated
+from backthrough.uses import Sample, Scramble, affordable, blocks_from, donors_among
 
-_PROBE_STEPS, _PROBE_CASES, _ABLATION_CASES = 256, 16, 256
+_PROBE_STEPS, _PROBE_CASES = 256, 16
+_SAMPLE_STEPS, _SCRAMBLED_STEPS = (
+    512,
+    2**14,
+)  # A step's case has so many at most, and all the cases about so many.
 
 
 class SequencesFold(
@@ -127,37 +133,65 @@ class SequencesFold(
         return widened(found, self.taught, len(dataset.classes)) if dataset.classes else found
 
     def probe(self) -> Probe | None:
-        """Take validation cases, each with the steps that lead up to it."""
         (steps, truth), each_step = self.validation, self.settings.each_step
-        cases = np.flatnonzero(np.isfinite(truth))
-        ends = cases + 1 if each_step else (steps.starts + steps.lengths)[cases]
-        spans = np.minimum(steps.position[ends - 1] + 1, _PROBE_STEPS)
+        cases, ends, spans = self._cases(_PROBE_STEPS)
         if not len(cases) or (usual := np.median(spans)) < 2:
             return None
         long_enough = np.flatnonzero(spans >= (usual if each_step else 2))
-        chosen = np.random.default_rng(0).permutation(long_enough)[:_ABLATION_CASES]
-        few = chosen[:_PROBE_CASES]
-
-        def windows(at: Indices, last: int) -> tuple[Tensor, Tensor]:
-            lengths = np.minimum(spans[at], min(last, int(usual)) if each_step else last)
-            return stretches(steps.values, ends[at] - lengths, lengths), torch.from_numpy(lengths)
-
-        def losses(outputs: Tensor, at: Indices) -> Tensor:
-            return errors(
-                outputs[-1] if each_step else outputs, torch.from_numpy(truth[cases[at]]).to(outputs)
-            )
-
-        def ablate(model: SequenceNetwork, last: int) -> Tensor:
-            x, lengths = windows(chosen, last)
-            return losses(model(x.to(device_of(model)), lengths), chosen).cpu()
-
-        sound, names = self.settings.rate is not None, self.preparation.scaling.names(self.dataset.inputs)
+        few = np.random.default_rng(0).permutation(long_enough)[:_PROBE_CASES]
+        lengths = np.minimum(spans[few], int(usual)) if each_step else spans[few]
+        wanted, (step, unit) = torch.from_numpy(truth[cases[few]]), self._time_unit
         return Probe(
-            inputs=windows(few, _PROBE_STEPS),
-            loss=lambda outputs: losses(outputs, few).mean(),
-            input_names=names,
-            ablate=ablate,
-            error_name=self.target.loss_name,
-            step=1000 * HOP if sound else 1,
-            unit="ms" if sound else "steps",
+            inputs=(stretches(steps.values, ends[few] - lengths, lengths), torch.from_numpy(lengths)),
+            loss=lambda outputs: errors(outputs[-1] if each_step else outputs, wanted.to(outputs)).mean(),
+            input_names=self.preparation.scaling.names(self.dataset.inputs),
+            step=step,
+            unit=unit,
         )
+
+    def sample(self, model: SavedModel[SequenceNetwork]) -> Sample | None:
+        """Set each case and its donor end to end. A donor that is too short is repeated."""
+        (steps, truth), each_step, layout = self.validation, self.settings.each_step, self.preparation.layout
+        cases, ends, spans = self._cases(_SAMPLE_STEPS if each_step else steps.size)
+        if len(cases) < 2:
+            return None
+        names = self.preparation.scaling.names(self.dataset.inputs)
+        at = affordable(np.arange(len(cases)), _SCRAMBLED_STEPS // int(spans.mean()), len(names))
+        lags, lengths, wanted = np.arange(int(spans[at].max()))[::-1], spans[at], truth[cases[at]]
+        own, donor = (
+            steps.values[ends[each, None] - 1 - lags % spans[each, None]]
+            for each in (at, donors_among(np.zeros(len(cases)))[at])
+        )
+
+        def scrambled_errors(scramble: Scramble) -> Floats:
+            given = Steps(scramble.applied(own, donor)[lags < lengths[:, None]], lengths)
+            answers = self.preparation.answers(model, given, lengths.cumsum() - 1 if each_step else None)
+            if layout.classes:
+                return log_loss(answers[np.arange(len(at)), wanted.astype(np.intp)])
+            return np.square(answers[:, 0] - layout.centre - layout.spread * wanted)
+
+        owners, (step, unit) = steps.owner[ends[at] - 1], self._time_unit
+        cut = each_step and steps.lengths.max() > _SAMPLE_STEPS
+        return Sample(
+            errors=scrambled_errors,
+            error_name="cross-entropy" if layout.classes else "RMSE",
+            squared=not layout.classes,
+            blocks=blocks_from(self.blocks[self.split.validation[owners]], owners),
+            inputs={name: [i for i, other in enumerate(names) if other == name] for name in names},
+            gaps=(own - donor).reshape(-1, len(names)),
+            length=len(lags),
+            lagged=each_step,
+            step=step,
+            unit=unit,
+            caveat=f"It is given the last {_SAMPLE_STEPS} steps of a case, at most." * bool(cut),
+        )
+
+    def _cases(self, longest: int) -> tuple[Indices, Indices, Indices]:
+        """List the validation cases that have a truth, the row after each, and how many steps lead up to that."""
+        steps, cases = self.validation.steps, np.flatnonzero(np.isfinite(self.validation.truth))
+        ends = cases + 1 if self.settings.each_step else (steps.starts + steps.lengths)[cases]
+        return cases, ends, np.minimum(steps.position[ends - 1] + 1, longest)
+
+    @property
+    def _time_unit(self) -> tuple[float, str]:
+        return (1, "steps") if self.settings.rate is None else (1000 * HOP, "ms")

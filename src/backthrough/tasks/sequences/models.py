@@ -4,12 +4,12 @@ from dataclasses import dataclass
 
 from backthrough.settings.sequences import SequencesSettings
 from backthrough.tasks import CellClass, Preparation, SavedModel, Shapes, check_shapes
-from backthrough.tasks.sequences.baselines import Job
+from backthrough.tasks.sequences.baselines import Job, Regression
 from backthrough.tasks.sequences.network import SequenceNetwork
 from backthrough.tasks.sequences.recordings import MOST_INPUTS
 from backthrough.tasks.sequences.sound import LogMel
 from backthrough.tasks.sequences.steps import ColumnLayout, Scaling, Steps
-from backthrough.tasks.shared.arrays import Floats
+from backthrough.tasks.shared.arrays import Floats, Indices
 from backthrough.tasks.shared.targets import MOST_CLASSES, Classes, Numbers
 
 
@@ -52,10 +52,18 @@ class SequenceModels(Preparation[SequencesSettings, SequenceNetwork]):
     def build(self, cell: CellClass, hidden: int) -> SequenceNetwork:
         return SequenceNetwork(cell, self.scaling.width, hidden, self.target.outputs, self.settings)
 
-    def answers(self, model: SavedModel[SequenceNetwork], scaled: Steps) -> Floats:
-        """Give each case's probabilities (cases, classes), or its number (cases, 1) in the data's units."""
+    def answers(
+        self, model: SavedModel[SequenceNetwork], scaled: Steps, cases: Indices | None = None
+    ) -> Floats:
+        """Give some cases, or all, their probabilities (cases, classes) or numbers (cases, 1) in the data's units."""
         if model.kind == "blend":
-            return self.target.blended(model.fitted, [self.answers(each, scaled) for each in model.members])
-        if model.network is not None:
-            return self.target.answers(model.network.outputs(scaled))
-        return self.target.answers(self.baseline(model.name).predictor(self.job, model.fitted)(scaled))
+            members = [self.answers(each, scaled, cases) for each in model.members]
+            return self.target.blended(model.fitted, members)
+        outputs = (
+            model.network.outputs
+            if model.network
+            else self.baseline(model.name).predictor(self.job, model.fitted)
+        )
+        if isinstance(outputs, Regression):  # It need not describe the other cases.
+            return self.target.answers(outputs(scaled, cases))
+        return self.target.answers(outputs(scaled)[slice(None) if cases is None else cases])

@@ -52,11 +52,9 @@ class FromView:
 
     of_view: Callable[[View], Tensor]
 
-    def __call__(self, windows: Windows, origins: Rows, steps: int | None = None) -> Floats:
+    def __call__(self, windows: Windows, origins: Rows) -> Floats:
         with torch.no_grad():
-            return torch.cat(
-                [self.of_view(windows.view(each, steps)) for each in windows.pieces(origins)]
-            ).numpy()
+            return torch.cat([self.of_view(windows.view(each)) for each in windows.pieces(origins)]).numpy()
 
 
 def _naive(name: str, phrase: str, suits: Callable[[Job], bool]) -> Baseline[Job, Any, Forecast]:

@@ -8,7 +8,7 @@ import torch
 
 from backthrough.flow import Probe
 from backthrough.settings.series import SeriesSettings
-from backthrough.tasks import Arrays, Fit, Outcome, SavedModel
+from backthrough.tasks import Arrays, Fit, Outcome
 from backthrough.tasks.series import quantiles
 from backthrough.tasks.series.baselines import Training, Validation
 from backthrough.tasks.series.evidence import blocks_of
@@ -20,6 +20,7 @@ from backthrough.tasks.series.model import Forecaster, inputs_of
 from backthrough.tasks.series.panel import Panel, Rows
 from backthrough.tasks.series.preparation import SeriesPreparation
 from backthrough.tasks.series.scaling import fit_preprocessing
+from backthrough.tasks.series.scrambling import sample_of, sampled_origins
 from backthrough.tasks.series.splits import Split, sample, scored
 from backthrough.tasks.series.training import (
     WindowProblem,
@@ -34,6 +35,7 @@ from backthrough.tasks.shared.arrays import Floats
 from backthrough.tasks.shared.blending import choose_shares, cross_fit
 from backthrough.tasks.shared.layers import SequenceFold
 from backthrough.training.problem import device_of
+from backthrough.uses import Sample
 
 STOPPING_VALUES = 120_000  # So many values of validation data are looked at after each epoch.
 STOPPING_WINDOWS = 8_192
@@ -51,6 +53,7 @@ class SeriesFold(WindowProblem, SequenceFold[SeriesSettings, Forecaster, Rows]):
         size = settings.batch_size or batch_size(count, len(layout.leads))
         self.settings = replace(settings, windows=count, batch_size=size)
         self.layout, self.steps, self.cuts, self.training = layout, layout.lookback, cuts, parts.training
+        self.scale = split.scale
         self.preparation = SeriesPreparation.of(
             fit_preprocessing(panel, layout, cuts, parts.training, self.settings)
         )
@@ -66,10 +69,7 @@ class SeriesFold(WindowProblem, SequenceFold[SeriesSettings, Forecaster, Rows]):
         )
         self.blocks = blocks_of(panel, layout, self.test.origins, cuts.end, settings.folds)
 
-    def validation_loss(self, model: Forecaster, steps: int | None = None) -> float:
-        if steps:
-            cell = SavedModel(name="", kind="cell", fitted={}, network=model)
-            return self.stopping.value(forecast(cell, self.windows, self.stopping.origins, steps))
+    def validation_loss(self, model: Forecaster) -> float:
         device, pieces = device_of(model), map(self.watched.at, self.windows.pieces(self.stopping.origins))
         forecasts = [
             Base(*base).corrected(model(x.to(device), ahead.to(device)).cpu()) for x, ahead, *base in pieces
@@ -131,12 +131,16 @@ class SeriesFold(WindowProblem, SequenceFold[SeriesSettings, Forecaster, Rows]):
             inputs=inputs_of(view),
             loss=lambda output: self.loss(*wanted, output),
             input_names=self.preparation.input_names,
-            ablate=self.validation_loss,
-            error_name=METRICS[self.stopping.main].label,
             step=step,
             unit=unit,
-            length_flag="--lookback",
         )
+
+    def sample(self, model: Model) -> Sample | None:
+        windows, every = self.windows, self.validation.origins
+        origins = sampled_origins(windows, every[self.validation.counted.any(axis=(1, 2))])
+        scorer = Scorer(windows, origins, self.validation.main, self.scale)
+        blocks = blocks_of(windows.panel, self.layout, origins, self.cuts.test)
+        return sample_of(model, scorer, blocks, [every, np.union1d(self.training, every)])
 
     def _validated(self, fitted: Arrays, values: Floats) -> Outcome:
         validation = self.validation

@@ -21,13 +21,13 @@ from backthrough.training.problem import device_of
 Model = SavedModel[Forecaster]
 
 
-def forecast(model: Model, windows: Windows, origins: Rows, steps: int | None = None) -> Floats:
-    """Forecast from each origin. A cell can be given fewer `steps` than the lookback."""
+def forecast(model: Model, windows: Windows, origins: Rows) -> Floats:
+    """Forecast from each origin."""
     if model.kind == "blend":
         shares = zip(model.fitted["shares"], model.members, strict=True)
         return np.asarray(sum(share * forecast(member, windows, origins) for share, member in shares))
     if model.network is not None:
-        return FromView(partial(_from_network, model.network))(windows, origins, steps)
+        return FromView(partial(_from_network, model.network))(windows, origins)
     return _baseline(windows.preprocessing, model)(windows, origins)
 
 

@@ -32,7 +32,6 @@ from backthrough.tasks.text.vocabulary import Vocabulary
 from backthrough.training.optimisers import Optimiser
 
 _PROBE_CASES = 24
-_ABLATION_CASES = 256
 _CURVE = 1 / 8, 1 / 4, 1 / 2  # These are shares of the training texts.
 
 
@@ -133,19 +132,10 @@ class TextFold(
         rows = self.split.validation[self.lengths[self.split.validation] > 1]
         if not len(rows):
             return None
-        rows = rows[:: -(-len(rows) // _ABLATION_CASES)]
         few, limit = rows[:: -(-len(rows) // _PROBE_CASES)], self.settings.token_limit
-
-        def ablate(model: TextNetwork, last: int) -> Tensor:
-            parts = np.array_split(rows, -(-len(rows) // _PROBE_CASES))
-            logits = [model(*as_inputs(model, *self.inputs.padded(part, limit, last=last))) for part in parts]
-            return self._errors(torch.cat(logits).cpu(), rows).mean(1)
-
         return Probe(
             inputs=tuple(map(torch.from_numpy, self.inputs.padded(few, limit))),
             loss=lambda logits: self._errors(logits, few).mean(),
-            ablate=ablate,
-            error_name="cross-entropy",
             unit="tokens",
         )
 

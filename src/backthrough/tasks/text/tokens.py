@@ -64,12 +64,11 @@ class Tokens(Ragged):
     def take(self, rows: Indices) -> Self:
         return replace(self, ids=self.ids[self.rows_of(rows)], lengths=self.lengths[rows])
 
-    def padded(self, rows: Indices, limit: int, *, last: int | None = None) -> tuple[Indices, Indices]:
-        """(B, T) ids and the lengths: of each text its first `limit` tokens, or the `last` few of those."""
-        ends = np.minimum(self.lengths[rows], limit)
-        lengths = ends if last is None else np.minimum(ends, last)
+    def padded(self, rows: Indices, limit: int) -> tuple[Indices, Indices]:
+        """Give (B, T) ids of each text's first `limit` tokens, and the lengths."""
+        lengths = np.minimum(self.lengths[rows], limit)
         steps = np.arange(lengths.max(initial=1))
         real = steps < lengths[:, None]
         ids = np.full(real.shape, UNKNOWN, np.intp)
-        ids[real] = self.ids[((self.starts[rows] + ends - lengths)[:, None] + steps)[real]]
+        ids[real] = self.ids[(self.starts[rows, None] + steps)[real]]
         return ids, lengths

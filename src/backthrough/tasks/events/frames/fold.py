@@ -16,14 +16,7 @@ from backthrough.settings.events import EventsSettings
 from backthrough.stats import Metric
 from backthrough.tasks import Arrays, Results
 from backthrough.tasks.events.corpus import Corpus
-from backthrough.tasks.events.fold import (
-    ABLATION_CASES,
-    ABLATION_VALUES,
-    PROBE_CASES,
-    PROBE_STEPS,
-    Batch,
-    EventsFold,
-)
+from backthrough.tasks.events.fold import PROBE_CASES, PROBE_STEPS, Batch, EventsFold
 from backthrough.tasks.events.frames.baselines import count_logits
 from backthrough.tasks.events.frames.charts import roll_beside_prediction
 from backthrough.tasks.events.frames.models import JOINT_UNITS, FrameModel, FrameNetwork, frame_nll
@@ -34,7 +27,6 @@ from backthrough.tasks.events.predictor import Predictor, replay
 from backthrough.tasks.events.preparation import Learned
 from backthrough.tasks.events.steps import Inputs, Steps
 from backthrough.tasks.shared.arrays import Indices
-from backthrough.training.problem import device_of
 
 MOST_EVENTS = 10_000
 MOST_JOINT_EVENTS = 256
@@ -49,6 +41,7 @@ class FrameFold(EventsFold):
     train: Rolls
     validation: Rolls
     test: Rolls
+    unit = "frames"
 
     @classmethod
     def of(cls, parts: Sequence[Corpus], settings: EventsSettings) -> Self:
@@ -111,24 +104,14 @@ class FrameFold(EventsFold):
         if span < 2:
             return None
         candidates = np.flatnonzero(rolls.position >= span)
-        count = min(len(candidates), ABLATION_CASES, ABLATION_VALUES // (span * rolls.width))
+        count = min(len(candidates), PROBE_CASES)
         rows = torch.from_numpy(candidates[np.linspace(0, len(candidates) - 1, count).astype(np.intp)])
         windows = rolls.targets(rows[:, None] + torch.arange(-span, 1))
         previous, following, targets = windows[:, :-1], windows[:, 1:], windows[:, -1]
-        few = slice(None, None, math.ceil(count / PROBE_CASES))
-
-        def ablate(model: FrameModel, frames: int) -> Tensor:
-            device = device_of(model)
-            return model.nll(
-                model.steps((previous[:, -frames:].to(device),))[0][:, -1], targets.to(device)
-            ).cpu()
-
         return Probe(
-            inputs=(previous[few], following[few]),
-            loss=lambda logits: frame_nll(logits[:, -1], targets[few].to(logits)).mean(),
-            ablate=ablate,
-            error_name=self.metrics[0].heading,
-            unit="frames",
+            inputs=(previous, following),
+            loss=lambda logits: frame_nll(logits[:, -1], targets.to(logits)).mean(),
+            unit=self.unit,
         )
 
     def methods(self) -> str:

@@ -1,6 +1,5 @@
 """The cases of a log are trained on and scored here."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Self
@@ -16,19 +15,12 @@ from backthrough.settings.events import EventsSettings
 from backthrough.stats import Metric
 from backthrough.tasks import Arrays, Results
 from backthrough.tasks.events.corpus import Corpus
-from backthrough.tasks.events.fold import (
-    ABLATION_CASES,
-    ABLATION_VALUES,
-    PROBE_CASES,
-    PROBE_STEPS,
-    Batch,
-    EventsFold,
-)
+from backthrough.tasks.events.fold import PROBE_CASES, PROBE_STEPS, Batch, EventsFold
 from backthrough.tasks.events.logs.charts import guesses_by_event
 from backthrough.tasks.events.logs.models import RIVALS, LogModel, LogNetwork
 from backthrough.tasks.events.logs.preparation import LogPreparation
 from backthrough.tasks.events.logs.traces import OTHER, Traces, gap_scale
-from backthrough.tasks.events.predictor import Predictor, moved, replay
+from backthrough.tasks.events.predictor import Predictor, replay
 from backthrough.tasks.events.preparation import Learned
 from backthrough.tasks.events.steps import Inputs, Steps
 from backthrough.tasks.shared.arrays import Indices
@@ -36,7 +28,6 @@ from backthrough.tasks.shared.batches import shuffled
 from backthrough.tasks.shared.optimisers import with_embeddings
 from backthrough.tasks.shared.target_charts import handed_over
 from backthrough.training.optimisers import Optimiser
-from backthrough.training.problem import device_of
 
 MOST_EVENTS = 500_000
 MANY_EVENTS = 100
@@ -130,25 +121,17 @@ class LogFold(EventsFold):
         if span < 2:
             return None
         candidates = np.flatnonzero(cases.lengths >= span)
-        count = min(len(candidates), ABLATION_CASES, ABLATION_VALUES // cases.width)
+        count = min(len(candidates), PROBE_CASES)
         members = candidates[np.linspace(0, len(candidates) - 1, count).astype(np.intp)]
         read, wanted = cases.stretch(members, np.arange(span))
         inputs, targets = cases.inputs(read), cases.targets(wanted[:, -1])
-        few = slice(None, None, math.ceil(count / PROBE_CASES))
-
-        def ablate(model: LogModel, steps: int) -> Tensor:
-            logits = model(*moved(tuple(each[:, -steps:] for each in inputs), device_of(model)))
-            return nn.functional.cross_entropy(logits.cpu(), targets)
-
         timed = self.preparation.learned.gap_scale is not None
         return Probe(
-            inputs=tuple(each[few] for each in inputs),
-            loss=lambda logits: nn.functional.cross_entropy(logits, targets[few].to(logits.device)),
+            inputs=inputs,
+            loss=lambda logits: nn.functional.cross_entropy(logits, targets.to(logits.device)),
             input_names=["event"] * (self.settings.embedding or 0) + ["time since the last"] * 2
             if timed
             else (),
-            ablate=ablate,
-            error_name=self.metrics[0].heading,
         )
 
     def methods(self) -> str:

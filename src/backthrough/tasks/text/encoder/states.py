@@ -46,16 +46,13 @@ class States:
     def take(self, rows: Indices) -> Self:
         return replace(self, tokens=self.tokens.take(rows))
 
-    def padded(
-        self, rows: Indices, limit: int, *, last: int | None = None
-    ) -> tuple[NDArray[np.float16], Indices]:
+    def padded(self, rows: Indices, limit: int) -> tuple[NDArray[np.float16], Indices]:
         """Give (B, T, layers, width) states and the lengths, as `Tokens.padded` gives ids."""
-        ends = np.minimum(self.lengths[rows], limit)
-        lengths = ends if last is None else np.minimum(ends, last)
+        lengths = np.minimum(self.lengths[rows], limit)
         shape = len(rows), lengths.max(initial=1), len(self.encoder.layers), self.encoder.width
         states = np.zeros(shape, np.float16)
         for at, text in self._encoded(rows):
-            states[at, : lengths[at]] = text.states[ends[at] - lengths[at] : ends[at]]
+            states[at, : lengths[at]] = text.states[: lengths[at]]
         return states, lengths
 
     def means(self) -> NDArray[np.float32]:
