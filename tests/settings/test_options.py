@@ -61,8 +61,8 @@ def test_refusals_name_the_flag(options, message):
 
 
 def test_a_required_setting_is_asked_for():
-    with pytest.raises(InputError, match="--lookback is required"):
-        settings_class("series").from_dict({"target": "level"})
+    with pytest.raises(InputError, match="--target is required"):
+        settings_class("series").from_dict({"horizon": 2})
 
 
 @dataclass(frozen=True, kw_only=True)

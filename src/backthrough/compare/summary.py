@@ -92,7 +92,7 @@ def summarise(
         *(search.findings() if search else ()),
         *filter(None, [handover]),
     ]
-    advice = advise(task, fits, models, verdict, best_cell, usage)
+    advice = [*advise(task, fits, models, verdict, best_cell, usage), *task.advice()]
     methods = [
         task.methods(results),
         search.methods() if search else "",

@@ -17,7 +17,7 @@ from backthrough.runs.models import ModelStore
 from backthrough.runs.own_cells import check_same_cell
 from backthrough.runs.results import FitKey
 from backthrough.runs.samples import sample_files
-from backthrough.runs.streams import cell_to_stream
+from backthrough.runs.streams import cell_to_stream, model_to_export
 from backthrough.settings import PredictOptions, UpdateOptions, flag
 from backthrough.settings.events import SampleOptions
 from backthrough.stats import Metric
@@ -87,8 +87,8 @@ class Run:
         """Predictions for a file or a DataFrame, in the data's units.
 
         The options are those of `backthrough predict`: `model`, `seed`, `replay`, `refit`,
-        the flags for reading, for trees `nodes`, for logs `top`, and for texts `text`, `threshold` and `encoder`. Its
-        `attrs["notes"]` say how the data was read, and which model was used.
+        the flags for reading, for trees `nodes`, for logs `top`, for series `pretrained`, and for texts `text`,
+        `threshold` and `encoder`. Its `attrs["notes"]` say how the data was read, and which model was used.
         """
         chosen = PredictOptions.from_dict(options)
         model = self._predictor(chosen.model, chosen.seed, chosen.refit)
@@ -213,7 +213,8 @@ class Run:
                 made = preparation.stream(saved) if stream else preparation.for_c(saved)
                 made.notes += notes
                 return made.export(path), made.notes
-        saved = self._store.load(model or self.best, seed, refit=refit)
+        name, notes = model_to_export(self.results, self._store, model)
+        saved = self._store.load(name, seed, refit=refit)
         path = self._store.folder.exports / f"{saved.name}.onnx" if out is None else Path(out).expanduser()
         if path.suffix.lower() != ".onnx":
             raise InputError(f"--out names the model's file, which ends in .onnx or .c, unlike {path}.")
@@ -221,7 +222,7 @@ class Run:
         with distrusting(self.path):
             content, lines = self._store.preparation_of(saved).export(saved)
         write_outputs({path: content})
-        return path, lines
+        return path, [*lines, *notes]
 
     def _best_cell(self) -> str:
         if self.results["best_cell"] is None:

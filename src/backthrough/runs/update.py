@@ -36,9 +36,7 @@ def update(old: ModelStore, data: Any, options: UpdateOptions) -> RunFolder:
         )
     names = results["best"], results["best_cell"]
     with distrusting(source.path):
-        refit = old.preparation.refit_to(data, options)
-        for name in filter(None, names):  # A cell of the user's own must have been named.
-            old.load(name, refit=False)
+        refit = old.preparation.refit_to(data, options, [old.load(name, refit=False) for name in names if name])
         page = load_page(source.path)
     data_name = Path(data).name if isinstance(data, str | os.PathLike) else type(data).__name__
 

@@ -10,6 +10,8 @@ from backthrough.settings.reading import ReadOptions
 MOST_UNITS = 4096
 MOST_SEEDS = 1000
 
+_PRETRAINED = "For series, the name or folder of the run's pretrained forecaster, once on each machine."
+
 
 def cell_name(spec: str) -> str:
     """Name a cell as tables and files do: `file.py:Leaky` is `Leaky`."""
@@ -167,11 +169,12 @@ class PredictOptions(ReadOptions):
     encoder: str | None = option(
         None, "For texts, the name or folder of the run's encoder, once on each machine.", placeholder="MODEL"
     )
+    pretrained: str | None = option(None, _PRETRAINED, placeholder="MODEL")
     top: int | None = option(
         None, "For a log, how many events to name; by default the run's --top.", at_least=1, at_most=1000
     )
 
-    task_specific: ClassVar[tuple[str, ...]] = ("text", "threshold", "encoder", "nodes", "top")
+    task_specific: ClassVar[tuple[str, ...]] = ("text", "threshold", "encoder", "pretrained", "nodes", "top")
     """A task refuses those of these that its preparation does not list in `predict_options`."""
 
 
@@ -183,4 +186,5 @@ class UpdateOptions(ReadOptions):
 
     out: str | None = option(None, "The new run folder; by default one beside the run.", placeholder="DIR")
     overwrite: bool = option(False, "Replace the run that the new folder holds.")
+    pretrained: str | None = option(None, _PRETRAINED, placeholder="MODEL")
     threads: int | None = option(None, "Threads to fit with.", at_least=1, at_most=1024)

@@ -6,7 +6,7 @@ from typing import Literal
 
 from backthrough.errors import InputError
 from backthrough.settings.common import StreamSettings
-from backthrough.settings.options import REQUIRED, duration, option
+from backthrough.settings.options import REQUIRED, duration, input_file, option
 from backthrough.settings.reading import SeriesOptions
 
 MOST_QUANTILES = 99
@@ -38,6 +38,11 @@ class SeriesSettings(StreamSettings, SeriesOptions):
         None, "The period of the seasonal pattern; by default a day, a week or a year, from the step."
     )
     calendar: bool = option(True, "Give the models the time of day, of the week and of the year.")
+    pretrained: str | None = input_file(
+        None,
+        "Try a pretrained forecaster too, by name or folder, such as amazon/chronos-2.",
+        placeholder="MODEL",
+    )
     validation_from: str | None = option(
         None,
         "The date on which validation data starts; by default after 70% of the rows, or as few as 50%.",
@@ -91,6 +96,8 @@ class SeriesSettings(StreamSettings, SeriesOptions):
                 "With --lead 0 the target is its own last input. Add --no-history to give it from the other columns "
                 "alone, or use --lead 1 and name the columns that run ahead of it with --known."
             )
+        if self.pretrained is not None and not self.history:
+            raise InputError("--pretrained forecasts from the target's past, which --no-history withholds.")
         if not self.target:
             raise InputError("--target must name the column to forecast.")
         if self.horizon is not None and self.lead:

@@ -24,9 +24,8 @@ from torch import nn
 
 from backthrough.cells.loading import load_cell
 from backthrough.errors import InputError
-from backthrough.settings import PredictOptions
+from backthrough.settings import PredictOptions, UpdateOptions
 from backthrough.settings.events import SampleOptions
-from backthrough.settings.reading import ReadOptions
 from backthrough.stats import Metric, Subject
 from backthrough.tasks.records import Arrays, Fit, Outcome, Results, Samples, SavedModel, Shapes
 from backthrough.training.problem import B, N, Problem, S
@@ -62,6 +61,7 @@ class Baseline(Generic[J, P, M]):
     suits: Callable[[J], bool] = lambda job: True
     trivial: bool = False
     """It learns nothing from the inputs. If no model beats such a one, the verdict says so first."""
+    exportable: bool = True
 
 
 @dataclass(frozen=True)
@@ -139,8 +139,10 @@ class Preparation(ABC, Generic[S, N]):
         """Return a cell in the form that is written as C."""
         return self.stream(model)
 
-    def refit_to(self, data: object, options: ReadOptions) -> Refit[S, N, Any]:
-        """Read newer data, for `update`."""
+    def refit_to(
+        self, data: object, options: UpdateOptions, models: Sequence[SavedModel[N]]
+    ) -> Refit[S, N, Any]:
+        """Read newer data, for an `update` of `models`."""
         raise InputError("Only a series run of this version can be updated. Compare again on the newer data.")
 
 
@@ -325,4 +327,8 @@ class Task(ABC, Generic[S, N, B]):
 
     def findings(self, results: Results[N]) -> list[str]:
         """Compute sentences to show under the verdict. A `Sentence` names the figure that it rests on."""
+        return []
+
+    def advice(self) -> list[str]:
+        """Name what else is worth trying."""
         return []

@@ -46,7 +46,7 @@ def saved():
     """Fits a baseline on a fold, or takes an untrained cell, and calibrates it as a run would."""
 
     def make(fold, name):
-        if name in ("persistence", "seasonal", "ets", "ridge", "boosted"):
+        if name in [each.name for each in fold.preparation.baselines]:
             return SavedModel(name=name, kind="baseline", fitted=fold.baseline(name, tested=False).fitted)
         torch.manual_seed(0)
         network = fold.new_model(name, 5).eval()

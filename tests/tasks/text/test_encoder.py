@@ -53,7 +53,7 @@ def words(stories):
 @pytest.fixture
 def cache(tmp_path, monkeypatch):
     """A cache that knows no encoder, as on another machine. The compiled kernels stay where they are."""
-    for module in ("tasks.text.encoder.identity", "tasks.text.encoder.cache", "cli.commands"):
+    for module in ("tasks.shared.named_model", "tasks.text.encoder.cache", "cli.commands"):
         monkeypatch.setattr(f"backthrough.{module}.cache_folder", lambda name: tmp_path / "cache")
     return tmp_path / "cache"
 

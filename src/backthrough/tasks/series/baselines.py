@@ -13,6 +13,7 @@ from backthrough.tasks import Arrays, Baseline
 from backthrough.tasks.series import boosted, ridge, smoothing
 from backthrough.tasks.series.layout import WindowLayout
 from backthrough.tasks.series.panel import Rows
+from backthrough.tasks.series.pretrained import NAME, Chronos
 from backthrough.tasks.series.view import View
 from backthrough.tasks.series.windows import Windows
 from backthrough.tasks.shared.arrays import Floats
@@ -24,6 +25,7 @@ class Job(NamedTuple):
     targets: int
     history: bool  # The models read the targets' past.
     rows: float = 0  # The median series has so many. Only `suits` is told.
+    pretrained: Chronos | None = None
 
 
 class Training(NamedTuple):
@@ -96,6 +98,12 @@ def _fit_boosted(job: Job, train: Training, held: Validation) -> Arrays:
     return boosted.choose_boosted(train.windows, train.origins, held.counted)
 
 
+def _pretrained(job: Job, fitted: Arrays) -> Forecast:
+    if job.pretrained is None:
+        raise ValueError("the run names no pretrained model")
+    return job.pretrained.forecast
+
+
 BASELINES: list[Baseline[Job, Any, Forecast]] = [
     _naive("persistence", "the last value", lambda job: job.history),
     _naive(
@@ -124,5 +132,14 @@ BASELINES: list[Baseline[Job, Any, Forecast]] = [
             partial(boosted.forecast_boosted, BoostedTrees.restore(fitted))
         ),
         shapes=lambda job: boosted.shapes(job.targets),
+    ),
+    Baseline(
+        name=NAME,
+        phrase="a pretrained forecaster, with no training on these data",
+        fit=lambda job, train, held: {},
+        predictor=_pretrained,
+        shapes=lambda job: {},
+        suits=lambda job: job.pretrained is not None,
+        exportable=False,
     ),
 ]

@@ -19,6 +19,7 @@ from backthrough.tasks.series.metrics import METRICS, PINBALL, Main, Scorer
 from backthrough.tasks.series.model import Forecaster, inputs_of
 from backthrough.tasks.series.panel import Panel, Rows
 from backthrough.tasks.series.preparation import SeriesPreparation
+from backthrough.tasks.series.pretrained import Chronos
 from backthrough.tasks.series.scaling import fit_preprocessing
 from backthrough.tasks.series.scrambling import sample_of, sampled_origins
 from backthrough.tasks.series.splits import Split, sample, scored
@@ -46,7 +47,13 @@ class SeriesFold(WindowProblem, SequenceFold[SeriesSettings, Forecaster, Rows]):
     preparation: SeriesPreparation
 
     def __init__(
-        self, panel: Panel, layout: WindowLayout, split: Split, settings: SeriesSettings, main: Main
+        self,
+        panel: Panel,
+        layout: WindowLayout,
+        split: Split,
+        settings: SeriesSettings,
+        main: Main,
+        pretrained: Chronos | None,
     ) -> None:
         cuts, parts = split.cuts, split.parts
         count = epoch_windows(len(parts.training), len(layout.leads), settings)
@@ -55,18 +62,19 @@ class SeriesFold(WindowProblem, SequenceFold[SeriesSettings, Forecaster, Rows]):
         self.layout, self.steps, self.cuts, self.training = layout, layout.lookback, cuts, parts.training
         self.scale = split.scale
         self.preparation = SeriesPreparation.of(
-            fit_preprocessing(panel, layout, cuts, parts.training, self.settings)
+            fit_preprocessing(panel, layout, cuts, parts.training, self.settings), pretrained
         )
         self.windows = windows = Windows(panel, self.preparation, cuts.boundaries(panel))
         self.examples = training_examples(windows, self.training)
         outputs = len(layout.leads) * len(panel.recipe.targets)
-        self.validation = Scorer(windows, scored(parts.validation, outputs), main, split.scale)
-        stopping = sample(self.validation.origins, min(STOPPING_WINDOWS, STOPPING_VALUES // outputs + 1))
+        validation, test = split.scored(outputs)
+        self.validation = Scorer(windows, validation, main, split.scale)
+        stopping = sample(
+            scored(parts.validation, outputs), min(STOPPING_WINDOWS, STOPPING_VALUES // outputs + 1)
+        )
         self.stopping = Scorer(windows, stopping, main, split.scale)
         self.watched = Examples(windows, stopping, lambda view, _: [*inputs_of(view), *view.base])
-        self.test = Scorer(
-            windows, scored(parts.test, outputs), main, split.test_scale, rolling="test" in parts.rolling
-        )
+        self.test = Scorer(windows, test, main, split.test_scale, rolling="test" in parts.rolling)
         self.blocks = blocks_of(panel, layout, self.test.origins, cuts.end, settings.folds)
 
     def validation_loss(self, model: Forecaster) -> float:

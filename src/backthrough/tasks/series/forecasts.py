@@ -41,7 +41,11 @@ def _baseline(preprocessing: Preprocessing, model: Model) -> Forecast:
 
 def far_reading(model: Model) -> list[Model]:
     """List the baselines, in a blend or alone, that can look back beyond the window."""
-    return [m for m in (model, *model.members) if m.kind == "baseline" and m.name in ("seasonal", "ets")]
+    return [
+        m
+        for m in (model, *model.members)
+        if m.kind == "baseline" and m.name in ("seasonal", "ets", "pretrained")
+    ]
 
 
 def window_model(model: Model, given: Mapping[str, Tensor]) -> Callable[[View], Tensor]:

@@ -38,6 +38,11 @@ class Panel:
             clocks = [np.asarray(one.clock, dtype="M8[s]") for one in series]
             self.clock = np.concatenate(clocks).view(np.int64)
 
+    @cached_property
+    def remembered(self) -> dict[int, Floats]:
+        """Hold a pretrained model's forecasts (L, K) by origin. Folds, workers and refits get them with the panel."""
+        return {}
+
     def __len__(self) -> int:
         return len(self.values)
 

@@ -13,6 +13,7 @@ from backthrough.tasks.series.forecasts import Model, far_reading, forecast, win
 from backthrough.tasks.series.new_file import choose_origins, forecast_table, possible_origins, read_panel
 from backthrough.tasks.series.panel import Flags, Rows
 from backthrough.tasks.series.preprocessing import UNSEEN, Preprocessing
+from backthrough.tasks.series.pretrained import Chronos
 from backthrough.tasks.series.smoothing import period_of
 from backthrough.tasks.series.view import Batch, View
 from backthrough.tasks.series.windows import Windows
@@ -22,16 +23,21 @@ SETTLING_SEASONS, SETTLING_ROWS = 4, 20  # `ets` needs the longer of these to le
 
 
 def predict(
-    preprocessing: Preprocessing, data: object, model: Model, options: PredictOptions
+    preprocessing: Preprocessing, data: object, model: Model, options: PredictOptions, slow: Chronos | None
 ) -> pd.DataFrame:
-    """Make a row for each origin and lead. A simulation of the present has one for every row."""
+    """Make a row for each origin and lead. A simulation of the present has one for every row.
+
+    If the model holds a `slow` one, no forecast is made only to learn of its recent errors.
+    """
     settings, layout = preprocessing.settings, preprocessing.layout
     panel, notes = read_panel(data, preprocessing.recipe, layout, options)
     wanted = choose_origins(panel, layout, model.name, options.replay or layout.leads == (0,), notes)
     windows = Windows(panel, preprocessing)
     new_from = panel.rows_after(preprocessing.scaling.seen_until[windows.places])
 
-    origins = np.union1d(wanted, _lately(windows, wanted, new_from))
+    if slow and options.replay:
+        slow.check_replay(windows, wanted)
+    origins = wanted if slow else np.union1d(wanted, _lately(windows, wanted, new_from))
     truth = windows.truth(origins)
     truth[origins + layout.leads[0] < new_from[panel.series_of[origins]]] = np.nan  # The model knew these.
     made = quantiles.Forecasts(origins, forecast(model, windows, origins), truth, windows.scale(origins))

@@ -1,5 +1,6 @@
 """A series run keeps its preprocessing, and builds, predicts, exports and refits by it."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, fields
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, Self
@@ -7,8 +8,8 @@ from typing import TYPE_CHECKING, Any, Self
 import pandas as pd
 import torch
 
-from backthrough.settings import PredictOptions
-from backthrough.settings.reading import ReadOptions
+from backthrough.errors import InputError
+from backthrough.settings import PredictOptions, UpdateOptions
 from backthrough.settings.series import SeriesSettings
 from backthrough.tables import prepare_like
 from backthrough.tasks import CellClass, Preparation, Shapes, check_shapes
@@ -19,6 +20,7 @@ from backthrough.tasks.series.model import Forecaster
 from backthrough.tasks.series.panel import Panel
 from backthrough.tasks.series.predict import predict, window_outputs
 from backthrough.tasks.series.preprocessing import Preprocessing, Scaling, check_windows
+from backthrough.tasks.series.pretrained import NAME, Chronos
 from backthrough.tasks.series.refit import SeriesRefit
 from backthrough.tasks.series.scaling import rescaled
 from backthrough.tasks.series.view import head_widths
@@ -31,11 +33,15 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class SeriesPreparation(Preprocessing, Preparation[SeriesSettings, Forecaster]):
+    pretrained: Chronos | None = None
+
     baselines = BASELINES
+    predict_options = ("pretrained",)
 
     @classmethod
-    def of(cls, preprocessing: Preprocessing) -> Self:
-        return cls(**{field.name: getattr(preprocessing, field.name) for field in fields(Preprocessing)})
+    def of(cls, preprocessing: Preprocessing, pretrained: Chronos | None) -> Self:
+        own = {field.name: getattr(preprocessing, field.name) for field in fields(Preprocessing)}
+        return cls(**own, pretrained=pretrained)
 
     def build(self, cell: CellClass, hidden: int) -> Forecaster:
         layer = recurrent_layer(cell, len(self.input_names), hidden, self.settings, batch_first=True)
@@ -52,13 +58,13 @@ class SeriesPreparation(Preprocessing, Preparation[SeriesSettings, Forecaster]):
 
     @property
     def job(self) -> Job:
-        return Job(self.layout, len(self.recipe.targets), self.recipe.history)
+        return Job(self.layout, len(self.recipe.targets), self.recipe.history, pretrained=self.pretrained)
 
     def fitted_shapes(self) -> Shapes:
         return super().fitted_shapes() | quantiles.shapes(self)
 
     def predict(self, data: object, model: Model, options: PredictOptions) -> pd.DataFrame:
-        return predict(self, data, model, options)
+        return predict(self, data, model, options, self._pretrained_of([model], options.pretrained))
 
     def export(self, model: Model) -> tuple[bytes, list[str]]:
         from backthrough.tasks.series.export import export  # ONNX is optional.
@@ -70,7 +76,8 @@ class SeriesPreparation(Preprocessing, Preparation[SeriesSettings, Forecaster]):
 
         return window_model_of(self, model)
 
-    def refit_to(self, data: Any, options: ReadOptions) -> SeriesRefit:
+    def refit_to(self, data: Any, options: UpdateOptions, models: Sequence[Model]) -> SeriesRefit:
+        slow = self._pretrained_of(models, options.pretrained)
         found = prepare_like(data, self.recipe, options, needs_target=True)
         panel, notes = Panel(found.series, self.recipe), list(map(str, found.notes))
         until = self.scaling.trained_until[self.places(panel)]
@@ -82,7 +89,19 @@ class SeriesPreparation(Preprocessing, Preparation[SeriesSettings, Forecaster]):
         if missing := set(self.ids) - set(panel.ids):
             names = listed(map(quoted, sorted(map(str, missing))))
             notes.append(f"The file lacks series {names}, which will be forecast as new ones are.")
-        return self.refit(panel, notes)
+        return self.refit(panel, notes, slow)
 
-    def refit(self, panel: Panel, notes: list[str]) -> SeriesRefit:
-        return SeriesRefit(panel, self, rescaled(self, panel), notes)
+    def refit(self, panel: Panel, notes: list[str], slow: Chronos | None) -> SeriesRefit:
+        return SeriesRefit(panel, self, rescaled(self, panel), notes, slow)
+
+    def _pretrained_of(self, models: Sequence[Model], named: str | None) -> Chronos | None:
+        """Open the pretrained model if any of `models` needs it. The user may have `named` it for this machine."""
+        if named is not None:
+            if self.pretrained is None:
+                raise InputError("The run was made without --pretrained, so its models cannot use one.")
+            self.pretrained.confirm(named)
+        parts = (each for model in models for each in (model, *model.members) if each.kind == "baseline")
+        if self.pretrained is None or all(each.name != NAME for each in parts):
+            return None
+        self.pretrained.load()
+        return self.pretrained

@@ -23,7 +23,8 @@ from backthrough.tasks.series.model import Forecaster
 from backthrough.tasks.series.oddities import mean_changes, odd_series
 from backthrough.tasks.series.panel import Panel, Rows
 from backthrough.tasks.series.preprocessing import Preprocessing
-from backthrough.tasks.series.splits import FEWEST_WINDOWS, TRAINING, candidates, sample, scored
+from backthrough.tasks.series.pretrained import MOST_WINDOWS, VALIDATION_SHARE, Chronos
+from backthrough.tasks.series.splits import FEWEST_WINDOWS, TRAINING, candidates, sample, scored, spread
 from backthrough.tasks.series.training import WindowProblem, training_examples
 from backthrough.tasks.series.windows import Windows
 from backthrough.tasks.shared.arrays import Floats
@@ -37,7 +38,12 @@ WATCHED_WINDOWS = 512
 
 class SeriesRefit(WindowProblem, Refit[SeriesSettings, Forecaster, Rows]):
     def __init__(
-        self, panel: Panel, judged: Preprocessing, preprocessing: Preprocessing, notes: list[str]
+        self,
+        panel: Panel,
+        judged: Preprocessing,
+        preprocessing: Preprocessing,
+        notes: list[str],
+        slow: Chronos | None,
     ) -> None:
         """`preprocessing` is `judged` with its scales taken from all of `panel`."""
         assert isinstance(preprocessing, Preparation)
@@ -73,6 +79,12 @@ class SeriesRefit(WindowProblem, Refit[SeriesSettings, Forecaster, Rows]):
                 f"trained on, and calibrating takes at least {FEWEST_WINDOWS}. Give the whole series, up to now."
             )
         self.held = scored(held, preprocessing.scaling.gain.size)
+        if slow:  # A comparison has made its forecasts already, and an update takes under half as long.
+            ready = np.intersect1d(held, [*panel.remembered]).astype(np.intp)
+            most = int(VALIDATION_SHARE * min(slow.affordable(panel, layout, held), MOST_WINDOWS))
+            self.held = (
+                ready if len(ready) >= FEWEST_WINDOWS else spread(self.held, max(most, FEWEST_WINDOWS))
+            )
         self._truth, self._scale = self.windows.truth(self.held), self.windows.scale(self.held)
         self._forecasts: dict[tuple[str, int | None], Floats] = {}
 

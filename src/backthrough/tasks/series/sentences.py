@@ -19,8 +19,9 @@ from backthrough.tasks.series.metrics import METRICS
 from backthrough.tasks.series.model import Forecaster
 from backthrough.tasks.series.oddities import ODD
 from backthrough.tasks.series.panel import Flags, Panel, Rows
+from backthrough.tasks.series.pretrained import NAME, Chronos
 from backthrough.tasks.series.quantiles import memory, too_few_errors
-from backthrough.tasks.series.splits import Split, scored
+from backthrough.tasks.series.splits import Split
 from backthrough.tasks.series.training import epoch_windows
 from backthrough.wording import Sentence, counted, listed, quoted
 
@@ -38,6 +39,7 @@ class Description:
     settings: SeriesSettings
     splits: Sequence[Split]
     lengthened: bool  # The test period is longer than its usual share.
+    pretrained: Chronos | None
 
     def title(self) -> str:
         recipe, series = self.panel.recipe, len(self.panel.ids)
@@ -63,12 +65,25 @@ class Description:
         drawn = epoch_windows(len(last.training), len(self.layout.leads), self.settings)
         if drawn != len(last.training):
             notes.append(f"An epoch draws {counted(drawn, 'window')} from the training period (--windows).")
-        used = len(scored(last.test, len(self.layout.leads) * len(panel.recipe.targets)))
+        used = len(self._tested(self.splits[-1]))
         if used < len(last.test):
             notes.append(
                 f"Every model is scored on the same {used:,} of the {len(last.test):,} test windows."
             )
-        return notes
+        return notes + self._pretrained()
+
+    def _pretrained(self) -> list[str]:
+        if (model := self.pretrained) is None:
+            return []
+        given = "and the known inputs" if model.takes_known else "but not the known inputs"
+        return [
+            f"The pretrained forecaster is {model}, which reads up to {model.context:,} rows of the target"
+            f"{f' {given}' * bool(self.panel.recipe.known)}. If these data are public, it may have seen them, and "
+            "its scores would then flatter it."
+        ]
+
+    def _tested(self, split: Split) -> Rows:
+        return split.scored(len(self.layout.leads) * len(self.panel.recipe.targets))[1]
 
     def pooling(self) -> str:
         recipe, windows = self.panel.recipe, self._test_windows()
@@ -83,8 +98,7 @@ class Description:
         return sentence
 
     def _test_windows(self) -> str:
-        outputs = len(self.layout.leads) * len(self.panel.recipe.targets)
-        return counted(sum(len(scored(split.parts.test, outputs)) for split in self.splits), "test window")
+        return counted(sum(len(self._tested(split)) for split in self.splits), "test window")
 
     def _calendar(self) -> str:
         """Name the calendar inputs. A later fold trains on more, and so may have more of them."""
@@ -136,12 +150,11 @@ class Description:
             f"{self._calendar()}{jitter if settings.jitter and recipe.history else ''} {head}, and was trained on the "
             f"{LOSS_NAMES[settings.loss]}. "
             f"{self._blend(results)}The {100 * settings.interval:g}% prediction intervals came from quantiles of "
-            f"the validation errors{following}.{self._blocks()}"
+            f"the validation errors{following}.{self._blocks()}{''.join(f' {each}' for each in self._pretrained())}"
         )
 
     def _blocks_of(self, split: Split) -> Blocks:
-        origins = scored(split.parts.test, len(self.layout.leads) * len(self.panel.recipe.targets))
-        return blocks_of(self.panel, self.layout, origins, split.cuts.end, len(self.splits))
+        return blocks_of(self.panel, self.layout, self._tested(split), split.cuts.end, len(self.splits))
 
     def _blocks(self) -> str:
         name = self._blocks_of(self.splits[-1]).name
@@ -160,10 +173,19 @@ class Description:
         return [
             *sentences,
             *_recipe(results),
+            *self._seen_before(results),
             *self._bias(results),
             *self._smape(results),
             *self._coverage(results),
             *too_few_errors(outcomes[-1].fitted, self.settings, "the test scores leave that out"),
+        ]
+
+    def _seen_before(self, results: Results[Forecaster]) -> list[str]:
+        used = results.blended if results.best == "blend" else [results.best]
+        if self.pretrained is None or NAME not in used:
+            return []
+        return [
+            f"If these data are public, {self.pretrained.name} may have seen them, which would flatter it."
         ]
 
     def _coverage(self, results: Results[Forecaster]) -> list[str]:

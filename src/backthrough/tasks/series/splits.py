@@ -73,6 +73,14 @@ class Split:
     test_scale: Floats  # (S, K) The same, but from the validation period for a series that is `odd`.
     odd: Flags  # (S,) These took off in the validation period, and are only tested.
     odd_in_test: Flags  # (S,) These took off in the test period.
+    most: tuple[int, int] | None = None  # A slow model has the time for so many validation and test windows.
+
+    def scored(self, outputs: int) -> tuple[Rows, Rows]:
+        """Give the validation and test windows that every model is scored on."""
+        parts = scored(self.parts.validation, outputs), scored(self.parts.test, outputs)
+        return (
+            parts if self.most is None else (spread(parts[0], self.most[0]), spread(parts[1], self.most[1]))
+        )
 
     @classmethod
     def of(cls, panel: Panel, layout: WindowLayout, cuts: Cuts) -> "Split":
@@ -253,6 +261,14 @@ def sample(origins: Rows, most: int) -> Rows:
     if len(origins) <= most:
         return origins
     return np.sort(np.random.default_rng(0).choice(origins, most, replace=False))
+
+
+def spread(origins: Rows, most: int) -> Rows:
+    """Draw one origin from each of `most` equal stretches, so that a small sample covers all series and times."""
+    if len(origins) <= most:
+        return origins
+    edges = np.arange(most + 1) * len(origins) // most
+    return origins[np.random.default_rng(0).integers(edges[:-1], edges[1:])]
 
 
 def scored(origins: Rows, outputs: int) -> Rows:

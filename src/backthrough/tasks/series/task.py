@@ -1,5 +1,6 @@
 """A user's table becomes a forecasting job."""
 
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -21,10 +22,16 @@ from backthrough.tasks.series.metrics import METRICS, PINBALL, Main
 from backthrough.tasks.series.model import Forecaster
 from backthrough.tasks.series.panel import Panel, Rows
 from backthrough.tasks.series.preparation import SeriesPreparation
+from backthrough.tasks.series.pretrained import Chronos
 from backthrough.tasks.series.refit import SeriesRefit
 from backthrough.tasks.series.splits import TRAINING, Split, cut
 from backthrough.tasks.series.training import weight_decay
 from backthrough.wording import quoted
+
+TRY_PRETRAINED = (
+    "No pretrained forecaster was tried. `--pretrained amazon/chronos-2` adds one as a rival and to the blend, for up "
+    "to three more minutes."
+)
 
 
 class SeriesTask(Task[SeriesSettings, Forecaster, Rows]):
@@ -59,6 +66,10 @@ class SeriesTask(Task[SeriesSettings, Forecaster, Rows]):
         self.splits = [
             Split.of(self.panel, self.layout, self.cuts.fold(i, self.folds)) for i in range(self.folds)
         ]
+        self.pretrained = None
+        if settings.pretrained is not None:
+            self.pretrained = Chronos.named(settings.pretrained, self.panel, self.layout, self.splits)
+            self.splits = self.pretrained.sampled(self.panel, self.layout, self.splits)
 
         if settings.weight_decay is None:
             decay = weight_decay(len(self.splits[0].parts.training), self.layout.leads[-1])
@@ -70,19 +81,30 @@ class SeriesTask(Task[SeriesSettings, Forecaster, Rows]):
         self.loss_name = METRICS[self.main].label
         rows = float(np.median(self.panel.ends - self.panel.starts))
         self.offer(
-            SeriesPreparation.baselines, Job(self.layout, len(found.recipe.targets), settings.history, rows)
+            SeriesPreparation.baselines,
+            Job(self.layout, len(found.recipe.targets), settings.history, rows, self.pretrained),
         )
         self.description = sentences.Description(
-            self.panel, self.layout, settings, self.splits, training < TRAINING
+            self.panel, self.layout, settings, self.splits, training < TRAINING, self.pretrained
         )
         self.notes = [*notes, *self.description.notes()]
 
     def fold(self, index: int) -> SeriesFold:
-        return SeriesFold(self.panel, self.layout, self.splits[index], self.settings, self.main)
+        return SeriesFold(
+            self.panel, self.layout, self.splits[index], self.settings, self.main, self.pretrained
+        )
+
+    def groundwork(self, device: str) -> Iterator[tuple[str, float]]:
+        if self.pretrained:
+            outputs = len(self.layout.leads) * len(self.panel.recipe.targets)
+            origins = np.concatenate([part for split in self.splits for part in split.scored(outputs)])
+            yield from self.pretrained.prepare(
+                self.panel, self.layout, origins, mean=self.settings.loss == "mse"
+            )
 
     def refit(self, judged: Preparation[SeriesSettings, Forecaster]) -> SeriesRefit:
         assert isinstance(judged, SeriesPreparation)
-        return judged.refit(self.panel, [])
+        return judged.refit(self.panel, [], self.pretrained)
 
     def title(self) -> str:
         return self.description.title()
@@ -106,6 +128,9 @@ class SeriesTask(Task[SeriesSettings, Forecaster, Rows]):
 
     def findings(self, results: Results[Forecaster]) -> list[str]:
         return self.description.findings(results)
+
+    def advice(self) -> list[str]:
+        return [TRY_PRETRAINED] if self.settings.history and not self.pretrained else []
 
     def _main_metric(self) -> Main:
         """Errors in different units, or at very different levels, can be pooled only once they are scaled."""

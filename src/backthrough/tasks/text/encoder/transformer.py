@@ -22,6 +22,7 @@ from tokenizers import Tokenizer, normalizers
 from backthrough.errors import InputError
 from backthrough.extras import how_to_install
 from backthrough.tasks.shared.arrays import Indices
+from backthrough.tasks.shared.named_model import hushed
 from backthrough.tasks.shared.words.growth import check_tokenizer
 from backthrough.tasks.text.encoder.conventions import Conventions
 from backthrough.tasks.text.tokens import Tokens
@@ -120,7 +121,7 @@ class Transformer:
 
     @cached_property
     def _model(self) -> Any:
-        with self._reading(), _hushed(), torch.random.fork_rng(devices=[]):
+        with self._reading(), hushed(), torch.random.fork_rng(devices=[]):
             weights = {name: value for file in self._weights for name, value in load_file(file).items()}
             model, report = self._class.from_pretrained(
                 None, config=self._config, state_dict=weights, dtype=torch.float32, output_loading_info=True
@@ -166,20 +167,3 @@ def _architecture(content: bytes, older_keys: bool) -> tuple[Any, Any]:
         own = config().to_dict().keys() - library.PretrainedConfig().to_dict().keys() | {"pad_token_id"}
         stored = {name: stored[name] for name in own & stored.keys()}
     return found, config.from_dict(stored)
-
-
-@contextmanager
-def _hushed() -> Iterator[None]:
-    """Keep the library from drawing a bar, and from listing the weights of heads that are not used."""
-    import transformers
-
-    log: Any = transformers.logging
-    level, bars = log.get_verbosity(), log.is_progress_bar_enabled()
-    log.set_verbosity_error()
-    log.disable_progress_bar()
-    try:
-        yield
-    finally:
-        log.set_verbosity(level)
-        if bars:
-            log.enable_progress_bar()
