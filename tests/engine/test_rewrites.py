@@ -45,6 +45,14 @@ def masked_writes(x, m, i):
     return x, m
 
 
+def writes_into_new_tensors(x, m, i):
+    row, square = torch.zeros_like(x), torch.ones(B, 4, 4)
+    row[:, 1:] = x[:, :3]
+    square[:, 0] *= x
+    square[:, 1:, 2] = row[:, 1:]
+    return row, square, square.detach()
+
+
 def positive(m):
     return m @ m.mT + torch.eye(4, dtype=m.dtype)
 
@@ -104,6 +112,7 @@ CHOICES = {
     ),
 }
 WRITES = {
+    "new tensors": writes_into_new_tensors,
     "part": lambda x, m, i: written(
         m, ((slice(None), 0), x), ((..., slice(1, None, 2)), 3), ((..., -1, -1), x[:, 0])
     ),

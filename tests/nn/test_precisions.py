@@ -177,3 +177,65 @@ def test_a_cast_that_is_meant_to_round_is_not_left_out():
             lambda h, x: ((h + x).bfloat16().float(), None), torch.zeros(1), torch.full((3, 1), 1.001)
         )
     assert last.item() == 3
+
+
+@pytest.mark.parametrize("narrow", [torch.bfloat16, torch.float16])
+def test_a_cast_in_a_narrow_step_rounds_every_number_as_pytorch_does(narrow):
+    # These are all numbers of the type, the ties between them, and the neighbours of those ties.
+    own = torch.arange(-(2**15), 2**15).short().view(narrow).double().sort().values
+    own = torch.cat([own, own[own.isfinite()][[0, -1]] * (1 + torch.finfo(narrow).eps / 2)]).sort().values
+    ties = ((own[1:] + own[:-1]) / 2).float()
+    x = torch.cat([own.float(), ties, ties.nextafter(ties * 2), ties.nextafter(ties / 2), ties * 1e3])
+    x = x[~(x.abs() < 1e-37)]  # The kernels take the very smallest for zero.
+    x = x[: len(x) // 16 * 16].view(-1, 1, 16)
+    with launches() as calls:
+        _, found = bt.scan(lambda h, x: (h, (x + h).to(narrow).float()), x.new_zeros(1, 16, dtype=narrow), x)
+    assert calls.called
+    torch.testing.assert_close(found, x.to(narrow).float(), rtol=0, atol=0, equal_nan=True)
+
+
+def _lost_by_a_cast(h, x):
+    return h, (x + h) - (x + h).bfloat16()
+
+
+def _lost_by_a_write(h, x):
+    kept = torch.zeros_like(h, dtype=torch.bfloat16)
+    kept[:, 1:] = (x + h)[:, 1:]
+    return h, (x + h) - kept
+
+
+def _lost_by_a_sum(h, x):
+    return h, (h.float() + x.bfloat16()) - (h.bfloat16() + x.bfloat16()).float()
+
+
+@pytest.mark.parametrize("step", [_lost_by_a_cast, _lost_by_a_write, _lost_by_a_sum])
+@pytest.mark.parametrize("autocast", [False, True])
+def test_a_step_can_measure_what_a_narrow_type_loses(step, autocast):
+    first = torch.randn(3, 8).to(torch.float32 if autocast else torch.bfloat16)
+    xs = torch.randn(6, 3, 8, requires_grad=True)
+    with torch.autocast("cpu", enabled=autocast):
+        with launches() as calls:
+            found = bt.scan(step, first, xs)[1]
+        expected = plain_scan(step, first, xs)[1]
+    assert calls.called and expected.any() and torch.equal(found, expected)
+    assert torch.equal(*(torch.autograd.grad(each.sum(), xs)[0] for each in (found, expected)))
+
+
+def test_integers_in_float64_are_exact_up_to_its_own_bound():
+    def step(state, x):
+        h, clock = state
+        return (h + x * (clock % 7)[:, None], clock + 3600), (
+            clock % 86_400,
+            clock // -7,
+            clock.fmod(clock - 9),
+        )
+
+    h, xs = torch.zeros(3, 4, dtype=torch.float64), torch.ones(5, 3, 4, dtype=torch.float64)
+    first = h, torch.tensor([1_700_000_000, -(2**52) - 3, 5])
+    with launches() as calls:
+        torch.testing.assert_close(bt.scan(step, first, xs), plain_scan(step, first, xs), rtol=0, atol=0)
+    assert calls.called
+    for clock in torch.tensor([2**53 + 1, 0, 0]), torch.tensor([2**31 - 5000, 0, 0], dtype=torch.int32):
+        with pytest.warns(UserWarning, match="meets an integer of"):
+            found = bt.scan(step, (h, clock), xs)
+        torch.testing.assert_close(found, plain_scan(step, (h, clock), xs), rtol=0, atol=0)

@@ -18,7 +18,7 @@ def autocast_type() -> torch.dtype | None:
 def float_types(arguments: Iterable[torch.dtype]) -> tuple[torch.dtype, frozenset[torch.dtype]]:
     """Return the type in which a step on such arguments is computed, and the types that it may stand for.
 
-    A step that casts down from its arguments' own type wants that rounding, which the kernels would leave out.
+    A step that casts down to any other type may want that type's arithmetic, which the kernels do not have.
     """
     given = {*arguments, autocast_type()}
     if torch.float64 in given:

@@ -217,10 +217,9 @@ def _run_plan(plan: Plan, layout: Layout, given: Arguments, launch: Launch = run
     if prologue.works_on_inputs and (lengths := layout.lengths_in_order()) is not None:
         xs = without_padding(xs, lengths)
     if layout.lengths is not None and not layout.lengths.all():
-        for (
-            state
-        ) in given.states:  # An empty sequence's state passes through the kernels, but no step checks it.
-            require_exact(state)
+        # An empty sequence's state passes through the kernels, but no step checks it.
+        for state in given.states:
+            require_exact(state, prologue.dtype)
     device = given.states[0].device
     with prologue.undoing_noise(device):
         inputs, constants, weights = prologue.arguments(

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from backthrough.engine.cpu.live import Floats
-from backthrough.engine.tracing.integers import BOUND
+from backthrough.engine.tracing.integers import BOUNDS
 from backthrough.streaming.compiling import Compiled
 from backthrough.streaming.model import Model
 
@@ -35,7 +35,7 @@ class Sample(NamedTuple):
             return None
         error, step = errors[wrong][0], np.argwhere(wrong)[0, 0]
         if np.isnan(error):
-            return f"with NaN at step {step}, as for a tie in topk or an integer of {BOUND:,} or more"
+            return f"with NaN at step {step}, as for a tie in topk or an integer of {BOUNDS[torch.float32]:,} or more"
         return f"by {error:.2g} at step {step}"
 
 

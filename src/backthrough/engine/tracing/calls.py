@@ -61,6 +61,10 @@ class Recording(NamedTuple):
     reads_values: bool  # If so, other values in the tensors might give another recording.
     device: torch.device
 
+    @property
+    def refs(self) -> list[Ref]:
+        return [*self.rows, *self.tensors, *(ref for call in self.calls for ref in call.results)]
+
 
 def without_dead(calls: list[Call], results: Sequence[Ref], given: Container[Ref] = ()) -> list[Call]:
     """Keep the calls on which `results` depend, looking no further back than `given`."""
@@ -77,7 +81,7 @@ def replaced(value: Any, kind: type, change: Callable[[Any], Any]) -> Any:
     if isinstance(value, kind):
         return change(value)
     if type(value) in (list, tuple):
-        return type(value)(replaced(item, kind, change) for item in value)
+        return type(value)([replaced(item, kind, change) for item in value])
     if isinstance(value, dict):
         return {name: replaced(item, kind, change) for name, item in value.items()}
     return value

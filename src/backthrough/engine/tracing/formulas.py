@@ -6,6 +6,8 @@ Each takes its operator's arguments, under ATen's names, with a node in place of
 import math
 from collections.abc import Callable
 
+import torch
+
 from backthrough.engine.ir.graph import Node, Operand, Unsupported
 from backthrough.engine.ir.operations import Pointwise
 
@@ -171,6 +173,20 @@ _COMPARISONS: dict[str, Callable[..., Node]] = {
     "logical_or": lambda a, b: a.select(1, _truth(b)),
     "logical_xor": lambda a, b: a.select(1 - _truth(b), _truth(b)),
 }
+
+
+def rounded_to(dtype: torch.dtype, x: Node) -> Node:
+    """Round a float32 to the nearest number of a narrow type, with ties to even. The gradient passes, as in a cast."""
+    limits, value = torch.finfo(dtype), Pointwise.DETACH(x)
+    size, spare = _abs(value), limits.eps / torch.finfo(torch.float32).eps
+    # Veltkamp's splitting drops the spare bits. Its product is exact, so fusing that into the sum changes nothing.
+    within = value * (size > 1).select(0.5 / spare, 1)
+    both = within * spare + within
+    nearest = (both - (both - within)) * (size > 1).select(2 * spare, 1)
+    if (least := limits.tiny * limits.eps) > torch.finfo(torch.float32).tiny:
+        nearest = (size < limits.tiny).select(Pointwise.ROUND(value * (1 / least)) * least, nearest)
+    nearest = (_abs(nearest) <= limits.max).select(nearest, value * math.inf)
+    return Pointwise.WITH_SLOPE(nearest, x, 1)
 
 
 def compared_in_narrow_type(name: str, x: Node, number: float, rounded: float) -> Node:

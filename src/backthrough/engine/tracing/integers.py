@@ -1,6 +1,6 @@
-"""An integer is held as a float. That is exact below 2²⁴, so whatever could pass that bound is checked."""
+"""An integer is held as a float. That is exact below 2²⁴, or 2⁵³ in float64, so what could pass that is checked."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -14,8 +14,7 @@ from backthrough.engine.tracing.formulas import FORMULAS
 from backthrough.engine.tracing.reductions import REDUCTIONS
 
 INTEGERS = frozenset({torch.int32, torch.int64})
-BOUND = 2**24
-TOO_LARGE = f"meets an integer of {BOUND:,} or more, which the kernels cannot hold exactly"
+BOUNDS = {torch.float32: 2**24, torch.float64: 2**53}
 
 CASTS = ("_to_copy", "copy")
 SUMS = ("sum", "cumsum")
@@ -39,18 +38,27 @@ INTEGER_FORMULAS["div"] = _whole(lambda a, b, rounding_mode: FORMULAS["trunc"](a
 INTEGER_REDUCTIONS = {name: REDUCTIONS[name] for name in (*SUMS, "amax", "amin", "max", "min")}
 
 
-def is_exact(node: Node) -> Node:
-    return FORMULAS["abs"](node) < BOUND
+def bound_for(dtype: torch.dtype, refs: Iterable[Ref]) -> int:
+    """An int32 among the step's tensors lowers the bound to where PyTorch would wrap it round."""
+    return min(BOUNDS[dtype], 2**31) if any(ref.dtype is torch.int32 for ref in refs) else BOUNDS[dtype]
 
 
-def require_exact(tensor: Tensor) -> None:
+def too_large(bound: int) -> str:
+    return f"meets an integer of {bound:,} or more, which the kernels cannot hold exactly"
+
+
+def require_exact(tensor: Tensor, dtype: torch.dtype) -> None:
     if tensor.dtype in INTEGERS:
-        require((tensor > -BOUND) & (tensor < BOUND), TOO_LARGE)
+        require(tensor.double().abs() < BOUNDS[dtype], too_large(BOUNDS[dtype]))
 
 
-def adds_up_exactly(terms: Node) -> Node:
-    """Say whether every partial sum is exact, in whatever order it is taken."""
-    return terms.graph.scatter(1, [(FORMULAS["abs"](terms), Nest.of(0, [(terms.width, 0)]))]) < BOUND
+def size_of(node: Node) -> Node:
+    return FORMULAS["abs"](node)
+
+
+def size_of_sums(terms: Node) -> Node:
+    """No partial sum is larger than this, in whatever order it is taken."""
+    return terms.graph.scatter(1, [(size_of(terms), Nest.of(0, [(terms.width, 0)]))])
 
 
 def can_grow(call: Call) -> bool:
@@ -59,7 +67,7 @@ def can_grow(call: Call) -> bool:
     )
 
 
-def refuse_inexact(call: Call) -> None:
+def refuse_inexact(call: Call, bound: int) -> None:
     """Refuse a call with an integer result that rounds an operand, or makes a value that no check would see."""
     if call.name in CASTS:
         return
@@ -69,8 +77,8 @@ def refuse_inexact(call: Call) -> None:
     scaled = call.kwargs.get("alpha", 1) != 1 or (call.name in ARITHMETIC and len(call.args) > 2)
     if scaled or any(read.dtype.is_floating_point for read in call.reads):
         raise Unsupported(f"rounds or scales an integer in {call.name}")
-    if not all(abs(number) < BOUND and number == int(number) for number in numbers):
-        raise Unsupported(TOO_LARGE)
+    if not all(abs(number) < bound and number == int(number) for number in numbers):
+        raise Unsupported(too_large(bound))
 
 
 def needs_exact(call: Call) -> bool:

@@ -142,9 +142,7 @@ class _Lowering(Translator):
 
     @cached_property
     def rewriter(self) -> Rewriter:
-        recording = self.recording
-        refs = *recording.rows, *recording.tensors, *(ref for call in recording.calls for ref in call.results)
-        return Rewriter(max(ref.number for ref in refs), recording.device)
+        return Rewriter(max(ref.number for ref in self.recording.refs), self.recording.device)
 
     def epilogue(self, calls: list[Call], outputs: list[Ref]) -> tuple[Epilogue | None, list[Ref]]:
         """Return what is left to do after the loop, and what the kernels must put out."""

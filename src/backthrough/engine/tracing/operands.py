@@ -55,6 +55,7 @@ class Operands:
         states = [ref for ref in numbers if ref.varies is Varies.WITH_STATE]
         self.dtype, self.floats = float_types(ref.dtype.to_real() for ref in states or numbers)
         self.types = {*self.floats, torch.bool, *INTEGERS}
+        self.bound = integers.bound_for(self.dtype, recording.refs)
         self.pairs: dict[Ref, Parts] = {}
         self.checks = Checks()
         self.unchecked: list[Node] = []  # The call that is being lowered takes these integers from outside.
@@ -84,16 +85,25 @@ class Operands:
         return View.dense(self.from_outside(port.ref, ports[port]), shape, port.batch)
 
     def from_outside(self, ref: Ref, node: Node) -> Node:
-        maker = self.makers.get(ref)
-        counts = maker and maker.op is torch.ops.aten.arange.default and maker.args[0] < integers.BOUND
-        small = counts or (isinstance(node.op, Const) and abs(node.op.value) < integers.BOUND)
+        small = self.counts(ref) or (isinstance(node.op, Const) and abs(node.op.value) < self.bound)
         if not (ref.dtype.is_floating_point or ref.dtype.is_complex or ref.dtype is torch.bool or small):
             self.unchecked.append(node)
         return node
 
+    def counts(self, ref: Ref) -> bool:
+        """Say whether a tensor only numbers some places, as in the formula for an index."""
+        if not (maker := self.makers.get(ref)):
+            return False
+        if maker.name in ("detach", "alias", "unsqueeze", "neg"):
+            return self.counts(maker.args[0])
+        return maker.op is torch.ops.aten.arange.default and maker.args[0] < self.bound
+
     def check_integers(self) -> None:
         while self.unchecked:
-            self.checks.add(integers.is_exact(self.unchecked.pop()), integers.TOO_LARGE)
+            self.check_size(integers.size_of(self.unchecked.pop()))
+
+    def check_size(self, size: Node) -> None:
+        self.checks.add(size < self.bound, integers.too_large(self.bound))
 
     def weight(self, ref: Ref, shape: tuple[int, int]) -> int:
         number = self.weights.setdefault((ref, shape), len(self.weights))

@@ -58,6 +58,7 @@ class Recorder(torch_private.DispatchMode):
         self.views: dict[int, tuple[int, tuple[tuple[int, int], ...]]] = {}
         # A view through which a change can be followed has the tensor that it was taken from, and that call.
         self.parents: dict[int, tuple[Tensor, Call]] = {}
+        self.aliases: set[int] = set()  # Each of these views is all of its owner, detached.
 
     def new_ref(self, shape: tuple[int, ...], dtype: torch.dtype, varies: Varies) -> Ref:
         self.count += 1
@@ -159,9 +160,11 @@ class Recorder(torch_private.DispatchMode):
         results = [self.name(tensor, varies) for tensor in made]
         self.calls.append(Call(kind.name, func, named, options, reads, results, kind.in_place, detached))
         self.keys.append(key)
-        if kind.is_view and not detached and (func in _PUT_BACK or func in _RESHAPES):
+        if func is aten.detach.default and id(args[0]) not in self.views:
+            self.aliases.add(id(result))  # Under a dispatch mode, `torch.zeros` and the like return one.
+        elif kind.is_view and not detached and (func in _PUT_BACK or func in _RESHAPES):
             # Any other view on the way from the owner, such as an expansion, might repeat its elements.
-            if id(args[0]) not in self.views or id(args[0]) in self.parents:
+            if id(args[0]) not in self.views or id(args[0]) in self.parents or id(args[0]) in self.aliases:
                 self.parents[id(result)] = args[0], self.calls[-1]
         elif around and not detached:
             self._put_back(results[0], around)

@@ -18,7 +18,7 @@ from backthrough.engine.tracing.calls import (
     replaced,
 )
 from backthrough.engine.tracing.contractions import EQUATIONS, WITH_BIAS, Labelled
-from backthrough.engine.tracing.formulas import FORMULAS, MASK_FORMULAS, compared_in_narrow_type
+from backthrough.engine.tracing.formulas import FORMULAS, MASK_FORMULAS, compared_in_narrow_type, rounded_to
 from backthrough.engine.tracing.integers import INTEGER_FORMULAS, INTEGER_REDUCTIONS, INTEGERS
 from backthrough.engine.tracing.moves import MOVES
 from backthrough.engine.tracing.operands import Operands
@@ -28,6 +28,8 @@ from backthrough.engine.tracing.views import AcrossBatch, Batch, View, joined, p
 _TABLES = {torch.bool: (MASK_FORMULAS, MASK_REDUCTIONS)}
 _TABLES |= dict.fromkeys(INTEGERS, (INTEGER_FORMULAS, INTEGER_REDUCTIONS))
 _ORDERS = ("eq", "ne", "lt", "le", "gt", "ge")
+_PRODUCTS = {"einsum", "convolution", *EQUATIONS, *WITH_BIAS}
+_VIEWS = {"view", "_unsafe_view", "t", "transpose", "expand", "unsqueeze"}
 
 
 def _narrow_comparison(call: Call) -> Callable[..., Node] | None:
@@ -50,11 +52,9 @@ class Translator(Operands):
         if not integers.needs_exact(call):
             return made
         if call.results[0].dtype is not torch.bool:
-            integers.refuse_inexact(call)
+            integers.refuse_inexact(call, self.bound)
             if call.name in integers.SUMS and call.reads[0].dtype is not torch.bool:
-                self.checks.add(
-                    integers.adds_up_exactly(self.views[call.reads[0]].flat()), integers.TOO_LARGE
-                )
+                self.check_size(integers.size_of_sums(self.views[call.reads[0]].flat()))
             elif isinstance(made, View) and integers.can_grow(call):
                 self.unchecked.append(made.node)
                 made = made.map(Pointwise.DETACH)
@@ -81,7 +81,10 @@ class Translator(Operands):
         if formula:
             batch = self.broadcast_batch(call.reads, len(whole))
             operands = replaced(args, Ref, lambda ref: self.aligned(ref, whole, batch))
-            return pointwise(partial(formula, **call.kwargs), *operands)
+            made = pointwise(partial(formula, **call.kwargs), *operands)
+            for narrow in self.roundings(call):
+                made = made.map(partial(rounded_to, narrow))
+            return made
         if rule := MOVES.get(name) or reductions.get(name):
             return rule(
                 self.views.get(args[0]) or self.view(args[0]),
@@ -98,6 +101,31 @@ class Translator(Operands):
             return self.biased(EQUATIONS[WITH_BIAS[name]], whole, *args, **call.kwargs)
         does = "makes a mask with" if masks else "makes integers with" if dtype in INTEGERS else "calls"
         raise Unsupported(f"{does} {name}, which the compiler does not support")
+
+    def roundings(self, call: Call) -> list[torch.dtype]:
+        """List the narrow types that a cast leaves or enters. Their values are held in float32, so it must round."""
+        if call.name not in integers.CASTS:
+            return []
+        source, (result,) = call.args[call.name == "copy"], call.results
+        if not isinstance(source, Ref) or source.dtype in (result.dtype, torch.bool):
+            return []
+        if self.is_only_multiplied(
+            result
+        ):  # Autocast makes such casts, and no more than speed is meant by them.
+            return []
+        return [dtype for dtype in (source.dtype, result.dtype) if dtype in NARROW]
+
+    def is_only_multiplied(self, ref: Ref) -> bool:
+        readers = [call for call in self.recording.calls if ref in call.reads]
+        return (
+            ref.dtype in NARROW
+            and ref not in self.recording.results
+            and bool(readers)
+            and all(
+                call.name in _PRODUCTS or (call.name in _VIEWS and self.is_only_multiplied(call.results[0]))
+                for call in readers
+            )
+        )
 
     def join(self, name: str, refs: Sequence[Ref], dim: int = 0) -> View:
         refs = [ref for ref in refs if math.prod(ref.shape)]

@@ -77,7 +77,7 @@ def _top(x: Tensor, k: int, dim: int = -1, largest: bool = True, sorted: bool = 
         require(best.sum(-1) == 1, "meets a tie or a NaN in topk, whose order only PyTorch knows")
         values.append(picked(best, x))
         indices.append(torch.where(best, places(x.shape[-1], x), 0).amax(-1))
-        rest = rest.masked_fill(best, -math.inf if x.is_floating_point() else 1 - 2**24)
+        rest = torch.where(best, -math.inf if x.is_floating_point() else rest.amin(-1, True) - 1, rest)
     return [torch.stack(each, -1).movedim(-1, dim) for each in (values, indices)]
 
 
