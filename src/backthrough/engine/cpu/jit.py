@@ -1,9 +1,11 @@
 """Turn generated code into a function in this process, by way of the disk cache."""
 
 import ctypes
+import gc
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -28,13 +30,26 @@ class Kernel:
         with _lock:
             machine_code = disk_cache.read(key)
             if machine_code is None:
-                machine_code = assemble(emit())
+                with _without_collector():
+                    machine_code = assemble(emit())
                 disk_cache.write(key, machine_code)
             self._engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), _machine(target))
             self._engine.add_object_file(llvm.ObjectFileRef.from_data(machine_code))
             self._engine.finalize_object()
             address = self._engine.get_function_address(ENTRY)
         self.run: Callable[[int], None] = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(address)
+
+
+@contextmanager
+def _without_collector() -> Iterator[None]:
+    """Emitting makes so many lasting objects that the collector would search all of PyTorch's again and again."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()
 
 
 def machine_name(target: Target) -> str:
@@ -54,8 +69,6 @@ def assemble(module: Module) -> bytes:
     passes = llvm.create_new_module_pass_manager()
     passes.add_sroa_pass()
     passes.add_instruction_combine_pass()
-    passes.add_simplify_cfg_pass()
-    passes.add_loop_rotate_pass()
     passes.add_simplify_cfg_pass()
     passes.run(parsed, llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options()))
     return bytes(machine.emit_object(parsed))

@@ -19,6 +19,9 @@ FLOAT, DOUBLE, BIT, I32, INT, POINTER = (
 )
 
 
+_constants: dict[tuple[str, str], Any] = {}  # llvmlite is slow to build a constant, and slower to print it.
+
+
 class Val:
     """A Val is an integer, a pointer to floats or a vector. Python numbers mix with it freely."""
 
@@ -45,7 +48,8 @@ class Val:
 
     def __add__(self, other: "Number") -> "Val":
         if isinstance(self.raw.type, ir.PointerType):
-            return self.code.emit("gep", self, [self.code.integer(other)], source_etype=self.code.real)
+            offset = [self.code.integer(other)]
+            return self if other == 0 else self.code.emit("gep", self, offset, source_etype=self.code.real)
         return self._binary(other, "add", "fadd")
 
     def __sub__(self, other: "Number") -> "Val":
@@ -231,7 +235,10 @@ class Code:
             captured.write(place, Val(self, raw))
 
     def constant(self, value: Any, kind: Any) -> Val:
-        return Val(self, ir.Constant(kind, value))
+        key = str(kind), repr(value)
+        if key not in _constants:
+            _constants[key] = ir.Constant(kind, value)
+        return Val(self, _constants[key])
 
     def integer(self, value: Number) -> Val:
         return value if isinstance(value, Val) else self.constant(value, INT)
@@ -260,13 +267,12 @@ class Code:
 
     @contextmanager
     def repeat(self, condition: Callable[[], Val]) -> Iterator[None]:
-        test, body, done = (self.builder.append_basic_block() for _ in range(3))
-        self.builder.branch(test)
-        self.builder.position_at_end(test)
+        """The test is at the loop's end, and once before it. LLVM's pass for that is slow on many loops."""
+        body, done = (self.builder.append_basic_block() for _ in range(2))
         self.builder.cbranch(condition().raw, body, done)
         self.builder.position_at_end(body)
         yield
-        self.builder.branch(test)
+        self.builder.cbranch(condition().raw, body, done)
         self.builder.position_at_end(done)
 
     @contextmanager
@@ -289,7 +295,7 @@ class Code:
 
     def shuffle(self, left: Val, right: Val, lanes: Sequence[int]) -> Val:
         return self.emit(
-            "shuffle_vector", left, right, ir.Constant(ir.VectorType(I32, len(lanes)), list(lanes))
+            "shuffle_vector", left, right, self.constant(list(lanes), ir.VectorType(I32, len(lanes)))
         )
 
     def with_lane(self, vector: Val, lane: int, address: Val) -> Val:

@@ -17,6 +17,7 @@ from backthrough.engine.cpu.schedule import round_up
 Accumulators = list[list[Variable]]
 
 _IN_FLIGHT = 8  # Two multiply-adds can start in a cycle, and each takes four.
+_LONG = 256  # Rounding grows with the length of a sum, so a longer one is taken in parts.
 
 
 class Rows(NamedTuple):
@@ -96,12 +97,10 @@ def _multiply_panel(
                 weights = packed + panel * biased
                 own = stream._replace(start=ahead).after(row * panel * sum(depth for _, depth in shapes))
                 for operand, (row_stride, depth) in zip(operands, shapes, strict=True):
-                    _accumulate(
+                    _add_product(
                         code,
                         sums,
-                        operand + row * row_stride,
-                        row_stride,
-                        1,
+                        Rows(operand + row * row_stride, row_stride),
                         Rows(weights, panel),
                         depth,
                         own,
@@ -167,6 +166,17 @@ def add_rows(code: Code, count: Val, delta: Rows, columns: Iterator[tuple[Number
         _store(code, [list(totals.values())], Rows(sums + column, 0))
 
 
+def _add_product(code: Code, sums: Accumulators, left: Rows, right: Rows, depth: int, stream: Stream) -> None:
+    if depth <= _LONG:
+        return _accumulate(code, sums, left.start, left.stride, 1, right, depth, stream)
+    # A whole panel is where the time goes, so it has fewer parts to add.
+    for start, count in code.runs(depth, _LONG if right.stride == code.target.panel else _LONG // 4):
+        part, below = _zeros_like(code, sums), Rows(right.start + start * right.stride, right.stride)
+        ahead = stream.after(start * (len(sums) * right.stride))
+        _accumulate(code, part, left.start + start, left.stride, 1, below, count, ahead)
+        _add(sums, part)
+
+
 def _accumulate(
     code: Code,
     sums: Accumulators,
@@ -195,14 +205,22 @@ def _accumulate(
             stream.fetch(k, 1, vectors * code.lanes)
             add(sums, k)
         return
-    others = [[[Variable(code.vector(0)) for _ in row] for row in sums] for _ in range(copies - 1)]
+    others = [_zeros_like(code, sums) for _ in range(copies - 1)]
     for start, count in code.runs(int(depth), copies):
         stream.fetch(start, count, vectors * code.lanes)
         for turn, own in enumerate([sums, *others][:count]):
             add(own, start + turn)
     for own in others:
-        for total, part in zip(chain(*sums), chain(*own), strict=True):
-            total.set(total.get() + part.get())
+        _add(sums, own)
+
+
+def _zeros_like(code: Code, sums: Accumulators) -> Accumulators:
+    return [[Variable(code.vector(0)) for _ in row] for row in sums]
+
+
+def _add(sums: Accumulators, parts: Accumulators) -> None:
+    for total, part in zip(chain(*sums), chain(*parts), strict=True):
+        total.set(total.get() + part.get())
 
 
 def _store(code: Code, sums: Accumulators, into: Rows) -> None:

@@ -20,8 +20,8 @@ from backthrough.engine.ir.operations import Const, Gather, Largest, Pointwise, 
 _VECTORS_AT_ONCE = 2  # An activation is a long chain of dependent operations; a second one fills its gaps.
 
 _SUM = Combination(operator.add, 0.0)
-# NaN on either side comes through.
-_MAXIMUM = Combination(lambda a, b: a.equals(a).select((a > b).select(a, b), a), -math.inf)
+# NaN on either side comes through. The running maximum is `a`, so the test for NaN does not wait for it.
+_MAXIMUM = Combination(lambda a, b: b.equals(b).select((b > a).select(b, a), b), -math.inf)
 
 
 def combination(target: Node) -> Combination:
