@@ -170,23 +170,26 @@ def guarded():
     """
     zones = []
 
-    def take(size, slack=1):
+    def take(count, dtype, slack=1):
+        size = count * dtype.itemsize // 4
         block = np.full(size + 2 * GUARD + 16, _GUARD_BITS, np.int32)
         block = block[-block.ctypes.data % 64 // 4 :]
         zones.extend([block[:GUARD], block[GUARD + size :]])
+        block[GUARD : GUARD + size] = -1  # These bits are NaN in either type.
         floats = block[GUARD : GUARD + size].view(np.float32)
-        floats[:] = np.nan
         return pool.Buffer(floats, floats.ctypes.data, size)
 
-    def empty(*shape, training=False):
-        return torch.from_numpy(take(math.prod(shape)).floats.reshape(shape))
+    def empty(shape, dtype, training=False):
+        return torch.from_numpy(
+            take(math.prod(shape), dtype).floats.view(f"f{dtype.itemsize}").reshape(shape)
+        )
 
     own = {
         "take": take,
         "empty": empty,
-        "zeros": lambda shape: empty(*shape).zero_(),
+        "zeros": lambda shape, dtype: empty(shape, dtype).zero_(),
         "give": lambda buffer: None,
     }
     with however_brief(), patch.multiple(pool, **own):
-        yield lambda tensor: empty(*tensor.shape).copy_(tensor.detach())
+        yield lambda tensor: empty(tensor.shape, tensor.dtype).copy_(tensor.detach())
     assert zones and all((zone == _GUARD_BITS).all() for zone in zones)

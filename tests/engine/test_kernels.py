@@ -76,7 +76,7 @@ def test_kernels_stay_inside_their_buffers(kind, inputs, hidden, batch, steps, p
 
 def test_the_guard_zones_notice_a_stray_write():
     with pytest.raises(AssertionError), guarded():
-        buffer = pool.take(5)
+        buffer = pool.take(5, torch.float32)
         buffer.floats.base[(buffer.address - buffer.floats.base.ctypes.data) // 4 + 5] = 0
 
 
@@ -207,23 +207,23 @@ def test_tensors_are_checked_before_a_pointer_is_passed(change, message):
 def test_the_pool_recycles_and_stays_bounded(monkeypatch):
     monkeypatch.setattr(pool, "_idle", [])
     monkeypatch.setattr(pool, "IDLE_BYTES", 8 << 20)
-    tensor = pool.zeros((300, 1000))
+    tensor = pool.zeros((300, 1000), torch.float32)
     view, address = tensor[3], tensor.data_ptr()
     del tensor
-    other = pool.zeros([300_000])
+    other = pool.zeros([300_000], torch.float32)
     assert other.data_ptr() != address
     del view
-    assert pool.zeros([300_000]).data_ptr() == address
-    held = [pool.zeros([300_000]) for _ in range(20)]
+    assert pool.zeros([300_000], torch.float32).data_ptr() == address
+    held = [pool.zeros([300_000], torch.float32) for _ in range(20)]
     held.clear()
     assert 0 < sum(4 * buffer.size for buffer in pool._idle) <= 8 << 20
 
 
 def test_a_result_does_not_hold_on_to_a_much_larger_buffer(monkeypatch):
     monkeypatch.setattr(pool, "_idle", [])
-    address = pool.tape(1_000_000).data_ptr()
-    result = pool.zeros([300_000])
-    assert result.data_ptr() != address and pool.tape(300_000).data_ptr() == address
+    address = pool.tape(1_000_000, torch.float32).data_ptr()
+    result = pool.zeros([300_000], torch.float32)
+    assert result.data_ptr() != address and pool.tape(300_000, torch.float32).data_ptr() == address
 
 
 def test_an_output_of_inference_can_grow():

@@ -164,7 +164,7 @@ def test_no_tensor_is_left_behind(cell, launches, no_trial):
         )
         tape = kernels.new_tape(kernels.tape_size(layout))
         results, _ = kernels.forward(layout, arguments, tape)
-        saved = backend.Saved(arguments, results[1:], tape, 0)
+        saved = backend.Saved(arguments, {}, tape, 0)
         gradients = kernels.backward(layout, saved, results, [True] * len(arguments))
     passed = [each for call in launches.call_args_list for each in call.args[2] if torch.is_tensor(each)]
     assert passed and all(map(away, [*passed, *results, *gradients]))

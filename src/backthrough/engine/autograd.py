@@ -20,6 +20,8 @@ from backthrough.engine.transforms import run_transformed
 
 P = ParamSpec("P")
 R = TypeVar("R")
+# Along time, two things decide where gradients reach: how many steps can matter, and whether the lengths differ.
+Course = tuple[int, bool] | None
 
 
 def outside_dynamo(function: Callable[P, R]) -> Callable[P, R]:
@@ -44,61 +46,73 @@ def run_fused(
     """Run the kernels, saving for the backward pass only if one can follow. `Kernels` gives the orders."""
     if torch_private.transforms_are_active():
         return run_transformed(partial(run_fused, kernels), kernels.program, layout, arguments)
-    if torch.is_grad_enabled() and any(tensor is not None and tensor.requires_grad for tensor in arguments):
-        results: Sequence[Tensor] = Fused.apply(kernels, layout, *arguments)  # type: ignore[no-untyped-call]
-        return results
+    if torch.is_grad_enabled():
+        for tensor in arguments:
+            if tensor is not None and tensor.requires_grad:
+                results: Sequence[Tensor] = Fused.apply(kernels, layout, *arguments)  # type: ignore[no-untyped-call]
+                return results
     return kernels.forward(layout, arguments)[0]
 
 
 class Fused(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, kernels: Kernels[Any], layout: Layout | Levels, *arguments: Tensor | None) -> Any:
-        tape = kernels.new_tape(kernels.tape_size(layout))
+        program, tape = kernels.program, kernels.new_tape(kernels.tape_size(layout))
         results, ctx.split = kernels.forward(layout, arguments, tape)
-        ctx.kernels, ctx.layout = kernels, layout
-        # The last states are copied, as the caller may change them in place.
-        last = [state.clone() for state in results[len(kernels.program.outputs) :]]
+        ctx.kernels, ctx.layout, ctx.course = kernels, layout, _course(program, layout)
+        # A carried state is copied, as the caller may change it in place.
+        last = [results[len(program.outputs) + k].clone() for k in kernels.carried]
         ctx.save_for_backward(tape, *last, *arguments)
         ctx.set_materialize_grads(False)
-        if isinstance(layout, Layout) and layout.steps:
-            steps = min(layout.steps, 2 * len(last) + 1)
-            fixed = _free_of_gradients(
-                kernels.program, ctx.needs_input_grad[2:], steps, layout.lengths is not None
-            )
+        if fixed := _free_of_gradients(program, ctx.course, ctx.needs_input_grad[2:]):
             ctx.mark_non_differentiable(*(results[place] for place in fixed))
         return tuple(results)
 
     @staticmethod
     @outside_dynamo
     def backward(ctx: Any, *gradients: Tensor | None) -> Any:
-        program, layout = ctx.kernels.program, ctx.layout
-        tape, *kept = ctx.saved_tensors
-        last, arguments = kept[: len(program.states)], kept[len(program.states) :]
-        given = tuple(gradient is not None for gradient in gradients)
-        reached = _reached(program, layout, given)
-        needed = ctx.needs_input_grad[2:]
-        wanted = [needs and place in reached for place, needs in enumerate(needed)]
+        kernels, layout, needed, kept = ctx.kernels, ctx.layout, ctx.needs_input_grad[2:], ctx.saved_tensors
+        program, arguments = kernels.program, kept[-len(needed) :]
+        given = tuple([gradient is not None for gradient in gradients])
+        wanted, in_vain = _wanted(program, ctx.course, given, needed)
         # The kernels give first derivatives of plain tensors.
-        plain = all(_has_memory(gradient) for gradient in gradients if gradient is not None)
-        if torch.is_grad_enabled() or not plain:
+        if torch.is_grad_enabled() or not all(map(_has_memory, compress(gradients, given))):
             found = _gradients_by_replay(program, layout, arguments, gradients, wanted)
         else:
+            saved = Saved(arguments, dict(zip(kernels.carried, kept[1:], strict=False)), kept[0], ctx.split)
             # The forward call has had this machine code tried. To ask for less could pick another.
-            found = ctx.kernels.backward(layout, Saved(arguments, last, tape, ctx.split), gradients, needed)
+            found = kernels.backward(layout, saved, gradients, needed)
             # A result that the loss does not use can spoil the gradients only with NaN, which the loop avoids.
-            if differentiates_in_vain(program, given) and any(map(_has_nan, compress(found, wanted))):
+            if in_vain and any(map(_has_nan, compress(found, wanted))):
                 found = _gradients_by_replay(program, layout, arguments, gradients, wanted)
-        return None, None, *(d if want else None for d, want in zip(found, wanted, strict=True))
+        return None, None, *[d if want else None for d, want in zip(found, wanted, strict=True)]
 
 
-def _reached(program: Program, layout: Layout | Levels, given: tuple[bool, ...]) -> set[int]:
-    """Find the arguments to which PyTorch would give a gradient, and not None, if it ran the step itself."""
-    if isinstance(layout, Layout):
-        ragged = layout.lengths is not None or not layout.steps
-        return reached_along_time(program, given, max(layout.steps, 1), ragged)
-    # The program takes the children's states and messages as arguments, and the kernels do not.
-    children = len(program.inputs) + len(program.constants) - 1
-    return {max(k - children, 0) for path in program.gradient_paths for k in path if not 0 < k <= children}
+def _course(program: Program, layout: Layout | Levels) -> Course:
+    if isinstance(layout, Levels):
+        return None
+    return min(layout.steps, 2 * len(program.states) + 1), layout.lengths is not None
+
+
+@lru_cache(1024)
+def _wanted(
+    program: Program, course: Course, given: tuple[bool, ...], needed: tuple[bool, ...]
+) -> tuple[list[bool], bool]:
+    """Say which arguments PyTorch would give a gradient, and not None, if it ran the step itself.
+
+    Say too whether the kernels differentiate work that it would leave out.
+    """
+    if course:
+        steps, ragged = course
+        reached = reached_along_time(program, given, max(steps, 1), ragged or not steps)
+    else:
+        # The program takes the children's states and messages as arguments, and the kernels do not.
+        children = len(program.inputs) + len(program.constants) - 1
+        reached = {
+            max(k - children, 0) for path in program.gradient_paths for k in path if not 0 < k <= children
+        }
+    wanted = [needs and place in reached for place, needs in enumerate(needed)]
+    return wanted, differentiates_in_vain(program, given)
 
 
 def _has_nan(gradient: Tensor | None) -> bool:
@@ -106,16 +120,16 @@ def _has_nan(gradient: Tensor | None) -> bool:
 
 
 @lru_cache(1024)
-def _free_of_gradients(program: Program, needed: tuple[bool, ...], steps: int, ragged: bool) -> list[int]:
+def _free_of_gradients(program: Program, course: Course, needed: tuple[bool, ...]) -> list[int]:
     """Find the results that would not require a gradient if PyTorch ran the step, such as a clock."""
+    if not course or not course[0]:
+        return []
     results = range(len(program.outputs) + len(program.states))
-    reached = (
-        reached_along_time(program, tuple(k == one for k in results), steps, ragged) for one in results
-    )
+    reached = (reached_along_time(program, tuple(k == one for k in results), *course) for one in results)
     return [result for result, places in enumerate(reached) if not any(needed[place] for place in places)]
 
 
-def _has_memory(gradient: Tensor) -> bool:
+def _has_memory(gradient: Any) -> bool:
     """Return False for the batched and symbolic gradients of vmap and the like."""
     return type(gradient) in PLAIN_TENSORS and torch_private.has_storage(gradient)
 

@@ -1,11 +1,11 @@
 """A backend runs programs on one kind of device. This file says what it must supply, and picks one for a call."""
 
-from collections.abc import Callable, Container, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from contextlib import AbstractContextManager
 from functools import cache
 from importlib import import_module
 from importlib.util import find_spec
-from typing import NamedTuple, Protocol, TypeVar
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 import torch
 from torch import Tensor
@@ -51,7 +51,7 @@ class Saved(NamedTuple):
     """The backward pass reads these of the forward pass. `split` is what that returned beside its results."""
 
     arguments: Sequence[Tensor | None]
-    last_states: Sequence[Tensor]
+    last_states: Mapping[int, Tensor]  # at least those that the kernels carry, by their number
     tape: Tensor
     split: int
 
@@ -65,6 +65,7 @@ class Kernels(Protocol[L]):
 
     program: Program
     machine: str  # A trial's outcome holds on any machine of this kind.
+    carried: Sequence[int]  # The backward pass reads the last value of these states.
 
     def describe(self) -> str: ...
 
@@ -105,15 +106,10 @@ def backend_for(device_type: str) -> Backend | str:
     return found
 
 
-def are_plain(tensors: Sequence[object], types: Container[torch.dtype]) -> bool:
+def are_plain(tensors: Sequence[Any], types: Container[torch.dtype]) -> bool:
     """Say quickly whether these are all ordinary tensors on the CPU, of these types."""
-    for tensor in tensors:
-        if not (
-            type(tensor) in PLAIN_TENSORS
-            and isinstance(tensor, Tensor)
-            and tensor.dtype in types
-            and tensor.is_cpu
-        ):
+    for tensor in tensors:  # noqa: SIM110
+        if not (type(tensor) in PLAIN_TENSORS and tensor.dtype in types and tensor.is_cpu):
             return False
     return True
 
@@ -143,8 +139,9 @@ def why_not_fused(
             return "a torch.func transform or forward-mode differentiation is active"
     if not tensors:
         return torch_private.MISSING
-    device = tensors[0].device
-    kind = "cpu" if tensors[0].is_cpu else device.type  # Asking for the type takes a microsecond.
+    if not compiling and are_plain(tensors, precision.WIDE):  # This is the usual case, and a quicker test.
+        return _why_no_backend("cpu")
+    device, kind = tensors[0].device, tensors[0].device.type
     on_gpu = gpu and kind != "cpu" and kind in _MODULES
     if on_gpu and torch.is_autocast_enabled("cuda"):
         return "autocast is on"
@@ -156,8 +153,11 @@ def why_not_fused(
             return f"the kernels do not take {tensor.dtype} here"
         if not compiling and type(tensor) not in PLAIN_TENSORS:
             return f"the kernels take plain tensors, not {type(tensor).__name__}"
-    backend = None if compiling else backend_for(kind)
-    return backend if isinstance(backend, str) else None
+    return None if compiling else _why_no_backend(kind)
+
+
+def _why_no_backend(device_type: str) -> str | None:
+    return backend if isinstance(backend := backend_for(device_type), str) else None
 
 
 def floating_point(tensors: Sequence[Tensor]) -> list[Tensor]:

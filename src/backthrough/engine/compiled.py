@@ -90,7 +90,7 @@ def _backward(
 ) -> list[Tensor]:
     kernels, layout = _plans[name].kernels, _layout(arguments[0], lengths, reverse)
     *last, tape, split = kept
-    saved = Saved(arguments, last, tape[: kernels.tape_size(layout)], int(split))
+    saved = Saved(arguments, dict(enumerate(last)), tape[: kernels.tape_size(layout)], int(split))
     found = zip(kernels.backward(layout, saved, gradients, wanted), wanted, strict=True)
     return [gradient for gradient, want in found if want and gradient is not None]
 

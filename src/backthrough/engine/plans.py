@@ -26,6 +26,7 @@ from backthrough.engine.tracing.calls import Recording
 from backthrough.engine.tracing.prologue import Prologue
 from backthrough.engine.tracing.side_effects import HOOKED
 from backthrough.engine.tracing.trace import STAND_IN_BATCH, Scripts, Step, trace
+from backthrough.engine.trial.judging import Case
 from backthrough.engine.trial.outcomes import Trial
 from backthrough.engine.trial.sequences import Arguments, Loop, case_along_time
 
@@ -34,7 +35,7 @@ MAX_PLANS = 256  # for one module; each size of batch has its own, and the oldes
 
 _BOOKKEEPING = frozenset(vars(nn.Module())) - {"training"}
 _BUILT_IN = ("backthrough.cells.", "torch.nn.modules.linear", "torch.nn.modules.module")
-_PLAIN = (bool, int, float, str, type(None))
+_PLAIN = frozenset({bool, int, float, str, type(None)})
 _CPU = torch.device("cpu")
 _lock = threading.RLock()
 
@@ -50,23 +51,24 @@ class Plan(NamedTuple):
 
     def prove(self, layout: Layout, given: Arguments, loop: Callable[[], Loop]) -> None:
         """Raise `Unsupported` unless the kernels pass their trial for such a call along time."""
-        if torch_private.transforms_are_active() and not self.prologue.can_be_transformed:
+        if not self.prologue.can_be_transformed and torch_private.transforms_are_active():
             raise Unsupported("draws noise or checks its data, which is not compiled under torch.func")
-        if layout.rows:
-            # A single sequence cannot show that rows are mixed up, so the first batch of several is tried anew.
-            kind = layout.lengths is None, layout.batch > 1
-            tensors = *given.xs, *given.constants, *given.states, *given.tensors
-            mixes = self.prologue.epilogue is not None
-            try:
-                self.trial.require(
-                    kind, tensors, lambda: case_along_time(self.kernels, loop(), layout, given, mixes)
-                )
-            except Unsupported as cause:
-                steps = self.kernels.rehearsal(layout, torch.is_grad_enabled()).steps
-                if isinstance(cause, FailedTrial) or steps <= layout.steps:
-                    raise
-                # A counter may run off its table only there, and the user should not look for that in the call.
-                raise type(cause)(f"{cause} in a trial of {steps} steps, more than the call has") from cause
+        if not layout.rows:
+            return
+
+        def case() -> Case:
+            return case_along_time(self.kernels, loop(), layout, given, self.prologue.epilogue is not None)
+
+        # A single sequence cannot show that rows are mixed up, so the first batch of several is tried anew.
+        kind, (xs, constants, states, tensors) = (layout.lengths is None, layout.batch > 1), given
+        try:
+            self.trial.require(kind, [*xs, *constants, *states, *tensors], case)
+        except Unsupported as cause:
+            steps = self.kernels.rehearsal(layout, torch.is_grad_enabled()).steps
+            if isinstance(cause, FailedTrial) or steps <= layout.steps:
+                raise
+            # A counter may run off its table only there, and the user should not look for that in the call.
+            raise type(cause)(f"{cause} in a trial of {steps} steps, more than the call has") from cause
 
 
 class Survey(NamedTuple):
@@ -169,7 +171,10 @@ def survey(module: nn.Module) -> Survey:
             values.append((seen[id(value)],))
         else:
             seen[id(value)] = len(seen)
-            if isinstance(value, nn.Module):
+            if isinstance(value, Tensor):
+                tensors.append(value)
+                values.append((value.shape, value.dtype))
+            elif isinstance(value, nn.Module):
                 marks: tuple[Any, ...] = (kind.gate, kind.candidate) if isinstance(value, Cell) else ()
                 marks += (kind.message,) if hasattr(kind, "message") else ()
                 methods = kind.__module__, kind.__call__, kind.forward, *marks
@@ -180,9 +185,6 @@ def survey(module: nn.Module) -> Survey:
                 found += [own[name] for name in own.keys() - _BOOKKEEPING]
                 for store in torch_private.stores(value):
                     found += store.values()
-            elif isinstance(value, Tensor):
-                tensors.append(value)
-                values.append((value.shape, value.dtype))
             else:
                 built_in = False
                 if isinstance(value, (list, tuple, dict)):

@@ -144,23 +144,28 @@ class Recurrent(nn.Module):
         checked = None if lengths is None else _as_lengths(lengths, sequences)
         symbolic = (torch.compiler.is_compiling() or torch.jit.is_tracing()) and not sequences.packed
         layout = checked if symbolic else sequences.layout(checked)
+        cells = list(self.cells)
 
         def run(index: int, inputs: list[Tensor], states: list[Tensor | None], reverse: bool) -> Results:
             mask = None
             if self._drops:
                 ones = inputs[0].new_ones(sequences.batch, self.hidden_size)
                 mask = nn.functional.dropout(ones, self.recurrent_dropout)
-            results = run_cell(self.cells[index], inputs, mask, states, layout, reverse, traces is not None)
+            results = run_cell(cells[index], inputs, mask, states, layout, reverse, traces is not None)
             if traces is not None:
                 traces.append(results[0])
             return results
 
         return run_stack(
-            self, sequences, self._first_states(sequences, state), sequences.resets(resets, checked), run
+            self,
+            sequences,
+            self._first_states(cells[0], sequences, state),
+            sequences.resets(resets, checked),
+            run,
         )
 
-    def _first_states(self, sequences: Sequences, state: State | None) -> Sequence[Tensor | None]:
-        cell, checking = self.cells[0], not torch.jit.is_tracing()
+    def _first_states(self, cell: Cell, sequences: Sequences, state: State | None) -> Sequence[Tensor | None]:
+        checking = not torch.jit.is_tracing()
         if checking and sequences.data.shape[-1] != self.input_size:
             raise InputError(
                 f"The layer takes {self.input_size} inputs a step, but got {sequences.data.shape[-1]}."

@@ -226,7 +226,7 @@ def _run_eagerly(
     gpu = not on_cpu and (any(use) or not on_cudnn(cell))
     rows = [x, *(state for state in states if state is not None)]
     cause = found and why_not_fused([*rows, *floating_point(found.tensors)], gpu=gpu, func=True)
-    if found and not cause and any(row.dtype is not x.dtype for row in rows):
+    if found and not cause and len({row.dtype for row in rows}) > 1:
         cause = "its input and its state are of different types"
     if found and not cause:
         # Many steps are outside the scope of a GPU's kernels, but a standard cell is expected to be fast there.
@@ -240,10 +240,8 @@ def _run_eagerly(
             warn=on_cpu or is_standard(cell),
         )
         if isinstance(plan, Plan) and (x.numel() or plan.prologue.makes_only_weights):
-            directed, given = (
-                layout._replace(reverse=reverse),
-                Arguments(inputs, masks, states, found.tensors),
-            )
+            directed = layout._replace(reverse=True) if reverse else layout
+            given = Arguments(inputs, masks, states, found.tensors)
             try:
                 prove(cell, use, plan, directed, given, found)
                 results = run_plan(plan, directed, given)

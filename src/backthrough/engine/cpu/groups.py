@@ -19,7 +19,9 @@ from backthrough.engine.layout import Layout
 def is_narrow(program: Program, lanes: int) -> bool:
     """Say whether the step would leave at least half of every vector idle, and has no product."""
     small = all(node.width <= 64 and not isinstance(node.op, Product) for node in program.nodes)
-    return small and 2 * max(program.signature.states) <= lanes
+    # A wide input or output would have to be transposed, at the cost of about two operations for each float.
+    wide = sum(width for width in program.signature.inputs + program.output_widths if width >= lanes)
+    return small and 2 * max(program.signature.states) <= lanes and 2 * wide < len(program.nodes)
 
 
 class GroupedKernels:
@@ -31,6 +33,7 @@ class GroupedKernels:
         self.together = SequenceKernels(grouped(program, self.size), target)
         self.rows = len(program.signature.names)
         self.new_tape, self.machine = self.apart.new_tape, self.apart.machine
+        self.carried: Sequence[int] = sorted({*self.apart.carried, *self.together.carried})
 
     def describe(self) -> str:
         return f"{self.together.describe()} Each lane takes a sequence, so that is for {self.size} of them."
@@ -59,7 +62,7 @@ class GroupedKernels:
     ) -> list[Tensor | None]:
         if layout.lengths is not None:
             return self.apart.backward(layout, saved, gradients, wanted)
-        last = [self._together(state) for state in saved.last_states]
+        last = {k: self._together(saved.last_states[k]) for k in self.together.carried}
         saved = saved._replace(arguments=self._arguments(saved.arguments), last_states=last)
         gradients = [self._together(gradient, spare=0) for gradient in gradients]
         found = self.together.backward(self._layout(layout), saved, gradients, wanted)

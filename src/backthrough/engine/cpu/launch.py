@@ -33,7 +33,6 @@ class Launcher:
 
     def __init__(self, kind: DriverKind, program: Program, derivative: Derivative, target: Target) -> None:
         self.kind, self.program, self.derivative, self.target = kind, program, derivative, target
-        self.memory = pool.Memory(program.dtype)
         self.tape_width = Record(target.lanes, derivative.saved).stride
         self.weight_sizes = [rows * columns for rows, columns in program.weight_shapes]
         widest = max(width for widths in (*program.signature, program.output_widths) for width in widths)
@@ -72,7 +71,7 @@ class Call:
         self._slots: list[tuple[int, int]] = []  # a field, and the tensor whose address it takes
         self._copied: list[int] = []  # These tensors do not lie as a kernel reads them.
         self._samples: Iterator[tuple[int, Tensor | None]] = enumerate(tensors)
-        self._zeros, self._memory = launcher.zeros, launcher.memory
+        self._zeros, self._dtype = launcher.zeros, launcher.program.dtype
         self.dense(launcher.weight_sizes * 2)
 
     def numbers(self, *numbers: int) -> None:
@@ -117,17 +116,15 @@ class Call:
         fields = self._fields[:]
         for slot, index in self._slots:
             fields[slot] = tensors[index].data_ptr() or _memory_of(tensors[index])
-        workspace = self._memory.take(self._workspace_size)
+        workspace = pool.take(self._workspace_size, self._dtype)
         fields[_WORKSPACE] = workspace.address
         self._kernel.run(fields.buffer_info()[0])
         pool.give(workspace)
 
     def _address(self, index: int, tensor: Tensor, lies_well: Callable[[Tensor], bool]) -> bool:
         """Add a field for the tensor's address, and say whether it is read as it lies."""
-        if tensor.dtype is not self._memory.dtype or not tensor.is_cpu or tensor.layout is not torch.strided:
-            raise RuntimeError(
-                f"Expected a dense {self._memory.dtype} tensor on the CPU, but got {tensor.type()}"
-            )
+        if tensor.dtype is not self._dtype or not tensor.is_cpu or tensor.layout is not torch.strided:
+            raise RuntimeError(f"Expected a dense {self._dtype} tensor on the CPU, but got {tensor.type()}")
         self._slots.append((len(self._fields), index))
         self.numbers(0)
         if not (as_it_lies := lies_well(tensor) and not tensor.is_neg()):
@@ -136,8 +133,8 @@ class Call:
 
 
 def forms(tensors: Tensors) -> list[Hashable]:
-    """Describe all that a `Call` has checked of these tensors."""
-    return [t is None or (t.shape, t.stride(), t.dtype, t.is_cpu, t.layout, t.is_neg()) for t in tensors]
+    """Describe what a `Call` has checked of these tensors. Their layout is left out, as no other has an address."""
+    return [t is None or (t.shape, t.stride(), t.dtype, t.is_cpu, t.is_neg()) for t in tensors]
 
 
 def _has_dense_rows(tensor: Tensor) -> bool:
@@ -151,4 +148,4 @@ def _memory_of(tensor: Tensor) -> int:
 
 
 def new_gradients(weights: Sequence[Any], wanted: bool) -> list[Tensor | None]:
-    return [pool.Memory(weight.dtype).zeros(weight.shape) if wanted else None for weight in weights]
+    return [pool.zeros(weight.shape, weight.dtype) if wanted else None for weight in weights]

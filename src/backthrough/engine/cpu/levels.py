@@ -23,9 +23,11 @@ from backthrough.engine.layout import Levels
 class LevelKernels:
     """Each pass is one launch. Which of two kernels it takes depends on whether inner nodes have inputs."""
 
+    carried: Sequence[int] = ()
+
     def __init__(self, program: Program, target: Target) -> None:
         self.program, self.target, self.branching = program, target, Branching.of(program)
-        self.machine, self.memory = machine_name(target), pool.Memory(program.dtype)
+        self.machine, self.dtype = machine_name(target), program.dtype
         self.widths = program.signature.inputs[0], *self.branching.states
         self.launchers, self.tape_widths, whole = {}, {}, derive(program)
         for kind in (LevelDriver, LeafInputsDriver):
@@ -49,7 +51,7 @@ class LevelKernels:
         return sum(self._tape_sizes(layout))
 
     def new_tape(self, size: int) -> Tensor:
-        return self.memory.tape(size)
+        return pool.tape(size, self.dtype)
 
     def workers(self, multiplications: int) -> int:
         staged = staging.current.get()
@@ -60,7 +62,7 @@ class LevelKernels:
     ) -> tuple[list[Tensor], int]:
         x, *weights = arguments
         tables = [
-            self.memory.empty(layout.nodes, width, training=tape is not None)
+            pool.empty((layout.nodes, width), self.dtype, training=tape is not None)
             for width in self.branching.states
         ]
         self._run(Forward(saving=tape is not None), layout, x, tables, weights, [None] * len(weights), tape)
@@ -71,7 +73,7 @@ class LevelKernels:
     ) -> list[Tensor | None]:
         weights, for_weights = saved.arguments[1:], any(wanted[1:])
         d_x, d_weights = (
-            self.memory.zeros((layout.input_rows, self.widths[0])),
+            pool.zeros((layout.input_rows, self.widths[0]), self.dtype),
             new_gradients(weights, for_weights),
         )
         self._run(Backward((), for_weights), layout, d_x, gradients, weights, d_weights, saved.tape)
@@ -99,7 +101,7 @@ class LevelKernels:
         assert isinstance(driver, LevelDriver)
         *tapes, tape_size = accumulate(self._tape_sizes(levels), initial=0)
         *boards, size = accumulate(driver.board_sizes(levels.leaves, levels.nodes, levels.edges), initial=0)
-        memory, workers = self.memory.take(size), self.workers(levels.nodes * driver.layout.packed_size)
+        memory, workers = pool.take(size, self.dtype), self.workers(levels.nodes * driver.layout.packed_size)
         tensors = [*weights, *d_weights, tape, x, *states]
         call = Call(launcher, variant, torch.get_num_threads(), workers, tensors)
         call.numbers(len(levels.bounds) - 1, *levels.addresses, levels.input_rows, launcher.zeros.data_ptr())

@@ -8,7 +8,7 @@ import threading
 import weakref
 from collections import deque
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -21,7 +21,7 @@ IDLE_BYTES = 512 << 20
 IDLE_BUFFERS = 32
 _SMALL = 1 << 18  # Any smaller buffer gets this many floats, as pages cost nothing until they are touched.
 _ALWAYS_FRESH = (30 << 20) // 4  # malloc never recycles a block of more floats.
-_FLOAT = torch.empty(0, dtype=torch.float32, device="cpu")
+_BLANKS = {dtype: torch.empty(0, dtype=dtype, device="cpu") for dtype in (torch.float32, torch.float64)}
 _NAN = -1  # These bits are NaN as a float, and two of them are as a double.
 
 
@@ -37,8 +37,9 @@ _returned: list[Buffer] = []
 _lock = threading.Lock()
 
 
-def take(size: int, slack: int = 8) -> Buffer:
-    """Take a buffer of `size` floats, or up to `slack` times as many. It holds anything, or in a trial NaN."""
+def take(count: int, dtype: torch.dtype, slack: int = 8) -> Buffer:
+    """Take room for `count` numbers, or up to `slack` times as many. It holds anything, or in a trial NaN."""
+    size = count * dtype.itemsize // 4
     buffer = _take(size, slack)
     if staging.current.get():
         buffer.floats[:size].view(np.int32)[:] = _NAN
@@ -86,66 +87,31 @@ def _settle() -> None:
             del _idle[0]
 
 
-def empty(*shape: int, training: bool = False) -> Tensor:
-    """Make a float32 tensor for a result. The caller may keep it, so it gets no buffer that is much larger.
+def empty(shape: Sequence[int], dtype: torch.dtype, training: bool = False) -> Tensor:
+    """Make a tensor for a result. The caller may keep it, so it gets no buffer that is much larger.
 
     A lent tensor cannot grow by `resize_`. Training forbids that anyway, and otherwise only the largest are lent.
     """
-    if math.prod(shape) <= (_SMALL if training else _ALWAYS_FRESH):
-        return _fresh(shape)
-    return lend(shape, slack=2)
+    if math.prod(shape) * dtype.itemsize > 4 * (_SMALL if training else _ALWAYS_FRESH):
+        return _lend(shape, dtype, slack=2)
+    blank = _BLANKS[dtype]  # PyTorch parses a size twice as fast when it is named.
+    return blank.new_full(shape, math.nan) if staging.current.get() else blank.new_empty(size=shape)
 
 
-def _fresh(shape: Sequence[int]) -> Tensor:
-    return (
-        _FLOAT.new_empty(shape)
-        if not staging.current.get()
-        else _FLOAT.new_full(shape, _NAN, dtype=torch.int32).view(torch.float32)
-    )
-
-
-def zeros(shape: Sequence[int]) -> Tensor:
+def zeros(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
     """Make a tensor for a gradient."""
-    return _FLOAT.new_zeros(shape) if math.prod(shape) <= _SMALL else lend(shape, slack=2).zero_()
+    if math.prod(shape) * dtype.itemsize > 4 * _SMALL:
+        return _lend(shape, dtype, slack=2).zero_()
+    return _BLANKS[dtype].new_zeros(size=shape)
 
 
-def tape(size: int) -> Tensor:
-    return _fresh((size,)) if size <= _SMALL else lend((size,), slack=8)
+def tape(size: int, dtype: torch.dtype) -> Tensor:
+    return _lend((size,), dtype, slack=8) if size * dtype.itemsize > 4 * _SMALL else empty((size,), dtype)
 
 
-def lend(shape: Sequence[int], slack: int) -> Tensor:
+def _lend(shape: Sequence[int], dtype: torch.dtype, slack: int) -> Tensor:
     """Make a tensor whose memory comes back when the last reference to its storage goes."""
-    buffer = take(math.prod(shape), slack)
-    view = np.ndarray(shape, np.float32, buffer.floats)
+    buffer = take(math.prod(shape), dtype, slack)
+    view = np.ndarray(shape, f"f{dtype.itemsize}", buffer.floats)
     weakref.finalize(view, give, buffer).atexit = False
     return torch.from_numpy(view)
-
-
-class Memory(NamedTuple):
-    """This hands out the pool's memory in a kernel's type. A double takes the room of two floats."""
-
-    dtype: torch.dtype
-
-    def take(self, size: int) -> Buffer:
-        return take(size * (self.dtype.itemsize // 4))
-
-    def empty(self, *shape: int, training: bool = False) -> Tensor:
-        if self.dtype is torch.float32:
-            return empty(*shape, training=training)
-        return self._as_doubles(empty(2 * math.prod(shape), training=training), shape)
-
-    def zeros(self, shape: Sequence[int]) -> Tensor:
-        return (
-            zeros(shape)
-            if self.dtype is torch.float32
-            else self._as_doubles(zeros([2 * math.prod(shape)]), shape)
-        )
-
-    def tape(self, size: int) -> Tensor:
-        return tape(size) if self.dtype is torch.float32 else self._as_doubles(tape(2 * size), [size])
-
-    def _as_doubles(self, floats: Tensor, shape: Sequence[int]) -> Tensor:
-        # Autograd does not let the caller change a view that a function has returned, and this is none.
-        blank: Any = floats.new_empty(0, dtype=self.dtype)
-        doubles: Tensor = blank.set_(floats.untyped_storage(), floats.storage_offset() // 2, shape)
-        return doubles

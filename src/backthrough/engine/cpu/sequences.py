@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from backthrough.engine.backend import Rehearsal, Saved
-from backthrough.engine.cpu import staging
+from backthrough.engine.cpu import pool, staging
 from backthrough.engine.cpu.codegen.sequence import WAITING_ROWS, SequenceDriver
 from backthrough.engine.cpu.codegen.target import Target
 from backthrough.engine.cpu.codegen.threads import Backward, Forward, Variant
@@ -30,17 +30,18 @@ class SequenceKernels:
         self.program, self.signature, self.machine = program, program.signature, machine_name(target)
         self.tiling, tiled, derivative = choose_tiling(program, target.lanes)
         self.launcher = Launcher(partial(SequenceDriver, self.tiling), tiled, derivative, target)
-        self.memory = self.launcher.memory
+        self.dtype = program.dtype
+        self.carried: Sequence[int] = derivative.carried
         self.work_per_row = sum(self.launcher.weight_sizes) + 64 * max(
             sum(self.signature.states), *(node.width for node in program.nodes)
         )
         states = self.signature.states
-        self._backward_states = (*states, *[states[k] for k in derivative.carried])
+        self._backward_states = (*states, *[states[k] for k in self.carried])
+        self._products = sum(isinstance(node.op, Product) for node in program.nodes)
         self._calls: dict[Hashable, Call] = {}
 
     def describe(self) -> str:
-        products = sum(isinstance(node.op, Product) for node in self.program.nodes)
-        target = self.launcher.target
+        products, target = self._products, self.launcher.target
         saved = target.float_bytes * self.tiling.tape_width // (self.tiling.segment or 1)
         return (
             f"Fused: {products} matrix product{'' if products == 1 else 's'} a step, in vectors of {target.lanes} "
@@ -62,7 +63,7 @@ class SequenceKernels:
         return rows * self.tiling.tape_width
 
     def new_tape(self, size: int) -> Tensor:
-        return self.memory.tape(size)
+        return pool.tape(size, self.dtype)
 
     def workers(self, layout: Layout) -> int:
         """Count the threads that take sequences of their own. One alone shares its large stages with the rest."""
@@ -77,7 +78,7 @@ class SequenceKernels:
         signature, widths, batch = self.signature, self.program.output_widths, layout.batch
         inputs, constants, states, weights = signature.split(arguments)
         outputs = [self._new_series(layout, width, tape is not None) for width in widths]
-        last = [self.memory.empty(batch, width) for width in signature.states]
+        last = [pool.empty((batch, width), self.dtype) for width in signature.states]
         tensors = [*weights, *[None] * len(weights), tape, *inputs, *outputs, *constants, *states, *last]
         key = self._key(layout, None, [tape, *arguments])
         if not (call := self._calls.get(key)):
@@ -100,13 +101,13 @@ class SequenceKernels:
             for w, want in zip(signature.inputs, for_inputs, strict=True)
         ]
         d_constants = [
-            self.memory.zeros((batch, w)) if want else None
+            pool.zeros((batch, w), self.dtype) if want else None
             for w, want in zip(signature.constants, for_constants, strict=True)
         ]
         d_weights = new_gradients(weights, any(for_weights))
         # A carried state travels backwards beside the gradients, from its last value.
-        carried = [saved.last_states[k] for k in self.launcher.derivative.carried]
-        d_first = [self.memory.empty(batch, width) for width in self._backward_states]
+        carried = [saved.last_states[k] for k in self.carried]
+        d_first = [pool.empty((batch, width), self.dtype) for width in self._backward_states]
         tensors = [*weights, *d_weights, saved.tape, *d_inputs, *gradients[: len(outputs)], *inputs]
         tensors += *constants, *d_constants, *gradients[len(outputs) :], *carried, *d_first
         key = self._key(layout, (saved.split, *wanted), [saved.tape, *saved.arguments, *gradients, *carried])
@@ -153,7 +154,7 @@ class SequenceKernels:
 
     def _new_series(self, layout: Layout, width: int, training: bool) -> Tensor:
         """Make a tensor for a kernel to fill. The kernel leaves the padding alone, so that starts as zero."""
-        tensor = self.memory.empty(*layout.shape, width, training=training)
+        tensor = pool.empty((*layout.shape, width), self.dtype, training)
         return (
             tensor.zero_() if layout.offsets is None and layout.rows < layout.steps * layout.batch else tensor
         )

@@ -19,6 +19,8 @@ Tensors = Sequence[Tensor | None]
 
 
 class TritonKernels:
+    carried: Sequence[int] = ()
+
     def __init__(self, program: Program, device: torch.device, machine: str = "") -> None:
         self.program, self.device, self.machine, self.derivative = program, device, machine, derive(program)
         derivative, carried = self.derivative, dict(zip(program.states, program.new_states, strict=True))

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from dataclasses import dataclass, replace
-from functools import lru_cache, reduce
+from functools import reduce
 from operator import add
 from typing import NamedTuple, assert_never
 
@@ -130,7 +130,6 @@ def along_time(program: Program, derivative: Derivative) -> Derivative:
     )
 
 
-@lru_cache(1024)
 def reached_along_time(program: Program, given: tuple[bool, ...], steps: int, ragged: bool) -> set[int]:
     """Find the places among (*arguments, *weights) that get a gradient, and not None, from autograd.
 
@@ -150,7 +149,6 @@ def reached_along_time(program: Program, given: tuple[bool, ...], steps: int, ra
     return found | live
 
 
-@lru_cache(1024)
 def differentiates_in_vain(program: Program, given: tuple[bool, ...]) -> bool:
     """Say whether the backward step sends zeros through operations that autograd would leave out. They can meet an
     infinite slope there, and turn to NaN.

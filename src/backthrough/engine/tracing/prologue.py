@@ -12,12 +12,15 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from backthrough.engine.tracing.calls import NOISE, Call, Ref
+from backthrough.engine import torch_private
+from backthrough.engine.tracing.calls import FILL, NOISE, Call, Ref
 from backthrough.engine.tracing.checks import FailedCheck, raise_failures
 from backthrough.engine.tracing.epilogue import Epilogue
 from backthrough.engine.tracing.ports import Port
 from backthrough.engine.tracing.running import run, run_for_all_steps
 from backthrough.engine.tracing.views import Batch
+
+_LITERALS = (FILL, "arange", "eye", "tensor")  # These calls make the same values every time.
 
 
 @dataclass(frozen=True)
@@ -42,23 +45,29 @@ class Prologue:
         plain = [Port(ref, Batch(0), ref.shape) for ref in self.xs]
         return self.inputs == plain and not self.constants and all(call.name != NOISE for call in self.calls)
 
-    @property
+    @cached_property
     def can_be_transformed(self) -> bool:
         return not self.reasons and all(call.name != NOISE for call in self.calls)
 
-    @property
+    @cached_property
     def works_on_inputs(self) -> bool:
         return any(port.ref not in self.xs for port in self.inputs)
 
     def __call__(self, tensors: Sequence[Tensor]) -> list[Tensor]:
         """Return the weights."""
-        return self._weights(self._fixed(tensors))
+        if self._places is not None:
+            return [tensors[place] for place in self._places]
+        known = dict(zip(self.tensors, tensors, strict=True))
+        run([call for call in self.calls if not call.results[0].varies], known)
+        return self._weights(known)
 
     def arguments(
         self, tensors: Sequence[Tensor], xs: Sequence[Tensor], steps: int, reverse: bool, device: torch.device
     ) -> tuple[list[Tensor], list[Tensor], list[Tensor]]:
         """Return the inputs, the constants and the weights. Each of `xs` has time as its first axis."""
-        known = self._fixed(tensors)
+        literals, calls = self._folded
+        known = literals | dict(zip(self.tensors, tensors, strict=True))
+        run(calls, known)
         series = dict(zip(self.xs, xs, strict=True)) | self._noise(steps, reverse, device)
         if later := [port.ref for port in self.inputs if port.ref not in series]:
             calls = [call for call in self.calls if call.results[0].varies and call.name != NOISE]
@@ -104,10 +113,23 @@ class Prologue:
         placed = sorted(zip(positions, self.tensors, strict=True), key=lambda pair: pair[0])
         return replace(self, tensors=[ref for _, ref in placed])
 
-    def _fixed(self, tensors: Sequence[Tensor]) -> dict[Ref, Tensor]:
-        known = dict(zip(self.tensors, tensors, strict=True))
-        run([call for call in self.calls if not call.results[0].varies], known)
-        return known
+    @cached_property
+    def _places(self) -> list[int] | None:
+        """Find each weight among the tensors, if all are there as the kernels take them."""
+        plain = all(ref in self.tensors and ref.dtype is self.dtype for ref in self.weights)
+        return list(map(self.tensors.index, self.weights)) if plain else None
+
+    @cached_property
+    def _folded(self) -> tuple[dict[Ref, Tensor], list[Call]]:
+        """Make once what reads no tensor of the step, such as a formula's masks. List the work on weights too."""
+        literals, rest = dict[Ref, Tensor](), []
+        with torch_private.unobserved(), torch.inference_mode(False):
+            for call in (call for call in self.calls if not call.results[0].varies):
+                if all(ref in literals for ref in call.reads) if call.reads else call.name in _LITERALS:
+                    run([call], literals)
+                else:
+                    rest.append(call)
+        return literals, rest
 
     def _weights(self, known: dict[Ref, Tensor]) -> list[Tensor]:
         return [known[ref] if ref.dtype is self.dtype else known[ref].to(self.dtype) for ref in self.weights]

@@ -30,11 +30,10 @@ def run_for_all_steps(
 
 
 def run(calls: Sequence[Call], known: dict[Ref, Tensor]) -> None:
-    for call in calls:
-        args, kwargs = replaced((call.args, call.kwargs), Ref, known.__getitem__)
-        with without_autocast():  # Its casts are among the calls.
-            made = tensors_in(_result(call, args, kwargs))
-        known.update(zip(call.results, map(torch.detach, made) if call.detached else made, strict=True))
+    with without_autocast():  # Its casts are among the calls.
+        for call in calls:
+            made = tensors_in(_result(call, *replaced((call.args, call.kwargs), Ref, known.__getitem__)))
+            known.update(zip(call.results, map(torch.detach, made) if call.detached else made, strict=True))
 
 
 def _result(call: Call, args: Any, kwargs: dict[str, Any]) -> Any:

@@ -22,6 +22,7 @@ class InWays(Generic[L]):
     def __init__(self, kernels: Kernels[L], ways: Sequence[Way]) -> None:
         self.kernels: Kernels[L] = kernels
         self.ways, self.program, self.machine = ways, kernels.program, kernels.machine
+        self.carried = kernels.carried
 
     def describe(self) -> str:
         return self.kernels.describe()
