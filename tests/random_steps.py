@@ -1,6 +1,8 @@
 """Random steps with axes. Each is a chain of moves, and each move keeps the batch as the first axis."""
 
 import math
+import warnings
+from functools import partial
 
 import torch
 from torch import distributions, linalg, nn
@@ -43,6 +45,34 @@ class RandomStep(nn.Module):
 
     def example(self, steps):
         return torch.randn(self.batch, *self.shape), torch.randn(steps, self.batch, *self.shape)
+
+
+class StepWithOtherStates(RandomStep):
+    """Beside its floats, the state may have a count, a flag that could end the loop, and a complex number."""
+
+    def __init__(self, random, batch, moves=5):
+        super().__init__(random, batch, moves, ALL_MOVES)
+        self.others = random.sample(["count", "flag", "wave"], random.randint(0, 3))
+
+    def forward(self, states, x):
+        new = dict(states)
+        new["h"], ys = super().forward(states["h"], x)
+        lead = new["h"].reshape(self.batch, -1)[:, 0]
+        if "count" in new:
+            new["count"] = (states["count"] * 3 - (lead > 0.1).long()) % 11
+            ys += (lead * (new["count"] // 2),)
+        if "flag" in new:
+            new["flag"] = states["flag"] ^ (lead < -0.1)
+            ys += torch.where(new["flag"], lead, lead.cos()), new["flag"].all()
+        if "wave" in new:
+            new["wave"] = states["wave"].conj() * (0.3 + 0.6j) + lead
+            ys += (new["wave"].imag * lead,)
+        return new, ys
+
+    def example(self, steps):
+        (h, xs), count = super().example(steps), torch.randint(-9, 9, (self.batch,))
+        others = {"count": count, "flag": count > 0, "wave": torch.randn(self.batch, dtype=torch.complex64)}
+        return {"h": h} | {name: others[name] for name in self.others}, xs
 
 
 def rearrange(random, shape, axis, weight):
@@ -138,6 +168,8 @@ def choose(random, shape, axis, weight):
     # The slope parts ties, which two precisions could break differently.
     slope = torch.arange(size).view(-1, *[1] * (len(shape) - axis - 1)) / 7
 
+    order = torch.tensor(random.choices(range(size), k=3))
+
     def index(v):
         return (v + slope).argmax(axis, True)
 
@@ -151,6 +183,9 @@ def choose(random, shape, axis, weight):
             lambda v: table[-index(v)] + v.amax(axis, True)[..., None],
             lambda v: (v + slope).topk(min(2, size), axis).values,
             lambda v: v * (v + slope).min(axis, True).indices,
+            lambda v: v * (v + slope).argmin(axis, True).fmod(3),
+            lambda v: v * torch.div(index(v) - 2, 3, rounding_mode="floor"),
+            lambda v: v.index_select(axis, order),
         ]
     )
 
@@ -168,11 +203,22 @@ def write_a_part(random, shape, axis, weight):
         changed[v > 0.37] -= v[v > 0.37].sqrt()
         return changed
 
-    return random.choice([by_place, by_mask])
+    def into_zeros(v):
+        changed = torch.zeros_like(v)
+        changed[part] = v[part].cos()
+        return changed + v
+
+    def by_index(v):
+        changed = v.flatten(1).sin()
+        changed[rows, (changed + torch.arange(changed.shape[1]) / 7).argmax(1)] = v.flatten(1).mean(1)
+        return changed
+
+    rows = torch.arange(shape[0])
+    return random.choice([by_place, by_mask, into_zeros, by_index])
 
 
 def solve(random, shape, axis, weight):
-    size, kind = min(shape[axis], 5), random.randrange(5)
+    size, kind = min(shape[axis], 5), random.randrange(7)
 
     def move(v):
         u = v.movedim(axis, -1)[..., :size].tanh()
@@ -183,7 +229,13 @@ def solve(random, shape, axis, weight):
             return linalg.solve(symmetric.flip(-2), u.cos()[..., None])[..., 0]
         if kind == 2:
             return symmetric.logdet() + symmetric.roll(1, -2).det()
+        if kind == 5:
+            return linalg.slogdet(
+                symmetric.triu(1) + torch.diag_embed(u - 2) + symmetric.tril(-1) / 9
+            ).logabsdet
         factor = linalg.cholesky(symmetric)
+        if kind == 6:
+            return torch.cholesky_solve(u.sin()[..., None], factor)[..., 0]
         return (
             factor.sum(-2)
             if kind == 3
@@ -195,7 +247,7 @@ def solve(random, shape, axis, weight):
 
 def rewritten(random, shape, axis, weight):
     matrix, filters, slopes = weight(2, shape[-1], 3), weight(2, shape[1], 3), weight(shape[1])
-    normal, gamma = distributions.Normal, distributions.Gamma
+    normal, gamma, student = distributions.Normal, distributions.Gamma, distributions.StudentT
     return random.choice(
         [
             lambda v: (torch.complex(v, v.cos()) @ torch.complex(*matrix)).imag.tanh(),
@@ -206,9 +258,69 @@ def rewritten(random, shape, axis, weight):
             lambda v: torch.atan2(v, v.cos() + 2) + (v.tanh() * 9 % 2 * math.pi).sin(),
             lambda v: gamma(v.sigmoid() * 9 + 1, 2.0).log_prob(v.cos() + 2),
             lambda v: distributions.kl_divergence(normal(v, v.cos() + 2), normal(v.sin(), 1.5)).tanh(),
+            lambda v: student(v.sigmoid() * 9 + 1, v.sin(), v.cos() + 2).log_prob(v.tanh()),
+            lambda v: (v.cos() * 4 + 5).digamma(),
+        ]
+    )
+
+
+def through_a_layer(random, shape, axis, weight):
+    filters, (mean, spread, gain, bias) = weight(2, 1, 3, 2), (weight(shape[1]) for _ in range(4))
+    matrix, layout = torch.randn(3, shape[-1]).relu(), random.choice([torch.sparse_coo, torch.sparse_csr])
+    with warnings.catch_warnings(action="ignore"):  # PyTorch calls one of the layouts a beta.
+        sparse = {
+            dtype: matrix.to(dtype).to_sparse(layout=layout) for dtype in (torch.float32, torch.float64)
+        }
+    return random.choice(
+        [
+            lambda v: functional.conv2d(
+                v.reshape(shape[0], 1, shape[1], -1)[..., :6, :6], filters, padding=1
+            ).tanh(),
+            lambda v: functional.batch_norm(v, mean.detach(), spread.detach().exp(), gain, bias),
+            lambda v: torch.sparse.mm(sparse[v.dtype], v.reshape(shape[0], -1, shape[-1]).mean(1).T).T.tanh(),
+        ]
+    )
+
+
+def take_a_loss(random, shape, axis, weight):
+    shares = torch.rand(shape[-1]) + 0.5
+
+    def of_classes(loss, v, reduction):
+        scores = v.reshape(shape[0], -1, shape[-1]).mean(1)
+        target = (scores.cos() + torch.arange(shape[-1]) / 7).argmax(1)
+        return loss(scores, target, shares.to(v.dtype), ignore_index=1, reduction=reduction)
+
+    loss = random.choice(
+        [
+            partial(of_classes, functional.cross_entropy),
+            partial(of_classes, functional.nll_loss),
+            lambda v, **how: functional.mse_loss(v.tanh(), v.cos(), **how),
+            lambda v, **how: functional.l1_loss(v, v.cos(), **how),
+            lambda v, **how: functional.huber_loss(v, v.cos(), delta=0.7, **how),
+            lambda v, **how: functional.smooth_l1_loss(v, v.cos(), beta=0.7, **how),
+            lambda v, **how: functional.binary_cross_entropy(v.sin().sigmoid(), v.sigmoid(), **how),
+            lambda v, **how: functional.binary_cross_entropy_with_logits(v, v.sigmoid(), **how),
+        ]
+    )
+    return partial(loss, reduction="none")
+
+
+def sample(random, shape, axis, weight):
+    def scored(distribution):
+        value = distribution.sample()
+        return (distribution.log_prob(value) + distribution.entropy() * value).tanh()
+
+    return random.choice(
+        [
+            lambda v: distributions.Normal(v, v.cos() + 2).rsample().tanh(),
+            lambda v: scored(distributions.Normal(v.sin(), v.cos() + 2)),
+            lambda v: scored(distributions.Bernoulli(logits=v.sin())),
+            lambda v: scored(distributions.Categorical(logits=v.movedim(axis, -1).sin())),
+            lambda v: v.flatten(1).gather(1, torch.multinomial(v.flatten(1).cos() + 2, 1)),
+            lambda v: v * torch.rand_like(v) + functional.dropout(v.cos(), 0.3),
         ]
     )
 
 
 MOVES = [rearrange, cut_and_join, along_an_axis, with_weights, with_itself]
-ALL_MOVES = [*MOVES, choose, write_a_part, solve, rewritten]
+ALL_MOVES = [*MOVES, choose, write_a_part, solve, rewritten, through_a_layer, take_a_loss, sample]
