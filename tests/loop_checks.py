@@ -20,6 +20,25 @@ def sample(steps=STEPS, batch=3):
     return x.requires_grad_(), w.requires_grad_()
 
 
+def cell(x, h, w):
+    return torch.tanh(x + h @ w)
+
+
+def zero():
+    return torch.zeros(3, 4)
+
+
+class Traps:
+    """This collects loops that would be wrong in silence if one step were taken to stand for all. None need compile."""
+
+    def __init__(self):
+        self.loops = []
+
+    def __call__(self, function):
+        self.loops.append(function)
+        return function
+
+
 def flattened(value):
     if isinstance(value, nn.Module):
         public = {name: each for name, each in vars(value).items() if name[0] != "_"}
@@ -73,8 +92,11 @@ def assert_same(found, expected, tolerance=1e-4):
             assert (type(ours), ours) == (type(theirs), theirs)
 
 
-def check(subject, make_inputs=sample, calls=2, tolerance=1e-4):
-    """Compare over several calls, as later ones use what the first has learned. Return the explanation."""
+def check(subject, make_inputs=sample, calls=3, tolerance=1e-4):
+    """Compare over several calls, as the second uses what the first has learned, and the third its recipe.
+
+    Return the explanation.
+    """
     fast = bt.accelerate(copy.deepcopy(subject))
     for seed in range(calls):
         assert_same(observed(fast, make_inputs, seed), observed(subject, make_inputs, seed), tolerance)

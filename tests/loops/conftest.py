@@ -7,4 +7,4 @@ from backthrough.loops import costs
 def any_gain(request, monkeypatch):
     """The tests' loops are too small to gain from kernels, and must reach them all the same."""
     if "costs" not in request.node.name:
-        monkeypatch.setattr(costs, "check_gain", lambda steps: None)
+        monkeypatch.setattr(costs, "steps_to_gain", lambda steps: 0)

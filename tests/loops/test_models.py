@@ -56,7 +56,7 @@ def assert_compiled_like(fast, plain):
 def test_loops_from_research_code(name):
     torch.manual_seed(0)
     module, given = LOOPS[name]()
-    explanation = check(module, lambda: given, calls=1, tolerance=5e-2 if name == "slstm_bf16" else 1e-3)
+    explanation = check(module, lambda: given, tolerance=5e-2 if name == "slstm_bf16" else 1e-3)
     assert ("Compiled" in explanation) == (name != "conv_lstm")
 
 

@@ -62,6 +62,7 @@ TESTS = [
     "t % 2",
     "n > 20",
     "row[0, 0] > 0",
+    "row[0, 0] > 1.8",
     "row[0, 0] > 9",
 ]
 RESULTS = [
@@ -127,4 +128,5 @@ def test_random_loops():
         explanations.append(check(defined(text)))
 
     agrees()
+    assert not any("fault of Backthrough" in each for each in explanations)
     assert sum("Compiled" in each for each in explanations) > len(explanations) / 2

@@ -59,10 +59,10 @@ def test_state_behind_an_import_in_a_helper(statement, tmp_path, monkeypatch):
 
 
 def test_what_another_thread_sets_during_the_step_stays_set(monkeypatch):
-    model, enter = bt.accelerate(Net()), tape.Tape.enter
+    model, enter, result = bt.accelerate(Net()), tape.Tape.enter, [torch.ones(1)]
 
     def set_up():
-        model.gain = 2.0
+        model.gain, model.extra = 2.0, result
         model.eval()
 
     def interrupted(*args):
@@ -74,6 +74,7 @@ def test_what_another_thread_sets_during_the_step_stays_set(monkeypatch):
     monkeypatch.setattr(tape.Tape, "enter", interrupted)
     model(*sample())
     assert (model.gain, model.training, model.inner.training) == (2.0, False, False)
+    assert model.extra is result
 
 
 def test_a_signal_during_the_step_is_handled(monkeypatch):
@@ -96,6 +97,40 @@ def test_a_fault_in_the_capture_is_caught_by_pythons_own_steps(monkeypatch):
     rows = indexing.Rows.all
     monkeypatch.setattr(indexing.Rows, "all", lambda *args: rows(*args).flip(0))
     assert "other values than its capture" in check(Net())
+
+
+def filling(x, w):
+    h, out = torch.zeros(3, 4), torch.empty_like(x)
+    for t in range(len(x)):
+        h = torch.tanh(h @ w + x[t])
+        out[t] = 2 * h
+    return out
+
+
+def test_a_fault_in_what_is_written_is_caught_too(monkeypatch):
+    write = indexing.Rows.write
+    monkeypatch.setattr(indexing.Rows, "write", lambda *args: write(*args[:-1], -args[-1]))
+    assert "other values than its capture" in check(filling)
+
+
+@pytest.mark.parametrize("subject", [Net(), filling])
+def test_a_fault_in_the_gradients_alone_is_caught_too(subject, monkeypatch):
+    rows = indexing.Rows.all
+
+    def halved(self, tensor, steps):
+        found = rows(self, tensor, steps)
+        return (found + found.detach()) / 2 if tensor.is_leaf and tensor.requires_grad else found
+
+    monkeypatch.setattr(indexing.Rows, "all", halved)
+    assert "other gradients than its capture" in check(subject)
+
+
+def test_the_comparison_with_python_fires_no_hook_of_the_users():
+    (x, w), seen = sample(), []
+    for tensor in (x, scaled := w * 1):
+        tensor.register_hook(seen.append)
+    bt.accelerate(filling)(x, scaled)
+    assert not seen
 
 
 def test_a_function_that_is_too_deep_to_rewrite(tmp_path):

@@ -1,11 +1,11 @@
-"""Capture one run of a loop's steps: find its symbolic step, run that as a scan, and check what was assumed."""
+"""Capture one run of a loop's steps: find its recipe, run that as a scan, and check what was assumed."""
 
-import math
 import signal
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial, reduce
 from types import FunctionType
+from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
 import torch
@@ -15,36 +15,46 @@ from torch.autograd.graph import saved_tensors_hooks
 from backthrough.engine import torch_private
 from backthrough.engine.places import raised_at
 from backthrough.engine.watching import watcher
-from backthrough.loops import costs
-from backthrough.loops.ending import effects, finish
-from backthrough.loops.kernels import Compiler, follow
+from backthrough.loops.guards import Survey
+from backthrough.loops.kernels import Compiler, Results, follow
+from backthrough.loops.objects import Numbering, Scene
 from backthrough.loops.proof import check_against_python
+from backthrough.loops.pure import random_state
+from backthrough.loops.recipe import CHOOSE, Recipe, outcomes_of
 from backthrough.loops.records import Memory
+from backthrough.loops.rows import rows_of
 from backthrough.loops.sequences import Sequence
-from backthrough.loops.symbolic.aliasing import appends_its_start
 from backthrough.loops.symbolic.audit import Reach
-from backthrough.loops.symbolic.effects import memory_of
-from backthrough.loops.symbolic.heap import VALUES
-from backthrough.loops.symbolic.numbers import NUMBERS, Run
-from backthrough.loops.symbolic.step import Lessons, Step
-from backthrough.loops.symbolic.stops import Again, ForThisData, NotYet, Refusal, failure, this_thread
+from backthrough.loops.symbolic.numbers import Run
+from backthrough.loops.symbolic.step import Lessons, Outcomes, Step
+from backthrough.loops.symbolic.stops import Again, NotYet, Refusal, failure, this_thread
 from backthrough.loops.syntax.rewriting import Site
+from backthrough.loops.unused import Backward
 
 _MOST_TRIES = 200  # Each function that the step calls takes one, the first time.
 _LONGEST_RUN = 1 << 17
-_LONGEST_GUESS = (
-    1024  # A loop that tests its data and reads none may be meant to stop long before its range ends.
-)
 _MOST_PATHS = 6
-_CHOOSE = "Choose with torch.where."
 
 _shared: WeakKeyDictionary[Site, tuple[Reach, Compiler]] = WeakKeyDictionary()
+
+
+class _Done(NamedTuple):
+    """The kernels have taken so many steps, and Python has not yet been told."""
+
+    recipe: Recipe
+    scene: Scene
+    steps: int
+    after: int  # So many must follow as Python.
+    results: Results
+    backward: Backward | None = None
 
 
 class Capture:
     def __init__(self, site: Site, function: FunctionType, sequence: Sequence, memory: Memory) -> None:
         self.site, self.function, self.sequence, self.memory = site, function, sequence, memory
-        self.reach, self.compiler = _shared.get(site) or _shared.setdefault(site, (Reach(), Compiler()))
+        self.reach, self.compiler = _shared.get(site) or _shared.setdefault(
+            site, (Reach(), Compiler(site.writes_its_inputs))
+        )
         self.kernels = ""  # It describes those of the last run.
         if id(function.__code__) not in self.reach.code:
             self.reach.learn(function.__code__, function.__globals__)
@@ -58,9 +68,9 @@ class Capture:
                 signal.raise_signal(this_thread.signals.pop(0))
 
     def _run_from(self, start: int) -> tuple[int, int]:
-        rewind = _random_state()
+        rewind = random_state()
         try:
-            steps, after, last, outputs = self._with_any_lessons(start, rewind)
+            recipe, scene, steps, after, results, backward = self._with_any_lessons(start, rewind)
         except (Refusal, Exception) as cause:
             if _is_a_checkpoints(cause):
                 raise
@@ -68,12 +78,16 @@ class Capture:
             refusal = cause if isinstance(cause, Refusal) else failure(cause)
             refusal.place = refusal.place or raised_at(refusal)
             raise refusal from None
-        finish(steps, last, outputs, str(self.site))
-        return steps[0].run.steps, after
+        self.kernels = recipe.kernels
+        recipe.ending.apply(
+            scene,
+            steps,
+            *results,
+            lambda k, each: rows_of(each, self.site, backward.used[k] if backward else set()),
+        )
+        return steps, after
 
-    def _with_any_lessons(
-        self, start: int, rewind: Callable[[], None]
-    ) -> tuple[list[Step], int, list[Tensor | None], list[Tensor]]:
+    def _with_any_lessons(self, start: int, rewind: Callable[[], None]) -> _Done:
         """The lessons of an earlier call may not fit this one, so they are never the last word."""
         if self.memory.lessons != Lessons():
             try:
@@ -84,48 +98,101 @@ class Capture:
                 if _is_a_checkpoints(cause):
                     raise
                 self.memory.lessons = Lessons()
+                rewind()
         return self._attempt(start, rewind)
 
-    def _attempt(
-        self, start: int, rewind: Callable[[], None]
-    ) -> tuple[list[Step], int, list[Tensor | None], list[Tensor]]:
-        lessons, tried = self.memory.lessons, set[frozenset[tuple[bool, ...]]]()
+    def _attempt(self, start: int, rewind: Callable[[], None]) -> _Done:
+        """Run the kernels until they have followed the data's own paths, as far as those can be compiled."""
+        memory, lessons = self.memory, self.memory.lessons
+        recipe, scene = self._recipe(start, rewind)
+        if (look := watcher()) is not None:
+            results = follow(look, recipe, scene.objects, str(self.site))
+            return _Done(recipe, scene, recipe.steps, recipe.after, results)
+        tried: set[frozenset[Outcomes]] = set()
+        end = None  # Python must take over here, ahead of a step that goes a way of its own.
         while True:
-            steps = self._paths(start, lessons)
+            steps = min(recipe.steps, end or memory.horizon or recipe.steps)
+            is_learned = recipe.appends and torch.is_grad_enabled()
+            backward = Backward(recipe.pure, recipe.appends, steps, rewind) if is_learned else None
+            states, series = self.compiler.run(recipe, scene.objects, steps, backward)
+            outputs, tests = series[: recipe.pure.outputs], series[recipe.pure.outputs :]
+            taken, new, at = _paths_taken(recipe.paths, tests, steps)
+            if new is not None and (new in lessons.exits or len(recipe.paths) >= _MOST_PATHS):
+                end = self._end_before(at, start, recipe)
+                if recipe.pure.keeps_states:
+                    states = [each[end - 1] for each in series[-len(states) :]]
+                    steps, outputs = end, [each[:end] for each in outputs]
+                    taken, new, _ = _paths_taken(recipe.paths, [each[:end] for each in tests], end)
+            elif new is not None:
+                taken = [*recipe.paths, new]
+            if taken != recipe.paths and (new is None or new in taken):
+                if frozenset(taken) in tried:
+                    raise Refusal("branches on its data in too many ways", CHOOSE, recipe.test_place)
+                tried.add(frozenset(taken))
+                rewind()
+                recipe, scene = self._with_paths(taken, new, start, rewind)
+                continue
+            if new is None and steps in (end, recipe.steps):
+                self._prove(recipe, scene, start, rewind)
+                after = recipe.renewal + 1 if steps == end else recipe.after
+                return _Done(recipe, scene, steps, after, (states, outputs), backward)
+            if new is None:
+                memory.horizon = 4 * steps
             rewind()
-            after = self._leave_steps_to_python(steps, len(self.sequence) - start)
-            self._check(steps)
-            if (
-                not start
-                and watcher() is None
-                and any(appends_its_start(step.tape, step.kept) for step in steps)
-            ):
-                raise NotYet("appends the very tensor that it starts from")
-            if (look := watcher()) is not None:
-                states, outputs = follow(look, steps, str(self.site))
-            else:
-                costs.check_gain(steps)
-                states, outputs, self.kernels = self.compiler.run(steps, self.site.writes_its_inputs)
-            count = len(steps[0].outputs)
-            taken = _paths_taken(steps, outputs[count:])
-            if set(taken) == set(map(_outcomes, steps)):
-                lessons.paths = taken
-                if look is None:
-                    _check_finite(steps[0], states, outputs)
-                    self._prove(steps, start, rewind)
-                return steps, after, _unless_handed_on(steps, states), outputs[:count]
-            rewind()
-            if len(taken) > _MOST_PATHS or frozenset(taken) in tried:
-                raise Refusal("branches on its data in too many ways", _CHOOSE, steps[0].tape.tests[0].place)
-            tried.add(frozenset(taken))
-            lessons.paths = taken
 
-    def _prove(self, steps: list[Step], start: int, rewind: Callable[[], None]) -> None:
-        if not self.memory.is_proven and not torch_private.saved_tensors_are_hooked():
-            resume = _random_state()
-            check_against_python(steps, self.function, self.sequence, start, rewind)
+    def _end_before(self, at: int, start: int, recipe: Recipe) -> int:
+        """The data leaves the kernels' paths at this step of the run. The next call is likely to go about as far."""
+        self.memory.horizon = max(at + at // 2, 2 * recipe.fewest)
+        if (end := at - recipe.renewal) < recipe.fewest:
+            if start + end < recipe.fewest:
+                self.memory.opening = recipe.fewest + recipe.renewal
+            raise NotYet("ends or branches on its data too soon to gain", CHOOSE, at + 1, recipe.test_place)
+        return end
+
+    def _with_paths(
+        self, paths: list[Outcomes], new: Outcomes | None, start: int, rewind: Callable[[], None]
+    ) -> tuple[Recipe, Scene]:
+        """A new path that cannot join the others, as one that ends the loop cannot, is left to Python."""
+        lessons = self.memory.lessons
+        before, lessons.paths = lessons.paths, paths
+        try:
+            return self._recipe(start, rewind)
+        except Refusal:
+            if new is None:
+                raise
+        rewind()
+        lessons.paths, lessons.exits = before, lessons.exits | {new}
+        return self._recipe(start, rewind)
+
+    def _prove(self, recipe: Recipe, scene: Scene, start: int, rewind: Callable[[], None]) -> None:
+        if not recipe.is_proven and (key := hash(recipe.key)) not in self.memory.proven:
+            resume = random_state()
+            with _unseen_by_checkpoints():
+                check_against_python(recipe, scene, self.function, self.sequence, start, self.reach, rewind)
             resume()
-            self.memory.is_proven = True
+            self.memory.proven.add(key)
+        recipe.is_proven = True
+
+    def _recipe(self, start: int, rewind: Callable[[], None]) -> tuple[Recipe, Scene]:
+        """Take the recipe of an earlier call that found all the same, or else make one from symbolic steps."""
+        memory, lessons, left = self.memory, self.memory.lessons, len(self.sequence) - start
+        survey = kept = None
+        if memory.has_compiled:
+            # A survey reaches a little further than a step does, and may meet what it cannot sum up.
+            with suppress(Refusal, RuntimeError, TypeError):
+                found = Survey(self.function, self.sequence, self.reach, lessons)
+                key = found.key, start, left, tuple(lessons.paths), bool(lessons.exits)
+                survey, kept = found, memory.recipes.get(key)
+        if survey and kept and (scene := survey.scene_for(kept)):
+            return kept.recipe, scene
+        steps, number = self._paths(start, lessons), Numbering()
+        rewind()
+        recipe = Recipe(self.site, steps, start, left, bool(lessons.exits), number)
+        scene = Scene(number.objects, steps[0].heap.carried, [items for items, _ in steps[0].sinks])
+        if survey and recipe.paths == lessons.paths and (kept := survey.keeping(recipe, scene)):
+            memory.keep(key, kept)
+        lessons.paths = recipe.paths
+        return recipe, scene
 
     def _paths(self, start: int, lessons: Lessons) -> list[Step]:
         """Take the step down each path that is known. What one teaches sends all of them round again."""
@@ -140,116 +207,29 @@ class Capture:
                     ]
                 except Again:
                     continue
-                return list({_outcomes(step): step for step in steps}.values())
+                return list({outcomes_of(step): step for step in steps}.values())
         raise Refusal("keeps its state in other places at each step")
 
-    def _leave_steps_to_python(self, steps: list[Step], left: int) -> int:
-        """Have Python take the run's last step if anything can see its variables, which are then truly its own.
 
-        A state that is handed down from another one is renewed a step later, and so is a temporary such as `old = h`.
-        """
-        run, (carried, read_later) = steps[0].run, self.site.variables
-        if steps[0].tape.tests and not steps[0].tape.read_whole:
-            run.end_after(_LONGEST_GUESS)
-        if watcher() is not None:  # Gradient flow needs the values alone, and as many steps as it can get.
-            count = int(bool(read_later - carried))
-        elif (
-            run.steps < left
-            or read_later - carried
-            or any(holder.path or key in read_later for holder, key in steps[0].heap.carried)
-        ):
-            count = 1 + max(map(_handed_down, steps))
-        else:
-            count = 0
-        run.end_after(run.steps - count, "is too short to gain", "")
-        return count
+def _paths_taken(
+    paths: list[Outcomes], agreements: list[Tensor], steps: int
+) -> tuple[list[Outcomes], Outcomes | None, int]:
+    """List the paths that the data took. If it left them, give the start of the new one, and the step.
 
-    def _check(self, steps: list[Step]) -> None:
-        first = steps[0]
-        if not first.starts:
-            raise Refusal("carries no tensor from step to step", "Compute all of the steps at once.")
-        if self.site.asks_for_gradients and first.kept and first.tape.training:
-            raise Refusal("appends tensors whose own gradients the function may ask for")
-        if not first.tape.tests:
-            return
-        place = first.tape.tests[0].place
-        if torch_private.saved_tensors_are_hooked() or watcher() is not None:
-            raise Refusal("branches on its data, and cannot be run twice here", _CHOOSE, place)
-        if len(steps) > 1:
-            if any(step.tape.draws for step in steps) or any(
-                effects(step) != effects(first) for step in steps[1:]
-            ):
-                raise Refusal("branches on its data, and does more than compute on a branch", _CHOOSE, place)
-            costs.check_paths(steps)
-
-
-def _outcomes(step: Step) -> tuple[bool, ...]:
-    return tuple(test.outcome for test in step.tape.tests)
-
-
-def _paths_taken(steps: list[Step], agreements: list[Tensor]) -> list[tuple[bool, ...]]:
-    """List the paths that the data took. If it left those that are known, add the start of the first new one.
-
-    A path that was never taken is dropped, since a weight that only it reads must get no gradient at all.
+    A path that was never taken must be dropped, since a weight that only it reads must get no gradient at all.
     """
-    if not agreements:
-        return [()]
+    if paths == [()]:
+        return paths, None, steps
     series = iter(agreements)
-    tests = {_outcomes(step): [next(series) for _ in step.tape.tests] for step in steps}
+    tests = {path: [next(series) for _ in path] for path in paths}
     taken = {path: reduce(torch.logical_and, own) for path, own in tests.items()}
     known = reduce(torch.logical_or, taken.values())
     if known.all():
-        return [path for path, at in taken.items() if at.any()]
+        return [path for path, at in taken.items() if at.any()], None, steps
     at = int(known.logical_not().nonzero()[0])
     turns = ((path, [bool(test[at]) for test in own].index(False)) for path, own in tests.items())
     path, turn = max(turns, key=lambda pair: pair[1])
-    return [*taken, (*path[:turn], not path[turn])]
-
-
-def _handed_down(step: Step) -> int:
-    values = step.tape.values
-    old = {memory_of(values[slot]) for slot in step.starts}
-
-    def may_hold_a_start(value: object) -> bool:
-        if type(value) is tuple:
-            return any(map(may_hold_a_start, value))
-        if isinstance(value, Tensor):
-            return value.layout is torch.strided and memory_of(value) in old
-        return value.__class__ not in VALUES and value.__class__ not in NUMBERS
-
-    return may_hold_a_start(step.temporaries) + sum(
-        end != start and memory_of(values[end]) in old
-        for start, end in zip(step.starts, step.ends, strict=True)
-    )
-
-
-def _check_finite(step: Step, states: list[Tensor], outputs: list[Tensor]) -> None:
-    """The loss may use only the items before an overflow or padding. Python's gradient then never meets their NaN."""
-    if step.kept and step.tape.training:
-        appended = (each for slot, each in zip(step.kept, outputs, strict=False) if slot not in step.ends)
-        for last in (*states, *(each[-1] for each in appended)):
-            if last.requires_grad and last.is_floating_point() and not last.detach().max().item() < math.inf:
-                raise ForThisData("ends on NaN or infinity")
-
-
-def _unless_handed_on(steps: list[Step], states: list[Tensor]) -> list[Tensor | None]:
-    def is_handed_on(step: Step, k: int) -> bool:
-        return step.starts[k] == step.ends[k] and step.starts[k] not in step.tape.changed_in_place
-
-    return [None if all(is_handed_on(step, k) for step in steps) else state for k, state in enumerate(states)]
-
-
-def _random_state() -> Callable[[], None]:
-    """Return a function that puts PyTorch's generators back as they are now."""
-    cpu = torch.get_rng_state()
-    gpus = torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else None
-
-    def rewind() -> None:
-        torch.set_rng_state(cpu)
-        if gpus is not None:
-            torch.cuda.set_rng_state_all(gpus)
-
-    return rewind
+    return paths, (*path[:turn], not path[turn]), at
 
 
 def _is_a_checkpoints(error: BaseException) -> bool:

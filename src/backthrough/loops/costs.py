@@ -3,6 +3,8 @@
 The times are microseconds, from the parts `small` and `wide` of benchmarks/accelerated.py. Only their ratios matter.
 """
 
+import math
+
 from backthrough.loops.symbolic.step import Step
 from backthrough.loops.symbolic.stops import ForTheseSizes
 
@@ -18,7 +20,8 @@ _LARGEST_WEIGHT = 1 << 22
 _LARGEST_ON_A_BRANCH = 4096
 
 
-def check_gain(steps: list[Step]) -> None:
+def steps_to_gain(steps: list[Step]) -> int:
+    """Return the fewest steps that pay for a capture. Raises a `Refusal` if the run has fewer."""
     first, tape = steps[0], steps[0].tape
     if any(tensor.numel() >= _LARGEST_WEIGHT for tensor in tape.weights()):
         raise ForTheseSizes("is so wide that PyTorch's own products are as fast")
@@ -32,8 +35,10 @@ def check_gain(steps: list[Step]) -> None:
     saved = calls * _CALL[mode] + made * _ELEMENT[mode] - len(first.kept) * _ROW[mode]
     if (saved := saved - _GATHERED[mode] * sum(row.numel() for row in rows if not row.is_contiguous())) <= 0:
         raise ForTheseSizes("reads so much at each step that the kernels would not gain")
-    if saved * first.run.steps < _CAPTURE[mode] + len(steps) * calls * _TRACED_CALL[mode]:
+    fewest = math.ceil((_CAPTURE[mode] + len(steps) * calls * _TRACED_CALL[mode]) / saved)
+    if first.run.steps < fewest:
         raise ForTheseSizes("is too short to gain")
+    return fewest
 
 
 def check_paths(steps: list[Step]) -> None:

@@ -47,7 +47,7 @@ def _items(site: Site, sequence: Sequence, step: FunctionType | None, record: Re
         situation, sizes = _situation(step, sequence)
         # A checkpoint runs the loop twice, and the second time must save the same tensors whatever came between.
         fresh = torch_private.saved_tensors_are_hooked() or watcher() is not None
-        memory = Memory() if fresh else record.memory(situation)
+        memory = Memory(record.proven) if fresh else record.memory(situation)
         if (verdict := memory.refusal(sizes)) is None:
             return _steps(Capture(site, step, sequence, memory), record, sizes)
         record.verdict = verdict
@@ -66,7 +66,7 @@ def _watched(items: Iterable[Any], record: Record, kind: str = "") -> Iterator[A
 
 def _steps(capture: Capture, record: Record, sizes: Hashable) -> Iterator[Any]:
     sequence, memory = capture.sequence, capture.memory
-    at, compiled, misses = 0, 0, 0
+    at, compiled, misses, earlier = 0, 0, 0, record.verdict
     fills_a_cache = torch_private.cached_weights() is not None
     by_python = memory.opening or int(fills_a_cache)
     refusal: Refusal = ForTheseSizes("is too short to gain")
@@ -78,6 +78,10 @@ def _steps(capture: Capture, record: Record, sizes: Hashable) -> Iterator[Any]:
             at += 1
         if not sequence.has(at) or len(sequence) - at <= SHORTEST_RUN:
             break
+        if (
+            not compiled
+        ):  # A checkpoint's second run may end within the kernels, and is then as the first was.
+            record.verdict = earlier
         try:
             taken, by_python = capture.run_from(at)
         except NotYet as stop:
@@ -88,7 +92,7 @@ def _steps(capture: Capture, record: Record, sizes: Hashable) -> Iterator[Any]:
             refusal = _without_frames(stop)
             break
         if not compiled:
-            memory.opening = at if at <= _LONGEST_OPENING else 0
+            memory.opening, memory.has_compiled = at if at <= _LONGEST_OPENING else 0, True
         at, compiled, misses = at + taken, compiled + taken, 0
         record.verdict = f"Compiled, {compiled} of {len(sequence)} steps. {capture.kernels}"
     if not compiled:

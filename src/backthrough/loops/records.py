@@ -6,6 +6,7 @@ from collections.abc import Hashable
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from backthrough.loops.guards import Kept
 from backthrough.loops.symbolic.step import Lessons
 from backthrough.loops.symbolic.stops import Refusal
 from backthrough.loops.syntax.rewriting import Site
@@ -18,12 +19,22 @@ _CALLS_BEFORE_ANOTHER_TRY = 100  # What stopped a loop, such as a hook or a flag
 class Memory:
     """This is what earlier calls in one situation have shown."""
 
+    proven: set[
+        int
+    ]  # These are the hashes of the loop's tapes that have been compared with Python's own steps.
     lessons: Lessons = field(default_factory=Lessons)
-    opening: int = 0  # So many first steps differed from the rest.
-    is_proven: bool = False  # A capture has been compared with Python's own steps.
+    opening: int = 0  # So many first steps differed from the rest, or were all that the loop took.
+    horizon: int = 0  # The data is expected to end a run within so many steps. Zero means that it never has.
+    has_compiled: bool = False
+    recipes: dict[Hashable, Kept] = field(default_factory=dict)
     refusals: dict[Hashable, tuple[str, int]] = field(
         default_factory=dict
     )  # with the calls left before another try
+
+    def keep(self, key: Hashable, kept: Kept) -> None:
+        if len(self.recipes) >= _MOST_SITUATIONS:
+            self.recipes.clear()
+        self.recipes[key] = kept
 
     def refusal(self, sizes: Hashable) -> str | None:
         for key in (None, sizes):
@@ -45,11 +56,12 @@ class Record:
     verdict: str = ""  # It says how the last call ran.
     is_innermost: bool | None = None  # Its steps led to no other loop, when that was watched.
     memories: dict[Hashable, Memory] = field(default_factory=dict)
+    proven: set[int] = field(default_factory=set)
 
     def memory(self, situation: Hashable) -> Memory:
         if len(self.memories) >= _MOST_SITUATIONS:
             self.memories.clear()
-        return self.memories.get(situation) or self.memories.setdefault(situation, Memory())
+        return self.memories.get(situation) or self.memories.setdefault(situation, Memory(self.proven))
 
 
 @dataclass

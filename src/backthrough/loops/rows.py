@@ -5,6 +5,7 @@ So a row refuses to be asked for its own gradient, which would lack the path alo
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -17,7 +18,8 @@ from backthrough.engine.tracing.calls import replaced
 @dataclass(eq=False)
 class _Block:
     stacked: Tensor
-    place: str
+    place: object
+    used: set[int]  # A backward pass notes here the rows that it has come through.
     touched: bool = False  # Something may have changed a row, or its history.
 
 
@@ -31,6 +33,10 @@ class Row(Tensor):
             asked = {"grad": args[1:2], "backward": kwargs.get("inputs")}.get(name, args[0])
             replaced(asked, Row, _refuse_gradient)
         with without_subclasses():
+            # Some versions of PyTorch do not tell of `backward(inputs=row)`, but leave the row retaining its gradient.
+            attribute = func.__self__.__name__ if name == "__get__" else ""
+            if attribute == "output_nr" or (attribute == "grad" and args[0].retains_grad):
+                _refuse_gradient(args[0])
             if func in (torch.stack, torch.cat) and kwargs.keys() <= {"dim"} and args:
                 return _joined(func, *args, **kwargs)
             replaced((args, kwargs), Row, _touch)
@@ -41,14 +47,17 @@ class Row(Tensor):
         return func(*args, **kwargs)
 
 
-def rows_of(stacked: Tensor, place: str) -> Sequence[Tensor]:
+def rows_of(stacked: Tensor, place: object, used: set[int]) -> Sequence[Tensor]:
     """Split along time. Unlike those of `unbind`, each row may be changed in place."""
     if stacked.dim() == 1:
         rows: Sequence[Tensor] = torch.ops.aten.unbind_copy(stacked)
     else:
         rows = stacked.contiguous().flatten(0, 1).unsafe_split(stacked.shape[1])
-    if stacked.requires_grad:
-        block = _Block(stacked, place)
+    if node := rows[0].grad_fn:
+        node.register_prehook(
+            lambda given: used.update(k for k, each in enumerate(given) if each is not None)
+        )
+        block = _Block(stacked, place, used)
         for number, row in enumerate(rows):
             row.__class__ = Row
             row.origin = block, number  # type: ignore[attr-defined]
@@ -57,6 +66,10 @@ def rows_of(stacked: Tensor, place: str) -> Sequence[Tensor]:
 
 def _touch(row: Row) -> None:
     row.origin[0].touched = True
+
+
+def _note_use(used: set[int], span: range, gradients: Sequence[Tensor | None]) -> None:
+    used.update(() if gradients[0] is None else span)
 
 
 def _refuse_gradient(row: Row) -> None:
@@ -88,6 +101,8 @@ def _joined(func: Any, tensors: Sequence[Tensor], dim: int = 0) -> Any:
         if span:
             whole = first.stacked if span == [0, len(first.stacked)] else first.stacked[slice(*span)]
             piece = whole.movedim(0, dim)
+            if piece.grad_fn:
+                piece.grad_fn.register_prehook(partial(_note_use, first.used, range(*span)))
             pieces.append(piece if func is torch.stack else piece.flatten(dim, dim + 1))
         else:
             pieces.append(first.unsqueeze(dim) if func is torch.stack else first)

@@ -1,7 +1,7 @@
 """A sequence describes what a loop iterates over, so that any step's item can be had, real or as a stand-in."""
 
 import sys
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -52,6 +52,9 @@ class Indexed:
     def sources(self) -> list[object]:
         return [self.source]
 
+    def form(self) -> Hashable:
+        return self.places, self.axis
+
 
 @dataclass(frozen=True)
 class Zipped:
@@ -74,6 +77,9 @@ class Zipped:
 
     def sources(self) -> list[object]:
         return [source for part in self.parts for source in part.sources()]
+
+    def form(self) -> Hashable:
+        return tuple(part.form() for part in self.parts)
 
 
 Sequence = Indexed | Zipped

@@ -32,7 +32,8 @@ def carry_rows_read_back(tape: Tape) -> dict[int, int]:
         assert rows
         if rows._replace(places=places) == write.rows and [*rows.places[1:steps]] == [*places[: steps - 1]]:
             carried[readers[0].slot], tape.originals[readers[0].slot] = write.slot, rows.first(write.buffer)
-            tape.inputs.remove(readers[0])
+            tape.read_back[readers[0].slot] = write.buffer, rows
+            tape.inputs = [each for each in tape.inputs if each is not readers[0]]
             tape.read_whole = [tensor for tensor in tape.read_whole if tensor is not write.buffer]
             del tape.outside[base]
     return carried
@@ -70,10 +71,22 @@ def check_results(tape: Tape, states: Sequence[int], kept: Sequence[int]) -> Non
             )
         made, handed_on = (_in_memory_of(tape, kept, slots) for slots in (states, tape.originals))
         if (made and handed_on) or _overlap([tape.values[slot] for slot in kept]):
-            raise Refusal("appends one tensor twice, or with a view of it", "Append it once, or a clone.")
+            raise _appended_twice()
     # PyTorch fills a tensor with noise in the order of its memory, which the kernels do not follow.
     if tape.noisy and any(_is_permuted(tape.values[slot]) for slot in (*states, *tape.noisy)):
         raise Refusal("draws noise for a tensor whose axes are permuted", "Make it contiguous.")
+
+
+def check_paths(paths: Sequence[tuple[Tape, Sequence[int], Sequence[int]]]) -> None:
+    """Each has its states and what it keeps. A state that one path appends, another may append again or hand on."""
+    if any(_in_memory_of(tape, kept, states) for tape, states, kept in paths) and any(
+        _in_memory_of(tape, (*states, *kept), tape.originals) for tape, states, kept in paths
+    ):
+        raise _appended_twice()
+
+
+def _appended_twice() -> Refusal:
+    return Refusal("appends one tensor twice, or with a view of it", "Append it once, or a clone.")
 
 
 def appends_its_start(tape: Tape, kept: Sequence[int]) -> bool:

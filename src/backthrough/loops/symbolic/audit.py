@@ -6,6 +6,7 @@ known to change nothing but what the heap or the tape will show.
 
 import dis
 import gc
+import re
 import sys
 from collections import deque
 from collections.abc import Callable, Iterator
@@ -68,6 +69,8 @@ _QUESTIONS += (
     "_pop_torch_function_stack",
     "_push_on_torch_function_stack",
 )  # The tape lies below any other mode.
+# These have one answer wherever a loop is captured, or ask about an argument, or are part of a survey.
+_SETTLED = re.compile("torch_function|tracing|functorch|unwrap|(grad|autocast)_enabled|default_dtype")
 _PLAIN_DATA = (Tensor, list, dict, tuple, set, frozenset, deque, str, bytes, int, float, range, slice)
 _OWNERS: tuple[type, ...] = (
     *_PLAIN_DATA,
@@ -108,11 +111,26 @@ class Reach:
         self.tells_stand_ins: set[int] = set()  # This code asks for a type, or compares identities.
         self.computes_names = False
         self._assigned: set[str] = set()
+        # PyTorch's code is trusted to change nothing unseen, but what it reads may change between calls.
+        self.library_code: dict[int, CodeType] = {}
+        self.library_names: frozenset[str] = frozenset()
+        self.library_modules: frozenset[ModuleType | None] = frozenset()
 
-    def may_assign(self, name: object) -> bool:
+    def extent(self) -> tuple[int, int]:
+        return len(self.code), len(self.library_code)
+
+    def may_assign(self, name: object, by_library: bool) -> bool:
         """Say whether the code could have set the attribute or global of this name."""
         setters = _SETS_BY_NAME | ({"train", "eval"} if name == "training" else set())
+        if by_library and not self.library_names.isdisjoint({name, "setattr", "__setattr__"}):
+            return True
         return name in self._assigned or not setters.isdisjoint(self.names)
+
+    def learn_of_library(self, code: CodeType, module: str) -> None:
+        if not module.startswith("backthrough.loops."):
+            self.library_names |= {*code.co_names, *(each for each in code.co_consts if type(each) is str)}
+            self.library_modules |= {sys.modules.get(module)}
+        self.library_code = self.library_code | {id(code): code}
 
     def learn(self, code: CodeType, space: dict[str, Any]) -> None:
         """Nothing is changed in place that another thread's search may be reading."""
@@ -127,7 +145,7 @@ class Reach:
         self.names = self.names | names
         self.computes_names |= not _COMPUTED_NAMES.isdisjoint(
             name for each in family for name in each.co_names
-        )
+        ) or any(step.opname == "MATCH_CLASS" for step in steps)
         own = {step.argval for step in steps if step.opname.endswith("_GLOBAL")}
         self.globals = self.globals | {
             id(space): (space, self.globals.get(id(space), (space, frozenset()))[1] | own)
@@ -167,6 +185,9 @@ class Audit:
     def __init__(self, reach: Reach, searched: set[int]) -> None:
         self.reach, self.searched = reach, searched
         self.paused = True
+        self.asked_pytorch = (
+            False  # The step has read a switch of PyTorch's that may be set otherwise next time.
+        )
         self.on_custom_function: Callable[[FrameType, bool, Any], None] = lambda *_: None
 
     def call(self, function: Callable[[Any], Result], argument: Any) -> Result:
@@ -210,13 +231,17 @@ class Audit:
             if not exempt and not is_pure(argument, trusted):
                 name = argument.__qualname__
                 raise Refusal(f"calls {name}, which must happen at every step", _BEFORE_THE_LOOP)
+            self.asked_pytorch |= _reads_a_switch(argument)
         elif frame.f_code is _APPLY:
             if event in ("call", "return"):
                 self.paused = True
                 self.on_custom_function(frame, event == "return", argument)
                 self.paused = False
-        elif event == "call" and not is_trusted(frame.f_globals.get("__name__", "")):
-            self._admit(frame)
+        elif event == "call" and id(frame.f_code) not in self.reach.library_code:
+            if is_trusted(module := frame.f_globals.get("__name__", "")):
+                self.reach.learn_of_library(frame.f_code, module)
+            else:
+                self._admit(frame)
 
     def _admit(self, frame: FrameType) -> None:
         code = frame.f_code
@@ -236,6 +261,17 @@ class Audit:
                     raise Refusal(
                         f"hands the number {real(value)} to {code.co_qualname}, which asks what it is"
                     )
+
+
+def _reads_a_switch(function: Any) -> bool:
+    """A question about a tensor is no switch, and goes to the tape."""
+    name = function.__name__
+    return (
+        name.startswith(_QUESTIONS)
+        and not isinstance(function.__self__, _OWNERS)
+        and not function.__qualname__.startswith("_VariableFunctionsClass.")
+        and not _SETTLED.search(name)
+    )
 
 
 def is_pure(function: Any, by_pytorch: bool = False) -> bool:

@@ -1,7 +1,7 @@
 """Take a value apart into its *form*, which must be the same at every step, and its tensors and numbers."""
 
 from collections import OrderedDict
-from collections.abc import Container, Sequence
+from collections.abc import Callable, Container, Sequence
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
@@ -39,7 +39,13 @@ class Branch(NamedTuple):
     parts: tuple[Any, ...] = ()
 
 
-Form = Leaf | Fixed | Branch
+class Held(NamedTuple):
+    """This takes the place of an object that lasts through the loop, in a form that is kept for other calls."""
+
+    number: int
+
+
+Form = Leaf | Fixed | Branch | Held
 
 
 class Parts:
@@ -89,24 +95,34 @@ def items_of(value: Any) -> dict[Any, Any]:
     raise Refusal(f"keeps a {value.__class__.__name__} from step to step", advice)
 
 
-def built(form: Form, leaves: Sequence[Any], containers: dict[int, Any]) -> Any:
+def numbered(form: Form, number: Callable[[Any], int]) -> Form:
+    if isinstance(form, Branch):
+        return form._replace(parts=tuple(numbered(part, number) for part in form.parts))
+    if isinstance(form, Fixed) and type(form.value) not in VALUES and form.value is not MISSING:
+        return Held(number(form.value))
+    return form
+
+
+def built(form: Form, leaves: Sequence[Any], containers: dict[int, Any], held: Sequence[Any] = ()) -> Any:
     """Make a value of this form. `containers` keeps those that have been made, for forms that share them."""
     if isinstance(form, Leaf):
         return leaves[form.number]
     if isinstance(form, Fixed):
         return form.value
+    if isinstance(form, Held):
+        return held[form.number]
     kind = form.kind
     if kind is None:
         return containers[form.number]
     if issubclass(kind, tuple):
-        parts = [built(part, leaves, containers) for part in form.parts]
+        parts = [built(part, leaves, containers, held) for part in form.parts]
         return kind(parts) if hasattr(kind, "n_sequence_fields") else tuple.__new__(kind, parts)
     compiled = (
         kind.__new__ if kind in (list, dict, OrderedDict) or kind.__module__ == "types" else object.__new__
     )
     value = containers[form.number] = compiled(kind)
     for key, part in zip(form.keys, form.parts, strict=True):
-        item = built(part, leaves, containers)
+        item = built(part, leaves, containers, held)
         if kind is list:
             value.append(item)
         elif key in slots_of(kind):

@@ -45,7 +45,7 @@ MOST_OBJECTS = 20_000
 VALUES = frozenset({type(None), type(...), bool, int, float, complex, str, bytes, range, torch.Size})
 VALUES |= {torch.dtype, torch.device, torch.layout, torch.memory_format}
 # These have no state, or change it only through a call that the audit refuses.
-_INERT: tuple[Any, ...] = (
+INERT: tuple[Any, ...] = (
     *VALUES,
     *(np.generic, np.dtype, np.ufunc, type(np.sum), torch.finfo, torch.iinfo, torch.Generator, re.Pattern),
     *(
@@ -97,8 +97,11 @@ class Heap:
         reach: Reach,
         carried: Mapping[str, Iterable[Hashable]],
         growing: set[str],
+        more_names: frozenset[str] = frozenset(),
     ) -> None:
         self.reach, self._carried, self._growing = reach, carried, growing
+        self._names, self._more_names, self._any_name = reach.names, more_names, reach.computes_names
+        self.links: list[list[Any]] = []  # The search went on to these from objects that are no holders.
         self.holders: list[Holder] = []
         self.carried: list[tuple[Holder, Any]] = []
         self.growing: dict[int, tuple[str, list[Any]]] = {}
@@ -127,6 +130,16 @@ class Heap:
                 raise Refusal(f"can reach over {MOST_OBJECTS:,} Python objects, too many to check")
         self._pending.clear()
 
+    def search_states(self) -> None:
+        """Go on into all that the carried places hold, and into the last item of each list that grows."""
+        self._any_name = True
+        self._follow(None, "<state>", [(key, holder.before.get(key)) for holder, key in self.carried])
+        self._follow(None, "<last>", [(0, item) for items in self.lists_that_grow() for item in items[-1:]])
+        self.search(())
+
+    def lists_that_grow(self) -> list[list[Any]]:
+        return [items for _, items in self.growing.values()]
+
     def undo(self) -> Changes:
         """Put back all that has changed, and say what that was."""
         changes = Changes([], [], [], [])
@@ -152,14 +165,14 @@ class Heap:
         return changes
 
     def _spare_foreign(self, holder: Holder, keys: list[Any], found: list[str]) -> bool:
-        """A plain value, such as a flag, under a name that the step's code never assigns is not the step's work."""
+        """What is under a name that the step's code never assigns is not the step's work."""
         if id(holder.target) not in self._spaces:
             return False
         now = holder.read()
         foreign = {
             key: now[key]
             for key in keys
-            if type(now.get(key, MISSING)) in VALUES and not self.reach.may_assign(key)
+            if key in now and not self.reach.may_assign(key, by_library=type(now[key]) not in VALUES)
         }
         holder.before |= foreign
         found += [f"{holder.path}{key}" for key in foreign]
@@ -182,6 +195,9 @@ class Heap:
         self._follow(holder, path, items)
 
     def _follow(self, holder: Holder | None, path: str, items: Iterable[tuple[Any, Any]]) -> None:
+        if holder is None:
+            items = list(items)
+            self.links.append([value for _, value in items])
         for key, value in items:
             if (kind := type(value)) not in VALUES:
                 if kind is list:
@@ -194,7 +210,11 @@ class Heap:
                         self._pending.append((f"{path}{key if type(key) in VALUES else id(key)}.", value))
 
     def _is_named(self, key: Any) -> bool:
-        return key in self.reach.names or (self.reach.computes_names and not str(key).startswith("__"))
+        return (
+            key in self._names
+            or key in self._more_names
+            or (self._any_name and not str(key).startswith("__"))
+        )
 
     def _ignore(self, path: str, found: Any) -> None:
         pass
@@ -214,6 +234,7 @@ class Heap:
             )
         elif not is_trusted(function.__globals__.get("__name__", "")):
             return self._attributes(path, function)  # The audit stops the step if it calls this.
+        self.links.append(list(function.__closure__ or ()))
         named = zip(code.co_freevars, function.__closure__ or (), strict=True)
         if cells := {name: cell for name, cell in named if id(cell) not in self.seen}:
             self.seen.update((id(cell), cell) for cell in cells.values())
@@ -259,7 +280,9 @@ class Heap:
             self._follow(None, path, [(base.__name__, base) for base in kind.__bases__ if base is not object])
 
     def _attributes(self, path: str, found: Any, followed: Callable[[Any], bool] | None = None) -> None:
-        if (space := getattr(found, "__dict__", None)) is not None and id(space) not in self.seen:
+        if id(space := getattr(found, "__dict__", None)) in self.seen:
+            self.links.append([found, space])
+        elif space is not None:
             self.seen[id(space)] = space
             self._spaces.add(id(space))
             self._hold(path, space, space.copy, partial(put_item, space), followed or self._is_named)
@@ -348,7 +371,7 @@ def is_plain_class(kind: type) -> bool:
 
 def _find_visitor(kind: type) -> Callable[[Heap, str, Any], None]:
     visitors: list[tuple[Any, Callable[[Heap, str, Any], None]]] = [
-        ((*_INERT, type(MISSING)), Heap._ignore),
+        ((*INERT, type(MISSING)), Heap._ignore),
         (Tensor, Heap._attributes),
         (nn.Module, Heap._network),
         (types.FunctionType, Heap._function),

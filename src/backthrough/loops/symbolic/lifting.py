@@ -11,7 +11,7 @@ from torch import Tensor
 
 from backthrough.loops.symbolic.numbers import Varying, lifted, real, values_of
 from backthrough.loops.symbolic.sinks import Sink
-from backthrough.loops.symbolic.stops import Refusal, this_thread
+from backthrough.loops.symbolic.stops import NotYet, this_thread
 
 _OF_NUMBERS = {id(each) for each in (int, float, min, max, abs, round, pow, *vars(math).values())}
 _SELECTS = ("Tensor.select", "Parameter.select", "_VariableFunctionsClass.select")
@@ -38,7 +38,7 @@ def within(function: Any) -> Any:
 
 
 def leave() -> None:
-    raise Refusal("ends early", "Run all of the steps, and hold the state still with torch.where.")
+    raise NotYet("ends early")
 
 
 class _ByStep:

@@ -23,8 +23,9 @@ _TENSORS = (Tensor, nn.Parameter, Row)
 
 class Input(NamedTuple):
     slot: int
-    base: int | None  # It is the slot of the tensor that `gather` takes, along with the number of steps.
-    gather: Callable[[Any, int], Tensor]
+    base: int | None  # It is the slot of the tensor whose rows these are.
+    items: Sequence[Tensor]
+    gather: Callable[[Any, int], Tensor]  # It takes the base or else the items, and the number of steps.
     rows: Rows | None
     in_turn: bool  # Each step takes the next row or item, and the input is not made from the step's number.
     requires_grad: bool
@@ -41,6 +42,7 @@ class Slots:
         self.inputs: list[Input] = []
         self.outside: dict[int, Tensor] = {}
         self.originals: dict[int, Tensor] = {}  # For each state, this is the user's tensor.
+        self.read_back: dict[int, tuple[Tensor, Rows]] = {}  # These states start as a row of a buffer.
         self.changed_in_place: dict[int, int] = {}  # These states' numbers among the tensors from outside.
         self.written: set[int] = set()  # This is the memory that the step has changed.
         self.read_whole: list[Tensor] = []  # Inputs are taken from these before the first step.
@@ -97,10 +99,13 @@ class Slots:
         base: int | None = None,
         rows: Rows | None = None,
         in_turn: bool = False,
+        items: Sequence[Tensor] = (),
     ) -> Tensor:
         check_type(first)
         stand_in = _as_if_learned(first)
-        self.inputs.append(Input(self.add(stand_in, True), base, gather, rows, in_turn, first.requires_grad))
+        self.inputs.append(
+            Input(self.add(stand_in, True), base, items, gather, rows, in_turn, first.requires_grad)
+        )
         return stand_in
 
     def rows(self, tensor: Tensor, rows: Rows) -> Tensor:
@@ -129,7 +134,7 @@ class Slots:
                 check_bare(each)
             self.read_whole += items[: run.steps]
             in_turn = len(set(map(id, items))) == len(items)
-            return self.input(first, lambda _, steps: torch.stack(list(items[:steps])), in_turn=in_turn)
+            return self.input(first, _stacked, in_turn=in_turn, items=items[: run.steps])
         if type(first) is tuple and all(type(each) is tuple and len(each) == len(first) for each in items):
             return tuple(self.items(column[: run.steps]) for column in zip(*items, strict=True))
         if type(first) in VALUES or type(first) in NUMBERS:
@@ -156,6 +161,10 @@ class Slots:
             raise Refusal("reads a tensor that grows at each step", "Carry a state of one size.")
         if not self.selections.keys().isdisjoint(slots):
             raise selects_by_mask()
+
+
+def _stacked(items: list[Tensor], steps: int) -> Tensor:
+    return torch.stack(items[:steps])
 
 
 def selects_by_mask() -> Refusal:

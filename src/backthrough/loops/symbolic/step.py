@@ -28,6 +28,8 @@ from backthrough.loops.symbolic.sinks import Sink
 from backthrough.loops.symbolic.stops import Again, ForThisData, NotYet, Refusal, Stop, failure, this_thread
 from backthrough.loops.symbolic.tape import Tape
 
+Outcomes = tuple[bool, ...]  # A path through a step is named by those of its tests on data.
+
 
 @dataclass
 class Lessons:
@@ -38,7 +40,8 @@ class Lessons:
     in_place: set[int] = field(default_factory=set)  # See `Tape`.
     joined: set[int] = field(default_factory=set)  # the leaves that grow by `torch.cat`
     rules: dict[int, Rule] = field(default_factory=dict)  # the leaves that are counters
-    paths: list[tuple[bool, ...]] = field(default_factory=lambda: [()])  # the outcomes of tests on data
+    paths: list[Outcomes] = field(default_factory=lambda: [()])
+    exits: frozenset[Outcomes] = frozenset()  # the starts of the paths that only Python can take
 
 
 class Step:
@@ -73,7 +76,7 @@ class Step:
         try:
             self._put_stand_ins()
             self._watched(lambda: self._call(function, item))
-            left = [holder.read().get(key, MISSING) for holder, key in heap.carried]
+            self.left = left = [holder.read().get(key, MISSING) for holder, key in heap.carried]
             kept = {
                 (id(holder), key) for holder, key, sink in self._sink_places if holder.read().get(key) is sink
             }
@@ -235,6 +238,9 @@ class Step:
 
     def numbers(self, leaf: Any) -> Sequence[Any]:
         return values_of(leaf) if type(leaf) is Varying else [leaf] * self.run.steps
+
+    def hands_on(self, state: int) -> bool:
+        return self.starts[state] == self.ends[state] and self.starts[state] not in self.tape.changed_in_place
 
     def state_names(self) -> list[str]:
         """Name each state after the first place that holds it, and number those that share one."""

@@ -49,8 +49,8 @@ class ForThisData(Refusal):
 class NotYet(Refusal):
     """The next few steps must run as Python. Those after them may be alike."""
 
-    def __init__(self, cause: str, advice: str = "", steps: int = 1) -> None:
-        super().__init__(cause, advice)
+    def __init__(self, cause: str, advice: str = "", steps: int = 1, place: Place | None = None) -> None:
+        super().__init__(cause, advice, place)
         self.steps = steps
 
 

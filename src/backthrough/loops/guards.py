@@ -1,0 +1,155 @@
+"""Sum up all that a step can read, so that a later call that finds the same can do without a symbolic step.
+
+The audit lets a step run only code whose names are known, and compiled functions that read nothing else. So its path
+is settled by what those names lead to: Python's values, the tensors' forms, which objects are the same, and PyTorch's
+own functions and switches. Any difference, even one that is of no account, only costs a new symbolic step.
+"""
+
+import builtins
+from collections import OrderedDict
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from functools import lru_cache, partial
+from itertools import chain, count
+from operator import attrgetter, is_
+from types import BuiltinFunctionType, FunctionType, ModuleType
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from backthrough.engine.torch_private import without_subclasses
+from backthrough.loops.objects import Scene
+from backthrough.loops.recipe import Recipe
+from backthrough.loops.sequences import Sequence
+from backthrough.loops.symbolic.audit import Reach, is_trusted
+from backthrough.loops.symbolic.heap import INERT, VALUES, Heap
+from backthrough.loops.symbolic.step import Lessons
+
+_EXACT = VALUES - {float, complex}  # Two of these that are equal and of one type are the same.
+_FILLED_OR_NOT = frozenset({dict, OrderedDict, set, list})  # A store of hooks is not searched.
+_FORM = attrgetter("shape", "dtype", "device", "requires_grad", "is_leaf")
+
+Reader = Callable[[], Iterable[object]]
+
+
+class Kept(NamedTuple):
+    recipe: Recipe
+    positions: list[int]  # of the recipe's objects, among those that a survey finds
+    pinned: list[object]  # A key has the ids of these, which no other object may take.
+    readers: list[Reader]
+    library: list[object]  # This is what they read.
+
+
+class Survey:
+    """A survey's `key` equals another's only if a step would find the two alike."""
+
+    def __init__(self, step: FunctionType, sequence: Sequence, reach: Reach, lessons: Lessons) -> None:
+        self.reach, self.known = reach, reach.extent()
+        heap = Heap(step, sequence.sources(), reach, lessons.carried, lessons.growing, reach.library_names)
+        self.heap, self.places, self.lists = heap, list(heap.carried), heap.lists_that_grow()
+        heap.search_states()
+        self.positions = dict(zip(heap.seen, count()))
+        self.pinned: list[Any] = [step.__code__, step.__globals__]
+        groups = [holder.before for holder in heap.holders]
+        found = [*chain.from_iterable(map(dict.values, groups)), *chain.from_iterable(heap.links)]
+        kinds = tuple(map(type, found))
+        with without_subclasses():
+            facts = [
+                each
+                if kind in _EXACT
+                else not each
+                if kind in _FILLED_OR_NOT
+                else _facts(kind)(each, self.pinned)
+                for each, kind in zip(found, kinds, strict=True)
+            ]
+        self.key: Hashable = (
+            (
+                sequence.form(),
+                torch.is_grad_enabled(),
+                torch.is_inference_mode_enabled(),
+                torch.get_default_dtype(),
+            ),
+            (*map(tuple, groups), *map(len, heap.links)),
+            kinds,
+            tuple(facts),
+            tuple(map(self.positions.get, map(id, (*found, *self.lists)))),
+            tuple((heap.holders.index(holder), key) for holder, key in self.places),
+            tuple(map(id, self.pinned)),
+        )
+
+    def scene_for(self, kept: Kept) -> Scene | None:
+        seen = [*self.heap.seen.values()]
+        scene = Scene([seen[position] for position in kept.positions], self.places, self.lists)
+        library = list(_read(kept.readers))
+        same = len(library) == len(kept.library) and all(map(is_, library, kept.library))
+        return scene if same and kept.recipe.fits(scene) else None
+
+    def keeping(self, recipe: Recipe, scene: Scene) -> Kept | None:
+        """Tie a recipe to this key, unless its steps learned or met something that the survey did not."""
+        places = [[(holder.path, key) for holder, key in each] for each in (scene.places, self.places)]
+        if (
+            not recipe.can_be_kept
+            or self.reach.extent() != self.known
+            or places[0] != places[1]
+            or [*map(id, scene.lists)] != [*map(id, self.lists)]
+            or not self.positions.keys() >= {*map(id, scene.objects)}
+            or any(holder.changed_keys() for holder in self.heap.holders)  # by another thread
+        ):
+            return None
+        seen = self.heap.seen.values()
+        kinds = {*map(type, seen), *(each for each in seen if isinstance(each, type))}
+        roots = [base for kind in kinds for base in kind.__mro__] + [*seen, *self.reach.library_modules]
+        names = frozenset(self.reach.names | self.reach.library_names)
+        readers = _readers(frozenset(filter(_is_of_the_library, roots)), names)
+        positions = [self.positions[id(each)] for each in scene.objects]
+        return Kept(recipe, positions, self.pinned, readers, list(_read(readers)))
+
+
+def _of_function(function: FunctionType, pinned: list[Any]) -> None:
+    pinned += function.__code__, function.__globals__
+
+
+def _find_facts(kind: type) -> Callable[[Any, list[Any]], Hashable]:
+    """Choose what is noted of an object itself. What it holds is noted in turn."""
+    ways: list[tuple[Any, Callable[[Any, list[Any]], Hashable]]] = [
+        (Tensor, lambda each, _: (_FORM(each), each.stride(), each.is_inference())),
+        (np.generic, lambda each, _: each.tobytes()),
+        (np.ndarray, lambda each, _: (each.dtype, each.shape, each.tobytes())),
+        (FunctionType, _of_function),
+        (BuiltinFunctionType, lambda each, _: (each.__module__, each.__qualname__)),
+        ((type, ModuleType, *INERT), lambda each, pinned: pinned.append(each)),
+    ]
+    if kind in (float, complex):
+        return lambda each, _: repr(each)
+    return next((way for kinds, way in ways if issubclass(kind, kinds)), lambda *_: None)
+
+
+_facts: Callable[[type], Callable[[Any, list[Any]], Hashable]] = lru_cache(1024)(_find_facts)
+
+
+def _is_of_the_library(found: object) -> bool:
+    kind = type(found)
+    if issubclass(kind, ModuleType):
+        return is_trusted(found.__name__)  # type: ignore[attr-defined]
+    return issubclass(kind, type) and is_trusted(str(found.__module__))
+
+
+@lru_cache(256)
+def _readers(roots: frozenset[Any], names: frozenset[str]) -> list[Reader]:
+    """The heap does not search PyTorch, which a step leaves as it is. Between calls, a user may patch it."""
+    found: list[Any] = [*{builtins, torch, torch.nn.functional, Tensor, *roots}]
+    seen, readers = set(map(id, found)), list[Reader]()
+    for each in found:  # The list grows as it is read.
+        space = each if isinstance(each, dict) else vars(each)
+        named = [] if space is each else sorted(names & space.keys())
+        readers.append(partial(map, space.get, named) if isinstance(each, ModuleType) else space.values)
+        for value in map(space.get, named):
+            if id(value) not in seen and (issubclass(type(value), dict) or _is_of_the_library(value)):
+                seen.add(id(value))
+                found.append(value)
+    return readers
+
+
+def _read(readers: list[Reader]) -> Iterator[object]:
+    return chain.from_iterable([read() for read in readers])

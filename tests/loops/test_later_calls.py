@@ -1,0 +1,215 @@
+"""A later call does without the symbolic step only if nothing that the step can read has changed."""
+
+import gc
+import weakref
+from dataclasses import dataclass
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from loop_checks import assert_same, cell, observed, sample, zero
+from torch import nn
+from written_loops import LOOPS
+
+import backthrough as bt
+from backthrough.loops import capture
+
+GAIN = 1.0
+
+
+@pytest.fixture
+def symbolic_steps(monkeypatch):
+    made, step = [], capture.Step
+    monkeypatch.setattr(capture, "Step", lambda *given: made.append(1) or step(*given))
+    return made
+
+
+class Padded(nn.Conv1d):
+    """Only PyTorch's own code names its attributes."""
+
+
+@dataclass
+class State:
+    h: torch.Tensor
+    scales: tuple
+
+
+def helper(h, scale=1.0):
+    return h * scale
+
+
+class Everything(nn.Module):
+    shift = 0.0
+
+    def __init__(self):
+        super().__init__()
+        self.linear, self.act, self.drop = nn.Linear(4, 4), nn.Tanh(), nn.Dropout(0.5)
+        self.conv = Padded(1, 1, 3, padding=2, dilation=2)
+        self.options = SimpleNamespace(sign=0.0, finish=torch.sin, gains=[1, {"last": 1}], table=np.ones(1))
+        self.mode, self.offset, self.scales = torch.tensor(0.0), torch.zeros(4), (1.0,)
+        self.first, self.second = (torch.ones(4),) * 2
+        self.eval()
+
+    def forward(self, x, w):
+        state, options = State(zero(), self.scales), self.options
+        for row in x:
+            h = self.drop(self.act(self.linear(state.h) + row)) + self.offset + self.shift
+            h = h + 0.1 * self.conv(h[:, None])[:, 0, :4]
+            h = options.finish(helper(h)) * options.gains[1]["last"] * float(options.table[0]) * GAIN
+            h = h.copysign(torch.tensor(options.sign)) if self.mode == 0 else F.softsign(h)
+            h = h * 0.5 if self.first is self.second else h
+            state = State(h * state.scales[0], (*state.scales,))
+        return state.h
+
+
+CHANGES = {
+    "a weight's values": lambda m, patch: m.linear.weight.data.mul_(2),
+    "a weight": lambda m, patch: setattr(m.linear, "weight", nn.Parameter(torch.eye(4))),
+    "a frozen weight": lambda m, patch: m.linear.bias.requires_grad_(False),
+    "a shape": lambda m, patch: setattr(m, "offset", torch.arange(3.0)[:, None]),
+    "a layer": lambda m, patch: setattr(m, "act", nn.Sigmoid()),
+    "training": lambda m, patch: m.train(),
+    "a hook": lambda m, patch: m.act.register_forward_hook(lambda _, given, h: -h),
+    "a hook for gradients": lambda m, patch: m.act.register_full_backward_hook(lambda _, d, __: (2 * d[0],)),
+    "what only PyTorch reads": lambda m, patch: vars(m.conv).update(padding=(1,), dilation=(1,)),
+    "the sign of zero": lambda m, patch: setattr(m.options, "sign", -0.0),
+    "a function": lambda m, patch: setattr(m.options, "finish", torch.cos),
+    "an item": lambda m, patch: m.options.gains[1].update(last=0.5),
+    "an array": lambda m, patch: m.options.table.fill(0.5),
+    "a value that Python reads": lambda m, patch: m.mode.add_(1),
+    "which are the same": lambda m, patch: setattr(m, "second", torch.ones(4)),
+    "a number within the state": lambda m, patch: setattr(m, "scales", (0.5,)),
+    "a class": lambda m, patch: patch.setattr(Everything, "shift", 0.3),
+    "a global": lambda m, patch: patch.setitem(globals(), "GAIN", 0.5),
+    "a default": lambda m, patch: patch.setattr(helper, "__defaults__", (0.5,)),
+    "a function's code": lambda m, patch: patch.setattr(helper, "__code__", (lambda h, _: h / 2).__code__),
+    "PyTorch's function": lambda m, patch: patch.setattr(torch, "tanh", torch.sin),
+    "PyTorch's class": lambda m, patch: patch.setattr(nn.Tanh, "forward", nn.Sigmoid.forward),
+    "a method of tensors": lambda m, patch: patch.setattr(torch.Tensor, "copysign", torch.Tensor.add, False),
+}
+
+
+@pytest.mark.parametrize("change", CHANGES)
+def test_a_change_takes_effect(change, symbolic_steps, monkeypatch):
+    """The kernels are replaced by a plain replay of the tape, as each change would compile them anew."""
+
+    def replayed(_, recipe, objects, steps, backward):
+        states, columns = recipe.pure.unrolled(recipe.pure.arguments(objects, steps), steps)
+        return states, list(map(torch.stack, columns))
+
+    def plain(*given):
+        with bt.reference():
+            return model(*given)
+
+    def results(call):
+        torch.manual_seed(0)
+        result = call(*given)
+        weights = [each for each in model.parameters() if each.requires_grad]
+        return [result, *torch.autograd.grad(result.square().sum(), weights)]
+
+    monkeypatch.setattr(capture.Compiler, "run", replayed)
+    model, given = bt.accelerate(Everything()), sample(16)
+    for _ in range(3):
+        symbolic_steps.clear()
+        before = results(model)
+    assert "Compiled" in bt.explain(model) and not symbolic_steps
+    CHANGES[change](model, monkeypatch)
+    assert_same(results(model), after := results(plain))
+    assert len(before) != len(after) or not all(map(torch.allclose, before, after))
+
+
+def test_a_switch_of_pytorchs_takes_effect():
+    def loop(x, w):
+        h = zero()
+        for row in x:
+            h = cell(row, h, w) * (0.5 if torch.are_deterministic_algorithms_enabled() else 1)
+        return h
+
+    fast, given = bt.accelerate(loop), sample()
+    for _ in range(3):
+        fast(*given)
+    torch.use_deterministic_algorithms(True)
+    try:
+        assert_same([fast(*given)], [loop(*given)])
+    finally:
+        torch.use_deterministic_algorithms(False)
+
+
+def test_a_buffer_that_comes_to_share_the_inputs_memory():
+    @torch.no_grad()
+    def loop(x, out):
+        h = zero()
+        for t in range(len(x)):
+            out[t] = h = 0.5 * h + x[t]
+        return h
+
+    fast, first, second = bt.accelerate(loop), *torch.randn(41, 3, 4).repeat(2, 1, 1).chunk(2)
+    for _ in range(3):
+        fast(first[:-1], torch.zeros(40, 3, 4))
+    assert_same([fast(first[:-1], first[1:])], [loop(second[:-1], second[1:])])
+
+
+def test_nothing_of_a_call_is_kept_alive():
+    def loop(x, w):
+        h, hs = zero(), []
+        for row in x:
+            h = cell(row, h, w)
+            hs.append(h)
+        return torch.stack(hs)
+
+    fast, references = bt.accelerate(loop), []
+    fast(*sample())
+    gc.disable()
+    try:
+        for _ in range(3):
+            x, w = sample()
+            references += map(weakref.ref, (x, w, fast(x, w)))
+        del x, w
+        assert not any(each() is not None for each in references)
+    finally:
+        gc.enable()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["spiking", "recurrent_ppo", "rssm", "compressor", "viterbi"])
+def test_research_code_needs_no_symbolic_step_while_it_trains(name, symbolic_steps):
+    module, given = LOOPS[name]()
+    fast = bt.accelerate(module)
+    for _ in range(4):
+        symbolic_steps.clear()
+        fast(*(each.clone() for each in given))
+        for weight in fast.parameters():
+            weight.data.mul_(0.99)
+    assert "Compiled" in bt.explain(fast) and not symbolic_steps
+
+
+def test_a_surrogate_gradient_that_changes_between_calls():
+    class Spike(torch.autograd.Function):
+        slope, backward_calls = 1.0, None
+
+        @staticmethod
+        def forward(ctx, x):
+            ctx.save_for_backward(x)
+            return (x > 0).float()
+
+        @staticmethod
+        def backward(ctx, gradient):
+            if Spike.backward_calls is not None:
+                Spike.backward_calls += 1
+            return gradient / (1 + Spike.slope * ctx.saved_tensors[0].abs())
+
+    def spiking(x, w):
+        h = zero()
+        for row in x:
+            h = 0.5 * h + row - Spike.apply(h)
+        return h
+
+    fast = bt.accelerate(spiking)
+    for Spike.slope in (1.0, 1.0, 1.0, 5.0):
+        assert_same(observed(fast, sample, 0), observed(spiking, sample, 0))
+        assert "Compiled" in bt.explain(fast)
+    Spike.backward_calls = 0
+    fast(*sample()).sum().backward()
+    assert Spike.backward_calls == 39
