@@ -18,7 +18,7 @@ from backthrough.tasks import task_class
 def test_results_hold_the_mean_over_seeds(finished_run):
     results = json.loads((finished_run / "results.json").read_text())
     assert (results["format"], results["task"]) == (3, "series")
-    baselines = "persistence", "seasonal", "ets", "ridge", "boosted"
+    baselines = "persistence", "seasonal", "constant", "ets", "ridge", "boosted"
     kinds = {name: model["kind"] for name, model in results["models"].items()}
     assert kinds == {"gru": "cell", "blend": "blend"} | dict.fromkeys(baselines, "baseline")
     validation = {name: model["validation"]["mae"] for name, model in results["models"].items()}
@@ -119,7 +119,9 @@ def test_a_diverged_fit_counts_against_its_cell(wave, small, finished_run, tmp_p
     folder.write_fit(replace(lost, outcome=None), {})
     folder.results.unlink()
     run = bt.compare_series(wave, **small, out=folder.path)
-    trivial = [folder.read_fit(FitKey(name, 0, None))[0].outcome for name in ("persistence", "seasonal")]
+    trivial = [
+        folder.read_fit(FitKey(name, 0, None))[0].outcome for name in ("persistence", "seasonal", "constant")
+    ]
     worst = max([*trivial, kept.outcome], key=lambda outcome: outcome.validation["mae"])
     assert worst is not kept.outcome and "gru diverged in 1 of 2 fits" in run.results["findings"][0]
     for part in "validation", "test":

@@ -89,6 +89,12 @@ def _the_length_had_one_default(stored: Stored) -> None:
         stored.document["given"]["max_tokens"] = None
 
 
+@_step(2, "settings", "series")
+def _the_loss_had_one_default(stored: Stored) -> None:
+    if stored.document["given"]["loss"] == "huber":
+        stored.document["given"]["loss"] = None
+
+
 @_step(2, "preparation", "series")
 def _series_arrays_lay_flat(stored: Stored) -> None:
     stored.nest("scaling")

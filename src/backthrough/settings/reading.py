@@ -69,6 +69,9 @@ class SeriesOptions(ReadOptions):
     known: tuple[str, ...] = column(
         (), "Columns whose future values are known, such as a weather forecast or a holiday flag."
     )
+    holidays: str | None = option(
+        None, "Add a country's public holidays as a known input, such as DE, or DE-BY.", placeholder="COUNTRY"
+    )
     static: tuple[str, ...] = column(
         (), "Attributes that do not change within a series, such as a basin's area."
     )

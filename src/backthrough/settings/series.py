@@ -62,7 +62,9 @@ class SeriesSettings(StreamSettings, SeriesOptions):
     quantiles: tuple[float, ...] = option(
         (), "Forecast these quantiles too, such as 0.1,0.5,0.9.", above=0, below=1, commas=True
     )
-    loss: Literal["mae", "mse", "huber"] = option("huber", "The error that training lowers.")
+    loss: Literal["mae", "mse", "huber"] | None = option(
+        None, "The error that training lowers; by default huber, or mse for intermittent demand."
+    )
     jitter: float = option(
         3.0,
         "In training, shift each window's levels at random by this many times their drift; 0 turns it off.",

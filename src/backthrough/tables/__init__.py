@@ -7,6 +7,7 @@
 from backthrough.settings.reading import ReadOptions, SeriesOptions
 from backthrough.tables.lookup import find_column, find_columns
 from backthrough.tables.read import follow_choices, load_table, read_table, read_text
+from backthrough.tables.series.holidays import with_holidays
 from backthrough.tables.series.new_file import prepare_like
 from backthrough.tables.series.prepare import prepare_series
 from backthrough.tables.series.recipe import Recipe
@@ -32,5 +33,6 @@ __all__ = [
     "prepare_series",
     "read_table",
     "read_text",
+    "with_holidays",
     "write_csv",
 ]

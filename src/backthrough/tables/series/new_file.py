@@ -74,7 +74,7 @@ def prepare_like(
     if many_repeats(line) and not recipe.resampled:
         raise repeats_refusal(table, line, recipe.id_columns)
 
-    line, has_target = trim(table, line, targets, ids, keep_future=bool(recipe.known))
+    line, has_target = trim(table, line, targets, ids, keep_future=bool(recipe.supplied))
     own = infer_grid(line, recipe.absent)
     if own and recipe.readings and recipe.readings.seconds == own.seconds and len(recipe.readings.week):
         own = recipe.readings  # A short file cannot show which times are closed.

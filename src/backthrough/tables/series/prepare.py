@@ -138,6 +138,7 @@ def prepare_table(
         absent=absent,
         readings=own if resampled else None,
         choices=replace(table.choices, missing=(), dates=None, encoding=options.encoding),
+        holidays=options.holidays and options.holidays.upper(),
     )
     if not (recipe.history or recipe.inputs or recipe.known):
         raise InputError(

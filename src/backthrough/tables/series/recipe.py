@@ -49,6 +49,7 @@ class Recipe:
     absent: Literal["missing", "zero", "closed"] | None = None
     readings: Grid | None = None  # the file's own grid, if it was resampled
     choices: ReadOptions = field(default_factory=ReadOptions)  # how its cells were read
+    holidays: str | None = None  # The last known column counts those of this place.
 
     @cached_property
     def id_columns(self) -> tuple[str, ...]:
@@ -72,6 +73,11 @@ class Recipe:
 
     @cached_property
     def known(self) -> tuple[str, ...]:
+        return self.supplied + (() if self.holidays is None else (f"holidays in {self.holidays}",))
+
+    @cached_property
+    def supplied(self) -> tuple[str, ...]:
+        """Name the known inputs that a file must give."""
         return self._columns("known")
 
     @cached_property

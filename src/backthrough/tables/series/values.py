@@ -8,6 +8,7 @@ import pandas as pd
 from backthrough.tables.columns import Floats
 from backthrough.tables.limits import check_shape
 from backthrough.tables.notes import by_column
+from backthrough.tables.series.holidays import with_holidays
 from backthrough.tables.series.inputs import check_static, level_of
 from backthrough.tables.series.placement import Placement
 from backthrough.tables.series.recipe import Recipe, Source
@@ -34,7 +35,7 @@ def build_series(table: Table, recipe: Recipe, placement: Placement, ids: list[s
                 placed = np.repeat(np.fmax.reduceat(placed, placement.bounds[:-1]), np.diff(placement.bounds))
             age = placement.ages(placed)
             if (
-                position == 0 and recipe.known and recipe.history
+                position == 0 and recipe.supplied and recipe.history
             ):  # rows that only hold the future are not gaps
                 past = steps <= np.repeat(
                     np.maximum.reduceat(steps - age, placement.bounds[:-1]), np.diff(placement.bounds)
@@ -51,7 +52,8 @@ def build_series(table: Table, recipe: Recipe, placement: Placement, ids: list[s
                 if count and (recipe.history or source.role != "target"):
                     counts[kind][source.name] = count
     _note_filling(table, recipe, counts)
-    return SeriesData(table.name, placement.series(ids, values, filled), recipe, table.notes)
+    series = with_holidays(placement.series(ids, values, filled), recipe)
+    return SeriesData(table.name, series, recipe, table.notes)
 
 
 def _encode(table: Table, source: Source) -> Iterator[Floats]:

@@ -18,8 +18,9 @@ def choose_anchors(
     scale: Floats,
     present: Floats,
     early: Flags,
+    power: int,
 ) -> Rows:
-    """(L, K): the naive forecast with the least error, in units of `scale`, on these training windows.
+    """(L, K): the naive forecast with the least error to this `power`, in units of `scale`, on these training windows.
 
     To correct the seasonal value a cell must recall its noise, which is hard. So the last value is
     kept wherever a straight line in what the last row tells (`present`) makes up the difference.
@@ -27,7 +28,7 @@ def choose_anchors(
     """
     naive = Naive(panel, layout)
     errors = [(naive.forecast(each, origins, layout.lookback) - truth) / scale[:, None] for each in Anchor]
-    scores = np.nan_to_num([mean_of_present(np.abs(error)) for error in errors], nan=np.inf)
+    scores = np.nan_to_num([mean_of_present(np.abs(error) ** power) for error in errors], nan=np.inf)
     if layout.season is None or layout.season > layout.lookback:
         scores[Anchor.SEASONAL] = np.inf
     anchors: Rows = scores.argmin(axis=0)

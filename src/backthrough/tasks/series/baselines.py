@@ -1,4 +1,4 @@
-"""A cell has to beat two naive forecasts, exponential smoothing, ridge regression and boosted trees."""
+"""A cell has to beat naive forecasts, exponential smoothing, ridge regression, boosted trees and, if asked, Chronos."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -6,11 +6,12 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
+import pandas as pd
 import torch
 from torch import Tensor
 
 from backthrough.tasks import Arrays, Baseline
-from backthrough.tasks.series import boosted, ridge, smoothing
+from backthrough.tasks.series import boosted, intermittent, ridge, smoothing
 from backthrough.tasks.series.layout import WindowLayout
 from backthrough.tasks.series.panel import Rows
 from backthrough.tasks.series.pretrained import NAME, Chronos
@@ -24,14 +25,23 @@ class Job(NamedTuple):
     layout: WindowLayout
     targets: int
     history: bool  # The models read the targets' past.
-    rows: float = 0  # The median series has so many. Only `suits` is told.
-    pretrained: Chronos | None = None
+    pretrained: Chronos | None
+    rows: float = 0  # The median series has so many. Only `suits` is told of this and the next.
+    intermittent: bool = False
 
 
 class Training(NamedTuple):
     windows: Windows
     origins: Rows
     ends: Rows  # Each series' training period ends before this row.
+
+    def by_series(self, values: Floats, statistic: str) -> Floats:
+        """Sum up (N, K) values over each series' training rows, as a table like those of `Scaling`. Any other has −∞."""
+        panel, rows = self.windows.panel, len(self.windows.preprocessing.ids) + 1
+        places = self.windows.places[panel.series_of]
+        kept = (np.arange(len(panel)) < self.ends[panel.series_of]) & (places >= 0)
+        table = pd.DataFrame(values[kept]).groupby(places[kept]).agg(statistic).reindex(range(rows))
+        return np.array(table.fillna(-np.inf), np.float64, order="C")
 
 
 class Validation(NamedTuple):
@@ -71,6 +81,24 @@ def _naive(name: str, phrase: str, suits: Callable[[Job], bool]) -> Baseline[Job
     )
 
 
+def _fit_constant(job: Job, train: Training, held: Validation) -> Arrays:
+    """Take the one number that suits the loss best, so that no model seems to learn by finding a better one."""
+    squared = train.windows.preprocessing.settings.loss == "mse"
+    return {"level": train.by_series(train.windows.panel.truth, "mean" if squared else "median")}
+
+
+def _constant(fitted: Arrays, view: View) -> Tensor:
+    level = view.own_rows(torch.from_numpy(fitted["level"])[:, None]) + view.zero
+    return level.where(level > -np.inf, view.scale.centre).expand(-1, len(view.layout.leads), -1)
+
+
+def _fit_tsb(job: Job, train: Training, held: Validation) -> Arrays:
+    chance = train.by_series(np.sign(train.windows.panel.truth.clip(0)), "mean")
+    if held.chosen:
+        return {"chance": chance, "smoothing": held.chosen["smoothing"]}
+    return intermittent.fit_tsb(chance, train.windows, held.origins, held.error)
+
+
 def _fit_ets(job: Job, train: Training, held: Validation) -> Arrays:
     windows = train.windows
     series, scale = (
@@ -108,6 +136,22 @@ BASELINES: list[Baseline[Job, Any, Forecast]] = [
     _naive("persistence", "the last value", lambda job: job.history),
     _naive(
         "seasonal", "the value a season earlier", lambda job: job.history and job.layout.season is not None
+    ),
+    Baseline(
+        name="constant",
+        phrase="each series' training median, or its mean under a squared loss",
+        fit=_fit_constant,
+        predictor=lambda job, fitted: FromView(partial(_constant, fitted)),
+        shapes=lambda job: {"level": (None, job.targets)},
+        trivial=True,
+    ),
+    Baseline(
+        name="tsb",
+        phrase="the Teunter-Syntetos-Babai method, with its two weights chosen on validation data",
+        fit=_fit_tsb,
+        predictor=lambda job, fitted: FromView(partial(intermittent.forecast_tsb, fitted)),
+        shapes=lambda job: intermittent.shapes(job.targets),
+        suits=lambda job: job.history and job.intermittent,
     ),
     Baseline(
         name="ets",

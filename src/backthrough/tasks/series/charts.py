@@ -27,14 +27,14 @@ def sections(
     main: Main,
     results: Results[Forecaster],
 ) -> list[Section]:
-    by_lead = _by_lead(panel, layout, results)
+    by_lead = _by_lead(panel, layout, results).drop(columns=[] if main == "rmsse" else ["rmsse"])
     errors: list[Figure] = []
     if len(layout.leads) > 1:
         errors += _lead_figures(panel, by_lead, main)
     if len(panel.recipe.targets) > 1:
         errors.append(_target_table(panel, main, results))
     if len(panel.ids) > 1:
-        errors.append(_series_table(panel, results))
+        errors.append(_series_table(panel, main, results))
     forecasts = [
         _against_truth(panel, share, main, results),
         _interval_table(panel, share, results),
@@ -84,12 +84,15 @@ def _against_truth(panel: Panel, share: float, main: Main, results: Results[Fore
     leader = outcomes[0]
     shown = [leader, *[pair for pair in outcomes if pair[0].kind != leader[0].kind][:1]]
 
-    lead = int(leader[1].arrays["excerpt_lead"])
-    rows = leader[1].arrays["excerpt_origins"] + lead
+    leads = leader[1].arrays["excerpt_lead"]
+    rows, lead = leader[1].arrays["excerpt_origins"] + leads, int(leads.max())
+    several_leads = bool(leads.min() < lead)
     frames = []
     for series in np.unique(panel.series_of[rows])[:MOST_PANELS]:
         mine = panel.series_of[rows] == series
         stretch = np.arange(rows[mine][0], rows[mine][-1] + 1)  # rows without a forecast break the line
+        if not several_leads and len(stretch) > 2 * mine.sum():  # It would fall apart into single points.
+            stretch = rows[mine]
         for k, target in enumerate(panel.recipe.targets[:MOST_PANELS]):
             name = panel.ids[series]
             label = target if name is None else f"{name}: {target}"
@@ -103,12 +106,13 @@ def _against_truth(panel: Panel, share: float, main: Main, results: Results[Fore
     several = data["series"].nunique() > 1
     return Lines(
         name="forecast",
-        title=f"Forecast against truth, {panel.recipe.grid.span(lead)} ahead"
+        title=f"Forecast against truth, {'up to ' * several_leads}{panel.recipe.grid.span(lead)} ahead"
         if lead
         else "Simulation against truth",
         note=(
-            "The stretch of the test period around its highest value. Each point of a model's line is a "
-            f"separate forecast, and the band is the {100 * share:g}% prediction interval of {leader[0].name}."
+            "The stretch of the test period around its highest value. "
+            f"Each {'piece' if several_leads else 'point'} of a model's line is a separate forecast, and the band"
+            f" is the {100 * share:g}% prediction interval of {leader[0].name}."
         ),
         data=data,
         x="time",
@@ -134,7 +138,9 @@ def _by_lead(panel: Panel, layout: WindowLayout, results: Results[Forecaster]) -
         scores = pd.DataFrame(sums[1:].T, index=index, columns=BY_LEAD).div(sums[0], axis=0)
         frames[name] = scores.assign(count=sums[0].round().astype(int))
     frame = pd.concat(frames, names=["model"]).reset_index()
-    return frame.assign(mse=np.sqrt(frame["mse"])).rename(columns={"mse": "rmse"})
+    return frame.assign(mse=np.sqrt(frame["mse"]), rmsse=np.sqrt(frame["rmsse"])).rename(
+        columns={"mse": "rmse"}
+    )
 
 
 def _lead_figures(panel: Panel, by_lead: pd.DataFrame, main: Main) -> list[Figure]:
@@ -220,6 +226,7 @@ def _target_table(panel: Panel, main: Main, results: Results[Forecaster]) -> Tab
         (target, name, *means[name][k]) for k, target in enumerate(panel.recipe.targets) for name in means
     ]
     data = pd.DataFrame(rows, columns=["Target", "Model", *(metric.heading for metric in METRICS.values())])
+    data = data.drop(columns=[] if main == "rmsse" else ["RMSSE"])
     return Table(
         name=TARGETS,
         title="Scores by target",
@@ -228,11 +235,11 @@ def _target_table(panel: Panel, main: Main, results: Results[Forecaster]) -> Tab
     )
 
 
-def _series_table(panel: Panel, results: Results[Forecaster]) -> Table:
+def _series_table(panel: Panel, main: Main, results: Results[Forecaster]) -> Table:
     columns = {}
     for name in results.names:
         sums = _pooled(results, name, "by_series")
-        columns[name] = sums[1] / np.where(sums[0] > 0, sums[0], np.nan)
+        columns[name] = (sums[1] / np.where(sums[0] > 0, sums[0], np.nan)) ** (0.5 if main == "rmsse" else 1)
     data = pd.DataFrame(columns, index=pd.Index(panel.ids, name="Series")).dropna(how="all")
     wins = data.idxmin(axis=1).value_counts()
     lowest = ", ".join(f"{name} on {count:,}" for name, count in wins.items())
@@ -241,7 +248,7 @@ def _series_table(panel: Panel, results: Results[Forecaster]) -> Table:
     )
     return Table(
         name="scores-by-series",
-        title="Test MASE by series",
+        title=f"Test {'RMSSE' if main == 'rmsse' else 'MASE'} by series",
         note=f"The lowest error was that of {lowest}. {_POOLED}",
         data=data.assign(**{"Test values": counts}).reset_index(),
         folded=len(data) > 12,

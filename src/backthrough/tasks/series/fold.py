@@ -60,7 +60,7 @@ class SeriesFold(WindowProblem, SequenceFold[SeriesSettings, Forecaster, Rows]):
         size = settings.batch_size or batch_size(count, len(layout.leads))
         self.settings = replace(settings, windows=count, batch_size=size)
         self.layout, self.steps, self.cuts, self.training = layout, layout.lookback, cuts, parts.training
-        self.scale = split.scale
+        self.scales = split.scale, split.rms
         self.preparation = SeriesPreparation.of(
             fit_preprocessing(panel, layout, cuts, parts.training, self.settings), pretrained
         )
@@ -68,13 +68,15 @@ class SeriesFold(WindowProblem, SequenceFold[SeriesSettings, Forecaster, Rows]):
         self.examples = training_examples(windows, self.training)
         outputs = len(layout.leads) * len(panel.recipe.targets)
         validation, test = split.scored(outputs)
-        self.validation = Scorer(windows, validation, main, split.scale)
+        self.validation = Scorer(windows, validation, main, *self.scales)
         stopping = sample(
             scored(parts.validation, outputs), min(STOPPING_WINDOWS, STOPPING_VALUES // outputs + 1)
         )
-        self.stopping = Scorer(windows, stopping, main, split.scale)
+        self.stopping = Scorer(windows, stopping, main, *self.scales)
         self.watched = Examples(windows, stopping, lambda view, _: [*inputs_of(view), *view.base])
-        self.test = Scorer(windows, test, main, split.test_scale, rolling="test" in parts.rolling)
+        self.test = Scorer(
+            windows, test, main, split.test_scale, split.test_rms, rolling="test" in parts.rolling
+        )
         self.blocks = blocks_of(panel, layout, self.test.origins, cuts.end, settings.folds)
 
     def validation_loss(self, model: Forecaster) -> float:
@@ -114,7 +116,7 @@ class SeriesFold(WindowProblem, SequenceFold[SeriesSettings, Forecaster, Rows]):
         origins, leads = np.nonzero(validation.counted.any(axis=2))
         when = self.windows.panel.steps[validation.origins[origins] + np.array(self.layout.leads)[leads]]
         residuals = np.stack([validation.residuals(each)[origins, leads] for each in values])
-        loss, scored_values = np.square if validation.main == "rmse" else np.abs, values[:, origins, leads]
+        loss, scored_values = np.square if validation.squared else np.abs, values[:, origins, leads]
         shares, held_out = cross_fit(
             lambda cases: choose_shares(residuals[:, cases], when[cases], loss),
             lambda shares, cases: np.tensordot(shares, scored_values[:, cases], 1),
@@ -146,7 +148,7 @@ class SeriesFold(WindowProblem, SequenceFold[SeriesSettings, Forecaster, Rows]):
     def sample(self, model: Model) -> Sample | None:
         windows, every = self.windows, self.validation.origins
         origins = sampled_origins(windows, every[self.validation.counted.any(axis=(1, 2))])
-        scorer = Scorer(windows, origins, self.validation.main, self.scale)
+        scorer = Scorer(windows, origins, self.validation.main, *self.scales)
         blocks = blocks_of(windows.panel, self.layout, origins, self.cuts.test)
         return sample_of(model, scorer, blocks, [every, np.union1d(self.training, every)])
 
@@ -175,10 +177,10 @@ class SeriesFold(WindowProblem, SequenceFold[SeriesSettings, Forecaster, Rows]):
             "by_target": np.array([[scores[key] for key in METRICS] for scores in each]),
             "below": test.below(every),
             "excerpt_origins": test.origins[shown],
-            "excerpt_lead": np.array(self.layout.leads[lead]),
+            "excerpt_lead": np.array(self.layout.leads)[lead],
             "excerpt": np.stack([values[shown, lead], low[shown, lead], high[shown, lead]]),
         }
-        scores = summary | {"coverage": float(by_lead[4].sum() / by_lead[0].sum())}
+        scores = summary | {"coverage": float(by_lead[-2].sum() / by_lead[0].sum())}
         if asked := settings.quantiles:
             scores[PINBALL.key] = test.pinball(every[..., [*map(levels.index, asked)]], asked)
         score = test.score(values, self.blocks)

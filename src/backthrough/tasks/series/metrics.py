@@ -15,7 +15,7 @@ from backthrough.tasks.series.view import TargetScale
 from backthrough.tasks.series.windows import Windows
 from backthrough.tasks.shared.arrays import Floats
 
-Main = Literal["mae", "rmse", "mase"]
+Main = Literal["mae", "rmse", "mase", "rmsse"]
 METRICS = {
     "mae": Metric("mae", "MAE"),
     "rmse": Metric("rmse", "RMSE"),
@@ -25,30 +25,40 @@ METRICS = {
     "smape": Metric("smape", "sMAPE", "%"),
     "bias": Metric("bias", "bias", "%"),
     "kge": Metric("kge", "KGE", higher_is_better=True),
+    "rmsse": Metric("rmsse", "RMSSE"),  # It is shown only where it decides.
 }
 PINBALL = Metric("pinball", "pinball loss")
-BY_LEAD = ("mae", "mse", "mase", "coverage", "width")
+BY_LEAD = ("mae", "mse", "mase", "rmsse", "coverage", "width")
 PEAK_QUANTILE = 0.95
 EXCERPT_STEPS, EXCERPT_SERIES = 240, 3
+THIN = 2  # Scored windows that lie further apart than so many rows are a thin sample.
 
 
 class Scorer:
     """A scorer holds the truth for some windows. Forecasts are (B, L, K).
 
-    `scale` (S, K) is MASE's denominator for each of the panel's series. MASE leaves out those with NaN.
+    `scale` and `rms` (S, K) are each series' denominators for MASE and RMSSE, which leave out those with NaN.
     With `rolling` origins, few windows reach the far leads, so errors are weighted to give each lead an equal say.
     """
 
     def __init__(
-        self, windows: Windows, origins: Rows, main: Main, scale: Floats, *, rolling: bool = False
+        self,
+        windows: Windows,
+        origins: Rows,
+        main: Main,
+        scale: Floats,
+        rms: Floats,
+        *,
+        rolling: bool = False,
     ) -> None:
         self.windows, self.origins, self.main = windows, origins, main
         self.truth = windows.truth(origins)
         self.observed = ~np.isnan(self.truth)
         self.series = windows.panel.series_of[origins]
-        self.scale = scale[self.series][:, None]
+        self.scale, self.rms = scale[self.series][:, None], rms[self.series][:, None]
+        self.squared, self.unit = main in ("rmse", "rmsse"), {"mase": self.scale, "rmsse": self.rms}.get(main)
         self.scaled = self.observed & ~np.isnan(self.scale)
-        self.counted = self.scaled if main == "mase" else self.observed
+        self.counted = self.observed if self.unit is None else self.scaled
         reaching = np.maximum(self.observed.any(axis=2).sum(axis=0), 1)[:, None]
         self.weights = np.broadcast_to(reaching.max() / reaching if rolling else 1.0, self.truth.shape)
 
@@ -65,11 +75,11 @@ class Scorer:
     def residuals(self, forecast: Floats) -> Floats:
         """Give signed errors in the main metric's units, with 0 for a value that does not count."""
         error = forecast - self.truth
-        return np.where(self.counted, error / self.scale if self.main == "mase" else error, 0.0)
+        return np.where(self.counted, error if self.unit is None else error / self.unit, 0.0)
 
     def totals(self, forecast: Floats) -> Floats:
         """Give (B, 2): each window's sum of the main metric's terms, and their number."""
-        terms = np.abs(self.residuals(forecast)) ** (2 if self.main == "rmse" else 1)
+        terms = np.abs(self.residuals(forecast)) ** (2 if self.squared else 1)
         return np.stack([(each * self.weights).sum(axis=(1, 2)) for each in (terms, self.counted)], axis=1)
 
     def value(self, forecast: Floats) -> float:
@@ -94,18 +104,25 @@ class Scorer:
             return dict.fromkeys(METRICS, np.nan)
         error, size = np.abs(values - truth), np.abs(values) + np.abs(truth)
         weights, scaled = self.weights[pick][observed], self.scaled[pick][observed]
-        relative = error / np.broadcast_to(self.scale[pick], observed.shape)[observed]
+
+        def scaled_mean(scale: Floats, power: int) -> float:
+            terms = (error / np.broadcast_to(scale[pick], observed.shape)[observed])[scaled] ** power
+            return (
+                float(np.average(terms, weights=weights[scaled]) ** (1 / power)) if scaled.any() else np.nan
+            )
+
         peaks = truth >= pd.Series(truth).groupby(group).quantile(PEAK_QUANTILE).to_numpy()[group]
         nse, kge = _efficiencies(truth, values, group)
         return {
             "mae": float(np.average(error, weights=weights)),
             "rmse": float(np.sqrt(np.average(error**2, weights=weights))),
-            "mase": float(np.average(relative[scaled], weights=weights[scaled])) if scaled.any() else np.nan,
+            "mase": scaled_mean(self.scale, 1),
             "nse": nse,
             "peak_mae": float(error[peaks].mean()),
             "smape": float(200 * np.average(error / np.where(size > 0, size, 1), weights=weights)),
             "bias": float(100 * (values - truth).sum() / np.abs(truth).sum()) if truth.any() else np.nan,
             "kge": kge,
+            "rmsse": scaled_mean(self.rms, 2),
         }
 
     def pinball(self, quantiles: Floats, levels: Sequence[float]) -> float:
@@ -123,18 +140,23 @@ class Scorer:
         )
 
     def by_lead(self, forecast: Floats, low: Floats, high: Floats) -> Floats:
-        """Give (6, L, K): the number of values, and then that number times each of `BY_LEAD`."""
+        """Give (7, L, K): the number of values, and then that number times each of `BY_LEAD`, or RMSSE's square."""
         error, count = np.abs(np.where(self.observed, forecast - self.truth, 0.0)), self.observed.sum(axis=0)
         slack = 1e-9 * self.target_scale.unit.numpy()  # An exact forecast must not miss by rounding.
         inside = np.where(np.isnan(low), np.nan, (low - slack <= self.truth) & (self.truth <= high + slack))
-        mase = mean_of_present(np.where(self.scaled, error / self.scale, np.nan))
+        scaled = (
+            np.where(count > 0, mean_of_present(np.where(self.scaled, terms, np.nan)) * count, 0)
+            for terms in (error / self.scale, (error / self.rms) ** 2)
+        )
         sums = (term.sum(axis=0) for term in (error, error**2, inside, (high - low) * self.observed))
         mae, mse, coverage, width = sums
-        return np.stack([count, mae, mse, np.where(count > 0, mase * count, 0), coverage, width])
+        return np.stack([count, mae, mse, *scaled, coverage, width])
 
     def by_series(self, forecast: Floats) -> Floats:
-        """Give (2, S): the number of values, and that number times their MASE."""
-        terms = self.scaled, np.where(self.scaled, np.abs(forecast - self.truth) / self.scale, 0.0)
+        """Give (2, S): the number of values, and that number times their MASE or, where it decides, RMSSE's square."""
+        error = np.abs(forecast - self.truth)
+        relative = (error / self.rms) ** 2 if self.main == "rmsse" else error / self.scale
+        terms = self.scaled, np.where(self.scaled, relative, 0.0)
         values, (weight, errors) = (
             self._per_series(terms[0]),
             (self._per_series(each * self.weights) for each in terms),
@@ -144,23 +166,32 @@ class Scorer:
     def _per_series(self, terms: NDArray[np.bool_] | Floats) -> Floats:
         return np.bincount(self.series, terms.sum(axis=(1, 2)), len(self.windows.panel.ids)).astype(float)
 
-    def excerpt(self) -> tuple[Rows, int]:
-        """Choose windows and a lead's place to draw: in a few series, the stretch round the highest value."""
-        counts = self.observed.any(axis=2).sum(axis=0)
-        lead = int(np.flatnonzero(counts >= 0.5 * counts.max())[-1])  # In a short period, few reach far.
-        reach = self.observed[:, lead].any(axis=1)
-        present, chosen = np.unique(self.series[reach]), []
+    def excerpt(self) -> tuple[Rows, Rows]:
+        """Choose windows, and a lead's place in each, to draw: in a few series, the stretch round the highest value.
+
+        Neighbouring windows show one lead. Those of a thin sample show all of theirs.
+        """
+        drawn, apart = self.observed.any(axis=2), np.diff(self.origins)[np.diff(self.series) == 0]
+        if not (thin := len(apart) == 0 or bool(np.median(apart) > THIN)):
+            counts = drawn.sum(axis=0)  # In a short period, few reach far.
+            drawn &= np.arange(len(counts)) == np.flatnonzero(counts >= 0.5 * counts.max())[-1]
+        windows, leads = np.nonzero(drawn)
+        rows, first = np.unique(
+            self.origins[windows] + np.array(self.windows.layout.leads)[leads], return_index=True
+        )
+        windows, leads, chosen = windows[first], leads[first], []
+        present, size = np.unique(self.series[windows]), EXCERPT_STEPS // (1 + thin)
         for series in present[np.unique(np.linspace(0, len(present) - 1, EXCERPT_SERIES).astype(int))]:
-            mine = np.flatnonzero(reach & (self.series == series))
-            origins = self.origins[mine]
-            peak = origins[np.nan_to_num(self.truth[mine, lead, 0], nan=-np.inf).argmax()]
-            start = max(min(peak - EXCERPT_STEPS // 2, origins[-1] + 1 - EXCERPT_STEPS), origins[0])
-            chosen.append(mine[(origins >= start) & (origins < start + EXCERPT_STEPS)])
-        return np.concatenate(chosen), lead
+            mine = np.flatnonzero(self.series[windows] == series)
+            steps = mine if thin else rows[mine]
+            peak = steps[np.nan_to_num(self.truth[windows[mine], leads[mine], 0], nan=-np.inf).argmax()]
+            start = max(min(peak - size // 2, steps[-1] + 1 - size), steps[0])
+            chosen.extend(mine[(steps >= start) & (steps < start + size)])
+        return windows[chosen], leads[chosen]
 
     def _from_totals(self, totals: Floats) -> float:
         mean = float(totals[0] / totals[1]) if totals[1] else np.nan
-        return float(np.sqrt(max(mean, 0.0))) if self.main == "rmse" else mean
+        return float(np.sqrt(max(mean, 0.0))) if self.squared else mean
 
 
 def _efficiencies(truth: Floats, forecast: Floats, group: Rows) -> tuple[float, float]:

@@ -8,7 +8,7 @@ import pandas as pd
 
 from backthrough.errors import InputError
 from backthrough.settings.reading import ReadOptions
-from backthrough.tables import Recipe, prepare_like
+from backthrough.tables import Recipe, prepare_like, with_holidays
 from backthrough.tasks.series.gaps import has_history, lacks_known, longest_gap
 from backthrough.tasks.series.layout import WindowLayout
 from backthrough.tasks.series.panel import Flags, Panel, Rows
@@ -36,7 +36,7 @@ def read_panel(
             raise InputError(f"{problem} It knows {listed(map(quoted, only))}.")
         notes.append(f"{problem} They get no forecast.")
     layout.check_room(len(series), len(recipe.columns))
-    return Panel([one.extended(layout.leads[-1]) for one in series], recipe), notes
+    return Panel(with_holidays((one.extended(layout.leads[-1]) for one in series), recipe), recipe), notes
 
 
 def choose_origins(panel: Panel, layout: WindowLayout, model: str, every: bool, notes: list[str]) -> Rows:
@@ -120,7 +120,7 @@ def _every_origin(panel: Panel, layout: WindowLayout, notes: list[str]) -> Rows:
             "Replay a part of it at a time."
         )
     if skipped := int(_present(panel).sum()) - len(origins):
-        lacks = " or the known inputs after them" if panel.recipe.known else ""
+        lacks = " or the known inputs after them" if panel.recipe.supplied else ""
         notes.append(f"No forecast starts from {counted(skipped, 'row')} without enough history{lacks}.")
     return origins
 
@@ -129,7 +129,7 @@ def _last_origins(panel: Panel, layout: WindowLayout, notes: list[str]) -> Rows:
     """Find each series' last row with a target. A series that cannot be forecast is named, with the cause."""
     observed, what = _present(panel), "target" if panel.recipe.history else "inputs"
     # Rows that only supply known inputs may reach as far as the last lead.
-    supplied = layout.leads[-1] if panel.recipe.known else 0
+    supplied = layout.leads[-1] if panel.recipe.supplied else 0
     origins, problems, early, enough = [], [], [], has_history(panel, layout)
     for name, start, end in zip(panel.ids, panel.starts, panel.ends, strict=True):
         last = end - layout.leads[-1] - 1

@@ -9,10 +9,11 @@ from backthrough.tasks.shared.arrays import Floats
 ODD = 10  # An odd series moves this many times more than it did, and than the middling series has come to.
 
 
-def mean_changes(panel: Panel, layout: WindowLayout, starts: Rows, ends: Rows) -> Floats:
+def mean_changes(panel: Panel, layout: WindowLayout, starts: Rows, ends: Rows, power: int = 1) -> Floats:
     """Give each series' mean absolute change (S, K) over a season, or else a step, between two of its rows.
 
-    On the training period this is MASE's denominator. It is 0 for a constant, and NaN without two values.
+    On the training period this is MASE's denominator, or with the `power` 2 RMSSE's. It is 0 for a constant, and
+    NaN without two values.
     """
     rows, series, count = np.arange(len(panel)), panel.series_of, len(panel.ids)
     inside = (rows >= starts[series]) & (rows < ends[series])
@@ -24,7 +25,7 @@ def mean_changes(panel: Panel, layout: WindowLayout, starts: Rows, ends: Rows) -
             change[change <= 1e-13 * np.abs(truth[later])] = 0  # This is only rounding.
             own, change = series[later][~np.isnan(change)], change[~np.isnan(change)]
             number = np.bincount(own, minlength=count)
-            mean = np.bincount(own, change, count) / np.where(number, number, np.nan)
+            mean = (np.bincount(own, change**power, count) / np.where(number, number, np.nan)) ** (1 / power)
             result[:, k] = np.where((mean > 0) | np.isnan(result[:, k]), mean, result[:, k])
     return result
 

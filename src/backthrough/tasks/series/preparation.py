@@ -58,7 +58,7 @@ class SeriesPreparation(Preprocessing, Preparation[SeriesSettings, Forecaster]):
 
     @property
     def job(self) -> Job:
-        return Job(self.layout, len(self.recipe.targets), self.recipe.history, pretrained=self.pretrained)
+        return Job(self.layout, len(self.recipe.targets), self.recipe.history, self.pretrained)
 
     def fitted_shapes(self) -> Shapes:
         return super().fitted_shapes() | quantiles.shapes(self)

@@ -151,5 +151,12 @@ def _anchors(windows: Windows, origins: Rows, ends: Rows) -> Rows:
     early = origins - panel.starts[series] < EARLY_SHARE * (ends - panel.starts)[series]
     truth = windows.truth(origins)
     return choose_anchors(
-        panel, preprocessing.layout, origins, truth, scaling.change[own], np.hstack(present), early
+        panel,
+        preprocessing.layout,
+        origins,
+        truth,
+        scaling.change[own],
+        np.hstack(present),
+        early,
+        2 if preprocessing.settings.loss == "mse" else 1,
     )

@@ -54,7 +54,7 @@ def sample_of(model: Model, scorer: Scorer, blocks: Blocks, pools: list[Rows]) -
     return Sample(
         errors=errors,
         error_name=METRICS[scorer.main].label,
-        squared=scorer.main == "rmse",
+        squared=scorer.squared,
         blocks=blocks,
         inputs={
             source.name: [recipe.read.index(name) for name in source.columns]

@@ -79,7 +79,7 @@ class Description:
         return [
             f"The pretrained forecaster is {model}, which reads up to {model.context:,} rows of the target"
             f"{f' {given}' * bool(self.panel.recipe.known)}. If these data are public, it may have seen them, and "
-            "its scores would then flatter it."
+            "its scores would then flatter it. Its forecasts are made first, and count in no model's seconds."
         ]
 
     def _tested(self, split: Split) -> Rows:
@@ -148,7 +148,7 @@ class Description:
             "window was scored in two periods. Each column entered as its level, held within the "
             f"training range, and as its change from step to step, both scaled on the training period {scaled}."
             f"{self._calendar()}{jitter if settings.jitter and recipe.history else ''} {head}, and was trained on the "
-            f"{LOSS_NAMES[settings.loss]}. "
+            f"{LOSS_NAMES[settings.loss or 'huber']}. "
             f"{self._blend(results)}The {100 * settings.interval:g}% prediction intervals came from quantiles of "
             f"the validation errors{following}.{self._blocks()}{''.join(f' {each}' for each in self._pretrained())}"
         )

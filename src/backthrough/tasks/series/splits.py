@@ -71,6 +71,8 @@ class Split:
     parts: Parts
     scale: Floats  # (S, K) MASE's denominator, or NaN where it is undefined.
     test_scale: Floats  # (S, K) The same, but from the validation period for a series that is `odd`.
+    rms: Floats  # (S, K) These two are the same for RMSSE.
+    test_rms: Floats
     odd: Flags  # (S,) These took off in the validation period, and are only tested.
     odd_in_test: Flags  # (S,) These took off in the test period.
     most: tuple[int, int] | None = None  # A slow model has the time for so many validation and test windows.
@@ -84,15 +86,15 @@ class Split:
 
     @classmethod
     def of(cls, panel: Panel, layout: WindowLayout, cuts: Cuts) -> "Split":
-        training, validation, test = (
-            mean_changes(panel, layout, starts, ends)
-            for starts, ends in pairwise((panel.starts, cuts.validation, cuts.test, cuts.end))
-        )
-        scale = np.where(training > 0, training, np.nan)
+        periods = list(pairwise((panel.starts, cuts.validation, cuts.test, cuts.end)))
+        training, validation, test = (mean_changes(panel, layout, *rows) for rows in periods)
+        roots = [mean_changes(panel, layout, *rows, power=2) for rows in periods[:2]]
+        scale, rms = (np.where(training > 0, each, np.nan) for each in (training, roots[0]))
         odd = odd_series(scale, validation)
-        test_scale = np.where(odd[:, None] & (validation > 0), validation, scale)
+        anew = odd[:, None] & (validation > 0)
+        test_scale, test_rms = np.where(anew, validation, scale), np.where(anew, roots[1], rms)
         parts = parts_of(panel, layout, cuts, odd)
-        return cls(cuts, parts, scale, test_scale, odd, odd_series(test_scale, test))
+        return cls(cuts, parts, scale, test_scale, rms, test_rms, odd, odd_series(test_scale, test))
 
 
 def cut(panel: Panel, series: Sequence[Series], settings: SeriesSettings, training: float = TRAINING) -> Cuts:

@@ -17,6 +17,7 @@ from backthrough.tasks.series.baselines import Job
 from backthrough.tasks.series.evidence import training_share
 from backthrough.tasks.series.fold import SeriesFold
 from backthrough.tasks.series.giveaways import without_giveaways
+from backthrough.tasks.series.intermittent import is_intermittent
 from backthrough.tasks.series.layout import WindowLayout
 from backthrough.tasks.series.metrics import METRICS, PINBALL, Main
 from backthrough.tasks.series.model import Forecaster
@@ -28,6 +29,10 @@ from backthrough.tasks.series.splits import TRAINING, Split, cut
 from backthrough.tasks.series.training import weight_decay
 from backthrough.wording import quoted
 
+INTERMITTENT = (
+    "The target is intermittent: it is often 0, at times that no season foretells. So the models aim at the mean, "
+    "which keeps totals right, and not at the median (--loss mae)."
+)
 TRY_PRETRAINED = (
     "No pretrained forecaster was tried. `--pretrained amazon/chronos-2` adds one as a rival and to the blend, for up "
     "to three more minutes."
@@ -62,6 +67,10 @@ class SeriesTask(Task[SeriesSettings, Forecaster, Rows]):
             )
         elif season is None and settings.history:
             notes.append("The time gives no season, so there is no seasonal baseline. --season sets one.")
+        self.intermittent = is_intermittent(self.panel, self.layout.season, self.cuts.validation)
+        if settings.loss is None:
+            self.settings = settings = replace(settings, loss="mse" if self.intermittent else "huber")
+            notes += [INTERMITTENT] * self.intermittent
         # Folds are cut now so that one with too few windows is refused before any training.
         self.splits = [
             Split.of(self.panel, self.layout, self.cuts.fold(i, self.folds)) for i in range(self.folds)
@@ -75,15 +84,17 @@ class SeriesTask(Task[SeriesSettings, Forecaster, Rows]):
             decay = weight_decay(len(self.splits[0].parts.training), self.layout.leads[-1])
             self.settings = replace(settings, weight_decay=decay)
         self.main = self._main_metric()
-        self.metrics = [METRICS[self.main], *(metric for key, metric in METRICS.items() if key != self.main)]
+        self.metrics = [
+            METRICS[self.main],
+            *(metric for key, metric in METRICS.items() if key not in (self.main, "rmsse")),
+        ]
         if settings.quantiles:
             self.metrics.insert(1, PINBALL)
         self.loss_name = METRICS[self.main].label
         rows = float(np.median(self.panel.ends - self.panel.starts))
-        self.offer(
-            SeriesPreparation.baselines,
-            Job(self.layout, len(found.recipe.targets), settings.history, rows, self.pretrained),
-        )
+        targets = len(found.recipe.targets)
+        job = Job(self.layout, targets, settings.history, self.pretrained, rows, self.intermittent)
+        self.offer(SeriesPreparation.baselines, job)
         self.description = sentences.Description(
             self.panel, self.layout, settings, self.splits, training < TRAINING, self.pretrained
         )
@@ -143,9 +154,12 @@ class SeriesTask(Task[SeriesSettings, Forecaster, Rows]):
                 (split.test_scale, split.parts.test),
             )
         )
-        if (len(panel.ids) > 1 or len(panel.recipe.targets) > 1) and scorable:
-            return "mase"
-        return "rmse" if self.settings.loss == "mse" else "mae"
+        squared = self.settings.loss == "mse"
+        if (
+            len(panel.ids) > 1 or len(panel.recipe.targets) > 1 or (squared and self.intermittent)
+        ) and scorable:
+            return "rmsse" if squared else "mase"
+        return "rmse" if squared else "mae"
 
 
 def _check_varies(panel: Panel) -> None:

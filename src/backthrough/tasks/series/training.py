@@ -102,7 +102,9 @@ class WindowProblem(Problem[SeriesSettings, Forecaster, Rows]):
 
     def loss(self, wanted: Tensor, factor: Tensor, output: Tensor) -> Tensor:
         """Give the mean over the values that have a truth."""
-        total = LOSSES[self.settings.loss](output * factor.to(output), wanted.to(output), reduction="sum")
+        total = LOSSES[self.settings.loss or "huber"](
+            output * factor.to(output), wanted.to(output), reduction="sum"
+        )
         return total / max(int(factor.count_nonzero()), 1)
 
     @cached_property

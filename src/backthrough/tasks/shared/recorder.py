@@ -19,7 +19,7 @@ from backthrough.tasks.shared.operators import layer_outputs, tree_ensemble
 
 _TYPES = {torch.float32: FLOAT, torch.float64: DOUBLE, torch.int64: INT64}
 _UNARY = {name: name.title() for name in ("abs", "sign", "log", "sqrt", "sin", "asinh", "relu", "round")}
-_UNARY["__invert__"] = "Not"
+_UNARY |= {"__invert__": "Not", "exp": "Exp"}
 _BINARY = {"add": "Add", "sub": "Sub", "mul": "Mul", "div": "Div", "remainder": "Mod", "matmul": "MatMul"}
 _BINARY |= {"maximum": "Max", "clamp_min": "Max", "minimum": "Min", "clamp_max": "Min"}
 _BINARY["__floordiv__"] = "Div"  # ONNX rounds towards zero, so this is for counts.
