@@ -16,7 +16,9 @@ def cell_to_stream(results: Mapping[str, Any], asked: str | None, best_cell: str
     return _instead(results, name, best_cell, why, refuse=bool(asked))
 
 
-def model_to_export(results: Mapping[str, Any], store: ModelStore, asked: str | None) -> tuple[str, list[str]]:
+def model_to_export(
+    results: Mapping[str, Any], store: ModelStore, asked: str | None
+) -> tuple[str, list[str]]:
     """Do the same for ONNX, where the model that did best on validation data stands in for one that has no graph."""
     name, models = asked or str(results["best"]), results["models"]
     if not (barred := {each.name for each in store.preparation.baselines if not each.exportable} & {*models}):
@@ -36,7 +38,9 @@ def model_to_export(results: Mapping[str, Any], store: ModelStore, asked: str | 
     return _instead(results, name, other, why, refuse=bool(asked))
 
 
-def _instead(results: Mapping[str, Any], name: str, other: str, why: str, *, refuse: bool) -> tuple[str, list[str]]:
+def _instead(
+    results: Mapping[str, Any], name: str, other: str, why: str, *, refuse: bool
+) -> tuple[str, list[str]]:
     metric, cost = results["metrics"][0], f"{why} {other}"
     theirs, own = (results["models"][each]["test"].get(metric["key"]) for each in (name, other))
     if None not in (theirs, own):

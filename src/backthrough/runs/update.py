@@ -36,7 +36,9 @@ def update(old: ModelStore, data: Any, options: UpdateOptions) -> RunFolder:
         )
     names = results["best"], results["best_cell"]
     with distrusting(source.path):
-        refit = old.preparation.refit_to(data, options, [old.load(name, refit=False) for name in names if name])
+        refit = old.preparation.refit_to(
+            data, options, [old.load(name, refit=False) for name in names if name]
+        )
         page = load_page(source.path)
     data_name = Path(data).name if isinstance(data, str | os.PathLike) else type(data).__name__
 

@@ -12,6 +12,7 @@ from backthrough.settings.events import EventsSettings
 from backthrough.settings.sequences import SequencesSettings
 from backthrough.tables import ReadOptions, SeriesOptions, prepare_series
 from backthrough.tables.files import xes
+from backthrough.tasks.events.corpus import Learned
 from backthrough.tasks.events.reading import read_new, read_training
 from backthrough.tasks.sequences import reading as sequences
 from backthrough.tasks.sequences.tabular import Known
@@ -47,7 +48,7 @@ def refused(message, data, **options):
 )
 def test_the_stored_logs_are_in_order_also_when_read_again(name):
     corpus = read(path := CASES / f"{name}.csv", **TICKETS)
-    again = read_new(path, ReadOptions(), [], is_log=True, columns=corpus.columns, metre=None)
+    again = read_new(path, ReadOptions(), Learned([], True, corpus.columns), [])
     assert cases(corpus) == cases(again) == [STEPS] * 40 and again.times.tolist() == corpus.times.tolist()
     assert cases(read(path, **TICKETS, time=[*corpus.columns.time])) == [STEPS] * 40
 
@@ -272,7 +273,7 @@ def test_xes(tmp_path, monkeypatch, content):
     (path := tmp_path / "log").write_bytes(content)
     corpus = read(path)
     assert cases(corpus) == [STEPS] * 30 and corpus.times[0] == pd.Timestamp("2024-02-01 08:50Z").timestamp()
-    assert read_new(path, ReadOptions(), [], is_log=True, columns=corpus.columns, metre=None).size == 150
+    assert read_new(path, ReadOptions(), Learned([], True, corpus.columns), []).size == 150
 
 
 @pytest.mark.parametrize(
@@ -301,7 +302,7 @@ def test_faulty_xes_is_refused(tmp_path, monkeypatch, content, message):
 
 
 def read_again(data, corpus):
-    return read_new(data, ReadOptions(), [], is_log=True, columns=corpus.columns, metre=None, events=STEPS)
+    return read_new(data, ReadOptions(), Learned(STEPS, True, corpus.columns), [])
 
 
 @pytest.mark.parametrize(

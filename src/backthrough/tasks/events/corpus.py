@@ -37,6 +37,18 @@ class Metre:
     tempo: float  # quarter notes a minute
 
 
+@dataclass(frozen=True)
+class Learned:
+    """The training data taught this much besides weights."""
+
+    events: list[str]
+    is_log: bool = False
+    columns: Columns | None = None
+    metre: Metre | None = None
+    gap_scale: tuple[float, float] | None = None
+    """The network of a log with times reads log(1 + gap / first) / second."""
+
+
 @dataclass(frozen=True, kw_only=True)
 class Corpus(Histories):
     """A corpus holds sequences under the names that the user gave their events."""

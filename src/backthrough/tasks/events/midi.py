@@ -15,8 +15,8 @@ from backthrough.settings.events import note_value
 from backthrough.tasks.events.corpus import Corpus, Metre, flags
 from backthrough.tasks.events.midi_files import MidiFile, midi_files
 from backthrough.tasks.events.midi_repairs import paired_notes, without_wrapper
-from backthrough.tasks.events.steps import Histories
 from backthrough.tasks.shared.arrays import Codes, Indices
+from backthrough.tasks.shared.ragged import Ragged
 from backthrough.tasks.shared.splits import PART_NAMES
 from backthrough.wording import counted, listed, quoted
 
@@ -52,9 +52,9 @@ def read_midi(path: Path, step: str, notes: list[str]) -> Corpus:
     """Read a file, or those in a folder or a zip, with frames of the note value `step`."""
     with midi_files(path.expanduser()) as files:
         pieces = list(_pieces(files, note_value(step), notes))
-    layout = Histories(np.array([piece.frames for piece in pieces], np.intp))
+    layout = Ragged(np.array([piece.frames for piece in pieces], np.intp))
     first = np.concatenate([piece.first + start for piece, start in zip(pieces, layout.starts, strict=True)])
-    held = Histories(np.concatenate([piece.lasts for piece in pieces]))
+    held = Ragged(np.concatenate([piece.lasts for piece in pieces]))
     pitches = np.concatenate([piece.pitch for piece in pieces]).repeat(held.lengths)
     notes.append(
         f"Read {counted(len(first), 'note')} from {counted(len(pieces), 'MIDI file')}, in frames of {step} "

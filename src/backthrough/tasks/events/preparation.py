@@ -9,25 +9,13 @@ from backthrough.errors import InputError
 from backthrough.settings.events import EventsSettings, SampleOptions
 from backthrough.tables import ReadOptions
 from backthrough.tasks import Preparation, Samples, SavedModel
-from backthrough.tasks.events.corpus import Columns, Corpus, Metre
+from backthrough.tasks.events.corpus import Corpus, Learned, Metre
 from backthrough.tasks.events.midi import USUAL, pitches_of
 from backthrough.tasks.events.predictor import Mixture, Predictor
 from backthrough.tasks.events.reading import read_new
 from backthrough.tasks.events.sampling import continuations, midi_files_of, sample_table
 from backthrough.tasks.events.steps import Steps
 from backthrough.wording import counted
-
-
-@dataclass(frozen=True)
-class Learned:
-    """The training data taught this much besides weights."""
-
-    events: list[str]
-    is_log: bool = False
-    columns: Columns | None = None
-    metre: Metre | None = None
-    gap_scale: tuple[float, float] | None = None
-    """The network of a log with times reads log(1 + gap / first) / second."""
 
 
 @dataclass(frozen=True)
@@ -52,22 +40,13 @@ class EventsPreparation(Preparation[EventsSettings, Predictor]):
 
     def read(self, data: object, options: ReadOptions, notes: list[str]) -> tuple[Corpus, Steps]:
         """Read sequences that are to be continued."""
-        learned = self.learned
-        corpus = read_new(
-            data,
-            options,
-            notes,
-            is_log=learned.is_log,
-            columns=learned.columns,
-            metre=learned.metre,
-            events=self.events,
-        )
+        corpus = read_new(data, options, self.learned, notes)
         steps = self.encode(corpus, open_ended=True)
         if steps.unknown:
             notes.append(
                 f"{counted(steps.unknown, corpus.step_noun)} held an event that the training data did not have."
             )
-        if learned.gap_scale and corpus.times is None and corpus.size:
+        if self.learned.gap_scale and corpus.times is None and corpus.size:
             notes.append("These cases have no times, so the model does without them.")
         return corpus, steps
 

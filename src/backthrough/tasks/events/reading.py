@@ -1,7 +1,6 @@
 """A user's data goes to the reader that suits it."""
 
 import os
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +11,7 @@ from backthrough.settings.events import EventsSettings
 from backthrough.tables import ReadOptions
 from backthrough.tables.files.unpacking import TABLE_SUFFIXES, read_blocks
 from backthrough.tables.files.xes import is_xes
-from backthrough.tasks.events.corpus import Columns, Corpus, Metre
+from backthrough.tasks.events.corpus import Corpus, Learned
 from backthrough.tasks.events.lists import read_lists
 from backthrough.tasks.events.midi import USUAL, read_midi
 from backthrough.tasks.events.midi_files import is_midi
@@ -27,24 +26,17 @@ def read_training(data: Any, settings: EventsSettings, notes: list[str]) -> Corp
     return _lists(data, settings, None, notes, "Name the columns of a table with --id and --event.")
 
 
-def read_new(
-    data: Any,
-    options: ReadOptions,
-    notes: list[str],
-    *,
-    is_log: bool,
-    columns: Columns | None,
-    metre: Metre | None,
-    events: Sequence[str] = (),
-) -> Corpus:
+def read_new(data: Any, options: ReadOptions, run: Learned, notes: list[str]) -> Corpus:
     """Read data as the training data was read. Lists in memory suit every run."""
-    if columns is not None and isinstance(data, str | os.PathLike | pd.DataFrame):
-        return read_like(data, options, columns, events, not is_log, notes)
+    if run.columns is not None and isinstance(data, str | os.PathLike | pd.DataFrame):
+        return read_like(data, options, run.columns, run.events, not run.is_log, notes)
     if is_midi(data):
-        if metre is None:
+        if run.metre is None:
             raise InputError(f"The run was not trained on MIDI, so it cannot read {data}. Give JSON.")
-        return read_midi(Path(data), metre.step, notes)
-    return _lists(data, options, is_log, notes, "The run was not trained on a table, so it cannot read one.")
+        return read_midi(Path(data), run.metre.step, notes)
+    return _lists(
+        data, options, run.is_log, notes, "The run was not trained on a table, so it cannot read one."
+    )
 
 
 def _is_xes(data: Any) -> bool:

@@ -45,7 +45,8 @@ class EventsTask(Task[EventsSettings, Predictor, Batch]):
         _check_options(corpus, settings)
         self.parts = DividedCorpus(corpus, settings, self.notes)
         parts = self.parts.judged
-        self.split: EventsFold = (LogFold if corpus.is_log else FrameFold).of(parts, settings)
+        self.kind = LogFold if corpus.is_log else FrameFold
+        self.split: EventsFold = self.kind.of(parts, settings)
         blocks, held = self.parts.division.blocks, self.parts.division.splits[0]
         self.settings, self.split.blocks = self.split.settings, (blocks[held.validation], blocks[held.test])
 
@@ -71,11 +72,7 @@ class EventsTask(Task[EventsSettings, Predictor, Batch]):
             )
 
     def fold(self, index: int) -> EventsFold:
-        return (
-            self.split
-            if index < self.folds
-            else (LogFold if self.is_log else FrameFold).of(self.parts.final, self.settings)
-        )
+        return self.split if index < self.folds else self.kind.of(self.parts.final, self.settings)
 
     def title(self) -> str:
         if self.is_log:

@@ -11,11 +11,9 @@ from backthrough.tasks.sequences.listing import Listing
 from backthrough.tasks.shared.arrays import Floats
 from backthrough.wording import quoted
 
-_START, _END, _LENGTH = (
-    "start|onset|begin|beg|from|[tx]min",
-    "end|offset|stop|to|[tx]max",
-    "duration|length|dur|len",
-)
+_START = "start|onset|begin|beg|from|[tx]min"
+_END = "end|offset|stop|to|[tx]max"
+_LENGTH = "duration|length|dur|len"
 _SLACK = 0.05  # An end may lie so many seconds past the file's, as people round it.
 
 

@@ -15,19 +15,8 @@ from backthrough.tasks.shared.arrays import Codes, Indices
 from backthrough.tasks.shared.splits import PART_NAMES
 from backthrough.wording import counted, listed, quoted
 
-_BLANKS = (
-    "",
-    "NA",
-    "N/A",
-    "n/a",
-    "#N/A",
-    "NaN",
-    "nan",
-    "<NA>",
-    "NULL",
-    "null",
-    "?",
-)  # "none" may be a class.
+# "none" may be a class.
+_BLANKS = "", "NA", "N/A", "n/a", "#N/A", "NaN", "nan", "<NA>", "NULL", "null", "?"
 _FEWEST_RISES = 50  # So many rises with no fall are no chance.
 
 

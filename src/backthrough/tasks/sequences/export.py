@@ -41,10 +41,8 @@ def export(run: SequenceModels, model: SavedModel[SequenceNetwork]) -> tuple[byt
     examples = []
     for lengths in _TRIALS:
         inputs, raw = _made_up(run, np.array(lengths))
-        ours, cases = (
-            run.answers(model, run.scaling(raw)),
-            (raw.owner, raw.position) if settings.each_step else ...,
-        )
+        ours = run.answers(model, run.scaling(raw))
+        cases = (raw.owner, raw.position) if settings.each_step else ...
         examples.append(
             Example(inputs, [ours + shift for shift, _ in outputs.values()], layout.spread, cases)
         )

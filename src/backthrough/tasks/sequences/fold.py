@@ -31,10 +31,8 @@ from backthrough.training.truncation import truncated
 from backthrough.uses import Sample, Scramble, affordable, blocks_from, donors_among
 
 _PROBE_STEPS, _PROBE_CASES = 256, 16
-_SAMPLE_STEPS, _SCRAMBLED_STEPS = (
-    512,
-    2**14,
-)  # A step's case has so many at most, and all the cases about so many.
+_SAMPLE_STEPS = 512  # A step's case has so many at most,
+_SCRAMBLED_STEPS = 2**14  # and all the cases about so many.
 
 
 class SequencesFold(

@@ -4,7 +4,7 @@ import os
 import posixpath
 import zipfile
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path, PurePosixPath
@@ -37,9 +37,7 @@ class Listing:
     folder: Path
     archive: zipfile.ZipFile | None = None
     inside: str = ""  # The table lies in this folder of the archive.
-    folders: list[str] = field(
-        default_factory=list
-    )  # These columns were made of the names of the files' folders.
+    folders: Sequence[str] = ()  # These columns were made of the names of the files' folders.
     names: list[str] = field(init=False)
 
     def __post_init__(self) -> None:

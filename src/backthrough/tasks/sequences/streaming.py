@@ -27,13 +27,11 @@ _STEPS = 40
 
 def stream(run: SequenceModels, model: SavedModel[SequenceNetwork]) -> Stream:
     """Return the stream only once it has reproduced `predict`."""
-    settings, layout, scaling, mel, network = (
-        run.settings,
-        run.layout,
-        run.scaling,
-        run.log_mel,
-        model.network,
-    )
+    settings = run.settings
+    layout = run.layout
+    scaling = run.scaling
+    mel = run.log_mel
+    network = model.network
     assert network is not None
     if network.recurrent.bidirectional:
         raise InputError(

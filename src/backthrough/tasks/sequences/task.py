@@ -25,11 +25,8 @@ from backthrough.tasks.shared.blending import blend_methods
 from backthrough.tasks.shared.targets import MOST_BLENDED
 from backthrough.wording import counted, listed, quoted
 
-UPDATES, EPOCHS, TRUNCATE = (
-    1500,
-    (10, 100),
-    500,
-)  # The default epochs aim at so many updates, within these bounds.
+UPDATES, EPOCHS = 1500, (10, 100)  # The default epochs aim at so many updates, within these bounds.
+TRUNCATE = 500
 NOISE = 0.5
 
 
@@ -40,10 +37,8 @@ class SequencesTask(Task[SequencesSettings, SequenceNetwork, Indices]):
         self.dataset = dataset = read_dataset(data, settings)
         self.notes = [*dataset.notes, self._what_is_predicted()]
         self.division = divide_sequences(dataset, self.notes)
-        self.folds, self.blends = (
-            len(self.division.tests),
-            len(dataset.truth) * len(dataset.classes) <= MOST_BLENDED,
-        )
+        self.folds = len(self.division.tests)
+        self.blends = len(dataset.truth) * len(dataset.classes) <= MOST_BLENDED
         train = self.division.split(0).train
         group = None if self.division.group is None else str(self.division.group.name)
         self.settings = replace(_with_defaults(dataset, train), group=group)

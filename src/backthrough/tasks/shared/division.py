@@ -90,11 +90,7 @@ class Division:
 
 def for_reading(settings: S) -> S:
     """Give the settings in which `group` is a column, or nothing."""
-    return replace(settings, group=None) if _wants_known_groups(settings) else settings
-
-
-def _wants_known_groups(settings: CaseSettings) -> bool:
-    return (settings.group or "").casefold() == KNOWN_GROUPS
+    return replace(settings, group=None) if (settings.group or "").casefold() == KNOWN_GROUPS else settings
 
 
 def divide(

@@ -24,19 +24,7 @@ except ImportError as error:
     raise InputError(f"Exporting needs ONNX. Run: {how_to_install('export')}") from error
 
 # Others take ONNX from here, so that its absence is explained.
-__all__ = [
-    "DOUBLE",
-    "FLOAT",
-    "INT64",
-    "OPSET",
-    "TREES_DOMAIN",
-    "Example",
-    "Graph",
-    "compose",
-    "helper",
-    "no_graph",
-    "onnx",
-]
+__all__ = ["compose", "helper", "onnx"]
 
 OPSET, IR_VERSION = 18, 8
 TREES_DOMAIN, TREES_OPSET = "ai.onnx.ml", 3

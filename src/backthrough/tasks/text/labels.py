@@ -269,10 +269,8 @@ def _stacked(table: Table, columns: Mapping[str, Sequence[str]], settings: TextS
         _from_marks(table, {name: read_marks(table.frame[name], settings.counts) for name in own}, settings)
         for own in by_rater
     ]
-    codes, known = (
-        np.concatenate([part.codes for part in parts]),
-        np.concatenate([part.known for part in parts]),
-    )
+    codes = np.concatenate([part.codes for part in parts])
+    known = np.concatenate([part.known for part in parts])
     return Labels([*columns], codes, known)
 
 

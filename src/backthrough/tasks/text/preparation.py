@@ -43,10 +43,6 @@ class TextPreparation(Preparation[TextSettings, TextNetwork]):
         threshold = read_threshold(settings.threshold or "f1")
         return Rule.of(self.choice, settings.sensitivity, settings.specificity, threshold)
 
-    def rule_for(self, threshold: str) -> Rule:
-        """Give the rule of another `--threshold`, with the run's own probabilities."""
-        return Rule(self.rule.choice, threshold=read_threshold(threshold))
-
     @property
     def sheet(self) -> Sheet:
         return Sheet(self.settings, self.categories, self.rule.choice)
@@ -111,10 +107,8 @@ class TextPreparation(Preparation[TextSettings, TextNetwork]):
         written = are_written(texts)[:, None]
         if empty := int((~written).sum()):
             notes.append(f"Kept {counted(empty, 'empty text')}, with no code.")
-        decisions, probabilities = (
-            rule.decide(logits, thresholds) & written,
-            rule.probabilities(logits) * written,
-        )
+        decisions = rule.decide(logits, thresholds) & written
+        probabilities = rule.probabilities(logits) * written
         predictions = self.sheet.coded(table.frame, texts, decisions, probabilities, notes)
         predictions.attrs["notes"] = notes
         return predictions
@@ -155,7 +149,7 @@ class TextPreparation(Preparation[TextSettings, TextNetwork]):
         return logits
 
     def _chosen_rule(self, model: SavedModel[TextNetwork], threshold: str | None) -> tuple[Rule, Floats]:
-        rule = self.rule if threshold is None else self.rule_for(threshold)
+        rule = self.rule if threshold is None else Rule(self.rule.choice, threshold=read_threshold(threshold))
         if rule == self.rule or not isinstance(rule.threshold, str):
             return rule, model.fitted["thresholds"]
         if f"thresholds_{rule.threshold}" not in model.fitted:

@@ -32,11 +32,9 @@ class TreesFold(TargetFold[TreesSettings, TreeNetwork, Forest]):
     validation: Forest
 
     def __init__(self, preparation: TreesPreparation, pool: Pool, split: Split, blocks: Indices) -> None:
-        self.settings, self.preparation, self.classes = (
-            preparation.settings,
-            preparation,
-            list(pool.forest.classes),
-        )
+        self.settings = preparation.settings
+        self.preparation = preparation
+        self.classes = list(pool.forest.classes)
         parts = [pool[rows] for rows in split]
         self.train, self.validation, self.test = map(self._encoded, parts)
         self._truths = {

@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
+from backthrough.settings.trees import TreesSettings
 from backthrough.structure import LRAAM, Forest, Recursive
 from backthrough.structure.grouping import grouped
 from backthrough.training.dropout import Dropout
@@ -24,32 +25,24 @@ class EmbeddedForest(Forest):
 
 
 class TreeNetwork(nn.Module):
-    """With `pretrained`, it reads an `EmbeddedForest`, and its embedding is an offset from a symbol's vector."""
+    """With `--vectors`, it reads an `EmbeddedForest`, and its embedding is an offset from a symbol's vector."""
 
     def __init__(
-        self,
-        cell: Any,
-        hidden: int,
-        *,
-        symbols: int,
-        width: int,
-        arity: int,
-        outputs: int,
-        dropout: float,
-        pretrained: bool = False,
-        frozen: bool = False,
+        self, cell: Any, hidden: int, settings: TreesSettings, *, symbols: int, arity: int, outputs: int
     ) -> None:
         super().__init__()
+        width = settings.embedding
+        assert width is not None
         self.embedding = nn.Embedding(symbols, width, sparse=True)
         self.recursive = (
             LRAAM(width, hidden, arity) if cell is LRAAM else Recursive(cell, width, hidden, arity)
         )
-        self.dropout = Dropout(dropout)
+        self.dropout = Dropout(settings.dropout or 0.0)
         self.head = nn.Linear(hidden, outputs)
         # An LRAAM's symbols are fixed, and short enough to leave its decoder an interest in the children.
-        spread = 0 if pretrained else (8 / width) ** 0.5 if cell is LRAAM else 0.3
+        spread = 0 if settings.vectors else (8 / width) ** 0.5 if cell is LRAAM else 0.3
         nn.init.normal_(self.embedding.weight, std=spread)
-        self.embedding.requires_grad_(cell is not LRAAM and not frozen)
+        self.embedding.requires_grad_(cell is not LRAAM and not settings.freeze_vectors)
 
     def forward(self, forest: Forest, nodes: Tensor | None = None) -> Tensor:
         """Give the outputs at these nodes; by default at the roots."""
@@ -59,14 +52,12 @@ class TreeNetwork(nn.Module):
 
     def loss(self, forest: Forest) -> Tensor:
         forest, _ = self.within_arity(forest, forest.roots)
-        loss = self.loss_of(self._states(forest), forest)
+        states = self._states(forest)
+        loss = mean_loss(*self._outputs(states, forest.target_nodes), forest.targets.to(states.device))
         if isinstance(self.recursive, LRAAM):
             error = self.recursive.reconstruction_error(forest, self.inputs(forest))
             return loss + error / self.recursive.decoder.out_features
         return loss
-
-    def loss_of(self, states: Tensor, forest: Forest) -> Tensor:
-        return mean_loss(*self._outputs(states, forest.target_nodes), forest.targets.to(states.device))
 
     def within_arity(self, forest: Forest, nodes: Tensor) -> tuple[Forest, Tensor]:
         """Group the children of any node that has too many for the cell, and number these nodes anew."""

@@ -57,18 +57,8 @@ class TreesPreparation(Preparation[TreesSettings, TreeNetwork]):
         return LRAAM if spec in ("lraam", LRAAM) else load_tree_cell(spec, ["lraam"])
 
     def build(self, cell: CellClass, hidden: int) -> TreeNetwork:
-        assert self.settings.embedding is not None
-        return TreeNetwork(
-            cell,
-            hidden,
-            symbols=len(self.vocabulary),
-            width=self.settings.embedding,
-            arity=self.arity,
-            outputs=self.target.outputs,
-            dropout=self.settings.dropout or 0.0,
-            pretrained=self.vectors is not None,
-            frozen=self.settings.freeze_vectors,
-        )
+        symbols, outputs = len(self.vocabulary), self.target.outputs
+        return TreeNetwork(cell, hidden, self.settings, symbols=symbols, arity=self.arity, outputs=outputs)
 
     def encoded(self, forest: Forest) -> Forest:
         """Number a forest's symbols and classes as the models do."""

@@ -145,10 +145,8 @@ class TreesTask(Task[TreesSettings, TreeNetwork, Forest]):
     def methods(self, results: Results[TreeNetwork]) -> str:
         settings, lraam = self.settings, _LRAAM if "lraam" in self.settings.cells else ""
         if isinstance(self.target, Classes):
-            targets, head = (
-                f"There were {self.first.target.outputs} classes",
-                "a softmax classified that state",
-            )
+            targets = f"There were {self.first.target.outputs} classes"
+            head = "a softmax classified that state"
         else:
             targets, head = "The targets were numbers in standard units", "a linear layer read that state"
         start = ""
@@ -175,11 +173,8 @@ class TreesTask(Task[TreesSettings, TreeNetwork, Forest]):
         return [*self.division.warnings, *self.target.findings(results)]
 
     def sections(self, results: Results[TreeNetwork]) -> list[Section]:
-        return charts.sections(
-            results,
-            self.fold(self.folds - 1),
-            [self.pool[rows] for rows in self.division.tests],
-        )
+        tested = [self.pool[rows] for rows in self.division.tests]
+        return charts.sections(results, self.fold(self.folds - 1), tested)
 
 
 def _read(data: object, settings: TreesSettings, notes: list[str]) -> tuple[Pool, Indices | None]:

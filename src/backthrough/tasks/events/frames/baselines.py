@@ -126,10 +126,8 @@ def _fit_transitions(job: Job, train: Rolls, validation: Rolls) -> Arrays:
 
     count = min(validation.size, max(256, _VALUES_TO_CHOOSE_ON // train.width))
     rows = np.linspace(0, validation.size - 1, count).astype(np.intp)
-    contexts, targets = (
-        contexts_of(validation, held)[rows],
-        validation.targets(torch.from_numpy(rows)).double(),
-    )
+    contexts = contexts_of(validation, held)[rows]
+    targets = validation.targets(torch.from_numpy(rows)).double()
     base = Lookup(logits).steps(validation.inputs(torch.from_numpy(validation.earlier(1)[rows])))[0].double()
     log_base = -frame_nll(base, targets).numpy()
 

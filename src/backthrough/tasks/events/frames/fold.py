@@ -15,7 +15,7 @@ from backthrough.flow import Probe
 from backthrough.settings.events import EventsSettings
 from backthrough.stats import Metric
 from backthrough.tasks import Arrays, Results
-from backthrough.tasks.events.corpus import Corpus
+from backthrough.tasks.events.corpus import Corpus, Learned
 from backthrough.tasks.events.fold import PROBE_CASES, PROBE_STEPS, Batch, EventsFold
 from backthrough.tasks.events.frames.baselines import count_logits
 from backthrough.tasks.events.frames.charts import roll_beside_prediction
@@ -24,7 +24,6 @@ from backthrough.tasks.events.frames.preparation import FramePreparation
 from backthrough.tasks.events.frames.rolls import Rolls
 from backthrough.tasks.events.midi import PITCHES, pitches_of
 from backthrough.tasks.events.predictor import Predictor, replay
-from backthrough.tasks.events.preparation import Learned
 from backthrough.tasks.events.steps import Inputs, Steps
 from backthrough.tasks.shared.arrays import Indices
 

@@ -14,14 +14,13 @@ from backthrough.flow import Probe
 from backthrough.settings.events import EventsSettings
 from backthrough.stats import Metric
 from backthrough.tasks import Arrays, Results
-from backthrough.tasks.events.corpus import Corpus
+from backthrough.tasks.events.corpus import Corpus, Learned
 from backthrough.tasks.events.fold import PROBE_CASES, PROBE_STEPS, Batch, EventsFold
 from backthrough.tasks.events.logs.charts import guesses_by_event
 from backthrough.tasks.events.logs.models import RIVALS, LogModel, LogNetwork
 from backthrough.tasks.events.logs.preparation import LogPreparation
 from backthrough.tasks.events.logs.traces import OTHER, Traces, gap_scale
 from backthrough.tasks.events.predictor import Predictor, replay
-from backthrough.tasks.events.preparation import Learned
 from backthrough.tasks.events.steps import Inputs, Steps
 from backthrough.tasks.shared.arrays import Indices
 from backthrough.tasks.shared.batches import shuffled

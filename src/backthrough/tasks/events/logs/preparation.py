@@ -76,9 +76,7 @@ class LogPreparation(EventsPreparation):
         return predictions
 
     def stream(self, model: SavedModel[Predictor]) -> "Stream":
-        from backthrough.tasks.events.logs.streaming import (
-            stream_of_log,
-        )  # `predict` does without its compiler.
+        from backthrough.tasks.events.logs.streaming import stream_of_log  # It loads the compiler.
 
         assert isinstance(model.network, LogNetwork)
         return stream_of_log(model.network, self.names)

@@ -18,12 +18,10 @@ from backthrough.tasks.shared.classification import macro, outcomes, rates, rati
 from backthrough.tasks.text.coded import Coded, array
 from backthrough.wording import counted
 
-SUPPORTED, CONTRADICTED, UNDECIDED, UNTESTED = (
-    "supported",
-    "contradicted",
-    "no detectable difference",
-    "not tested",
-)
+SUPPORTED = "supported"
+CONTRADICTED = "contradicted"
+UNDECIDED = "no detectable difference"
+UNTESTED = "not tested"
 ACCURATE = "The GRU is more accurate where prevalence is below 0.5"
 COMMON = "The LSTM is more accurate where prevalence is above 0.5"
 SPECIFIC = "The GRU is more specific"
