@@ -36,7 +36,7 @@ class Training(NamedTuple):
     ends: Rows  # Each series' training period ends before this row.
 
     def by_series(self, values: Floats, statistic: str) -> Floats:
-        """Sum up (N, K) values over each series' training rows, as a table like those of `Scaling`. Any other has −∞."""
+        """Sum up (N, K) values over each series' training rows, in a table like `Scaling`'s. Any other has −∞."""
         panel, rows = self.windows.panel, len(self.windows.preprocessing.ids) + 1
         places = self.windows.places[panel.series_of]
         kept = (np.arange(len(panel)) < self.ends[panel.series_of]) & (places >= 0)
