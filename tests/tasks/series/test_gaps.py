@@ -1,6 +1,7 @@
 """Windows span a sensor's outages and the start of a short series."""
 
 import numpy as np
+import onnxruntime
 import pandas as pd
 import pytest
 import torch
@@ -36,6 +37,26 @@ def test_stand_ins_follow_the_season_and_the_trend(task_of, gap):
     np.testing.assert_allclose(batch.history[0, :, 0], y[175:271], atol=0.03)
     assert batch.missing[0, 28 : 25 + gap].all()
     assert not batch.missing[0, 25 + gap :].any()
+
+
+def test_a_short_gap_is_carried_over_whatever_other_gaps_the_file_has(weather, task_of):
+    frame = weather()
+    windows = task_of(frame.drop(index=[100, 101, *range(560, 570)])).fold(0).windows
+    assert (
+        windows.batch(np.array([102])).history[0, -4:, 0].tolist() == frame["y"][[99, 99, 99, 102]].tolist()
+    )
+
+
+def test_a_cell_that_is_told_of_gaps_exports(weather, task_of, saved):
+    fold, recent = task_of(with_outages(weather(1500)), calendar=False).fold(0), weather().tail(24)
+    model = saved(fold, "gru")
+    assert fold.preparation.marks_gaps
+    session = onnxruntime.InferenceSession(fold.preparation.export(model)[0])
+    (theirs,) = session.run(["forecast"], {"history": recent[["y", "x"]].to_numpy()[None]})
+    with torch.no_grad():
+        assert theirs.item() == pytest.approx(
+            fold.preparation.predict(recent, model, PredictOptions())["y"][0]
+        )
 
 
 def test_no_stand_in_knows_what_came_after_the_origin(weather, task_of):

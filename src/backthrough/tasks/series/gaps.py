@@ -6,12 +6,16 @@ A forecast starts only from a row that has every target, so both edges of a targ
 departure is interpolated between them. Another column may still be missing then, so it has only the earlier edge.
 """
 
+from weakref import WeakKeyDictionary
+
 import numpy as np
 import pandas as pd
 
 from backthrough.tasks.series.layout import WindowLayout
 from backthrough.tasks.series.panel import Flags, Panel, Rows
 from backthrough.tasks.shared.arrays import Floats
+
+_FILLED: WeakKeyDictionary[Panel, dict[int | None, Floats]] = WeakKeyDictionary()
 
 
 def has_history(panel: Panel, layout: WindowLayout) -> Flags:
@@ -28,11 +32,7 @@ def has_history(panel: Panel, layout: WindowLayout) -> Flags:
 def lacks_known(panel: Panel, layout: WindowLayout) -> Flags:
     """Mark the rows (N,) that cannot be forecast for want of a known input. An outage of the past is no such row."""
     lacking = np.asarray(np.isnan(panel.known).any(axis=1))
-    if layout.fewest is None:
-        return lacking
-    rows = np.arange(len(panel))
-    last = np.maximum.reduceat(np.where(panel.observed, rows, -1), panel.starts)
-    return lacking & (panel.observed | (rows > last[panel.series_of]))
+    return lacking if layout.fewest is None else lacking & (panel.observed | _after_the_end(panel))
 
 
 def longest_gap(layout: WindowLayout) -> int:
@@ -41,11 +41,17 @@ def longest_gap(layout: WindowLayout) -> int:
 
 
 def filled(panel: Panel, layout: WindowLayout) -> Floats:
-    """Give the panel's values (N, C) with stand-ins in every gap that follows a value of its series."""
-    gappy, season = np.flatnonzero(np.isnan(panel.values).any(axis=0)), layout.season
-    if layout.fewest is None or not len(gappy):
+    """Give the panel's values (N, C) with stand-ins in the gaps that the reader has left."""
+    if layout.fewest is None:
         return panel.values
-    values = panel.values.copy()
+    if layout.season not in (made := _FILLED.setdefault(panel, {})):
+        made[layout.season] = _filled(panel, layout.season)
+    return made[layout.season]
+
+
+def _filled(panel: Panel, season: int | None) -> Floats:
+    gappy = np.flatnonzero(np.isnan(panel.values)[~_after_the_end(panel)].any(axis=0))
+    values = panel.values.copy() if len(gappy) else panel.values
     phases = panel.series_of * (season or 1) + np.arange(len(panel)) % (season or 1)
     for column in gappy:
         target = column < len(panel.recipe.targets)
@@ -59,7 +65,10 @@ def filled(panel: Panel, layout: WindowLayout) -> Floats:
             # Solar power must not fall below zero at night because a gap began on a dull day.
             seasonal = seasonal.clip(so_far.cummin().to_numpy(), so_far.cummax().to_numpy())
             stand_in = np.where(np.isnan(seasonal), stand_in, seasonal)
-        values[:, column] = np.where(np.isnan(real), stand_in, real)
+        # The reader carries a value into the first rows of every gap. That holds only where it reached the end.
+        gap = _last_present(real) + 1
+        long = np.bincount(gap, np.isnan(values[:, column]))[gap] > 0
+        np.copyto(values[:, column], stand_in, where=long & np.isnan(real))
     return values
 
 
@@ -73,6 +82,14 @@ def padded_rows(origins: Rows, firsts: Rows, steps: int, season: int | None) -> 
     if early[:, 0].any():
         rows = np.where(early > 0, np.minimum(firsts + -early % (season or 1), origins[:, None]), rows)
     return rows, early
+
+
+def _after_the_end(panel: Panel) -> Flags:
+    """Mark the rows that follow their series' last targets."""
+    rows = np.arange(len(panel))
+    return np.asarray(
+        rows > np.maximum.reduceat(np.where(panel.observed, rows, -1), panel.starts)[panel.series_of]
+    )
 
 
 def _last_present(values: Floats) -> Rows:
