@@ -1,8 +1,8 @@
 """How often is a planted input or lag named, and how often one that is noise?
 
-Each draw is a new made-up series, on which `ridge` or `boosted` is fitted and then measured as a comparison does.
+Each draw is a new made-up series, on which `ridge` is fitted and then measured as a comparison does.
 
-    python benchmarks/planted.py [--draws 100] [--rows 3000] [--model ridge]
+    python benchmarks/planted.py [--draws 60] [--rows 3000]
 """
 
 import argparse
@@ -36,7 +36,7 @@ def series(rng: np.random.Generator, rows: int, lag: int, memory: float) -> pd.D
     return pd.DataFrame(columns | {"y": np.roll(planted, lag + 1) + 0.5 * shocks[6]})[100:]
 
 
-def measured(table: pd.DataFrame, model: str) -> uses.Use:
+def measured(table: pd.DataFrame) -> uses.Use:
     options = {
         "time": "step",
         "target": "y",
@@ -45,27 +45,26 @@ def measured(table: pd.DataFrame, model: str) -> uses.Use:
         "inputs": [*table.columns.drop("y")],
     }
     fold = SeriesTask(table.assign(step=range(len(table))), SeriesSettings.from_dict(options)).fold(0)
-    sample = fold.sample(SavedModel(name=model, kind="baseline", fitted=fold.fit_baseline(model)))
+    sample = fold.sample(SavedModel(name="ridge", kind="baseline", fitted=fold.fit_baseline("ridge")))
     assert sample is not None
-    return uses.measure(model, sample)
+    return uses.measure("ridge", sample)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--draws", type=int, default=100)
+    parser.add_argument("--draws", type=int, default=60)
     parser.add_argument("--rows", type=int, default=3000)
-    parser.add_argument("--model", default="ridge")
     options, rng, shares = parser.parse_args(), np.random.default_rng(0), {}
     for job, (lag, memory) in JOBS.items():
         found = []
         for _ in range(options.draws):
-            use = measured(series(rng, options.rows, lag, memory), options.model)
+            use = measured(series(rng, options.rows, lag, memory))
             named = [name for name, rise in use.inputs.items() if rise.shown]
             found.append(
                 {
                     "planted first": named[:1] == ["planted"],
                     "its lag": use.lag == lag,
-                    "history named": lag + 1 in (use.history.most, use.history.reach),
+                    "history named": use.history.most == lag + 1,
                     "older used too": use.history.needed > lag,
                     "any noise": any(name.startswith("noise") for name in named),
                     "twin": "twin" in named,

@@ -154,3 +154,16 @@ def test_the_demo_runs_twice(run):
         )
         assert (status, "already holds" in out) == (0, again)
         assert f"Report: {bt.load('runs/demo').report}" in out.splitlines()
+
+
+@pytest.mark.slow
+def test_the_memory_demo_gains_by_the_advice_that_it_gave(run):
+    status, out, _ = run("demo", "memory", "--threads=1")
+    first, second = (bt.load(f"runs/demo-memory/{name}") for name in ("first", "advised"))
+    assert status == 0 and "`--cells gru,lstm --init chrono`" in " ".join(first.results["advice"])
+    assert (list(second.settings["cells"]), second.settings["init"]) == (["gru", "lstm"], "chrono")
+    before, after = first.scores["rmse"], second.scores["rmse"]
+    assert before["rnn"] > 0.9 * before["mean"] and after["gru"] < 0.2 * before["mean"]
+    assert out.index("gradient vanishes") < out.index("gradient holds")
+    named = pd.read_csv(second.path / "figures/uses-inputs.csv").query("shown")["input"]
+    assert set(named) == {"reading", "marked"}

@@ -56,7 +56,7 @@ def test_the_charts_hold_each_stage_in_the_datas_time():
     ("factor", "given", "finding", "flags"),
     [
         (1, {}, "^$", []),
-        (0.5, {}, "dies beyond 90 min of 600 min. If older inputs should matter", [CHRONO]),
+        (0.5, {}, "dies beyond 90 min. If older inputs should matter", [CHRONO]),
         (0.5, {"enough": True}, "^$", []),
         (0.5, {"further": "ridge"}, "why it misses the older history that ridge uses. Try", [CHRONO]),
         (0.5, {"needed": 28}, "learns little from the older history that it uses", [CHRONO]),

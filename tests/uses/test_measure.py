@@ -86,6 +86,11 @@ def test_too_few_cases_support_no_claim_and_no_advice():
     assert uses.window_advice(use) == (0, "")
 
 
+def test_a_wide_interval_is_not_quoted_as_a_bound():
+    use = use_of(lambda x: x[:, -1, 1] + x[:, 0, 0], cases=12, truth=delayed(0))
+    assert uses.findings(use)[1] == "The cases are too few to tell whether model uses history beyond 1 step."
+
+
 def test_the_sentences_give_the_tables_numbers_in_the_datas_time():
     use = use_of(delayed(11), twin=True, step=15, unit="min")
     inputs, history = uses.findings(use)

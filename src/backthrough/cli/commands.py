@@ -5,7 +5,7 @@ import sys
 from collections.abc import Callable
 from importlib import resources
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from cyclopts import Parameter
 
@@ -14,7 +14,14 @@ from backthrough.console import plain_console, say
 from backthrough.errors import InputError
 from backthrough.files import cache_folder, write_outputs
 from backthrough.lifetime import import_for_good
-from backthrough.settings import Execution, PredictOptions, StreamSettings, UpdateOptions, settings_class
+from backthrough.settings import (
+    Execution,
+    PredictOptions,
+    StreamSettings,
+    UpdateOptions,
+    flag,
+    settings_class,
+)
 from backthrough.settings.events import SampleOptions
 from backthrough.settings.options import declarations
 from backthrough.settings.reading import ReadOptions
@@ -31,7 +38,6 @@ OwnCells = Annotated[
 ]
 
 DEMO = {"target": "ac_power", "lookback": "72h", "lead": "1h"}
-DEMO_JOBS = 3  # Its fits are too small to gain from threads, so up to so many run side by side.
 DEMO_FLAGS = {"lookback", "lead", *declarations(StreamSettings)} - {*declarations(ReadOptions)}
 DEMO_CREDIT = "Data: NREL, PVDAQ system 50 and NSRDB, by way of pvanalytics."
 
@@ -59,13 +65,25 @@ def comparison(task: str) -> Callable[..., None]:
 
 @with_flags(Execution)
 @with_flags(SeriesSettings, only=DEMO_FLAGS, defaults=DEMO)
-def demo(**options: Any) -> None:
-    """Compare three cells at forecasting the power of a solar array, on data that comes with the package."""
-    say(plain_console(quiet=options.get("quiet", False)), DEMO_CREDIT)
-    if not options.keys() & {"jobs", "threads", "cluster", "device"}:
-        from joblib import cpu_count
+def demo(
+    job: Annotated[
+        Literal["solar", "memory"],
+        Parameter(
+            help="Forecast a solar array's power; or watch a gradient vanish, and the advice mend that."
+        ),
+    ] = "solar",
+    /,
+    **options: Any,
+) -> None:
+    """Compare cells on data that comes with the package."""
+    if job == "memory":
+        if series_only := options.keys() & DEMO:
+            raise InputError(f"{flag(min(series_only))} is for the solar demo.")
+        import_for_good("backthrough.compare")
+        from backthrough.cli.memory_demo import run_twice
 
-        options["jobs"] = min(cpu_count(only_physical_cores=True), DEMO_JOBS)
+        return run_twice(options)
+    say(plain_console(quiet=options.get("quiet", False)), DEMO_CREDIT)
     with resources.as_file(resources.files("backthrough.demo") / "solar.csv.gz") as file:
         _compare("series", file, {**DEMO, "out": Path("runs", "demo"), **options})
 

@@ -1,1 +1,1 @@
-"""The data that `backthrough demo` runs on. CREDIT.md says where it comes from."""
+"""The jobs that `backthrough demo` runs. CREDIT.md says where the solar data comes from."""

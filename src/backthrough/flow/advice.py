@@ -42,7 +42,7 @@ def advise(
         return [*sentences, Sentence(f"{cut} Try `--truncate {max(2 * truncate, furthest + 1)}`.", SUMMARY)]
     if not _dies(record, furthest):
         return sentences
-    dies = f"The gradient of {best} dies beyond {span(record, furthest)} of {span(record, record['length'])}"
+    dies = f"The gradient of {best} dies beyond {span(record, furthest)}"
     if needed > furthest:
         dies += ", so its recurrent layer learns little from the older history that it uses"
     elif further:

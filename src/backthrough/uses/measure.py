@@ -55,10 +55,12 @@ class History:
 
     @property
     def most(self) -> int:
-        """Give the fewest steps that bring nearly all that history does."""
+        """Give the fewest steps that bring nearly all that history does, unless the reach is hardly more."""
         little = LITTLE * max(rise.value for rise in self.rises.values())
         large = max((kept for kept, rise in self.rises.items() if rise.value > little), default=0)
-        return min((kept for kept in self.rises if kept > large), default=self.length)
+        return min(
+            (kept for kept in self.rises if large < kept <= (1 - LITTLE) * self.reach), default=self.reach
+        )
 
 
 @dataclass(frozen=True)

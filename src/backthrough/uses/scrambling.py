@@ -85,7 +85,7 @@ class Sample:
     lookbacks: range | None = None
     """`--lookback` is the last of these, and might be any."""
     caveat: str = ""
-    """This sentence says how the model differs here from the one that was judged."""
+    """This sentence says what is left out."""
 
     def scrambled_inputs(self) -> dict[str, Scramble]:
         names, found = list(self.inputs), {}

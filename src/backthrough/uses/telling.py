@@ -11,6 +11,7 @@ from backthrough.wording import Sentence, span
 
 INPUTS, HISTORY = "uses-inputs", "uses-history"
 MOST_NAMED = 3
+VAGUE = 0.25  # An interval that ends above this rules out too little to be quoted.
 STILL_GAINING = 0.03  # The oldest quarter of a window must be worth this much for a longer one to be advised.
 WORTH_SHORTENING = 0.6  # This share of the window, or less, must be enough.
 CLOCK_UNITS = "s", "min", "h", "d"
@@ -22,7 +23,7 @@ def findings(use: Use) -> list[str]:
     if all(math.isnan(rise.low) for rise in rises):
         return [f"There is too little validation data to tell what {use.model} uses."]
     told = (_inputs(use), INPUTS), (_history(use), HISTORY)
-    return [Sentence(text, figure) for text, figure in told if text]
+    return [*(Sentence(text, figure) for text, figure in told if text), *filter(None, [use.sample.caveat])]
 
 
 def window_advice(use: Use) -> tuple[int, str]:
@@ -55,10 +56,9 @@ def section(use: Use, others: Mapping[str, History]) -> Section:
     how = (
         "To scramble some of a validation case's data is to put another case's in its place. If the error then "
         f"rises, the model uses that data. A use is named if it is at least {NOTABLE:.0%} and its interval is "
-        f"above 0. This is {use.model} as it was judged, on {len(use.sample.blocks.index):,} cases. "
-        + use.sample.caveat
+        f"above 0. This is {use.model} as it was judged, on {len(use.sample.blocks.index):,} cases."
     )
-    return Section(title=f"What {use.model} uses", paragraphs=[how.strip()], figures=[*_figures(use, others)])
+    return Section(title=f"What {use.model} uses", paragraphs=[how], figures=[*_figures(use, others)])
 
 
 def _figures(use: Use, others: Mapping[str, History]) -> Iterator[Figure]:
@@ -118,7 +118,10 @@ def _inputs(use: Use) -> str:
     if others:
         then = " and ".join(f"{name} ({_percent(use.inputs[name].value)})" for name in others)
         text += f" It also uses {then}{', among others' * (len(named) > MOST_NAMED)}."
-    text += " No other input was shown to help." * (len(others) + 1 == len(named) < len(use.inputs))
+    if (largest := next(iter(use.inputs))) != first:
+        text += f" The rise for {largest} is larger, but the cases are too few to be sure of it."
+    elif len(others) + 1 == len(named) < len(use.inputs):
+        text += " No other input was shown to help."
     twins = next(((name, twin) for name in (first, *others) if (twin := use.twin_of(name))), None)
     return text + (f" As {twins[0]} moves with {twins[1]}, one might do for both." if twins else "")
 
@@ -128,18 +131,26 @@ def _history(use: Use) -> str:
     if not rises:
         return ""
     model = use.model
-    if use.history.most <= needed:
+    if use.history.most < reach:
         model += f" draws mostly on the last {_span(use, use.history.most)}, but"
     further = f"{model} looks back more than {_span(use, needed)}"
+    if reach == needed + 1 == use.history.length:
+        return (
+            f"{model} looks back to its oldest step: with that alone scrambled, {_rises(use, rises[needed])}."
+        )
     if reach not in rises:
         return f"{further}: with older history scrambled, {_rises(use, rises[needed])}."
     # Where the cases are few, the upper end tells the reader how much may have been missed.
     high = rises[reach].high
-    adds = f"is worth {_percent(high)} of its error at most" if high >= NOTABLE else "adds nothing"
-    if not needed:
-        return f"For {model}, history beyond {_span(use, reach)} {adds}."
     looks = further if reach > needed + 1 else f"{model} looks back {_span(use, reach)}"
-    return f"{looks}. History beyond {_span(use, reach)} {adds}."
+    if not high < VAGUE:
+        whether = (
+            f"The cases are too few to tell whether {use.model} uses history beyond {_span(use, reach)}."
+        )
+        return f"{looks}. {whether}" if needed else whether
+    adds = f"is worth {_percent(high)} of its error at most" if high >= NOTABLE else "adds nothing"
+    beyond = f"beyond {_span(use, reach)} {adds}."
+    return f"{looks}. History {beyond}" if needed else f"For {model}, history {beyond}"
 
 
 def _rises(use: Use, rise: Rise) -> str:

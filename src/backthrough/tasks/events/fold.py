@@ -165,7 +165,7 @@ class EventsFold(SequenceFold[EventsSettings, Predictor, Batch]):
             inputs={"the time between events": [1]} if self.preparation.learned.gap_scale else {},
             length=len(lags),
             unit=self.unit,
-            caveat=f"It is given the last {PROBE_STEPS} {self.unit} at most."
+            caveat=f"History beyond {PROBE_STEPS} {self.unit} was not examined."
             * bool(steps.lengths.max() > PROBE_STEPS),
         )
 

@@ -181,7 +181,7 @@ class SequencesFold(
             lagged=each_step,
             step=step,
             unit=unit,
-            caveat=f"It is given the last {_SAMPLE_STEPS} steps of a case, at most." * bool(cut),
+            caveat=f"History beyond {_SAMPLE_STEPS} steps was not examined." * bool(cut),
         )
 
     def _cases(self, longest: int) -> tuple[Indices, Indices, Indices]:

@@ -70,7 +70,8 @@ def sample_of(model: Model, scorer: Scorer, blocks: Blocks, pools: list[Rows]) -
         unit=unit,
         # The donors are in phase, so no scramble shows what it is worth to see a whole season.
         lookbacks=range(layout.season_in_sight or 1, layout.lookback + 1),
-        caveat=f"It leaves out {listed(spared)}, which would read more than the window." * bool(spared),
+        caveat=f"The blend was examined without {listed(spared)}, whose use of the past is not measured."
+        * bool(spared),
     )
 
 
