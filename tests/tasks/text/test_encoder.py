@@ -231,9 +231,11 @@ def test_encoding_goes_on_where_it_stopped(words, stories, tmp_path, cache, enco
 def test_the_parts_of_a_network_over_an_encoder_move_at_their_paces(trained):
     network = bt.load(trained[1].path).network()
     before = {name: weight.detach().clone() for name, weight in network.named_parameters()}
-    optimiser = at_paces(network, PACES, TextSettings(text="story", learning_rate=0.01, weight_decay=0))
+    optimisers = at_paces(network, PACES, TextSettings(text="story", learning_rate=0.01, weight_decay=0))
     sum(weight.sum() for weight in network.parameters()).backward()
-    optimiser.step()  # Adam's first step is as long as its rate.
+    with torch.no_grad():
+        for optimiser in optimisers:
+            optimiser.step(1)  # Adam's first step is as long as its rate.
     steps = {
         (name.split(".")[0], round((before[name] - w).mean().item(), 4))
         for name, w in network.named_parameters()
