@@ -99,7 +99,8 @@ def test_every_score_of_a_task_is_explained_with_its_direction(sample_run):
         term = label if label in TERMS else f"{label} ({metric['unit']})"
         direction = "nearer 0" if term == "bias (%)" else "higher" if metric["higher_is_better"] else "lower"
         assert f"{direction} is better" in explained[term]
-    assert {*sample_run.results["models"], "cell", "epoch", "gradient", "baseline"} <= {*explained}
+    for term in (*sample_run.results["models"], "cell", "epoch", "gradient", "baseline"):
+        assert term in explained or f"{term} (" in sample_run.verdict
     assert ("nats" in explained) == (sample_run.results["task"] == "events")
 
 

@@ -124,11 +124,11 @@ def check_claims(text, verdict, figures):
     among_cells = [found for pair, found in finding.items() if pair <= {*cells}]
     if named := re.search(r"(?:Use|as even|still uses) (?:the )?(\w+)", text):
         assert named[1] == best
-    if rival := re.search(r"best (network|simple rival), (\w+)", text):
+    if rival := re.search(r"(network that led on validation data|simple rival), (\w+)", text):
         simple = scores.iloc[:, 0][[kinds[name] == "baseline" for name in scores.index]].map(
             verdict.metric.loss
         )
-        assert rival[2] == cells[0] if rival[1] == "network" else simple[rival[2]] == simple.min()
+        assert rival[2] == cells[0] if rival[1] != "simple rival" else simple[rival[2]] == simple.min()
         claims = {
             "It clearly beats": f"{best} is better",
             "clearly loses|clearly beats [\\w ]+: it": f"{rival[2]} is better",

@@ -45,14 +45,14 @@ def test_a_clear_winner():
         "Use gru (a recurrent network): its forecasts of level miss by 1.80 on average, 60% less than repeating the "
         "last value.",
         "It clearly beats the best simple rival, ridge (a linear regression), which misses by 2.10.",
-        "The cell, or kind of recurrent network, matters: gru beats rnn.",
+        "The cell (kind of recurrent network) matters: gru beats rnn.",
     ]
 
 
 def test_a_tie_is_no_win_and_close_scores_are_told_apart():
     _, rival, cells = said(cell("gru", 1.8), cell("lstm", 1.801), baseline("ridge", 1.802))
     assert rival.endswith("misses by 1.802, and this test cannot tell the two apart.")
-    assert cells == "No cell, or kind of recurrent network, clearly beats another."
+    assert cells == "No cell (kind of recurrent network) clearly beats another."
 
 
 def test_the_best_is_chosen_on_validation_data_and_a_reversal_is_told():
@@ -63,12 +63,12 @@ def test_the_best_is_chosen_on_validation_data_and_a_reversal_is_told():
 @pytest.mark.parametrize(
     ("ridge", "first", "second"),
     [
-        (baseline("ridge", 1.5), "Use ridge", "It clearly beats the best network, gru"),
+        (baseline("ridge", 1.5), "Use ridge", "It clearly beats the network that led"),
         (baseline("ridge", 1.5, validation=3), "The best simple rival, ridge", "`predict` still uses gru"),
         (
             baseline("ridge", 1.799),
             "Use ridge",
-            "The best network, gru, misses by 1.800, and this test cannot",
+            "The network that led on validation data, gru, misses by 1.800, and",
         ),
         (baseline("ridge", 2.5, validation=1), "Use ridge", "On test data, though, it clearly loses"),
     ],
@@ -76,7 +76,7 @@ def test_the_best_is_chosen_on_validation_data_and_a_reversal_is_told():
 def test_a_baseline_that_wins_comes_first(ridge, first, second):
     sentences = said(cell("gru", 1.8), ridge)
     assert sentences[0].startswith(first) and sentences[1].startswith(second)
-    assert sentences[2] == "No other cell, or kind of recurrent network, was tried beside gru."
+    assert sentences[2] == "No other cell (kind of recurrent network) was tried beside gru."
 
 
 def test_one_seed_supports_no_claim_between_cells():

@@ -16,7 +16,7 @@ FEWEST_EPOCHS = 3  # A shorter curve shows no trend.
 
 _NO_GAIN = (
     "As no model was shown to beat the trivial baseline, this run gives no ground to choose a cell, a window or a "
-    "size. More data would show a smaller gain, and other inputs may give a larger one."
+    "size. More data could reveal a small gain, and other inputs may give a larger one."
 )
 
 
@@ -39,7 +39,7 @@ def advise(
     own = [fit for fit in fits if fit.name == cell and fit.outcome]
     # Flow is measured on a cell's first fit. A remedy that the task has no option for keeps its default.
     used = settings_of(task, own[0]) if own else task.settings.to_dict()
-    advice = [_NO_GAIN] if verdict.learned is False else []
+    advice = [*[_NO_GAIN] * (verdict.learned is False), *task.remedies]
     if own and (ending := ending_of(task, typical(own))).remedy:
         advice.append(Sentence(f"{ending.finding} {ending.remedy}", CURVES))
     memory: dict[str, Any] = {}

@@ -108,11 +108,16 @@ def _lead(verdict: Verdict) -> list[str]:
     """Give the interval behind what the verdict says of the rival."""
     if verdict.rival is None or not (test := verdict.between(verdict.best, verdict.rival.name)).tested:
         return []
-    size, low, high = (f"{each:z,.{_digits(verdict)}f}" for each in (test.difference, test.low, test.high))
+    sign = math.copysign(1, test.difference)
+    ahead, behind = (test.first, test.second)[:: 1 if verdict.metric.loss(test.difference) <= 0 else -1]
+    low, size, high = (
+        f"{each:z,.{_digits(verdict)}f}"
+        for each in sorted(sign * each for each in (test.low, test.difference, test.high))
+    )
     return [
         Sentence(
-            f"The test {verdict.metric.label} of {test.first} less that of {test.second} is {size}. Its 95% interval, "
-            f"from {low} to {high}, {'excludes' if test.winner else 'includes'} zero.",
+            f"In test {verdict.metric.label}, {ahead} leads {behind} by {size}. The 95% interval of that lead is {low} "
+            f"to {high}, so it {'is unlikely to' if test.winner else 'could'} be luck.",
             TESTS,
         )
     ]

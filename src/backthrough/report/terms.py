@@ -51,6 +51,7 @@ TERMS: dict[str, tuple[str, str]] = {
     "seed": ("the number that sets a fit's random start", "each seed gives a slightly different model"),
     "fold": ("one of several divisions of the data, each with other test cases", ""),
     "weights": ("the numbers that training adjusts", ""),
+    "converged": ("training had levelled off", ""),
     "diverged": ("training broke down, as its numbers grew without bound", ""),
     "overfits": ("learns its training data by heart, and so gets worse on other data", ""),
     "stopping loss": ("the error on some or all validation cases, which only picks one fit's best epoch", ""),
@@ -90,6 +91,6 @@ class Glossary:
 
     def new_in(self, texts: Iterable[str]) -> list[tuple[str, str]]:
         """Give the terms that these texts are the first to use, each with its meaning."""
-        texts = (re.sub(r"(?i)\btop-\d+ accuracy", "top-k accuracy", text) for text in texts)
-        used = dict.fromkeys(match.lower() for text in texts for match in self.pattern.findall(text))
-        return [self.unmet.pop(key) for key in used if key in self.unmet]
+        text = re.sub(r"(?i)\btop-\d+ accuracy", "top-k accuracy", "\n".join(texts))
+        new = [self.unmet.pop(key, None) for key in map(str.lower, self.pattern.findall(text))]
+        return [(term, meaning) for term, meaning in filter(None, new) if f"{term} ({meaning})" not in text]

@@ -186,7 +186,8 @@ class _Writer:
         """Set the chosen model against the best of the other sort."""
         verdict, metric, best = self.verdict, self.verdict.metric, self.verdict.best
         test, value = verdict.between(best, rival.name), self.value(rival.name, metric)
-        who = f"best {'network' if rival.trained else 'simple rival'}, {self.name(rival.name, not rival.trained)}"
+        role = "network that led on validation data" if rival.trained else "best simple rival"
+        who = f"{role}, {self.name(rival.name, not rival.trained)}"
         if self.subject.measure or (test.winner == rival.name and not rival.trained):
             score = f"has a test {metric.label} of {value} against {self.value(best, metric)}"
         else:
@@ -218,7 +219,7 @@ class _Writer:
             for name in names
         }
         losers = max(beaten.values(), key=len)
-        cell = "cell" if self.brief else "cell, or kind of recurrent network,"
+        cell = "cell" if self.brief else "cell (kind of recurrent network)"
         if not tests:
             text = f"No other {cell} was {'scored' if lost else 'tried'} beside {names[0]}"
         elif losers:
@@ -254,26 +255,21 @@ class _Writer:
         return f"{'the ' * (name == 'blend')}{name}{f' ({meaning})' if meaning else ''}"
 
     def value(self, name: str, metric: Metric) -> str:
-        return self.number(self.verdict.score(name, metric), metric)
+        return self.number(
+            self.verdict.score(name, metric), metric, self.verdict.score(self.verdict.best, metric)
+        )
 
-    def number(self, value: float, metric: Metric) -> str:
-        """Give three figures, or as many more as it takes to tell the chosen model from its rival."""
+    def number(self, value: float, metric: Metric, beside: float = 0) -> str:
+        """Give three figures, or one more to tell the chosen model from its rival."""
         verdict = self.verdict
         if not math.isfinite(value) or 0 < abs(value) < 1e-4:
             return figure(value)
-        own, other = (
-            verdict.score(each.name, metric)
-            for each in (verdict.ranked[0], verdict.rival or verdict.ranked[0])
-        )
-        most = decimals(value)
-        digits = most if value < 1 or not most else most - 1
-        if own != other and round(own, digits) == round(other, digits):
-            digits += 1
-        return (
-            f"{value:.{max(digits - 2, 0) if value < 1 else 0}%}"
-            if metric.key == "accuracy"
-            else f"{value:,.{digits}f}"
-        )
+        share, size = metric.key == "accuracy", max(value, beside) if metric.higher_is_better else value
+        digits = 3 if share else max(decimals(size) - (size >= 1), 0)
+        if verdict.rival:
+            own, other = (verdict.score(name, metric) for name in (verdict.best, verdict.rival.name))
+            digits += own != other and round(own, digits) == round(other, digits)
+        return f"{value:.{digits - 2}%}" if share else f"{value:,.{digits}f}"
 
 
 def _few(names: Sequence[str], plural: str) -> str:

@@ -268,6 +268,8 @@ class Task(ABC, Generic[S, N, B]):
     """Each baseline is explained here, for the methods paragraph."""
     trivial: Sequence[str] = ()
 
+    remedies: Sequence[str] = ()
+    """The advice includes these, whatever the results."""
     blends: bool = True
     blends_seeds: bool = False
     """If true, a fold has one blend of all the cells' seeds. Otherwise each seed has a blend of its own."""

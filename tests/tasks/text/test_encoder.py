@@ -249,7 +249,7 @@ def test_a_comparison_learns_and_predicts_without_keeping_new_texts(trained):
         run.scores.loc[["gru", "blend"], "macro_f1"].min() > 0.9
         and run.scores.loc["embedding", "auroc"] > 0.8
     )
-    assert "--encoder" not in " ".join(run.results["findings"])
+    assert "--encoder" not in " ".join(run.results["advice"])
     assert run.network().mix.std() > 0
 
     path = Cache(run._store.preparation.reader).path

@@ -101,7 +101,11 @@ class EventsTask(Task[EventsSettings, Predictor, Batch]):
         ]
 
     def subject(self, results: Results[Predictor]) -> Subject:
-        return Subject(leak=self.parts.division.leak, meanings={"persistence": "going by the last frame"})
+        return Subject(
+            measure=self.metrics[1] if self.is_log else None,
+            leak=self.parts.division.leak,
+            meanings={"persistence": "going by the last frame"},
+        )
 
     def findings(self, results: Results[Predictor]) -> list[str]:
         joint = (

@@ -98,7 +98,7 @@ def _against_truth(panel: Panel, share: float, main: Main, results: Results[Fore
             label = target if name is None else f"{name}: {target}"
             base = pd.DataFrame({"series": label, "time": panel.times[stretch]}, index=stretch)
             frames.append(base.assign(model="observed", value=panel.truth[stretch, k]))
-            for fit, outcome in shown:
+            for fit, outcome in reversed(shown):  # The leader is drawn on top.
                 values = outcome.arrays["excerpt"][:, mine, k].T
                 line = pd.DataFrame(values, index=rows[mine], columns=["value", "low", "high"])
                 frames.append(base.assign(model=fit.name).join(line if fit is leader[0] else line["value"]))

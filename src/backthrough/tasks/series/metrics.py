@@ -134,10 +134,7 @@ class Scorer:
         """Count (3, levels) the values, those under each quantile and those up to it, less any that all hit."""
         over = (quantiles - self.truth[..., None])[self.observed]
         over = over[over.any(axis=1) & ~np.isnan(over).any(axis=1)]
-        return (
-            np.stack([np.full(over.shape[1], len(over)), (over > 0).sum(axis=0), (over >= 0).sum(axis=0)])
-            * 1.0
-        )
+        return np.array([np.isfinite(over).sum(0), (over > 0).sum(0), (over >= 0).sum(0)], np.float64)
 
     def by_lead(self, forecast: Floats, low: Floats, high: Floats) -> Floats:
         """Give (7, L, K): the number of values, and then that number times each of `BY_LEAD`, or RMSSE's square."""

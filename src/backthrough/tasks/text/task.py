@@ -84,6 +84,7 @@ class TextTask(Task[TextSettings, TextNetwork, Indices]):
         self._check_texts()
         if settings.encoder is None:
             self.notes += length_notes(self.tokens, self.limit)
+            self.remedies = [_TRY_AN_ENCODER]
         else:
             self.states = self._open_encoder(settings.encoder)
         if self.rule.choice != "any":
@@ -172,7 +173,7 @@ class TextTask(Task[TextSettings, TextNetwork, Indices]):
         coded, found = self._coded(results), list(self.division.warnings)
         if results.learned is not False and (usability := Usability.of(coded)):
             found += [*usability.sentences(), *worst_categories(coded)]
-        return found if self.states else [*found, _TRY_AN_ENCODER]
+        return found
 
     def sections(self, results: Results[TextNetwork]) -> list[Section]:
         @torch.no_grad()
