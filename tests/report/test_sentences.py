@@ -131,7 +131,7 @@ def check_claims(text, verdict, figures):
         assert rival[2] == cells[0] if rival[1] != "simple rival" else simple[rival[2]] == simple.min()
         claims = {
             "It clearly beats": f"{best} is better",
-            "clearly loses|clearly beats [\\w ]+: it": f"{rival[2]} is better",
+            "clearly loses|clearly beats [\\w ]+, with": f"{rival[2]} is better",
             "cannot tell the two apart": "no detectable difference",
             "too few test cases to judge": "not tested",
         }

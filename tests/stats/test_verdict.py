@@ -118,7 +118,7 @@ def test_divergence_is_told():
     verdict, details = describe(
         judge([lost, cell("gru", 1.8, diverged=1), baseline("ridge", 2)], MAE), Subject()
     )
-    assert verdict[-1].endswith("; rnn and gru diverged.")
+    assert verdict[-1].endswith("; rnn and gru had fits that diverged.")
     assert details == [
         "rnn diverged in 3 of 3 fits, so it has no score.",
         "gru diverged in 1 of 3 fits, each of which is scored as a trivial model would be.",

@@ -86,13 +86,13 @@ def saving(error: float, trivial: float) -> float:
 def describe(verdict: Verdict, subject: Subject) -> tuple[list[Sentence], list[Sentence]]:
     """Give the verdict's sentences, and those that follow it.
 
-    Where it would be too long, it first does without explanations, and then hands its last sentence on.
+    Where it would be too long, it first does without explanations, and then hands its last sentences on.
     """
     for brief in False, True:
         sentences = _Writer(verdict, subject, brief).sentences()
         if _words(sentences) <= MOST_WORDS:
             break
-    kept = len(sentences) - (_words(sentences) > MOST_WORDS)
+    kept = max(count for count in range(len(sentences) + 1) if _words(sentences[:count]) <= MOST_WORDS)
     return sentences[:kept], [*sentences[kept:], *_divergence(verdict.contenders)]
 
 
@@ -188,8 +188,9 @@ class _Writer:
         test, value = verdict.between(best, rival.name), self.value(rival.name, metric)
         role = "network that led on validation data" if rival.trained else "best simple rival"
         who = f"{role}, {self.name(rival.name, not rival.trained)}"
-        if self.subject.measure or (test.winner == rival.name and not rival.trained):
-            score = f"has a test {metric.label} of {value} against {self.value(best, metric)}"
+        both = f"a test {metric.label} of {value} against {self.value(best, metric)}"
+        if self.subject.measure:
+            score = f"has {both}"
         else:
             score = _SAYINGS.get(metric.key, ("", "scores {value}"))[1].format(value=value)
         if test.winner == best:
@@ -197,7 +198,7 @@ class _Writer:
         elif test.winner and rival.trained:
             text = f"On test data, though, it clearly loses to the {who}, which {score}."
         elif test.winner:
-            text = f"The {who}, clearly beats {self.name(best, False)}: it {score}."
+            text = f"The {who}, clearly beats {self.name(best, False)}, with {both}."
         elif test.tested:
             text = f"The {who}, {score}, and this test cannot tell the two apart."
         else:
@@ -221,7 +222,7 @@ class _Writer:
         losers = max(beaten.values(), key=len)
         cell = "cell" if self.brief else "cell (kind of recurrent network)"
         if not tests:
-            text = f"No other {cell} was {'scored' if lost else 'tried'} beside {names[0]}"
+            text = f"No other {cell} was {'scored' if {*lost} - {*names} else 'tried'} beside {names[0]}"
         elif losers:
             winners = [name for name in names if beaten[name] == losers]
             text = (
@@ -241,7 +242,7 @@ class _Writer:
                 verdict.between(names[0], rival.name).winner == rival.name
             )
         if lost:
-            text += f"; {_few(lost, 'cells')} diverged"
+            text += f"; {_few(lost, 'cells')} had fits that diverged"
         return Sentence(f"{text}.", *[TESTS] * bool(verdict.comparisons), *[FITS] * bool(lost))
 
     def meaning(self, name: str) -> str:

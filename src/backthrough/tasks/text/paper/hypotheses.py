@@ -16,7 +16,6 @@ from backthrough.stats.paired import ALPHA
 from backthrough.tasks.shared.arrays import Codes, Floats, Indices, Logits
 from backthrough.tasks.shared.classification import macro, outcomes, rates, ratio, sum_by
 from backthrough.tasks.text.coded import Coded, array
-from backthrough.wording import counted
 
 SUPPORTED = "supported"
 CONTRADICTED = "contradicted"
@@ -213,9 +212,9 @@ def conclusions(table: pd.DataFrame, names: tuple[str, str]) -> list[str]:
 
 def describe_hypotheses(pair: CellPair | None) -> str:
     """Tell of the tests between the GRU and the LSTM, if any could be made."""
-    if pair is None or not (count := int((pair.hypotheses()["result"] != UNTESTED).sum())):
+    if pair is None or min(len(pair.gru), len(pair.lstm)) < 2:
         return ""
     return (
-        f" Gruber and Jockisch's (2020) hypotheses on {' and '.join(pair.names)} were tested at a threshold of 0.5, "
-        f"as a separate family of {counted(count, 'test')}."
+        f" Gruber and Jockisch's (2020) hypotheses on {' and '.join(pair.names)} were examined at a threshold of 0.5, "
+        "as a separate family of tests."
     )
