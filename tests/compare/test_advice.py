@@ -6,7 +6,7 @@ from backthrough.compare import advice
 from backthrough.settings import Settings
 from backthrough.training.history import History
 
-TASK = SimpleNamespace(settings=Settings(epochs=6, dropout=0.5), remedies=[])
+TASK = SimpleNamespace(settings=Settings(epochs=6, dropout=0.5))
 LEVEL = [2, 1, 1.01, 1.02, 1.01, 1.02]
 
 

@@ -164,6 +164,9 @@ def test_a_tasks_report_draws_prints_and_exports_when_sent_alone(sample_run, sho
     assert {*files} == {f"{name}.csv" for name in figures if name != "out-of-fold"}
     assert all(base64.b64decode(files[name]) == (run.path / "figures" / name).read_bytes() for name in files)
 
+    if "confusion" in figures:
+        corner, first, *_ = copied(page, "confusion")[0]
+        assert corner.startswith("True ") and first.startswith("Predicted ")
     if "categories" in figures:
         header, *rows = copied(page, "categories")
         pasted = pd.DataFrame(rows, columns=header).set_index("Category")["specificity: lstm"].astype(float)
@@ -217,3 +220,14 @@ def test_every_kind_draws_with_users_words_as_text_and_a_working_legend(show, sa
         page.locator("#table-figure th:visible", has_text="share").first.click()
         assert shares() == expected
     assert [row[1] for row in copied(page, "table")].count("'=1+1") == 2
+
+    # Two rows of one band are copied whole, and under their headings.
+    whole = copied(page, "table")
+    page.locator("#table-figure table:visible").last.evaluate(
+        "table => getSelection().setBaseAndExtent(table.rows[2].cells[0], 0, table.rows[3].cells[0], 1)"
+    )
+    page.keyboard.press("Control+c")
+    assert list(csv.reader(io.StringIO(page.evaluate("window.copied")), delimiter="\t")) == [
+        whole[0],
+        *whole[2:4],
+    ]

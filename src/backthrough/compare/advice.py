@@ -39,7 +39,7 @@ def advise(
     own = [fit for fit in fits if fit.name == cell and fit.outcome]
     # Flow is measured on a cell's first fit. A remedy that the task has no option for keeps its default.
     used = settings_of(task, own[0]) if own else task.settings.to_dict()
-    advice = [*[_NO_GAIN] * (verdict.learned is False), *task.remedies]
+    advice = [_NO_GAIN] if verdict.learned is False else []
     if own and (ending := ending_of(task, typical(own))).remedy:
         advice.append(Sentence(f"{ending.finding} {ending.remedy}", CURVES))
     memory: dict[str, Any] = {}

@@ -36,7 +36,7 @@ class Key:
 
     label: str
     colour: str
-    mark: str  # "dot", or "line-" and a dash or "broad"
+    mark: str  # "dot", or "line-" and a dash
 
 
 @dataclass(frozen=True)
@@ -71,7 +71,7 @@ def draw(chart: Chart, model_colours: Mapping[str, str]) -> Drawing:
 
     mark = "line-solid" if isinstance(chart, Lines) else "dot"
     legend = [
-        Key(name, colour, "line-broad" if name == palette.OBSERVED else mark)
+        Key(name, colour, "dot" if name == palette.OBSERVED else mark)
         for name, colour in colours.items()
         if by
     ]
@@ -180,7 +180,7 @@ def _axis(column: "pd.Series[Any]", title: str, *, log: bool) -> Spec:
     axis |= {"type": "log" if log else "linear", "exponentformat": "power", "minexponent": 5}
     if log:
         positive = column[column > 0]
-        few_decades = len(positive) and 5 < positive.max() / positive.min() < 1000
+        few_decades = len(positive) and 2 < positive.max() / positive.min() < 1000
         axis |= {"minorloglabels": "complete", "tickformat": ",.6~g"}
         return axis | {"dtick": "D2"} if few_decades else axis  # D2 is 1, 2, 5, 10
     whole = len(column) and (column % 1 == 0).all() and 0 < column.max() - column.min() <= 6

@@ -59,7 +59,7 @@ class Chart(Figure):
 class Lines(Chart):
     """A line for each value of `by`. A missing `y` breaks the line.
 
-    A model's name in `by` gives that model's colour, and "observed" is a broad pale stroke under the others.
+    A model's name in `by` gives that model's colour, and "observed" is drawn as beads of ink on a hairline.
     """
 
     by: str | None = _column(default=None)

@@ -10,7 +10,7 @@ OBSERVED = "observed"
 
 # Okabe and Ito's set. peephole runs over time alone and child-sum over trees alone.
 _FIXED = {
-    OBSERVED: "#b9c0c9",
+    OBSERVED: INK,
     "rnn": "#e69f00",
     "lstm": "#0072b2",
     "gru": "#009e73",
@@ -30,7 +30,7 @@ _FIXED = {
     "ideal": "#c5cbd3",
 }
 _OWN_CELLS = ("#d55e00", "#882255", "#999933", "#aa4499")
-BASELINES = ("#6b7280", "#a39482", "#aeb6c1", "#3f4650", "#8a9a5b", "#7d6b91")
+BASELINES = ("#6b7280", "#a39482", "#8a9a5b", "#7d6b91", "#5b8a94", "#aeb6c1")
 # From Paul Tol's sets, for whatever is not a model, such as gates or categories.
 _OTHERS = ("#364b9a", "#cc6677", "#999933", "#882255", "#44aa99", "#997700", "#aa4499", "#666666")
 

@@ -15,6 +15,12 @@ Spec = dict[str, Any]  # a piece of a Plotly figure
 _FEW_POINTS = 16  # a line with no more than this shows them
 _DOT = 8  # pixels
 _CAPS: Spec = {"width": _DOT, "thickness": 1.5}  # They reach past a dot, which would hide a short interval.
+_BEADS: Spec = {
+    "mode": "lines+markers",
+    "line": {"color": palette.INK, "width": 0.5},
+    "marker": {"size": 4},
+    "zorder": 1,
+}
 
 
 def text(value: object) -> str:
@@ -59,18 +65,17 @@ def lines(
                 "y": values(rows[chart.y]),
                 "line": {
                     "color": colours[name],
-                    "width": 5 if name == palette.OBSERVED else 1.8,
+                    "width": 1.8,
                     "dash": dashes[style],
                 },
                 "marker": {"size": 5},
                 **_hover("%{y:.4~g}", rows, chart.low, chart.high, named=bool(name or style)),
             }
-            curves.append(_series(name, style) | curve)
+            curves.append(_series(name, style) | curve | (_BEADS if name == palette.OBSERVED else {}))
             if chart.ringed and len(marked := rows[rows[chart.ringed].astype(bool)]):
                 rings.append(_series(name, style) | _rings(marked, chart, colours[name]))
-    # What was observed goes underneath, and then the baselines.
-    curves.sort(key=lambda each: (-each["line"]["width"], each["line"]["color"] not in palette.BASELINES))
-    return bands + curves + rings
+    # Baselines go underneath.
+    return bands + sorted(curves, key=lambda curve: curve["line"]["color"] not in palette.BASELINES) + rings
 
 
 def points(chart: Points, data: pd.DataFrame, colours: Mapping[str, str]) -> list[Spec]:

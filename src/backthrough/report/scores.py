@@ -19,6 +19,9 @@ def scores_section(
     verdict: Verdict, measure: Metric | None, metrics: Sequence[Metric], models: Models, pooling: str = ""
 ) -> Section:
     """`measure` is the score by which the verdict sets the chosen model against doing nothing."""
+    models = {
+        name: models[name] for name in (*verdict.scores, *models)
+    }  # Ties stay as the verdict broke them.
     data, measure = score_table(metrics, models, verdict.best), measure or verdict.metric
     if verdict.bar and not measure.higher_is_better:
         errors = {name: _score(model, "test", measure) for name, model in models.items()}

@@ -26,7 +26,7 @@ def training_section(
 ) -> Section:
     if history.empty:
         return Section(title="Training", figures=[_costs(models)])
-    stopping = _curves(history, "stopping").assign(part=f"Stopping loss ({loss_name})")
+    stopping = _curves(history, "stopping").assign(part=f"Stopping loss: {loss_name}")
     training = _curves(history, "train").assign(part="Training loss", kept=False)
     curves = Lines(
         name="learning",

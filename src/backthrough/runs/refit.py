@@ -62,7 +62,7 @@ def refit_models(
     sentences = []
     if done:
         sentences.append(
-            f"For `predict` and `export`, {done} {'were' if sound[1:] else 'was'} then fitted again on {refit.extent}."
+            f"For use on new data, {done} {'were' if sound[1:] else 'was'} then fitted again on {refit.extent}."
         )
     if failed:
         sentences.append(f"The refit of {failed} diverged, so `predict` uses the model that was judged.")

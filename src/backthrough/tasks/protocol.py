@@ -236,7 +236,7 @@ class Fold(Problem[S, N, B]):
 class FoldRefit(Refit[S, N, B]):
     """Models are fitted anew on a fold that has no test part."""
 
-    extent = "all the data, less a part that stopped the training and set any thresholds or intervals"
+    extent = "all the data, except a part kept back to check and calibrate"
 
     def __init__(self, fold: Fold[S, N, B]) -> None:
         self.fold, self.preparation = fold, fold.preparation
@@ -268,8 +268,6 @@ class Task(ABC, Generic[S, N, B]):
     """Each baseline is explained here, for the methods paragraph."""
     trivial: Sequence[str] = ()
 
-    remedies: Sequence[str] = ()
-    """The advice includes these, whatever the results."""
     blends: bool = True
     blends_seeds: bool = False
     """If true, a fold has one blend of all the cells' seeds. Otherwise each seed has a blend of its own."""

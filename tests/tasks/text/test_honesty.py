@@ -37,7 +37,7 @@ def test_a_doubled_file_of_random_codes_teaches_nothing(quick, tmp_path):
     )
     assert run.scores["auroc"].max() < 0.6
     assert run.verdict.startswith("No gain was detected") and run.results["learned"] is False
-    assert "rely on no model" in run.verdict and "--encoder" in run.results["advice"][1]
+    assert "rely on no model" in run.verdict and "--encoder" in run.results["advice"][-1]
 
 
 @pytest.mark.parametrize(

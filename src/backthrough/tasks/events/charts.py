@@ -40,7 +40,7 @@ def convergence(results: Results[Predictor], score: str) -> list[Lines]:
             y="nll",
             by="model",
             x_title=axis,
-            y_title=f"Stopping loss ({score})",
+            y_title=f"Stopping loss: {score}",
         )
         for column, title, axis, note in views
     ]

@@ -322,5 +322,4 @@ def _recipe(results: Results[Forecaster]) -> list[str]:
     if not (shares := charts.blend_shares(results)):
         return []
     parts = listed([f"{share:.0f}% {name}" for name, share in shares.items()], 12)
-    seen = " If this data is public, pretrained may have seen it, which would flatter the blend."
-    return [Sentence(f"The blend is {parts}.{seen * ('pretrained' in shares)}", charts.BLEND)]
+    return [Sentence(f"The blend is {parts}.", charts.BLEND)]

@@ -84,7 +84,6 @@ class TextTask(Task[TextSettings, TextNetwork, Indices]):
         self._check_texts()
         if settings.encoder is None:
             self.notes += length_notes(self.tokens, self.limit)
-            self.remedies = [_TRY_AN_ENCODER]
         else:
             self.states = self._open_encoder(settings.encoder)
         if self.rule.choice != "any":
@@ -174,6 +173,9 @@ class TextTask(Task[TextSettings, TextNetwork, Indices]):
         if results.learned is not False and (usability := Usability.of(coded)):
             found += [*usability.sentences(), *worst_categories(coded)]
         return found
+
+    def advice(self) -> list[str]:
+        return [] if self.states else [_TRY_AN_ENCODER]
 
     def sections(self, results: Results[TextNetwork]) -> list[Section]:
         @torch.no_grad()

@@ -53,7 +53,7 @@ def _sharing(split: TreesFold) -> Table:
             as_trees = np.mean([float(forest.sizes.sum()) for forest in forests])
             distinct = np.mean([forest.nodes for forest in forests])
             count = round(as_trees) if as_trees < 2**53 else as_trees  # A deep DAG's may be infinite.
-            rows.append((scope, count, round(distinct), as_trees / distinct))
+            rows.append((scope, count, round(distinct), count / round(distinct)))
     return Table(
         name="sharing",
         title="What merging identical subtrees saves",
