@@ -11,7 +11,6 @@ import torch
 from torch import nn
 from torch.nn.utils.parametrize import type_before_parametrizations
 
-from backthrough.engine.autograd import outside_dynamo
 from backthrough.engine.reference import why_reference
 from backthrough.engine.torch_private import compiling_one_graph
 from backthrough.errors import InputError
@@ -71,7 +70,7 @@ def is_converted(module: object) -> bool:
 def _fast_function(function: Any) -> Any:
     @wraps(function)
     def fast(*args: Any, **kwargs: Any) -> Any:
-        return function(*args, **kwargs) if _is_being_traced() else _enter(fast, function, args, kwargs)
+        return function(*args, **kwargs) if _is_being_traced() else entered(fast, function, args, kwargs)
 
     return fast
 
@@ -88,11 +87,6 @@ def _wants_one_graph() -> bool:
 
 
 _wants_one_graph._dynamo_marked_constant = True  # type: ignore[attr-defined]
-
-
-@outside_dynamo
-def _enter(owner: object, function: Any, args: Any, kwargs: Any) -> Any:
-    return entered(journal_of(owner), function, *args, **kwargs)
 
 
 _FAST = _fast_function(id).__code__
@@ -145,7 +139,7 @@ def _method(kind: Any, name: str) -> Any:
     def method(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         if _is_being_traced():
             return getattr(kind, name)(self, *args, **kwargs)
-        return _enter(self, getattr(kind, name), (self, *args), kwargs)
+        return entered(self, getattr(kind, name), (self, *args), kwargs)
 
     return method
 

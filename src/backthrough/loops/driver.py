@@ -20,6 +20,7 @@ from backthrough.loops.syntax.rewriting import Site
 
 _MOST_MISSES = 4  # After this many tries in a row that take no step, the rest of the loop is left to Python.
 _LONGEST_OPENING = 2
+_TOO_SHORT = "Python: the loop is too short to gain."
 
 
 def loop(site: Site, source: Any, step: FunctionType | None) -> Any:
@@ -27,30 +28,43 @@ def loop(site: Site, source: Any, step: FunctionType | None) -> Any:
     records = running.journal.records
     record = records.get(site) or records.setdefault(site, Record())
     running.loops += 1
+    # A short loop has little time to hide this function's in, so the usual heads are measured at once.
+    if record.is_innermost is not None and _is_short(source):
+        record.verdict = _TOO_SHORT
+        return source
     if (sequence := described(source)) is None:
         return _watched(source, record, type(source).__name__) if record.is_innermost is None else source
     items = None
-    if len(sequence) > SHORTEST_RUN:
-        items = _items(site, sequence, step, record)
-    elif not all(isinstance(each, list | tuple) for each in sequence.sources()):
-        record.verdict = "Python: the loop is too short to gain."
+    if (length := len(sequence)) > SHORTEST_RUN:
+        items = _items(site, sequence, length, step, record)
+    elif not all(isinstance(each, (list, tuple)) for each in sequence.sources()):
+        record.verdict = _TOO_SHORT
     items = items or as_written(source)
     return _watched(items, record) if record.is_innermost is None else items
 
 
-def _items(site: Site, sequence: Sequence, step: FunctionType | None, record: Record) -> Iterator[Any] | None:
+def _is_short(source: Any) -> bool:
+    if type(source) is range:
+        return not source[SHORTEST_RUN:]
+    return type(source) is Tensor and not source.is_nested and source.shape[:1] <= (SHORTEST_RUN,)
+
+
+def _items(
+    site: Site, sequence: Sequence, length: int, step: FunctionType | None, record: Record
+) -> Iterator[Any] | None:
     if step is None:
         record.verdict = f"Python: the loop {site.obstacle}."
+        return None
+    situation, sizes = _situation(step, sequence, length)
+    # A checkpoint runs the loop twice, and the second time must save the same tensors whatever came between.
+    fresh = torch_private.MISSING or torch_private.saved_tensors_are_hooked() or watcher() is not None
+    memory = Memory(record.proven) if fresh else record.memory(situation)
+    if verdict := memory.refusal(sizes):
+        record.verdict = verdict
     elif cause := why_not_fused([]) or _mode_in_the_way():
         record.verdict = f"Python: {cause}."
     else:
-        situation, sizes = _situation(step, sequence)
-        # A checkpoint runs the loop twice, and the second time must save the same tensors whatever came between.
-        fresh = torch_private.saved_tensors_are_hooked() or watcher() is not None
-        memory = Memory(record.proven) if fresh else record.memory(situation)
-        if (verdict := memory.refusal(sizes)) is None:
-            return _steps(Capture(site, step, sequence, memory), record, sizes)
-        record.verdict = verdict
+        return _steps(Capture(site, step, sequence, memory), record, sizes)
     return None
 
 
@@ -120,16 +134,14 @@ def _mode_in_the_way() -> str | None:
     return "anomaly detection is on" if torch.is_anomaly_enabled() else None
 
 
-def _situation(step: FunctionType, sequence: Sequence) -> tuple[Hashable, Hashable]:
+def _situation(step: FunctionType, sequence: Sequence, length: int) -> tuple[Hashable, Hashable]:
     """Sum up the loop's variables, without and with their sizes. A summary only decides whether to try."""
     kinds: list[Any] = [torch.is_grad_enabled()]
-    sizes: list[Hashable] = [len(sequence)]
-    for value in (*gc.get_referents(*step.__closure__ or ()), *sequence.sources()):
-        if type(value) is Tensor:
-            kinds.append((value.dtype, value.device))
+    sizes: list[Hashable] = [length]
+    for value in gc.get_referents(*step.__closure__ or ()) + sequence.sources():
+        if (kind := type(value)) is Tensor:
+            kinds += value.dtype, value.is_cpu
             sizes.append(value.shape)
-        elif isinstance(value, nn.Module):
-            kinds.append((type(value), value.training))
         else:
-            kinds.append(value if type(value) is bool else type(value))
+            kinds += kind, value if kind is bool else issubclass(kind, nn.Module) and value.training
     return tuple(kinds), tuple(sizes)

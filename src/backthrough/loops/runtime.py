@@ -9,11 +9,12 @@ from typing import Any
 import torch.utils.checkpoint
 from torch import nn
 
+from backthrough.engine.autograd import outside_dynamo
 from backthrough.engine.places import is_library
 from backthrough.engine.reference import why_reference
 from backthrough.engine.torch_private import has_global_hooks, has_hooks
 from backthrough.loops import driver, sequences
-from backthrough.loops.records import Journal, is_switched_off, running
+from backthrough.loops.records import Journal, is_switched_off, journal_of, running
 from backthrough.loops.symbolic import lifting
 from backthrough.loops.symbolic.numbers import real
 from backthrough.loops.syntax.rewriting import Site, has_loop, rewritten
@@ -98,13 +99,18 @@ def _rewrapped(wrapper: FunctionType, inner: Any) -> FunctionType:
 
 def _checkpoint(function: Any, *args: Any, **kwargs: Any) -> Any:
     """The backward pass calls the function again, and it must then run as it does now."""
-    return torch.utils.checkpoint.checkpoint(partial(entered, running.journal, function), *args, **kwargs)
+    journal = running.journal
+
+    def again(*args: Any, **kwargs: Any) -> Any:
+        return function(*args, **kwargs) if why_reference() else entered(journal, function, args, kwargs)
+
+    return torch.utils.checkpoint.checkpoint(again, *args, **kwargs)
 
 
-def entered(journal: Journal, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    """Call a function with its loops in the driver's hands, and in this journal."""
-    if why_reference():
-        return function(*args, **kwargs)
+@outside_dynamo
+def entered(owner: object, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    """Call a function with its loops in the driver's hands, and in this journal or that of this owner."""
+    journal = owner if type(owner) is Journal else journal_of(owner)
     running.loops += 1  # It may hold one.
     outer, running.journal, journal.has_run = running.journal, journal, True
     try:

@@ -12,9 +12,10 @@ from backthrough.loops.symbolic.indexing import Rows
 from backthrough.loops.symbolic.tape import Tape
 
 _FOREVER = range(sys.maxsize)
+_OF_PYTHON = (range, list, tuple)
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Indexed:
     """This takes the items of a range, a list or a tuple, or a tensor's rows along an axis, at some places."""
 
@@ -24,8 +25,9 @@ class Indexed:
 
     def __len__(self) -> int:
         """A list may change its length while the loop runs."""
-        size = self.source.shape[self.axis] if isinstance(self.source, Tensor) else len(self.source)
-        return size if self.places.step > 0 else len(self.places)
+        if self.places.step < 0:
+            return len(self.places)
+        return len(self.source) if type(self.source) in _OF_PYTHON else self.source.shape[self.axis]
 
     def has(self, step: int) -> bool:
         return step < len(self) and (type(self.source) is not list or self.places[step] < len(self.source))
@@ -56,7 +58,7 @@ class Indexed:
         return self.places, self.axis
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Zipped:
     parts: tuple["Indexed | Zipped", ...]
 
@@ -85,7 +87,7 @@ class Zipped:
 Sequence = Indexed | Zipped
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Deferred:
     """This is a call in a loop's head, such as `zip(x, y)`, that is made only if the loop runs as Python."""
 
@@ -100,7 +102,7 @@ def described(source: Any) -> Sequence | None:
         return Indexed(source) if source.dim() and source.layout is torch.strided else None
     if type(source) is range and source[sys.maxsize - 1 :]:
         return None
-    return Indexed(source) if type(source) in (range, list, tuple) else None
+    return Indexed(source) if type(source) in _OF_PYTHON else None
 
 
 def as_written(source: Any) -> Any:
