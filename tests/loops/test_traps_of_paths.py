@@ -7,6 +7,8 @@ import torch
 from loop_checks import Traps, assert_same, cell, check, observed, sample, zero
 
 import backthrough as bt
+from backthrough.engine.cpu.jit import Kernel
+from backthrough.loops.capture import Capture
 
 trap = Traps()
 
@@ -227,3 +229,22 @@ def test_python_takes_a_rare_branch_that_does_more_than_compute(capsys):
 
     assert "Compiled, 96 of 100" in check(loop, lambda: sample(100))
     assert capsys.readouterr().out.split() == ["34", "69"] * 6
+
+
+def test_a_test_that_only_the_first_step_passes_leaves_the_batch_free(monkeypatch):
+    def loop(x, w):
+        h = torch.zeros_like(x[0])
+        for row in x:
+            h = row.cos() if (h == 0).all() else cell(row, h, w)
+        return h
+
+    assert "Compiled, 39 of 40" in check(loop)
+    monkeypatch.setattr(Kernel, "__init__", None)
+    assert "Compiled, 39 of 40" in check(loop, lambda: sample(batch=5))
+
+
+def test_a_loop_that_ends_at_once_is_not_captured_at_every_call(monkeypatch):
+    fast, given = bt.accelerate(decoding), (*sample(), torch.tensor(3.0))
+    fast(*given)
+    monkeypatch.setattr(Capture, "run_from", None)
+    assert fast(*given)[-1] == 3

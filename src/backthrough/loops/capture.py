@@ -1,7 +1,7 @@
 """Capture one run of a loop's steps: find its recipe, run that as a scan, and check what was assumed."""
 
 import signal
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial, reduce
 from types import FunctionType
@@ -30,6 +30,8 @@ from backthrough.loops.symbolic.step import Lessons, Outcomes, Step
 from backthrough.loops.symbolic.stops import Again, NotYet, Refusal, failure, this_thread
 from backthrough.loops.syntax.rewriting import Site
 from backthrough.loops.unused import Backward
+
+LONGEST_OPENING = 2
 
 _MOST_TRIES = 200  # Each function that the step calls takes one, the first time.
 _LONGEST_RUN = 1 << 17
@@ -79,12 +81,12 @@ class Capture:
             refusal.place = refusal.place or raised_at(refusal)
             raise refusal from None
         self.kernels = recipe.kernels
-        recipe.ending.apply(
-            scene,
-            steps,
-            *results,
-            lambda k, each: rows_of(each, self.site, backward.used[k] if backward else set()),
-        )
+
+        def split(number: int, series: Tensor, count: int) -> Iterable[Tensor]:
+            used = backward.used[number] if backward else set()
+            return rows_of(series if count == steps else series[:count], self.site, used)
+
+        recipe.ending.apply(scene, steps, *results, split)
         return steps, after
 
     def _with_any_lessons(self, start: int, rewind: Callable[[], None]) -> _Done:
@@ -124,6 +126,8 @@ class Capture:
                     steps, outputs = end, [each[:end] for each in outputs]
                     taken, new, _ = _paths_taken(recipe.paths, [each[:end] for each in tests], end)
             elif new is not None:
+                if not start and len(recipe.paths) == 1:
+                    self._check_opening(tests[: len(recipe.paths[0])], at)
                 taken = [*recipe.paths, new]
             if taken != recipe.paths and (new is None or new in taken):
                 if frozenset(taken) in tried:
@@ -139,6 +143,12 @@ class Capture:
             if new is None:
                 memory.horizon = 4 * steps
             rewind()
+
+    def _check_opening(self, tests: list[Tensor], at: int) -> None:
+        """A path that only the first steps seem to take, as after `if (h == 0).all():`, is left to Python."""
+        if 0 < at <= LONGEST_OPENING and not reduce(torch.logical_and, tests)[at:].any():
+            self.memory.opening, self.memory.lessons.paths = at, [()]
+            raise NotYet("takes its first steps apart", steps=at)
 
     def _end_before(self, at: int, start: int, recipe: Recipe) -> int:
         """The data leaves the kernels' paths at this step of the run. The next call is likely to go about as far."""
@@ -177,13 +187,14 @@ class Capture:
         """Take the recipe of an earlier call that found all the same, or else make one from symbolic steps."""
         memory, lessons, left = self.memory, self.memory.lessons, len(self.sequence) - start
         survey = kept = None
-        if memory.has_compiled:
+        if memory.has_compiled and memory.is_worth_a_survey():
             # A survey reaches a little further than a step does, and may meet what it cannot sum up.
             with suppress(Refusal, RuntimeError, TypeError):
                 found = Survey(self.function, self.sequence, self.reach, lessons)
                 key = found.key, start, left, tuple(lessons.paths), bool(lessons.exits)
                 survey, kept = found, memory.recipes.get(key)
         if survey and kept and (scene := survey.scene_for(kept)):
+            memory.note_reuse()
             return kept.recipe, scene
         steps, number = self._paths(start, lessons), Numbering()
         rewind()
@@ -223,10 +234,10 @@ def _paths_taken(
     series = iter(agreements)
     tests = {path: [next(series) for _ in path] for path in paths}
     taken = {path: reduce(torch.logical_and, own) for path, own in tests.items()}
-    known = reduce(torch.logical_or, taken.values())
-    if known.all():
-        return [path for path, at in taken.items() if at.any()], None, steps
-    at = int(known.logical_not().nonzero()[0])
+    counts = {path: int(at.count_nonzero()) for path, at in taken.items()}
+    if sum(counts.values()) == steps:
+        return [path for path in paths if counts[path]], None, steps
+    at = int(reduce(torch.logical_or, taken.values()).logical_not().nonzero()[0])
     turns = ((path, [bool(test[at]) for test in own].index(False)) for path, own in tests.items())
     path, turn = max(turns, key=lambda pair: pair[1])
     return paths, (*path[:turn], not path[turn]), at

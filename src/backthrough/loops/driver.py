@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from backthrough.engine import torch_private
 from backthrough.engine.backend import why_not_fused
 from backthrough.engine.watching import watcher
-from backthrough.loops.capture import Capture
+from backthrough.loops.capture import LONGEST_OPENING, Capture
 from backthrough.loops.records import Memory, Record, as_python, running
 from backthrough.loops.sequences import Sequence, as_written, described
 from backthrough.loops.symbolic.numbers import SHORTEST_RUN
@@ -19,7 +19,7 @@ from backthrough.loops.symbolic.stops import ForTheseSizes, ForThisData, NotYet,
 from backthrough.loops.syntax.rewriting import Site
 
 _MOST_MISSES = 4  # After this many tries in a row that take no step, the rest of the loop is left to Python.
-_LONGEST_OPENING = 2
+_SHORT = (SHORTEST_RUN,)
 _TOO_SHORT = "Python: the loop is too short to gain."
 
 
@@ -29,7 +29,11 @@ def loop(site: Site, source: Any, step: FunctionType | None) -> Any:
     record = records.get(site) or records.setdefault(site, Record())
     running.loops += 1
     # A short loop has little time to hide this function's in, so the usual heads are measured at once.
-    if record.is_innermost is not None and _is_short(source):
+    if record.is_innermost is not None and (
+        not source[SHORTEST_RUN:]
+        if (kind := type(source)) is range
+        else kind is Tensor and source.shape[:1] <= _SHORT
+    ):
         record.verdict = _TOO_SHORT
         return source
     if (sequence := described(source)) is None:
@@ -41,12 +45,6 @@ def loop(site: Site, source: Any, step: FunctionType | None) -> Any:
         record.verdict = _TOO_SHORT
     items = items or as_written(source)
     return _watched(items, record) if record.is_innermost is None else items
-
-
-def _is_short(source: Any) -> bool:
-    if type(source) is range:
-        return not source[SHORTEST_RUN:]
-    return type(source) is Tensor and not source.is_nested and source.shape[:1] <= (SHORTEST_RUN,)
 
 
 def _items(
@@ -88,7 +86,14 @@ def _steps(capture: Capture, record: Record, sizes: Hashable) -> Iterator[Any]:
         for _ in range(by_python):
             if not sequence.has(at):
                 break
-            yield sequence.at(at)
+            try:
+                yield sequence.at(at)
+            except (
+                GeneratorExit
+            ):  # The loop has been left. If that was soon, the next call will wait and see.
+                if at < SHORTEST_RUN:
+                    memory.opening = max(memory.opening, SHORTEST_RUN)
+                raise
             at += 1
         if not sequence.has(at) or len(sequence) - at <= SHORTEST_RUN:
             break
@@ -106,7 +111,7 @@ def _steps(capture: Capture, record: Record, sizes: Hashable) -> Iterator[Any]:
             refusal = _without_frames(stop)
             break
         if not compiled:
-            memory.opening, memory.has_compiled = at if at <= _LONGEST_OPENING else 0, True
+            memory.opening, memory.has_compiled = at if at <= LONGEST_OPENING else 0, True
         at, compiled, misses = at + taken, compiled + taken, 0
         record.verdict = f"Compiled, {compiled} of {len(sequence)} steps. {capture.kernels}"
     if not compiled:

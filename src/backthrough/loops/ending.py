@@ -1,6 +1,6 @@
 """Leave Python's state as the steps of a run would have, given what the kernels computed."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -59,17 +59,20 @@ class Ending:
         steps: int,
         last: Sequence[Tensor],
         outputs: Sequence[Tensor],
-        split: Callable[[int, Tensor], Sequence[Tensor]],
+        split: Callable[[int, Tensor, int], Iterable[Tensor]],
     ) -> None:
-        """`last` has each state, and `outputs` have time first. `split` makes the rows of a numbered output."""
+        """`last` has each state, and `outputs` have time first. `split` makes so many rows of a numbered output."""
         objects, kept = scene.objects, self.columns.count(None)
-        rows = [list(split(k, each)) for k, each in enumerate(outputs[:kept])]
+        # A list whose last item is a state needs no last row.
+        rows = [
+            list(split(k, each, steps - (k in self.seen.values()))) for k, each in enumerate(outputs[:kept])
+        ]
         final = [None if k in self.handed_on else state for k, state in enumerate(last)]
         for k, column in self.seen.items():
             # The kernels' result may be a view, which unlike Python's could not be detached in place.
             final[k] = own = last[k].clone(memory_format=torch.contiguous_format)
             if column is not None:
-                rows[column][-1] = own
+                rows[column].append(own)
         states, series, tensors = iter(final), iter(outputs[kept:]), iter(rows)
         for number in self.in_place:
             objects[number].copy_(next(states))

@@ -7,10 +7,10 @@ own functions and switches. Any difference, even one that is of no account, only
 
 import builtins
 from collections import OrderedDict
-from collections.abc import Callable, Hashable, Iterable, Iterator
-from functools import lru_cache, partial
+from collections.abc import Callable, Hashable, Iterable, Mapping, Set
+from functools import lru_cache
 from itertools import chain, count
-from operator import attrgetter, is_
+from operator import attrgetter, call, is_
 from types import BuiltinFunctionType, FunctionType, ModuleType
 from typing import Any, NamedTuple
 
@@ -28,17 +28,44 @@ from backthrough.loops.symbolic.step import Lessons
 
 _EXACT = VALUES - {float, complex}  # Two of these that are equal and of one type are the same.
 _FILLED_OR_NOT = frozenset({dict, OrderedDict, set, list})  # A store of hooks is not searched.
+# Python calls these with no name in the code.
+_OPERATORS = [name for name in (*vars(Tensor), "__call__") if name.startswith("__")]
 _FORM = attrgetter("shape", "dtype", "device", "requires_grad", "is_leaf")
 
-Reader = Callable[[], Iterable[object]]
+
+class _Library:
+    """The heap does not search PyTorch, which a step leaves as it is. Between calls, a user may patch it."""
+
+    def __init__(self, roots: Iterable[object], names: Set[str]) -> None:
+        found: list[Any] = [
+            *{builtins, torch, torch.nn.functional, Tensor, *filter(_is_of_the_library, roots)}
+        ]
+        seen = set(map(id, found))
+        self.spaces: list[Mapping[Any, Any]] = []
+        self.gets: list[Callable[[Any], Any]] = []
+        self.keys: list[Any] = []
+        for each in found:  # The list grows as it is read.
+            self.spaces.append(space := each if isinstance(each, dict) else vars(each))
+            named = [] if space is each else [*names & space.keys()]
+            keys = [*space] if space is each else [*named, *(key for key in _OPERATORS if key in space)]
+            self.gets += [space.get] * len(keys)
+            self.keys += keys
+            for value in map(space.get, named):
+                if id(value) not in seen and (issubclass(type(value), dict) or _is_of_the_library(value)):
+                    seen.add(id(value))
+                    found.append(value)
+        self.sizes, self.values = [*map(len, self.spaces)], [*map(call, self.gets, self.keys)]
+
+    def is_as_it_was(self) -> bool:
+        now = map(call, self.gets, self.keys)
+        return [*map(len, self.spaces)] == self.sizes and all(map(is_, now, self.values))
 
 
 class Kept(NamedTuple):
     recipe: Recipe
     positions: list[int]  # of the recipe's objects, among those that a survey finds
     pinned: list[object]  # A key has the ids of these, which no other object may take.
-    readers: list[Reader]
-    library: list[object]  # This is what they read.
+    library: _Library
 
 
 class Survey:
@@ -81,9 +108,7 @@ class Survey:
     def scene_for(self, kept: Kept) -> Scene | None:
         seen = [*self.heap.seen.values()]
         scene = Scene([seen[position] for position in kept.positions], self.places, self.lists)
-        library = list(_read(kept.readers))
-        same = len(library) == len(kept.library) and all(map(is_, library, kept.library))
-        return scene if same and kept.recipe.fits(scene) else None
+        return scene if kept.library.is_as_it_was() and kept.recipe.fits(scene) else None
 
     def keeping(self, recipe: Recipe, scene: Scene) -> Kept | None:
         """Tie a recipe to this key, unless its steps learned or met something that the survey did not."""
@@ -100,10 +125,8 @@ class Survey:
         seen = self.heap.seen.values()
         kinds = {*map(type, seen), *(each for each in seen if isinstance(each, type))}
         roots = [base for kind in kinds for base in kind.__mro__] + [*seen, *self.reach.library_modules]
-        names = frozenset(self.reach.names | self.reach.library_names)
-        readers = _readers(frozenset(filter(_is_of_the_library, roots)), names)
-        positions = [self.positions[id(each)] for each in scene.objects]
-        return Kept(recipe, positions, self.pinned, readers, list(_read(readers)))
+        library = _Library(roots, self.reach.names | self.reach.library_names)
+        return Kept(recipe, [self.positions[id(each)] for each in scene.objects], self.pinned, library)
 
 
 def _of_function(function: FunctionType, pinned: list[Any]) -> None:
@@ -133,23 +156,3 @@ def _is_of_the_library(found: object) -> bool:
     if issubclass(kind, ModuleType):
         return is_trusted(found.__name__)  # type: ignore[attr-defined]
     return issubclass(kind, type) and is_trusted(str(found.__module__))
-
-
-@lru_cache(256)
-def _readers(roots: frozenset[Any], names: frozenset[str]) -> list[Reader]:
-    """The heap does not search PyTorch, which a step leaves as it is. Between calls, a user may patch it."""
-    found: list[Any] = [*{builtins, torch, torch.nn.functional, Tensor, *roots}]
-    seen, readers = set(map(id, found)), list[Reader]()
-    for each in found:  # The list grows as it is read.
-        space = each if isinstance(each, dict) else vars(each)
-        named = [] if space is each else sorted(names & space.keys())
-        readers.append(partial(map, space.get, named) if isinstance(each, ModuleType) else space.values)
-        for value in map(space.get, named):
-            if id(value) not in seen and (issubclass(type(value), dict) or _is_of_the_library(value)):
-                seen.add(id(value))
-                found.append(value)
-    return readers
-
-
-def _read(readers: list[Reader]) -> Iterator[object]:
-    return chain.from_iterable([read() for read in readers])

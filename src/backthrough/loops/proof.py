@@ -69,7 +69,9 @@ def check_against_python(
 
     def by_tape() -> None:
         states, columns = recipe.pure.unrolled(recipe.pure.arguments(scene.objects, _STEPS), _STEPS)
-        recipe.ending.apply(scene, _STEPS, states, list(map(torch.stack, columns)), lambda k, _: columns[k])
+        recipe.ending.apply(
+            scene, _STEPS, states, list(map(torch.stack, columns)), lambda k, _, count: columns[k][:count]
+        )
 
     def by_python() -> None:
         for at in range(start, start + _STEPS):

@@ -12,6 +12,7 @@ from backthrough.loops.symbolic.stops import Refusal
 from backthrough.loops.syntax.rewriting import Site
 
 _MOST_SITUATIONS = 64
+_SURVEYS_FOR_A_REUSE = 4  # A recipe that serves again saves the time of about so many.
 _CALLS_BEFORE_ANOTHER_TRY = 100  # What stopped a loop, such as a hook or a flag, may have gone.
 
 
@@ -26,10 +27,19 @@ class Memory:
     opening: int = 0  # So many first steps differed from the rest, or were all that the loop took.
     horizon: int = 0  # The data is expected to end a run within so many steps. Zero means that it never has.
     has_compiled: bool = False
+    credit: int = _MOST_SITUATIONS  # So many more surveys may find no recipe.
     recipes: dict[Hashable, Kept] = field(default_factory=dict)
     refusals: dict[Hashable, tuple[str, int]] = field(
         default_factory=dict
     )  # with the calls left before another try
+
+    def is_worth_a_survey(self) -> bool:
+        """Calls that are seldom alike, as when each has its own length, are surveyed only now and then."""
+        self.credit = self.credit - 1 if self.credit > -_CALLS_BEFORE_ANOTHER_TRY else _SURVEYS_FOR_A_REUSE
+        return self.credit >= 0
+
+    def note_reuse(self) -> None:
+        self.credit = min(self.credit + _SURVEYS_FOR_A_REUSE, _MOST_SITUATIONS)
 
     def keep(self, key: Hashable, kept: Kept) -> None:
         if len(self.recipes) >= _MOST_SITUATIONS:

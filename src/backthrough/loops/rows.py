@@ -6,6 +6,7 @@ So a row refuses to be asked for its own gradient, which would lack the path alo
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
+from itertools import repeat
 from typing import Any
 
 import torch
@@ -18,6 +19,7 @@ from backthrough.engine.tracing.calls import replaced
 @dataclass(eq=False)
 class _Block:
     stacked: Tensor
+    rows: int
     place: object
     used: set[int]  # A backward pass notes here the rows that it has come through.
     touched: bool = False  # Something may have changed a row, or its history.
@@ -57,7 +59,7 @@ def rows_of(stacked: Tensor, place: object, used: set[int]) -> Sequence[Tensor]:
         node.register_prehook(
             lambda given: used.update(k for k, each in enumerate(given) if each is not None)
         )
-        block = _Block(stacked, place, used)
+        block = _Block(stacked, len(rows), place, used)
         for number, row in enumerate(rows):
             row.__class__ = Row
             row.origin = block, number  # type: ignore[attr-defined]
@@ -81,25 +83,28 @@ def _refuse_gradient(row: Row) -> None:
 
 def _joined(func: Any, tensors: Sequence[Tensor], dim: int = 0) -> Any:
     """Take each stretch of untouched rows from its block, which spares autograd a node's worth of work a row."""
-    stretches: list[list[Any]] = []  # Each is a block, a start and a stop, or else one tensor.
-    for tensor in tensors:
-        if type(tensor) is not Row or tensor.origin[0].touched:
-            stretches.append([tensor])
-        elif stretches and len(stretches[-1]) > 1 and (stretches[-1][0], stretches[-1][2]) == tensor.origin:
-            stretches[-1][2] += 1
-        else:
-            stretches.append([*tensor.origin, tensor.origin[1] + 1])
-    axes = tensors[0].dim() + (func is torch.stack)
-    if (
-        4 * len(stretches) > len(tensors)
-        or not -axes <= dim < axes
-        or any(each.dim() != tensors[0].dim() for each in tensors)
-    ):
+    origins = [each.origin if type(each) is Row else None for each in tensors]
+    stretches: list[tuple[Any, ...]] = []  # Each is a block, a start and a stop, or else one tensor.
+    at, axes = 0, tensors[0].dim() + (func is torch.stack)
+    while at < len(tensors):
+        if tensors[at].dim() != tensors[0].dim() or not -axes <= dim < axes:
+            return func(tensors, dim)
+        if (origin := origins[at]) is None or origin[0].touched:
+            stretches.append((tensors[at],))
+            at += 1
+            continue
+        block, start = origin
+        span = range(start, min(block.rows, start + len(tensors) - at))
+        if origins[at : at + len(span)] != [*zip(repeat(block), span)]:
+            return func(tensors, dim)
+        stretches.append((block, span.start, span.stop))
+        at += len(span)
+    if 4 * len(stretches) > len(tensors):
         return func(tensors, dim)
     dim, pieces = dim % axes, []
     for first, *span in stretches:
         if span:
-            whole = first.stacked if span == [0, len(first.stacked)] else first.stacked[slice(*span)]
+            whole = first.stacked if span == [0, first.rows] else first.stacked[slice(*span)]
             piece = whole.movedim(0, dim)
             if piece.grad_fn:
                 piece.grad_fn.register_prehook(partial(_note_use, first.used, range(*span)))

@@ -128,18 +128,14 @@ class _Runtime:
     leave = staticmethod(lifting.leave)
 
     @staticmethod
-    def router(site: Site) -> Callable[[Any], Any]:
+    def may_nest(site: Site) -> bool:
         """The calls of a loop that is known to lead to no other are left as they are, which costs nothing."""
         record = running.journal.records.get(site)
-        return _itself if record and record.is_innermost else route
+        return not (record and record.is_innermost)
 
     @staticmethod
     def sequence(function: Any) -> Any:
         return partial(sequences.deferred, function)
-
-
-def _itself(function: Any) -> Any:
-    return function
 
 
 RUNTIME = _Runtime()

@@ -128,7 +128,8 @@ class Reach:
 
     def learn_of_library(self, code: CodeType, module: str) -> None:
         if not module.startswith("backthrough.loops."):
-            self.library_names |= {*code.co_names, *(each for each in code.co_consts if type(each) is str)}
+            words = (each for each in code.co_consts if type(each) is str)
+            self.library_names |= {code.co_name, *code.co_names, *words}
             self.library_modules |= {sys.modules.get(module)}
         self.library_code = self.library_code | {id(code): code}
 

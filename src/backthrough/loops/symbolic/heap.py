@@ -191,7 +191,7 @@ class Heap:
             ]
             items = [item for item in items if item[0] not in carried]
         if followed:
-            items = [(key, value) for key, value in items if followed(key) or isinstance(value, Tensor)]
+            items = [(key, value) for key, value in items if followed(key) or issubclass(type(value), Tensor)]
         self._follow(holder, path, items)
 
     def _follow(self, holder: Holder | None, path: str, items: Iterable[tuple[Any, Any]]) -> None:
@@ -300,10 +300,9 @@ class Heap:
 
     def _network(self, path: str, module: nn.Module) -> None:
         space = vars(module)
-        if is_trusted(type(module).__module__):
-            self._instance(path, module, lambda key: key not in _BOOKKEEPING)
-        else:
-            self._instance(path, module, lambda key: key not in _BOOKKEEPING and self._is_named(key))
+        own = space.keys() - _BOOKKEEPING
+        followed = own if is_trusted(type(module).__module__) else set(filter(self._is_named, own))
+        self._instance(path, module, followed.__contains__)
         # A store may be empty, and still gain an entry.
         self._follow(
             None, path, [(name, space[name]) for name in _STORES if space.get(name) or name == "_buffers"]
