@@ -16,6 +16,7 @@ import pandas as pd
 import torch
 
 import backthrough as bt
+from backthrough.runs import Run
 
 HORIZON = 28
 SENSORS = {
@@ -24,7 +25,7 @@ SENSORS = {
 }
 
 
-def compare(data: pd.DataFrame, folder: str, **options: Any) -> bt.Run:
+def compare(data: pd.DataFrame, folder: str, **options: Any) -> Run:
     out = Path(tempfile.mkdtemp(dir=folder))
     return bt.compare_series(data, cells="gru", seeds=1, threads=1, jobs=1, quiet=True, out=out, **options)
 
@@ -34,7 +35,7 @@ def products(seed: int, count: int = 40, days: int = 730) -> pd.DataFrame:
     rng, shape = np.random.default_rng(seed), (count, days + HORIZON)
     dates = pd.date_range("2022-01-01", periods=shape[1])
     drift = np.exp(rng.normal(0, 0.02, shape).cumsum(axis=1))
-    chance = (rng.uniform(0.03, 0.35, (count, 1)) * drift * np.where(dates.dayofweek > 4, 1.4, 1)).clip(
+    chance = (rng.uniform(0.03, 0.35, (count, 1)) * drift * np.where(dates.day_of_week > 4, 1.4, 1)).clip(
         max=0.9
     )
     size = rng.uniform(0, 3, (count, 1))

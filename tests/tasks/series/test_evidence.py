@@ -1,5 +1,7 @@
 """What a test period can show. `benchmarks/series_false_claims.py` simulates a whole grid."""
 
+from dataclasses import replace
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -141,6 +143,26 @@ def test_rows_that_a_longer_test_holds_out_choose_no_column(task_of):
     frame = panel_of(144).assign(late=np.maximum(np.arange(144) - 95, 0))
     assert "late" in task_of(frame, id="id", lookback=12, horizon=1).panel.recipe.columns
     assert "late" not in task_of(frame, id="id", lookback=12, horizon=12).panel.recipe.columns
+
+
+@pytest.mark.parametrize(("rows", "share"), [(60, (1 - 1 / 1.1**4 / (1 + 1 / 1.1**4) * 50 / 59)), (6000, 1)])
+def test_with_little_validation_data_a_close_rival_keeps_a_share(task_of, rows, share):
+    fold = task_of(pd.DataFrame({"y": np.arange(rows) % 7.0}), lookback=4, lead=1).fold(0)
+    fitted = fold.baseline("ridge")
+    members = []
+    for name, miss in (
+        ("ridge", 1),
+        ("boosted", 1.1),
+    ):  # Their errors never cancel, so a search keeps only the first.
+        parts = {"validation": fold.validation, "test": fold.test}
+        arrays = {
+            part: each.truth + miss - fold.windows.panel.truth[each.origins, None]
+            for part, each in parts.items()
+        }
+        members.append(
+            Fit(name=name, kind="baseline", fold=0, seed=None, outcome=replace(fitted, arrays=arrays))
+        )
+    assert fold.blend(members, None).fitted["shares"][0] == pytest.approx(share)
 
 
 def test_the_blend_is_validated_and_calibrated_on_rows_that_its_shares_never_saw(task_of):

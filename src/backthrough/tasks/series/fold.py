@@ -41,6 +41,7 @@ from backthrough.uses import Sample
 STOPPING_VALUES = 120_000  # So many values of validation data are looked at after each epoch.
 STOPPING_WINDOWS = 8_192
 PROBE_WINDOWS = 32
+MERIT_POWER, PRIOR_HORIZONS = 4, 50  # With so many horizons to validate on, half of a blend goes by error⁻⁴.
 
 
 class SeriesFold(WindowProblem, SequenceFold[SeriesSettings, Forecaster, Rows]):
@@ -114,11 +115,23 @@ class SeriesFold(WindowProblem, SequenceFold[SeriesSettings, Forecaster, Rows]):
         validation, values = self.validation, means(self.validation, "validation")
         # A case is one lead of one window. Cases are left out by the row that they forecast, not by origin.
         origins, leads = np.nonzero(validation.counted.any(axis=2))
-        when = self.windows.panel.steps[validation.origins[origins] + np.array(self.layout.leads)[leads]]
+        rows = validation.origins[origins] + np.array(self.layout.leads)[leads]
+        when = self.windows.panel.steps[rows]
         residuals = np.stack([validation.residuals(each)[origins, leads] for each in values])
         loss, scored_values = np.square if validation.squared else np.abs, values[:, origins, leads]
+        informed = np.isin(names, [fit.name for fit in self.informed(members)])
+
+        def choose(cases: Rows) -> Floats:
+            """Few horizons cannot tell which errors cancel, so each model's own error then sets more of its share."""
+            errors = loss(residuals[:, cases]).mean(axis=(1, 2)) ** (0.5 if validation.squared else 1)
+            least = max(errors[informed].min(), 1e-300)
+            merit = informed * (least / errors.clip(least)) ** MERIT_POWER
+            horizons = len(np.unique(rows[cases])) / max(self.layout.leads[-1], 1)
+            prior = merit / merit.sum() * PRIOR_HORIZONS / (PRIOR_HORIZONS + horizons)
+            return choose_shares(residuals[:, cases], when[cases], loss, prior)
+
         shares, held_out = cross_fit(
-            lambda cases: choose_shares(residuals[:, cases], when[cases], loss),
+            choose,
             lambda shares, cases: np.tensordot(shares, scored_values[:, cases], 1),
             when,
         )

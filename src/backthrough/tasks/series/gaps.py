@@ -54,7 +54,7 @@ def _filled(panel: Panel, season: int | None) -> Floats:
     values = panel.values.copy() if len(gappy) else panel.values
     phases = panel.series_of * (season or 1) + np.arange(len(panel)) % (season or 1)
     for column in gappy:
-        target = column < len(panel.recipe.targets)
+        target = int(column) < len(panel.recipe.targets)
         real = panel.truth[:, column] if target else panel.values[:, column]
         stand_in = _bridged(real, panel, both_edges=target)
         if season:

@@ -68,4 +68,4 @@ def forecast_tsb(fitted: Arrays, view: View) -> Tensor:
     later, kept = (((sales - n) * math.log(1 - alpha)).exp() for n in (sold.cumsum(2), 0))
     size = (y * sold * later).sum(2, keepdim=True) * alpha
     size = size + kept * view.of_targets["centre"] / first.clamp_min(1e-9)
-    return (chance * size).expand(-1, -1, len(view.layout.leads)).transpose(1, 2)
+    return torch.mul(chance, size).expand(-1, -1, len(view.layout.leads)).transpose(1, 2)

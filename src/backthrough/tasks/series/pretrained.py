@@ -114,7 +114,7 @@ class Chronos(NamedModel):
         )
 
     def _rows(self, panel: Panel, origins: Rows) -> Rows:
-        return np.minimum(origins + 1 - panel.starts[panel.series_of[origins]], self.context)
+        return np.asarray(np.minimum(origins + 1 - panel.starts[panel.series_of[origins]], self.context))
 
     def _tokens(self, panel: Panel, layout: WindowLayout, origins: Rows) -> Rows:
         columns = len(panel.recipe.targets) + self.takes_known * len(panel.recipe.known)

@@ -114,7 +114,8 @@ class Description:
         seeds = ", with each cell averaged over its seeds" if self.settings.seeds > 1 else ""
         return (
             f"The blend was a weighted mean{seeds}. Its members were picked greedily from all the models on "
-            f"validation data, which gave {joined(results.blended)}. "
+            "validation data, and their shares drawn towards the inverse fourth power of their errors where that was "
+            f"short, which gave {joined(results.blended)}. "
         )
 
     def methods(self, results: Results[Forecaster]) -> str:

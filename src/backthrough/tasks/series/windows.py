@@ -24,7 +24,7 @@ class Windows:
         self.boundaries = panel.ends if boundaries is None else boundaries
         self.places = preprocessing.places(panel)
         self.naive = Naive(panel, self.layout)
-        self._in_gap = np.isnan(panel.values[:, : len(panel.recipe.targets)]).any(axis=1)
+        self._in_gap = np.asarray(np.isnan(panel.values[:, : len(panel.recipe.targets)]).any(axis=1))
         columns = len(panel.recipe.columns) + 4  # The calendar and the head's inputs count too.
         self.at_once = max(
             VALUES_AT_ONCE // (columns * (self.layout.lookback + 4 * len(self.layout.leads))), 8

@@ -74,12 +74,14 @@ def blended(weights: Floats, members: Sequence[Logits]) -> Logits:
     )
 
 
-def choose_shares(terms: Floats, blocks: Indices, loss: Callable[[Floats], Floats]) -> Floats:
+def choose_shares(
+    terms: Floats, blocks: Indices, loss: Callable[[Floats], Floats], prior: Floats | None = None
+) -> Floats:
     """Weigh M models' `terms` (M, cases, ...) so that the `loss` of their mean has the least sum.
 
     The terms may be signed errors, with `np.abs` or `np.square`, or the probabilities of the true classes.
     Models are picked greedily, with replacement, once for each quarter of `blocks` that is left out. The mean of
-    those shares (M,) is steadier than any one.
+    those shares (M,) is steadier than any one. A `prior` sets a part of them, and they fill the rest.
     """
     stride = -(-terms[0].size // _MOST_VALUES)
     chosen = []
@@ -92,6 +94,8 @@ def choose_shares(terms: Floats, blocks: Indices, loss: Callable[[Floats], Float
             picks[best] += 1
         chosen.append(picks / _PICKS)
     shares = np.mean(chosen, axis=0)
+    if prior is not None:
+        shares = prior + (1 - prior.sum()) * shares
     shares[shares < min(_LEAST_SHARE, shares.max())] = 0  # Each member costs a refit, and time in `predict`.
     return np.asarray(shares / shares.sum())
 
