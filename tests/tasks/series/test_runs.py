@@ -210,7 +210,7 @@ def test_an_update_trains_on_with_the_settings_that_a_search_chose(weather, tmp_
 def test_the_bias_of_a_small_target_is_not_hidden_by_a_large_one(weather, tmp_path):
     sparse = np.random.default_rng(0).poisson(0.2, 600)
     frame = weather().assign(y=lambda f: 1000 * f["y"], sold=sparse)
-    options = QUICK | {"target": ["y", "sold"], "epochs": 1, "windows": 200, "refit": False}
+    options = QUICK | {"target": ["y", "sold"], "loss": "mae", "epochs": 1, "windows": 200, "refit": False}
     run = bt.compare_series(frame, lead=1, out=tmp_path, **options)
     assert abs(run.scores["bias"][run.best]) < 5
     assert any("less than the true values of 'sold'" in each for each in run.results["findings"])
