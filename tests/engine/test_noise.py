@@ -21,6 +21,7 @@ DRAWS = {
     "transposed": lambda h: dropout(h.T * 2, 0.5).T,
     "permuted": lambda h: dropout(h.view(6, 2, 3).permute(2, 0, 1), 0.5).permute(1, 2, 0).flatten(1),
     "product": lambda h: dropout(torch.einsum("bi,bj->jbi", h, h / 6), 0.5).sum(0),
+    "matmul": lambda h: dropout((torch.ones(6, 6).tril() @ h[..., None])[..., 0], 0.5),
     "uniform": lambda h: h * torch.rand_like(h.T).T,
     "normal": lambda h: h + torch.randn_like(h.T).T,
     "contiguous": lambda h: h + torch.randn_like(h.T, memory_format=torch.contiguous_format),

@@ -144,7 +144,7 @@ class Lookout(TorchFunctionMode):
                 if name in _READS_VALUES:
                     raise Unsupported(f"reads its data into Python through {name}")
                 if name == "matmul" and not kwargs:
-                    return self.recorder.einsum(_matmul_equation(*args), read)
+                    return self.recorder.einsum(_matmul_equation(*args), read, is_matmul=True)
                 if name == "einsum" and isinstance(args[0], str):
                     return self.recorder.einsum(args[0], read)
             elif name in _SHARES_MEMORY and any(map(self.recorder.has_made, read)):

@@ -264,12 +264,13 @@ class Recorder(torch_private.DispatchMode):
         self.keys.append((op, detached, literals, *reads, result))
         return result
 
-    def einsum(self, equation: str, operands: Sequence[Tensor]) -> Tensor:
+    def einsum(self, equation: str, operands: Sequence[Tensor], is_matmul: bool = False) -> Tensor:
+        """The result has the strides that the step's own call would give it, as noise that is like it fills them."""
         refs = [self.find(operand) for operand in operands]
-        key, self.paused = (equation, self.setting, *refs, *map(Tensor.stride, operands)), True
+        key, self.paused = (equation, is_matmul, self.setting, *refs, *map(Tensor.stride, operands)), True
         try:
             shape, strides, like = _known_results.get(key) or _remember(
-                key, torch.einsum(equation, *operands)
+                key, torch.matmul(*operands) if is_matmul else torch.einsum(equation, *operands)
             )
             result: Tensor = like.new_empty_strided(shape, strides)
             if torch.is_grad_enabled() and any(operand.requires_grad for operand in operands):
