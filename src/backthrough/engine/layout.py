@@ -35,10 +35,11 @@ class Layout(NamedTuple):
         given = np.array(lengths.tolist(), np.int64)
         if given.shape != (batch,):
             raise InputError(f"lengths must have shape ({batch},), one for each sequence, not {given.shape}")
-        if batch and not 0 <= given.min() <= given.max() <= steps:
-            raise InputError(f"lengths must lie in 0 to {steps}, but run from {given.min()} to {given.max()}")
-        order = np.argsort(-given, kind="stable").astype(np.int64)
-        return Layout(steps, batch, int(given.sum()), given[order], order)
+        order = (-given).argsort(kind="stable").astype(np.int64, copy=False)
+        counts = (descending := given[order]).tolist()  # On so few numbers, Python is faster than NumPy.
+        if batch and not 0 <= min(counts) <= max(counts) <= steps:
+            raise InputError(f"lengths must lie in 0 to {steps}, but run from {min(counts)} to {max(counts)}")
+        return Layout(steps, batch, sum(counts), descending, order)
 
     @staticmethod
     def packed(rows: int, batch_sizes: Tensor) -> "Layout":

@@ -81,7 +81,7 @@ class Call:
         """Add the address of each next tensor, at which it has exactly that many floats in a row. None gets null."""
         for size, (index, tensor) in zip(sizes, self._samples, strict=False):
             if tensor is None:
-                self.numbers(0)
+                self._fields.append(0)
             elif tensor.numel() != size:
                 raise RuntimeError(
                     f"Expected a tensor of {size} elements, but got shape {tuple(tensor.shape)}"
@@ -99,7 +99,8 @@ class Call:
                     f"Expected a tensor of shape {(*lead, width)}, but got {tuple(tensor.shape)}"
                 )
             elif self._address(index, tensor, _has_dense_rows):
-                self.numbers(tensor.stride(0), tensor.stride(-2))
+                strides = tensor.stride()
+                self.numbers(strides[0], strides[-2])
             else:
                 self.numbers(math.prod(lead[1:]) * width, width)
 
@@ -126,7 +127,7 @@ class Call:
         if tensor.dtype is not self._dtype or not tensor.is_cpu or tensor.layout is not torch.strided:
             raise RuntimeError(f"Expected a dense {self._dtype} tensor on the CPU, but got {tensor.type()}")
         self._slots.append((len(self._fields), index))
-        self.numbers(0)
+        self._fields.append(0)
         if not (as_it_lies := lies_well(tensor) and not tensor.is_neg()):
             self._copied.append(index)
         return as_it_lies
@@ -138,7 +139,7 @@ def forms(tensors: Tensors) -> list[Hashable]:
 
 
 def _has_dense_rows(tensor: Tensor) -> bool:
-    return tensor.shape[-1] == 1 or tensor.stride(-1) == 1
+    return tensor.stride()[-1] == 1 or tensor.shape[-1] == 1
 
 
 def _memory_of(tensor: Tensor) -> int:

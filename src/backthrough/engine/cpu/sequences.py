@@ -150,7 +150,8 @@ class SequenceKernels:
                 len(range(worker, layout.batch, workers)) * -(-layout.steps // every)
                 for worker in range(workers)
             ]
-        return [-int((-layout.lengths[worker::workers] // every).sum()) for worker in range(workers)]
+        rows = (layout.lengths if every == 1 else -(-layout.lengths // every)).tolist()
+        return [sum(rows[worker::workers]) for worker in range(workers)]
 
     def _new_series(self, layout: Layout, width: int, training: bool) -> Tensor:
         """Make a tensor for a kernel to fill. The kernel leaves the padding alone, so that starts as zero."""
