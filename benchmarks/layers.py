@@ -9,9 +9,11 @@ recompute, first-call and memory.
 Run it with nothing else on the machine. `memory` needs Linux. `--avx2` holds us, PyTorch and JAX to AVX2.
 """
 
+import compileall
 import json
 import os
 import random
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -25,7 +27,7 @@ import torch
 from layers_process import train
 from layers_rivals import jax_training, onnx_inference
 from peak import peak_rate
-from release import released
+from release import released, source
 from timing import SHAPES, against, duel, header, hold_to_avx2, race, row, run_parts
 from torch.nn.utils.rnn import pack_padded_sequence
 
@@ -290,11 +292,24 @@ def in_fresh_process(*arguments, **environment):
 
 
 def first_call():
-    header("Cell", "Cold, s", "Cached, s", "Then a new B and T, s")
-    for cell in "rnn", "gru", "lstm", "peephole", "gru-cho":
-        with tempfile.TemporaryDirectory() as folder:
-            cold, cached = (in_fresh_process("first_call", cell, BACKTHROUGH_CACHE=folder) for _ in range(2))
-        row(cell, f"{cold[0]:.2f}", f"{cached[0]:.2f}", f"{cold[1]:.3f}")
+    """Each version runs from a fresh copy with its bytecode, as it would if installed."""
+
+    def seconds(cell, folder):
+        with tempfile.TemporaryDirectory() as cache:
+            run = partial(
+                in_fresh_process, "first_call", cell, BACKTHROUGH_CACHE=cache, PYTHONPATH=str(folder)
+            )
+            return run(), run()
+
+    header("First training step, s: now (the last release)", "Cold", "Cached", "Then a new B and T")
+    with tempfile.TemporaryDirectory() as now:
+        shutil.copytree(Path(bt.__file__).parent, Path(now, "backthrough"))
+        folders = now, source("backthrough")
+        for folder in folders:
+            compileall.compile_dir(folder, quiet=1)
+        for cell in "rnn", "gru", "lstm":
+            times = [(cold[0], cached[0], cold[1]) for cold, cached in map(partial(seconds, cell), folders)]
+            row(cell, *(f"{own:.3f} ({before:.3f})" for own, before in zip(*times, strict=True)))
 
 
 def memory():

@@ -1,9 +1,13 @@
-"""Load the last release from the repository's history, under another name, to race it in one process."""
+"""Load the last release from the repository's history, under another name, to race it in one process.
+
+BACKTHROUGH_RELEASE names another commit to take its place.
+"""
 
 import atexit
 import dataclasses
 import importlib
 import io
+import os
 import shutil
 import subprocess
 import sys
@@ -11,7 +15,7 @@ import tarfile
 import tempfile
 from pathlib import Path
 
-COMMIT, NAME = "aef5de3", "backthrough_released"
+COMMIT, NAME = os.environ.get("BACKTHROUGH_RELEASE", "aef5de3"), "backthrough_released"
 
 
 def source(name):
