@@ -109,9 +109,7 @@ class Translator(Operands):
         source, (result,) = call.args[call.name == "copy"], call.results
         if not isinstance(source, Ref) or source.dtype in (result.dtype, torch.bool):
             return []
-        if self.is_only_multiplied(
-            result
-        ):  # Autocast makes such casts, and no more than speed is meant by them.
+        if self.is_only_multiplied(result):  # Autocast makes such casts, for speed alone.
             return []
         return [dtype for dtype in (source.dtype, result.dtype) if dtype in NARROW]
 
