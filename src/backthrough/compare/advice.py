@@ -46,7 +46,7 @@ def advise(
     change, window = uses.window_advice(usage.use) if usage else (0, "")
     if usage:
         history = usage.history_of(cell)
-        further = usage.use.model if usage.use.history.needed >= history.reach else None
+        further = usage.use.model if usage.use.history.outreaches(history) else None
         memory = {"needed": history.needed, "further": further, "enough": change < 0}
     advice += flow.advise(
         {fit.name: fit.flow for fit in fits if fit.flow},

@@ -14,10 +14,7 @@ from backthrough.stats.paired import ALPHA
 from backthrough.uses.scrambling import NOTHING, Sample, Scramble
 
 NOTABLE = 0.01  # A smaller rise of the error is no use, however sure it is.
-STEEP, CLIFF = (
-    0.05,
-    4,
-)  # Where a larger rise ends, or falls by this factor, the step at which it does is sought.
+STEEP, CLIFF = 0.05, 3  # Where a rise of this size falls by this factor, the step at which it does is sought.
 LITTLE = 0.1  # This share of the largest rise is left beyond the history that a model mostly uses.
 ALIKE = 0.8  # Two inputs with this correlation move together.
 SHARES = 1 / 16, 1 / 8, 1 / 4, 1 / 2, 3 / 4  # So much of the window is kept, after its last step alone.
@@ -52,6 +49,13 @@ class History:
     def reach(self) -> int:
         """Give the fewest steps beyond which no use was found."""
         return min((kept for kept in self.rises if kept > self.needed), default=self.length)
+
+    def outreaches(self, other: "History") -> bool:
+        """Say whether this model uses history from which another gains clearly less, or nothing."""
+        beyond = (kept for kept in self.rises.keys() & other.rises.keys() if kept >= other.reach)
+        return any(
+            self.rises[kept].shown and self.rises[kept].value > other.rises[kept].high for kept in beyond
+        )
 
     @property
     def most(self) -> int:
@@ -131,9 +135,8 @@ class _Rises:
         rises = dict(zip(grid, self.together([Scramble(None, kept) for kept in grid]), strict=True))
         gaps = list(pairwise([*grid, sample.length]))
         for near, far in gaps:
-            rise, next_rise = rises[near], rises.get(far, Rise(0, 0, 0))
-            falls = not next_rise.shown or rise.value > CLIFF * next_rise.value
-            if far > near + 1 and rise.shown and rise.value >= STEEP and falls:
+            rise, after = rises[near], rises[far].value if far in rises else 0
+            if far > near + 1 and rise.shown and rise.value >= max(STEEP, CLIFF * after):
                 estimate = self.estimate(Scramble(None, middle := (near + far) // 2))
                 rises[middle] = _rise(estimate, estimate.interval(ALPHA / len(grid)))
                 gaps += [(near, middle), (middle, far)]
@@ -144,13 +147,17 @@ class _Rises:
         whole, base = self.errors(scramble).sum(), self.errors(NOTHING).sum()
 
         def left(kept: int) -> float:
+            if kept == self.sample.window:
+                return 0
             return float((self.errors(scramble._replace(kept=kept)).sum() - base) / (whole - base))
 
         near, far = 0, self.sample.length
-        while far - near > 1:
-            middle = (near + far) // 2 if near else 1  # Most inputs act through their newest value.
+        while left(near) - left(far) >= ONE_LAG:
+            if far == near + 1:
+                return near or None
+            middle = max(math.isqrt(near * far), near + 1)  # Most inputs act through their newest values.
             near, far = (middle, far) if left(middle) > 0.5 else (near, middle)
-        return near if near and left(near) - left(far) >= ONE_LAG else None
+        return None
 
 
 def _rise(estimate: Estimate, ends: tuple[float, float]) -> Rise:
