@@ -100,6 +100,7 @@ def test_a_forecast_from_one_window(panel, tmp_path):
     if panel:
         table = pd.concat([table.assign(site="a"), table.assign(site="b */", level=table["level"] * 2)])
         options |= {"id": "site", "known": "rain", "quantiles": [0.25, 0.5], "cells": "mingru", "horizon": 3}
+        options |= {"season": 25}  # It then has precedents.
     made, cell = bt.compare_series(table, out=tmp_path / "run", **QUICK | options), options["cells"]
     source = made.export(tmp_path / "model.c", model=cell)
     for compiler in COMPILERS:
@@ -107,7 +108,7 @@ def test_a_forecast_from_one_window(panel, tmp_path):
         assert b"agree with PyTorch" in run(tmp_path / "test")
     run(COMPILERS[0], "-shared", "-fPIC", source, "-lm", "-o", tmp_path / "model.so")
     session = onnxruntime.InferenceSession(made.export(tmp_path / "model.onnx", model=cell))
-    rows = table[100:130]
+    rows = table[:130]
     given = {
         "history": rows[["level", "rain"]],
         "clock": rows["time"].to_numpy("datetime64[s]").astype(np.int64),
@@ -117,8 +118,12 @@ def test_a_forecast_from_one_window(panel, tmp_path):
         taken = {each.name for each in session.get_inputs()}
         inputs = {name: np.asarray(each)[None].copy() for name, each in given.items() if name in taken}
         expected = session.run(None, inputs)
+        history = inputs["history"][0]
+        earlier = np.pad(history[:-30], ((46, 0), (0, 0)), constant_values=np.nan)
+        inputs = {"history": 0, **({"earlier": earlier} if panel else {}), **inputs}
+        inputs |= {"history": history[-30:], "clock": inputs["clock"][0, -30:]}
         arrays = [
-            *(each.astype(float) for each in inputs.values()),
+            *(each.astype(float, order="C") for each in inputs.values()),
             *(found := [0 * each for each in expected]),
         ]
         ctypes.CDLL(tmp_path / "model.so").model_forecast(

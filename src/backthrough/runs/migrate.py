@@ -100,6 +100,20 @@ def _series_arrays_lay_flat(stored: Stored) -> None:
     stored.nest("scaling")
 
 
+@_step(2, "fit", "series")
+def _ets_had_one_candidate(stored: Stored) -> None:
+    if (logged := stored.arrays.get("fitted/logged")) is not None:
+        stored.arrays["fitted/smoothing"] = stored.arrays["fitted/smoothing"][:, None]
+        stored.arrays["fitted/logged"], stored.arrays["fitted/power"] = logged[:, None], np.ones(())
+        stored.arrays["fitted/seasonal"] = np.full((len(logged), 1), stored.arrays["fitted/seasonal"])
+
+
+@_step(2, "fit", "series")
+def _a_width_was_only_a_line(stored: Stored) -> None:
+    if (line := stored.arrays.get("fitted/width_line")) is not None:
+        stored.arrays["fitted/width_mix"] = np.ones_like(line[:1])
+
+
 @_step(2, "preparation", "text")
 def _a_reader_lay_flat(stored: Stored) -> None:
     stored.nest("reader", "tokens", "learned", "tokenizer")

@@ -71,7 +71,7 @@ def test_onnx_runtime_reproduces_predict_from_the_raw_table(
     session = onnxruntime.InferenceSession(path)
     meta = {key: json.loads(value) for key, value in session.get_modelmeta().custom_metadata_map.items()}
     south = sites[sites["site"] == "south"]
-    past, future = south[300 - meta["lookback"] : 300], south.iloc[[299 + lead for lead in meta["leads"]]]
+    past, future = south[:300][-meta["reach"] :], south.iloc[[299 + lead for lead in meta["leads"]]]
     inputs = {
         "history": past[meta["columns"]].to_numpy()[None],
         "clock": past["time"].to_numpy("M8[s]").astype(np.int64)[None],
@@ -105,7 +105,6 @@ def test_a_model_that_reads_beyond_its_window_gets_the_whole_series(task_of, sav
     frame = pd.DataFrame({"y": np.exp(y), "z": z - 4})
     fold = task_of(frame, target=["y", "z"], lookback=6, lead="1,5,14", season=season).fold(0)
     members = saved(fold, "ets"), saved(fold, "seasonal")
-    members[0].fitted["logged"][:] = True, False
     blend = SavedModel(
         name="blend",
         kind="blend",

@@ -51,7 +51,8 @@ def test_mase_leaves_out_a_series_on_which_it_is_undefined(cases, task_of):
     every, others = (task.fold(0).baseline("seasonal") for task in tasks)
     assert every.test["mase"] == pytest.approx(others.test["mase"])
     assert every.test["mae"] == pytest.approx(0.75 * others.test["mae"])
-    np.testing.assert_allclose(every.fitted["bounds"], others.fitted["bounds"], rtol=0.1)
+    ours, theirs = (np.delete(each.fitted["bounds"], 3) for each in (every, others))  # The median is about 0.
+    np.testing.assert_allclose(ours, theirs, rtol=0.1)
     assert any("undefined" in note and "'new'" in note for note in tasks[0].notes)
 
 

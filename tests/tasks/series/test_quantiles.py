@@ -37,6 +37,26 @@ def test_the_band_follows_errors_that_the_window_does_not_show(task_of):
     assert task_of(frame, known="x", lead=1).fold(0).baseline("ridge").test["coverage"] > 0.78  # It was 0.32.
 
 
+def test_the_band_is_wide_at_the_hours_that_have_lately_been_noisy(task_of, saved):
+    """The noisy hours move round the clock, and have the same level as the others."""
+    t = np.arange(6000)
+    noisy = (t % 24 - t // 1200 * 6) % 24 < 6
+    frame = pd.DataFrame({"y": np.random.default_rng(0).normal(0, np.where(noisy, 3, 0.5))})
+    fold = task_of(frame, season=24, lookback=168, lead=1).fold(0)
+    test = fold.preparation.predict(frame, saved(fold, "ridge"), REPLAY).query("5400 <= time < 6000")
+    width, loud = test["y high"] - test["y low"], noisy[test["time"]]
+    assert width[loud].mean() > 3 * width[~loud].mean()
+    assert test["y observed"].between(test["y low"], test["y high"])[loud].mean() > 0.8
+
+
+@pytest.mark.parametrize("name", ["persistence", "seasonal", "gru"])
+def test_a_forecast_that_is_always_too_low_still_lies_in_its_interval(task_of, saved, name):
+    frame = pd.DataFrame({"y": np.arange(600) + np.random.default_rng(0).normal(0, 0.05, 600)})
+    fold = task_of(frame, season=12, horizon=3, interval=0.5).fold(0)
+    made = fold.preparation.predict(frame, saved(fold, name), REPLAY)
+    assert made["y"].between(made["y low"], made["y high"]).all()
+
+
 def test_a_band_uses_no_value_from_after_its_origin(weather, task_of, saved):
     fold = task_of(weather(), horizon=5).fold(0)
     model = saved(fold, "ridge")

@@ -55,7 +55,7 @@ def test_a_reloaded_model_reproduces_its_test_scores(run, weather, model):
 
 
 def test_the_forecast_follows_the_last_row_and_matches_columns_by_name(run, weather):
-    recent = weather()[["x", "y", "time"]].tail(24).rename(columns={"y": "Y"}).assign(note="ignored")
+    recent = weather()[["x", "y", "time"]].rename(columns={"y": "Y"}).assign(note="ignored")
     forecast = run.predict(recent, model="gru")
     assert list(forecast) == ["time", "lead", "y", "y low", "y high"]
     assert list(forecast["time"]) == list(pd.date_range("2024-01-26", periods=3, freq="h"))
@@ -158,7 +158,7 @@ def test_the_refit_learns_from_the_rows_after_training(weather, tmp_path):
     run = bt.compare_series(frame[:600], horizon="3h", out=tmp_path, **QUICK)
     for model in (run.best, "gru"):
         judged, refitted = (
-            run.predict(frame[600:], model=model, replay=True, refit=r) for r in (False, True)
+            run.predict(frame, model=model, replay=True, refit=r)[-800:] for r in (False, True)
         )
         errors = [(each["y"] - each["y observed"]).abs().mean() for each in (judged, refitted)]
         assert errors[1] < 0.95 * errors[0]

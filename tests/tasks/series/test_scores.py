@@ -61,7 +61,7 @@ def test_ridge_agrees_with_scikit_learn(weather, task_of, saved, monkeypatch, ho
     frame = weather()
     if holes:  # few windows have all six truths
         frame.loc[5::7, "y"] = np.nan
-    fold = task_of(frame, lookback=5, horizon=6, calendar=False).fold(0)
+    fold = task_of(frame, lookback=5, horizon=6, calendar=False, season=1).fold(0)
     ours = forecast(saved(fold, "ridge"), fold.windows, fold.test.origins)
 
     values = frame[["y", "x"]].ffill().to_numpy()
@@ -82,7 +82,7 @@ def test_ridge_agrees_with_scikit_learn(weather, task_of, saved, monkeypatch, ho
 def test_ridge_on_a_wide_window_keeps_its_recent_lags(weather, task_of, monkeypatch):
     monkeypatch.setattr(ridge_module, "MOST_INPUTS", 40)
     outcome = task_of(weather(1500), lookback=200, lead=1).fold(0).baseline("ridge")
-    assert len(outcome.fitted["weights"]) <= 40 + 4
+    assert len(outcome.fitted["weights"]) <= 40 + 4 + 1  # The calendar and the precedents add these.
     assert outcome.test["mae"] < 0.1  # the noise alone gives 0.08
 
 

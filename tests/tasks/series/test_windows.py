@@ -6,10 +6,11 @@ import torch
 import backthrough as bt
 from backthrough.tasks.series.model import inputs_of
 from backthrough.tasks.series.naive import Anchor
+from backthrough.tasks.series.view import View
 from backthrough.tasks.series.windows import Windows
 
 
-def test_a_window_depends_on_its_own_rows_alone(weather, task_of):
+def test_a_window_depends_on_its_own_rows_and_its_precedents_alone(weather, task_of):
     fold = task_of(weather(jagged=True), lookback=30).fold(0)
     assert fold.preparation.seasonal_columns == [0]
     frame = weather(jagged=True)
@@ -17,6 +18,8 @@ def test_a_window_depends_on_its_own_rows_alone(weather, task_of):
     other = Windows(task_of(frame, lookback=30).panel, fold.preparation)
     ours, theirs = (windows.view(np.array([500])) for windows in (fold.windows, other))
     assert torch.equal(ours.steps(), theirs.steps())
+    assert not torch.equal(ours.ahead(), theirs.ahead())
+    theirs = View(fold.preparation, theirs.batch._replace(lessons=ours.batch.lessons), unseen=False)
     assert torch.equal(ours.ahead(), theirs.ahead())
 
 

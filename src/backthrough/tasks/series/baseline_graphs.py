@@ -10,7 +10,15 @@ import numpy as np
 from backthrough.tasks import Arrays
 from backthrough.tasks.series.layout import WindowLayout
 from backthrough.tasks.series.naive import seasonal_lags
-from backthrough.tasks.series.smoothing import LARGEST_EXPONENT, period_of, trend_reach
+from backthrough.tasks.series.smoothing import (
+    FADING,
+    LARGEST_EXPONENT,
+    RULED_OUT,
+    SHARPNESS,
+    handicap,
+    period_of,
+    trend_reach,
+)
 from backthrough.tasks.shared.graph import DOUBLE, Graph
 
 
@@ -22,32 +30,59 @@ def seasonal(g: Graph, y: str, layout: WindowLayout) -> Any:
 
 
 def smoothing(g: Graph, y: str, layout: WindowLayout, fitted: Arrays) -> Any:
-    period, leads, logged = period_of(fitted, layout), np.array(layout.leads, np.int64), fitted["logged"]
-    alpha, beta, gamma, phi = fitted["smoothing"].T
-    values = g.Where(logged, g.Log(g.Where(g.Greater(y, 0.0), y, np.nan)), y)
+    """Each candidate of each target runs as a column of its own."""
+    period, leads = period_of(fitted, layout), np.array(layout.leads, np.int64)
+    (targets, count), logged, turning = (
+        fitted["logged"].shape,
+        fitted["logged"].ravel(),
+        fitted["seasonal"].ravel(),
+    )
+    alpha, beta, gamma, phi = fitted["smoothing"].reshape(-1, 4).T
+    power = float(fitted["power"])
+    y = g.Gather(y, np.arange(targets, dtype=np.int64).repeat(count), axis=2)
 
-    def step(s: Graph, level: str, trend: str, season: str, seen: str, value: str) -> list[str]:
+    def scaled(s: Graph, real: str) -> Any:
+        return s.Where(logged, s.Log(s.Where(s.Greater(real, 0.0), real, np.nan)), real)
+
+    def unscaled(s: Graph, value: str) -> Any:
+        return s.Where(logged, s.Exp(s.Min(value, LARGEST_EXPONENT)), value)
+
+    def step(
+        s: Graph, level: str, trend: str, season: str, seen: str, errors: str, scored: str, real: str
+    ) -> list[str]:
         """Keep the season turned so that the next row's phase comes first."""
-        value, trend = s.Unsqueeze(value, [1]), s.Mul(trend, phi)
+        real, scored = s.Unsqueeze(real, [1]), s.Add(scored, 1.0)
+        value, trend = scaled(s, real), s.Mul(trend, phi)
         due, expected = s.Slice(season, [0], [1], [1]), s.Add(_present_or(s, level, value), trend)
         error = _present_or(s, s.Sub(s.Sub(value, expected), due), 0.0)
+        missed = _present_or(s, s.Abs(s.Sub(unscaled(s, s.Add(expected, due)), real)), 0.0)
+        missed = s.Where(s.Greater(scored, 0.0), s.Pow(missed, power), 0.0)
+        errors = s.Add(
+            s.Mul(errors, FADING), s.Where(s.And(logged, s.LessOrEqual(real, 0.0)), RULED_OUT, missed)
+        )
         seen = s.Add(seen, s.Cast(s.Equal(value, value), to=DOUBLE))
         n = s.Max(seen, 2.0 * period)
         least = s.Min(s.Div(1 + 3 * phi, s.Add(n, 1.0)), 1.0)
         gain = s.Max(alpha, least)
         turn = s.Max(beta, s.Div(s.Add(gain, s.Mul(least, 0.5)), s.Add(n, 1.0)))
-        shift = s.Max(gamma, s.Div(s.Mul(s.Sub(1.0, gain), float((period > 1) * period)), n))
+        shift = s.Max(gamma, s.Div(s.Mul(s.Sub(1.0, gain), turning * float(period)), n))
         turned = s.Concat(s.Slice(season, [1], [period], [1]), s.Add(due, s.Mul(error, shift)), axis=1)
-        return [s.Add(expected, s.Mul(error, gain)), s.Add(trend, s.Mul(error, turn)), turned, seen]
+        level, trend = s.Add(expected, s.Mul(error, gain)), s.Add(trend, s.Mul(error, turn))
+        return [level, trend, turned, seen, errors, scored]
 
-    first = _first_state(g, values, period)
-    level, trend, season, _ = g.scan(step, [*first, g.Mul(first[1], 0.0)], values)
+    level, trend, season = _first_state(g, scaled(g, y), period)
+    zero = g.Mul(trend, 0.0)
+    first = [level, trend, g.Mul(season, turning * 1.0), zero, zero, g.Sub(zero, 2.0 * period)]
+    level, trend, season, _, errors, scored = g.scan(step, first, y)
     line = g.Add(level, g.Mul(trend, trend_reach(phi, leads[:, None])))
-    forecast = g.Add(line, g.Gather(season, (leads - 1) % period, axis=1))
-    forecast = g.Where(logged, g.Exp(g.Min(forecast, LARGEST_EXPONENT)), forecast)
-    settled = g.And(g.GreaterOrEqual(_last_row(g, y), 2 * period - 1), g.Equal(level, level))
+    each = unscaled(g, g.Add(line, g.Gather(season, (leads - 1) % period, axis=1)))
+    settled = g.And(g.GreaterOrEqual(scored, 0.0), g.Equal(level, level))
     unfollowed = g.And(logged, g.LessOrEqual(g.Gather(y, [-1], axis=1), 0.0))
-    return g.Where(g.And(settled, g.Not(unfollowed)), forecast, seasonal(g, y, layout))
+    each = g.Where(g.And(settled, g.Not(unfollowed)), each, seasonal(g, y, layout))
+    evidence = g.Mul(g.Sqrt(g.Max(scored, 0.0)), g.Log(g.Add(errors, 1 / RULED_OUT)))
+    merit = g.Sub(g.Mul(evidence, -SHARPNESS / power), handicap(fitted["smoothing"]).ravel())
+    merit, each = (g.Reshape(part, [0, 0, targets, count]) for part in (merit, each))
+    return g.ReduceSum(g.Mul(g.Softmax(merit, axis=3), each), [3], keepdims=0)
 
 
 def _first_state(g: Graph, y: str, period: int) -> list[str]:

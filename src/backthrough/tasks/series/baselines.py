@@ -100,24 +100,21 @@ def _fit_tsb(job: Job, train: Training, held: Validation) -> Arrays:
 
 
 def _fit_ets(job: Job, train: Training, held: Validation) -> Arrays:
-    windows = train.windows
-    series, scale = (
-        np.unique(windows.panel.series_of[train.origins]),
-        windows.preprocessing.scaling.change[windows.places],
-    )
-    return smoothing.fit_smoothing(windows.panel, job.layout, series, train.ends, scale)
+    panel = train.windows.panel
+    rows = np.median((train.ends - panel.starts)[np.unique(panel.series_of[train.origins])])
+    squared = train.windows.preprocessing.settings.loss == "mse"
+    return smoothing.candidates(job.layout, float(rows), job.targets, squared=squared)
 
 
 def _ets(fitted: Arrays, windows: Windows, origins: Rows) -> Floats:
     naive = windows.naive.baseline("seasonal", origins)
     values = smoothing.forecast_smoothing(fitted, windows.panel, windows.layout, origins, naive)
-    return np.asarray(np.maximum(values, windows.scale(origins).floor.numpy()))
+    floor = torch.cat([windows.view(piece).floor for piece in windows.pieces(origins)])
+    return np.asarray(np.maximum(values, floor.numpy()))
 
 
 def _fit_ridge(job: Job, train: Training, held: Validation) -> Arrays:
-    if held.chosen:
-        return ridge.fit_ridge(train.windows, train.origins, held.chosen["penalty"].reshape(1))[0]
-    return ridge.choose_ridge(train.windows, train.origins, held.origins, held.error)
+    return ridge.fit(train.windows, train.origins, held.origins, held.error, held.chosen)
 
 
 def _fit_boosted(job: Job, train: Training, held: Validation) -> Arrays:
@@ -155,7 +152,7 @@ BASELINES: list[Baseline[Job, Any, Forecast]] = [
     ),
     Baseline(
         name="ets",
-        phrase="exponential smoothing with a damped trend, fitted on the training period",
+        phrase="a mean of many forms of exponential smoothing, weighted by their errors so far on each series",
         fit=_fit_ets,
         predictor=lambda job, fitted: partial(_ets, fitted),
         shapes=lambda job: smoothing.shapes(job.targets),

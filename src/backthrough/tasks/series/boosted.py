@@ -45,7 +45,7 @@ def design(view: View) -> Tensor:
         changes = last - view.at(values, np.array(lags))
         summary.append(changes[:, :, ::2] / view.step)
         if view.preprocessing.recipe.history:
-            summary.append(changes[:, : view.targets] / view.scale.unit.transpose(1, 2))
+            summary.append(changes[:, : view.targets] / view.unit.transpose(1, 2))
     # A simulation lives on totals, such as the rain of the last week and of the last month.
     base = 4 if view.preprocessing.recipe.history else 2
     spans = [base**n for n in range(1, math.ceil(math.log(view.length, base)) + 1)]
@@ -63,7 +63,10 @@ def shapes(targets: int) -> Shapes:
 
 def choose_boosted(windows: Windows, training: Rows, validation: Rows) -> Arrays:
     """Let `validation` choose each target's number of trees, and between the absolute and the squared error."""
-    cases, held = _cases(windows, training, MOST_CASES), _cases(windows, validation, MOST_CASES // 5)
+    cases, held = (
+        _cases(windows.for_training(), training, MOST_CASES),
+        _cases(windows, validation, MOST_CASES // 5),
+    )
     power = 2 if windows.preprocessing.settings.loss == "mse" else 1
 
     def grow(k: int, squared: bool) -> tuple[float, bool, int, Any]:
@@ -84,7 +87,10 @@ def choose_boosted(windows: Windows, training: Rows, validation: Rows) -> Arrays
 
 def refit_boosted(windows: Windows, training: Rows, earlier: Arrays) -> Arrays:
     """Grow as many trees for each target, and on the same loss, as were chosen `earlier`."""
-    cases, clips = _cases(windows, training, MOST_CASES), windows.preprocessing.settings.loss != "mse"
+    cases, clips = (
+        _cases(windows.for_training(), training, MOST_CASES),
+        windows.preprocessing.settings.loss != "mse",
+    )
     counts = np.minimum(np.bincount(BoostedTrees.restore(earlier).outputs), MOST_TREES).tolist()
     with own_threads():
         models = [

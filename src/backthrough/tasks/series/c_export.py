@@ -13,12 +13,14 @@ from torch.overrides import TorchFunctionMode
 from backthrough.streaming import WindowModel
 from backthrough.tasks.series.forecasts import Model
 from backthrough.tasks.series.model import whole_layer
+from backthrough.tasks.series.precedents import lessons_from
 from backthrough.tasks.series.predict import window_outputs
 from backthrough.tasks.series.preprocessing import Preprocessing
 from backthrough.tasks.series.view import Batch, View
 from backthrough.wording import quoted
 
 TOLERANCE = 1e-4  # of the target's spread
+MOST_COMPARED = 10_000  # An index is compared with every place, so a large one becomes slices.
 _SOME_TIME = 1_700_000_000
 
 
@@ -39,6 +41,10 @@ class _InDoubles(TorchFunctionMode):
         ):  # A product with a table's infinite bounds would be NaN.
             chosen = torch.arange(len(args[0])) == args[2]
             return args[0].where(chosen.view(-1, *[1] * (args[0].dim() - 1)), 0).sum(0, keepdim=True)
+        if func is Tensor.index_select and args[0].shape[args[1]] * len(args[2]) > MOST_COMPARED:
+            x, axis, index = args[0], args[1], args[2].numpy()
+            runs = np.split(index, np.flatnonzero(np.diff(index) != 1) + 1)
+            return torch.cat([x.narrow(axis, int(run[0]), len(run)) for run in runs], axis)
         return (Tensor.double if func is Tensor.float else func)(*args, **kwargs or {})
 
 
@@ -47,7 +53,11 @@ def window_model_of(preprocessing: Preprocessing, model: Model) -> WindowModel:
     assert model.network is not None
     wide, example = replace(model, network=copy.deepcopy(model.network).double()), _example(preprocessing)
 
-    def outputs(model: Model, batch: Batch) -> dict[str, Tensor]:
+    def outputs(model: Model, named: Mapping[str, Tensor], batch: Batch) -> dict[str, Tensor]:
+        if preprocessing.layout.precedents:
+            rows = torch.cat([named[name] for name in ("earlier", "history") if name in named])[None]
+            targets = len(preprocessing.recipe.targets)
+            batch = batch._replace(lessons=lessons_from(preprocessing.layout, rows, batch.known, targets))
         return {name: each[0] for name, each in window_outputs(preprocessing, model, batch, {}).items()}
 
     def before(named: Mapping[str, Tensor]) -> Tensor:
@@ -56,9 +66,9 @@ def window_model_of(preprocessing: Preprocessing, model: Model) -> WindowModel:
 
     def after(named: Mapping[str, Tensor], output: Tensor) -> dict[str, Tensor]:
         with _InDoubles(output[None]):
-            return outputs(wide, _batch(named, lambda clock: clock))
+            return outputs(wide, named, _batch(named, lambda clock: clock))
 
-    expected, recipe = outputs(model, _batch(example, Tensor.long)), preprocessing.recipe
+    expected, recipe = outputs(model, example, _batch(example, Tensor.long)), preprocessing.recipe
     spread = torch.from_numpy(preprocessing.scaling.spread[len(preprocessing.ids) - 1, : len(recipe.targets)])
     allowed = {
         name: (TOLERANCE * spread).view(-1, *[1] * (each.dim() - 2)).expand_as(each)
@@ -71,6 +81,7 @@ def window_model_of(preprocessing: Preprocessing, model: Model) -> WindowModel:
     leads = ", ".join(map(str, preprocessing.layout.leads))
     meanings = {
         "history": f"has a row every {recipe.grid.span(1)}, oldest first, of {_names(recipe.read)}",
+        "earlier": "has the rows before those, with NAN for any that you lack",
         "clock": "has each row's local time, in seconds since 1970",
         "known": f"has, at each lead's time, {_names(recipe.known)}",
         "series": f"is -1 for a series that training never saw, or else {ids}",
@@ -103,15 +114,17 @@ def _example(preprocessing: Preprocessing) -> dict[str, Tensor]:
         preprocessing.layout.lookback,
         len(preprocessing.layout.leads),
     )
-    last = len(preprocessing.ids) - 1
-    noise = np.random.default_rng(0).normal(size=(steps + leads, len(recipe.columns)))
-    values = scaling.centre[last] + scaling.step[last] * noise.cumsum(0) / np.sqrt(steps)
+    last, reach = len(preprocessing.ids) - 1, preprocessing.layout.reach
+    noise = np.random.default_rng(0).normal(size=(reach + leads, len(recipe.columns)))
+    values = scaling.centre[last] + scaling.step[last] * noise.cumsum(0) / np.sqrt(reach)
     read = torch.from_numpy(values[:, len(recipe.columns) - len(recipe.read) :])
-    example = {"history": read[:steps]}
+    example = {"history": read[reach - steps : reach]}
+    if reach > steps:
+        example["earlier"] = read[: reach - steps]
     if preprocessing.periods:
         example["clock"] = _SOME_TIME + torch.arange(steps).double() * round(recipe.grid.seconds or 0)
     if recipe.known:
-        example["known"] = read[steps:, -len(recipe.known) :]
+        example["known"] = read[reach:, -len(recipe.known) :]
     if len(preprocessing.ids) > 1:
         example["series"] = torch.tensor(len(preprocessing.ids) - 1.0).double()
     return example

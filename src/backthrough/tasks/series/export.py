@@ -1,6 +1,7 @@
 """A model becomes one ONNX file, from values in the data's units to forecasts and quantiles in them."""
 
 from collections.abc import Callable, Mapping
+from typing import Any
 
 import numpy as np
 import torch
@@ -11,6 +12,7 @@ from backthrough.tables import Series
 from backthrough.tasks.series import baseline_graphs
 from backthrough.tasks.series.forecasts import Model, far_reading, forecast
 from backthrough.tasks.series.panel import Panel, Rows
+from backthrough.tasks.series.precedents import lessons_from
 from backthrough.tasks.series.preprocessing import UNSEEN, Preprocessing
 from backthrough.tasks.series.view import Batch
 from backthrough.tasks.series.windows import Windows
@@ -42,6 +44,8 @@ def export(
     if (rows := layout.lookback + longer) * (len(recipe.columns) + 4) > MOST_VALUES:
         raise InputError(f"A window of {rows:,} rows by {len(recipe.columns):,} is too large to export.")
 
+    rows = max(rows, min(layout.reach, MOST_VALUES // (len(recipe.columns) + 4)))
+
     def windows(count: int, steps: int) -> tuple[Example, Batch, dict[str, Tensor]]:
         """Make random windows of so many steps, the same cut to the lookback, and what `far` makes of them."""
         places = np.random.default_rng(count).integers(len(preprocessing.ids), size=count)
@@ -71,7 +75,12 @@ def export(
             recorder.adopt(given["ets"], baseline_graphs.smoothing(graph, y, layout, member.fitted))
         else:
             recorder.adopt(given["seasonal"], baseline_graphs.seasonal(graph, y, layout))
+    far_past = (
+        _far_past(recorder, history, example.inputs["history"], layout.reach) if layout.precedents else None
+    )
     with recorder:
+        if far_past is not None:
+            batch = batch._replace(lessons=lessons_from(layout, far_past, batch.known, len(recipe.targets)))
         outputs = outputs_of(model, batch, given)
     share = f"end of its {100 * settings.interval:g}% interval"
     meanings = {
@@ -90,11 +99,21 @@ def export(
         "series": preprocessing.ids if len(preprocessing.ids) > 1 else [],
         "step": recipe.grid.span(1),
         "lookback": layout.lookback,
+        "reach": layout.reach,
         "leads": layout.leads,
         "quantiles": settings.quantiles,
         "whole_series": whole_series,
     }
     return graph.checked(about, [windows(1, layout.lookback)[0], example], "of the target's spread")
+
+
+def _far_past(recorder: Recorder, history: str, example: Any, reach: int) -> Tensor:
+    """Give the last `reach` steps of the history, with NaN before its first."""
+    g, (count, _, columns) = recorder.graph, example.shape
+    padded = g.Pad(history, np.array([0, reach, 0, 0, 0, 0], np.int64), np.nan)
+    return recorder.adopt(
+        torch.zeros(count, reach, columns).double(), g.Slice(padded, [-reach], [2**62], [1])
+    )
 
 
 def _random_walks(preprocessing: Preprocessing, places: Rows, steps: int) -> Panel:
@@ -116,8 +135,10 @@ def _declare(
     preprocessing: Preprocessing, recorder: Recorder, example: Batch, *, whole_series: bool, new_series: bool
 ) -> str:
     """Give the graph its inputs, and name the history. A window is its last steps, or repeats its first."""
-    g, recipe, lookback = recorder.graph, preprocessing.recipe, preprocessing.layout.lookback
-    extent = "the whole series, as this model reads beyond the lookback, " if whole_series else ""
+    g, recipe = recorder.graph, preprocessing.recipe
+    lookback, reach = preprocessing.layout.lookback, preprocessing.layout.reach
+    extent = f"the last {reach:,} rows, or at least {lookback:,}, " if reach > lookback else ""
+    extent = "the whole series, as this model reads beyond the lookback, " if whole_series else extent
     meaning = f"{extent}oldest first: {listed(map(quoted, recipe.read), 30)}"
     history = g.input("history", DOUBLE, ["batch", "steps", len(recipe.read)], meaning)
     rows = g.Max(g.Add(g.Gather(g.Shape(history), 1), np.arange(-lookback, 0, dtype=np.int64)), 0)

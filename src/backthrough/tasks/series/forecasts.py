@@ -58,7 +58,7 @@ def window_model(model: Model, given: Mapping[str, Tensor]) -> Callable[[View], 
 
     def from_view(view: View) -> Tensor:
         if model.name in given:
-            return given[model.name].maximum(view.scale.floor) if model.name == "ets" else given[model.name]
+            return given[model.name].maximum(view.floor) if model.name == "ets" else given[model.name]
         if model.name == "persistence":
             return view.naive(Anchor.LAST).transpose(1, 2)
         if not isinstance(found := _baseline(view.preprocessing, model), FromView):

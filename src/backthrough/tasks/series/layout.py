@@ -1,5 +1,6 @@
 """The shape of a forecast, in steps of the data."""
 
+import math
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -20,6 +21,8 @@ class WindowLayout:
     season: int | None
     fewest: int | None = None
     """A window needs so many rows of its series, and may span gaps. With None it needs a whole, gapless lookback."""
+    precedents: int = 0  # A window consults so many origins that lie whole seasons before it.
+    weekly: bool = False  # The season is a day, so every seventh precedent is more alike.
 
     @classmethod
     def of(cls, settings: SeriesSettings, found: SeriesData) -> "WindowLayout":
@@ -54,6 +57,13 @@ class WindowLayout:
     def season_in_sight(self) -> int | None:
         """Give the season if a window holds a whole one."""
         return self.season if self.season and self.season <= self.lookback else None
+
+    @property
+    def reach(self) -> int:
+        """Count the rows up to an origin that a forecast reads if they are there."""
+        season = self.season or 1
+        seasons = self.precedents + math.ceil(self.leads[-1] / season)
+        return max(self.lookback, seasons * season + 1 if self.precedents else 0)
 
     def check_room(self, series: int, columns: int) -> None:
         """Refuse a forecast whose rows, up to the last lead in every series, would crowd memory."""

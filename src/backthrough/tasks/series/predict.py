@@ -11,13 +11,13 @@ from backthrough.settings import PredictOptions
 from backthrough.tasks.series import quantiles
 from backthrough.tasks.series.forecasts import Model, far_reading, forecast, window_model
 from backthrough.tasks.series.new_file import choose_origins, forecast_table, possible_origins, read_panel
-from backthrough.tasks.series.panel import Flags, Rows
+from backthrough.tasks.series.panel import Flags, Panel, Rows
 from backthrough.tasks.series.preprocessing import UNSEEN, Preprocessing
 from backthrough.tasks.series.pretrained import Chronos
 from backthrough.tasks.series.smoothing import period_of
 from backthrough.tasks.series.view import Batch, View
 from backthrough.tasks.series.windows import Windows
-from backthrough.wording import listed, quoted
+from backthrough.wording import counted, listed, quoted
 
 SETTLING_SEASONS, SETTLING_ROWS = 4, 20  # `ets` needs the longer of these to leave its first state behind.
 
@@ -52,6 +52,7 @@ def predict(
     rows = wanted[:, None] + layout.leads
     seen = rows < new_from[panel.series_of[wanted], None]
     notes += _unseen_series(windows, wanted) + _too_short_for_ets(model, windows, wanted)
+    notes += _few_precedents(model, windows, wanted)
     notes += quantiles.too_few_errors(model.fitted, settings, "those columns are empty")
     if options.replay:
         notes.append(_seen_rows(windows, rows, seen))
@@ -96,13 +97,34 @@ def _unseen_series(windows: Windows, origins: Rows) -> list[str]:
     return [f"The model never saw series {listed(names)}, so they are scaled {how}."] if names else []
 
 
+def _few_precedents(model: Model, windows: Windows, origins: Rows) -> list[str]:
+    """Say if a series is cut so short that it has under half of the precedents that the model can read."""
+    panel, layout = windows.panel, windows.layout
+    trained = any(
+        each.kind == "cell" or each.name in ("ridge", "boosted") for each in (model, *model.members)
+    )
+    rows = _rows_behind(panel, origins)
+    if not (trained and layout.precedents and (2 * rows[rows > 0] < layout.reach).any()):
+        return []
+    return [
+        f"The model learns from the last {panel.recipe.grid.span(layout.reach)} of a series how it behaves now, and "
+        f"got as few as {counted(int(rows[rows > 0].min()), 'row')}. Earlier rows would improve the forecast."
+    ]
+
+
+def _rows_behind(panel: Panel, origins: Rows) -> Rows:
+    """Count each series' rows up to its last origin, or give 0 if it has none."""
+    rows = np.zeros(len(panel.ids), np.intp)
+    np.maximum.at(rows, panel.series_of[origins], origins + 1 - panel.starts[panel.series_of[origins]])
+    return rows
+
+
 def _too_short_for_ets(model: Model, windows: Windows, origins: Rows) -> list[str]:
     """Say if `ets` gets only a few rows, as when a file is cut to the lookback that suits every other model."""
     panel, ets = windows.panel, next((m for m in far_reading(model) if m.name == "ets"), None)
     if ets is None:
         return []
-    rows = np.zeros(len(panel.ids), np.intp)
-    np.maximum.at(rows, panel.series_of[origins], origins + 1 - panel.starts[panel.series_of[origins]])
+    rows = _rows_behind(panel, origins)
     enough = max(SETTLING_SEASONS * period_of(ets.fitted, windows.layout), SETTLING_ROWS)
     if not len(short := np.flatnonzero((rows > 0) & (rows < enough))):
         return []

@@ -13,6 +13,7 @@ from backthrough.tasks.series.calendar import PERIODS
 from backthrough.tasks.series.layout import WindowLayout
 from backthrough.tasks.series.naive import Anchor
 from backthrough.tasks.series.panel import Flags, Panel, Rows
+from backthrough.tasks.series.precedents import FARTHEST
 from backthrough.tasks.shared.arrays import Floats
 
 UNSEEN = -1  # This is the place of a series that training never saw, and so of each table's last row.
@@ -58,6 +59,7 @@ class Preprocessing:
     ids: tuple[str | None, ...]  # These series have scales of their own, in this order.
     scaling: Scaling
     marks_gaps: bool = field(default=False, kw_only=True)  # A cell is told which rows hold stand-ins.
+    resting: tuple[bool, ...] = field(default=(), kw_only=True)  # These targets are zero where `View.quiet`.
 
     @cached_property
     def lag(self) -> int:
@@ -114,6 +116,8 @@ def check_windows(recipe: Recipe, layout: WindowLayout, periods: tuple[str, ...]
         or not 0 <= grid.decimals <= 18
     ):
         raise ValueError("a count of steps or of decimals is out of range")
+    if layout.precedents and not (layout.precedents > 0 and layout.reach <= max(FARTHEST, layout.lookback)):
+        raise ValueError("the precedents reach too far")
     if sorted(layout.leads) != list(layout.leads) or len(set(periods) & set(PERIODS)) < len(periods):
         raise ValueError("the leads are out of order, or a period is unknown")
     if recipe.timezone is not None:

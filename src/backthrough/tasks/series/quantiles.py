@@ -1,9 +1,10 @@
 """Quantiles of a forecast, from the errors that the same model made on rows that it had not trained on.
 
-    quantile = forecast + bound · width        width = unit · size[lead] · line(level) · recent
+    quantile = forecast + bound · width        width = unit · size[lead] · mix(line(level), signs) · recent
 
 `unit` is how much the window itself moves, and `line` lets errors grow with the level: solar power is certain
-at night. `recent` is how large that series' latest errors were, against those that set the rest. The bounds
+at night. The signs say how uncertain this very window is at each lead, and `mix` is a sum with weights of at least 0.
+`recent` is how large that series' latest errors were, against those that set the rest. The bounds
 are quantiles of error / width. They ascend and the width is positive, so quantiles never cross.
 """
 
@@ -22,12 +23,15 @@ from backthrough.tasks import Arrays, Shapes
 from backthrough.tasks.series.layout import WindowLayout
 from backthrough.tasks.series.panel import Panel, Rows, mean_of_present
 from backthrough.tasks.series.preprocessing import UNSEEN, Preprocessing
+from backthrough.tasks.series.splits import sample
 from backthrough.tasks.series.view import TargetScale
 from backthrough.tasks.shared.arrays import Floats
 from backthrough.wording import counted, listed
 
 NARROWEST = 0.1  # The line's least value, as a share of its mean.
 FOLLOWING = 0.75  # The share of a change in recent errors that the width takes up.
+MIX_ROUNDS, MIX_VALUES = 40, 30_000
+MIX_PRIOR, MOST_MIXED = 10, 0.9  # The line alone counts as so many independent errors, and keeps a share.
 WILDEST = 10.0  # One error counts for at most this many widths.
 PRIOR_ERRORS = 10  # A lead's size leans on the other leads as if they were so many errors of its own.
 CHARTED = 0.1, 0.25, 0.5, 0.75, 0.9
@@ -58,6 +62,7 @@ def shapes(preprocessing: Preprocessing) -> Shapes:
     leads, targets = preprocessing.scaling.gain.shape
     return {
         "width_line": (2, targets),
+        "width_mix": (None, targets),
         "width_size": (leads, targets),
         "width_recent": (len(preprocessing.ids) + 1, targets),
         "bounds": (targets, len(levels_of(preprocessing.settings))),
@@ -106,17 +111,20 @@ def calibrate(made: Forecasts, panel: Panel, preprocessing: Preprocessing) -> Ar
     relative = np.abs(error) / np.maximum(gain, 1e-9)
     targets = range(error.shape[2])
     line = np.stack([_line(made.level[..., k], relative[..., k]) for k in targets], axis=1)
-    slope = np.maximum(line[0] + line[1] * made.level, NARROWEST)
-    prior = gain * np.nan_to_num(mean_of_present((relative / slope).reshape(-1, len(targets))), nan=1.0)
-    size = (np.nansum(np.abs(error) / slope, axis=0) + PRIOR_ERRORS * prior) / (present.sum(0) + PRIOR_ERRORS)
-    fitted = {"width_line": line, "width_size": size}
-
-    recent, last = _recent(made, panel, layout, fitted, np.ones((len(panel.ids), len(targets))))
-    ratios = error / np.maximum(size * slope * _softened(recent), 1e-300)
     # Forecasts of one row from several origins are much the same error, so rows are what is counted.
     count = len(np.unique((made.origins[:, None] + layout.leads)[present.any(axis=2)]))
     # Errors stay alike for about one horizon, so a short period holds few that are independent.
-    apart = max(count / max(layout.leads[-1], 1), FEWEST_APART)
+    apart = count / max(layout.leads[-1], 1)
+    terms = _terms(torch.from_numpy(line), torch.from_numpy(made.values), made.scale).numpy()
+    mix = np.stack([_mix(terms[:, :, k], relative[..., k], apart) for k in targets], axis=1)
+    slope = (terms * mix.T).sum(axis=3)
+    prior = gain * np.nan_to_num(mean_of_present((relative / slope).reshape(-1, len(targets))), nan=1.0)
+    size = (np.nansum(np.abs(error) / slope, axis=0) + PRIOR_ERRORS * prior) / (present.sum(0) + PRIOR_ERRORS)
+    fitted = {"width_line": line, "width_mix": mix, "width_size": size}
+
+    recent, last = _recent(made, panel, layout, fitted, np.ones((len(panel.ids), len(targets))))
+    ratios = error / np.maximum(size * slope * _softened(recent), 1e-300)
+    apart = max(apart, FEWEST_APART)
     bounds = np.stack([_bounds(ratios[..., k][present[..., k]], apart, settings) for k in targets])
     bounds[:, [rows_needed(level) > count for level in levels_of(settings)]] = np.nan
     kept = np.ones((len(preprocessing.ids) + 1, len(targets)))
@@ -147,8 +155,7 @@ def _recent(
     series, span = panel.series_of[made.origins], memory(panel, layout)
     if not span:
         return earlier[series, None], earlier
-    line = np.maximum(fitted["width_line"][0] + fitted["width_line"][1] * made.level, NARROWEST)
-    width = np.maximum(made.unit * fitted["width_size"] * line, 1e-300)
+    width = np.maximum(_width(fitted, torch.from_numpy(made.values), made.scale).numpy(), 1e-300)
     sizes = np.minimum(np.abs(made.truth - made.values), WILDEST * width) / width
     due = made.origins[:, None] + layout.leads
     at_origin, at_end = earlier[series], earlier.copy()
@@ -176,10 +183,19 @@ def bounds_at(fitted: Arrays, settings: SeriesSettings, levels: Sequence[float])
 
 def quantiles(fitted: Arrays, bounds: Tensor, forecast: Tensor, scale: TargetScale, recent: Tensor) -> Tensor:
     """Give (B, L, K, levels) in the data's units. It is written in PyTorch, so that it can be exported."""
-    line, size = torch.from_numpy(fitted["width_line"]), torch.from_numpy(fitted["width_size"])
+    width, floor = _width(fitted, forecast, scale) * _softened(recent), scale.floor.minimum(forecast)
+    return (forecast[:, :, :, None] + width[:, :, :, None] * bounds).maximum(floor[:, :, :, None])
+
+
+def _width(fitted: Arrays, forecast: Tensor, scale: TargetScale) -> Tensor:
+    line, mix, size = (torch.from_numpy(fitted[f"width_{name}"]) for name in ("line", "mix", "size"))
+    return scale.unit * size * (_terms(line, forecast, scale)[:, :, :, : len(mix)] * mix.T).sum(3)
+
+
+def _terms(line: Tensor, forecast: Tensor, scale: TargetScale) -> Tensor:
+    """Give what a width mixes (B, L, K, 1 + J)."""
     slope = (scale.level(forecast) * line[1] + line[0]).clamp_min(NARROWEST)
-    width = scale.unit * size * slope * _softened(recent)
-    return (forecast[:, :, :, None] + width[:, :, :, None] * bounds).maximum(scale.floor[:, :, :, None])
+    return torch.cat([slope[:, :, :, None], scale.signs.double()], 3)
 
 
 def _softened(recent: _Numbers) -> _Numbers:
@@ -193,6 +209,21 @@ def _line(level: Floats, size: Floats) -> Floats:
         return np.array([1.0, 0.0])
     slope = np.mean((level - level.mean()) * size / size.mean()) / (level.var() + 0.1)
     return np.array([1 - slope * level.mean(), slope])
+
+
+def _mix(terms: Floats, size: Floats, apart: float) -> Floats:
+    """Weigh the terms so that their sum follows the errors' size, by Lee and Seung's updates, which keep signs."""
+    alone, has = np.eye(terms.shape[-1])[0], np.flatnonzero(~np.isnan(size))
+    has = sample(has, MIX_VALUES)
+    terms, size = terms.reshape(-1, len(alone))[has], size.ravel()[has]
+    if not size.any():
+        return np.asarray(alone)
+    totals = np.where(terms.any(axis=0), terms.sum(axis=0), np.inf)
+    weights = 1 / totals
+    for _ in range(MIX_ROUNDS):
+        weights *= size / size.mean() / np.maximum(terms @ weights, 1e-300) @ terms / totals
+    share = min(apart / (apart + MIX_PRIOR), MOST_MIXED)
+    return np.asarray(share * weights + (1 - share) * alone)
 
 
 def _bounds(ratios: Floats, count: float, settings: SeriesSettings) -> Floats:

@@ -1,6 +1,7 @@
-"""The baseline `ridge` regresses the change from the last value on the whole window."""
+"""The baseline `ridge` regresses the change from the last value, or the precedents' error, on the whole window."""
 
 from collections.abc import Callable
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -14,20 +15,54 @@ from backthrough.tasks.series.view import View
 from backthrough.tasks.series.windows import Windows
 from backthrough.tasks.shared.arrays import Floats
 
-MOST_WINDOWS = 50_000
+MOST_WINDOWS, MOST_PLAIN = 50_000, 8_000
+PLAIN, FULL_TRUST = "plain_", 0.9
 MOST_INPUTS = 1_500
 SUMMED_AT_ONCE = 1_500  # Adding to the Gram matrix has a cost of its own, which so many windows share.
 PENALTIES = np.logspace(-9, 2, 23)  # These suit inputs of unit variance, and a mean over windows.
 
 
 def shapes(outputs: int) -> Shapes:
-    return {"weights": (None, outputs), "intercept": (outputs,), "penalty": ()}
+    own: Shapes = {"weights": (None, outputs), "intercept": (outputs,), "penalty": ()}
+    return own | {PLAIN + name: shape for name, shape in own.items()}
 
 
 def forecast_ridge(fitted: Arrays, view: View) -> Tensor:
     """Forecast (B, L, K) in the data's units."""
     weights, intercept = torch.from_numpy(fitted["weights"]), torch.from_numpy(fitted["intercept"])
-    return _from_change(view, design(view).matmul(weights) + intercept)
+    forecast = _from_change(view, design(view).matmul(weights) + intercept)
+    if view.lessons is None:
+        return forecast
+    plain = forecast_ridge({name: fitted[PLAIN + name] for name in ("weights", "intercept")}, view.plain())
+    share = (view.lessons.trust / FULL_TRUST).clamp_max(1.0).transpose(1, 2)
+    return plain + (forecast - plain) * share * share
+
+
+def fit(
+    windows: Windows,
+    training: Rows,
+    validation: Rows,
+    error: Callable[[Floats], float],
+    chosen: Arrays | None,
+) -> Arrays:
+    """Fit a model with the penalty that `validation` prefers, or that was `chosen` earlier.
+
+    A linear model cannot heed how many precedents a window has. So a plain one takes over where they are few.
+    """
+
+    def one(windows: Windows, training: Rows, prefix: str) -> Arrays:
+        if chosen:
+            model = fit_ridge(windows, training, chosen[prefix + "penalty"].reshape(1))[0]
+        else:
+            model = choose_ridge(windows, training, validation, error)
+        return {prefix + name: array for name, array in model.items()}
+
+    if not windows.layout.precedents:
+        return one(windows, training, "")
+    plain = replace(windows.preprocessing, layout=replace(windows.layout, precedents=0))
+    return one(windows, training, "") | one(
+        Windows(windows.panel, plain, windows.boundaries), sample(training, MOST_PLAIN), PLAIN
+    )
 
 
 def fit_ridge(windows: Windows, training: Rows, penalties: Floats) -> list[Arrays]:
@@ -86,12 +121,13 @@ def _path(windows: Windows, origins: Rows, y: Floats, penalties: Floats, width: 
 
 def _start_and_unit(view: View) -> tuple[Tensor, Tensor]:
     """A linear model needs no window's unit: a window that moves twice as much gets twice the change."""
-    return view.naive(Anchor.LAST).transpose(1, 2), view.series_unit
+    start = view.naive(Anchor.LAST) if view.lessons is None else view.anchor
+    return start.transpose(1, 2), view.series_unit
 
 
 def _from_change(view: View, change: Tensor) -> Tensor:
     start, unit = _start_and_unit(view)
-    return torch.maximum(start + change.unflatten(1, start.shape[1:]) * unit, view.scale.floor)
+    return view.base.held(start + change.unflatten(1, start.shape[1:]) * unit)
 
 
 def design(view: View) -> Tensor:
@@ -112,6 +148,8 @@ def design(view: View) -> Tensor:
     if batch.known is not None:
         count = batch.known.shape[2]
         parts.append((batch.known.transpose(1, 2) - view.centre[:, -count:]) / view.spread[:, -count:])
+    if view.lessons is not None:
+        parts.append((view.anchor - last[:, : view.targets]) / view.change[:, : view.targets])
     return torch.cat([part.flatten(1) for part in parts], 1)
 
 

@@ -24,6 +24,7 @@ from backthrough.tasks.shared.arrays import Floats
 
 MOST_WINDOWS, MOST_VALUES = 20_000, 500_000  # The naive forecasts are compared on so many.
 EARLY_SHARE = 0.7
+FEWEST_ZEROS, MOST_LOST = 20, 0.002  # The second is a share of the total of a target that rests.
 MARKED_FROM = (
     0.02  # With a smaller share of stand-ins in its training windows, a cell cannot learn their mark.
 )
@@ -53,6 +54,7 @@ def fit_preprocessing(
     return replace(
         found.preprocessing,
         scaling=replace(found.preprocessing.scaling, gain=gain),
+        resting=_resting(found, origins),
         marks_gaps=missing is not None and float(missing.float().mean()) >= MARKED_FROM,
     )
 
@@ -138,6 +140,22 @@ def _together(own: dict[str, Floats]) -> dict[str, Floats]:
         "change": mean_of_present(own["change"]),
     }
     return {name: np.nan_to_num(values) for name, values in together.items()}
+
+
+def _resting(windows: Windows, origins: Rows) -> tuple[bool, ...]:
+    """Find the targets that mostly stayed at exactly zero where they had been quiet, and lost next to nothing there."""
+    preprocessing = windows.preprocessing
+    if not (preprocessing.recipe.history and preprocessing.layout.season_in_sight):
+        return ()
+    truth = np.abs(windows.truth(origins))
+    if not (truth == 0).any():
+        return ()
+    quiet = np.concatenate(
+        [windows.view(piece).quiet.transpose(1, 2).numpy() for piece in windows.pieces(origins)]
+    )
+    zeros, others = (np.sum(quiet & each, axis=(0, 1)) for each in (truth == 0, truth > 0))
+    lost, total = (np.nansum(each, axis=(0, 1)) for each in (truth * quiet, truth))
+    return tuple(((zeros > others + FEWEST_ZEROS) & (lost < MOST_LOST * total)).tolist())
 
 
 def _anchors(windows: Windows, origins: Rows, ends: Rows) -> Rows:

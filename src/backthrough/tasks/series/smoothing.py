@@ -9,7 +9,12 @@ two seasons of m if that is more, each weight is at least about what a least-squ
 
     α ≥ a = (1 + 3φ)/(n + 1)      β ≥ (α + a/2)/(n + 1)      γ ≥ (1 − α)·m/n
 
-On logarithms, the trend and the season become factors. All series of a panel share α, β, γ and φ.
+On logarithms, the trend and the season become factors. No one form is chosen, as a short series cannot tell which is
+best. All `candidates` run along each series, and a forecast is their mean, weighted by their errors so far:
+
+    log weight = −SHARPNESS·√(rows scored)·log(fading sum of absolute errors one step ahead) − handicap
+
+Where the mean is the aim, the root of the sum of squares takes the place of that sum.
 """
 
 from collections.abc import Iterator
@@ -20,24 +25,39 @@ import numpy as np
 
 from backthrough.tasks import Arrays, Shapes
 from backthrough.tasks.series.layout import WindowLayout
-from backthrough.tasks.series.panel import Panel, Rows
-from backthrough.tasks.series.splits import sample
+from backthrough.tasks.series.panel import Flags, Panel, Rows
 from backthrough.tasks.shared.arrays import Floats
 
 LONGEST = 500  # The median series has at most this many rows, or `ets` is not run.
-MOST_STATES = 2_000_000  # The numbers that all candidates hold at once, which limits the series fitted on.
+MOST_STATES = 500_000  # The candidates of all the series that run at once hold so many numbers.
 LARGEST_EXPONENT = 300.0  # An unstable candidate must lose, not overflow.
-ALPHAS = 0.02, 0.05, 0.1, 0.2, 0.3, 0.45, 0.6, 0.8, 1.0
-GAMMAS = 0.02, 0.1, 0.25, 0.5, 0.8  # As shares of 1 − α.
-TRENDS = (0.0, 0.0), *product((0.0, 0.03, 0.15), (0.85, 0.97, 1.0))  # β as a share of α, and φ.
+ALPHAS = 0.05, 0.25, 0.55, 1.0
+GAMMAS = 0.02, 0.3  # As shares of 1 − α.
+TRENDS = (
+    (0.0, 0.0),
+    (0.0, 1.0),
+    (0.1, 0.9),
+)  # These are β as a share of α, and φ: none, a steady and a turning one.
+SHARPNESS, FADING = 2.5, 0.99
+RULED_OUT = 1e30  # This is the error of a candidate on logarithms, at a value that has none.
 
 
 def shapes(targets: int) -> Shapes:
-    return {"smoothing": (targets, 4), "logged": (targets,), "seasonal": ()}
+    return {
+        "smoothing": (targets, None, 4),
+        "logged": (targets, None),
+        "seasonal": (targets, None),
+        "power": (),
+    }
 
 
 def period_of(fitted: Arrays, layout: WindowLayout) -> int:
-    return layout.season or 1 if fitted["seasonal"] else 1
+    return layout.season or 1 if fitted["seasonal"].any() else 1
+
+
+def handicap(weights: Floats) -> Floats:
+    """Count against the candidates (..., 4) that follow noise, which errors one step ahead punish too little."""
+    return np.asarray(weights[..., 0] + 2 * (weights[..., 1] > 0))
 
 
 def trend_reach(phi: Floats, leads: Rows) -> Floats:
@@ -45,41 +65,16 @@ def trend_reach(phi: Floats, leads: Rows) -> Floats:
     return np.where(phi == 1, leads, phi * (1 - phi**leads) / np.where(phi == 1, 1, 1 - phi))
 
 
-def fit_smoothing(panel: Panel, layout: WindowLayout, series: Rows, ends: Rows, scale: Floats) -> Arrays:
-    """Choose the weights that would have forecast the rows before `ends` best, in units of `scale` (S, K).
-
-    The first two seasons count too, as a short series has few other origins by which to judge so many candidates.
-    """
-    seasonal = bool(layout.season and np.median((ends - panel.starts)[series]) > 2 * layout.season)
-    period = layout.season or 1 if seasonal else 1
-    candidates = np.array(
-        [
-            (alpha, beta * alpha, gamma * (1 - alpha), phi)
-            for alpha, (beta, phi), gamma in product(ALPHAS, TRENDS, GAMMAS if seasonal else [0.0])
-        ]
-    )
-    fitted_on = np.isin(panel.series_of, series) & (np.arange(len(panel)) < ends[panel.series_of])
-    positive = np.count_nonzero(panel.truth[fitted_on] <= 0, axis=0) == 0
-    series = sample(series, max(MOST_STATES // (len(candidates) * max(period, 20)), 1))
-    ends = ends[series]
-    starts = np.maximum(panel.starts[series], ends - 2 * LONGEST)
-    leads = np.unique([1, layout.leads[0], layout.leads[len(layout.leads) // 2], layout.leads[-1]])
-
-    def errors(target: int, logged: bool) -> Floats:
-        y, total = panel.truth[:, target], np.zeros(len(candidates))
-        if logged and not positive[target]:
-            return total + np.inf
-        for state in _states(_logarithm(y) if logged else y, starts, ends, period, candidates):
-            rows, last = starts[state.series, None] + state.step + leads, ends[state.series, None] - 1
-            truth = np.where(rows <= last, y[np.minimum(rows, last)], np.nan)
-            forecast = _exponential(state.forecast(leads)) if logged else state.forecast(leads)
-            missed = np.abs(forecast - truth) / scale[series[state.series], target, None]
-            total += np.nansum(missed, axis=(1, 2))
-        return total
-
-    tried = np.array([[errors(k, False), errors(k, True)] for k in range(panel.truth.shape[1])])
-    logged, best = np.divmod(tried.reshape(len(tried), -1).argmin(axis=1), len(candidates))
-    return {"smoothing": candidates[best], "logged": logged.astype(bool), "seasonal": np.array(seasonal)}
+def candidates(layout: WindowLayout, rows: float, targets: int, *, squared: bool) -> Arrays:
+    """List each target's candidates. Some have a season if the `rows` that a series trains on hold over two."""
+    gammas = (0.0, *GAMMAS) if layout.season and rows > 2 * layout.season else (0.0,)
+    each = [
+        (alpha, beta * alpha, gamma * (1 - alpha), phi, logged, gamma > 0)
+        for alpha, (beta, phi), gamma, logged in product(ALPHAS, TRENDS, gammas, (False, True))
+    ]
+    table = np.array([each] * targets)
+    forms = {"smoothing": table[..., :4].copy(), "logged": table[..., 4] > 0, "seasonal": table[..., 5] > 0}
+    return forms | {"power": np.array(1.0 + squared)}
 
 
 def forecast_smoothing(
@@ -87,67 +82,93 @@ def forecast_smoothing(
 ) -> Floats:
     """Forecast (B, L, K) from all rows up to each origin.
 
-    `naive` stands in for two seasons after a start, and where the last value has no logarithm.
+    `naive` stands in for two seasons after a start, and for a candidate on logarithms where the last value has none.
     """
     result, leads, period = naive.copy(), np.array(layout.leads), period_of(fitted, layout)
-    place = np.full(len(panel), -1)
+    place, power = np.full(len(panel), -1), float(fitted["power"])
     place[origins] = np.arange(len(origins))
     ends = panel.starts.copy()
     np.maximum.at(ends, panel.series_of[origins], origins + 1)
-    starts, ends = (rows[ends - panel.starts >= 2 * period] for rows in (panel.starts, ends))
-    for k, (weights, logged) in enumerate(zip(fitted["smoothing"], fitted["logged"], strict=True)):
-        y = panel.truth[:, k]
-        for state in _states(_logarithm(y) if logged else y, starts, ends, period, weights[None]):
-            places = place[starts[state.series] + state.step]
-            if state.step + 1 >= 2 * period and (wanted := places >= 0).any():
-                forecast = state.forecast(leads)[0, wanted]
-                result[places[wanted], :, k] = _exponential(forecast) if logged else forecast
-    unfollowed = fitted["logged"] & (panel.truth[origins, None] <= 0)
-    return np.where(np.isnan(result) | unfollowed, naive, result)
+    spans = np.stack([panel.starts, ends])[:, ends - panel.starts >= 2 * period]
+    size = max(MOST_STATES // (fitted["logged"].shape[1] * max(period, len(leads))), 1)
+    for k, first in product(range(naive.shape[2]), range(0, spans.shape[1], size)):
+        weights, logged, seasonal = (fitted[name][k] for name in ("smoothing", "logged", "seasonal"))
+        y, (starts, ends) = panel.truth[:, k], spans[:, first : first + size]
+        for state in _states(y, starts, ends, period, weights, logged[:, None], seasonal[:, None], power):
+            rows = starts[state.series] + state.step
+            if (scored := state.step + 1 - 2 * period) < 0 or not (wanted := place[rows] >= 0).any():
+                continue
+            at, each = place[rows[wanted]], state.forecast(leads, wanted)
+            each[logged] = np.where(y[rows[wanted], None] <= 0, np.nan, _exponential(each[logged]))
+            merit = (
+                -SHARPNESS / power * np.sqrt(scored) * np.log(state.errors[:, wanted] + 1 / RULED_OUT)
+                - handicap(weights)[:, None]
+            )
+            share = np.exp(merit - merit.max(axis=0))[..., None]
+            each = np.where(np.isnan(each), naive[at, :, k], each)
+            result[at, :, k] = (share * each).sum(axis=0) / share.sum(axis=0)
+    return result
 
 
 @dataclass(frozen=True)
 class _State:
-    """The state after row `step` of those `series` that are so long, for each of P sets of weights."""
+    """The state after row `step` of those `series` that are so long, for each of P candidates."""
 
     step: int
     series: Rows
     level: Floats  # (P, series)
     trend: Floats
+    errors: Floats
     season: Floats  # (P, series, period)
     damping: Floats  # (P, 1)
 
-    def forecast(self, leads: Rows) -> Floats:
-        """Give (P, series, leads): level + (φ + φ² + … + φ^lead)·trend + season."""
+    def forecast(self, leads: Rows, wanted: Flags) -> Floats:
+        """Give (P, wanted series, leads): level + (φ + φ² + … + φ^lead)·trend + season."""
         reach = trend_reach(self.damping, leads)
-        season = self.season[..., (self.step + leads) % self.season.shape[2]]
-        return np.asarray(self.level[..., None] + self.trend[..., None] * reach[:, None] + season)
+        season = self.season[:, wanted][..., (self.step + leads) % self.season.shape[2]]
+        return np.asarray(self.level[:, wanted, None] + self.trend[:, wanted, None] * reach[:, None] + season)
 
 
-def _states(y: Floats, starts: Rows, ends: Rows, period: int, weights: Floats) -> Iterator[_State]:
-    """Run all series and all sets of weights side by side. A missing value corrects nothing."""
-    if not len(starts):
-        return
+def _states(
+    y: Floats,
+    starts: Rows,
+    ends: Rows,
+    period: int,
+    weights: Floats,
+    logged: Flags,
+    seasonal: Flags,
+    power: float,
+) -> Iterator[_State]:
+    """Run all series and all candidates side by side. A missing value corrects nothing."""
     order = np.argsort(starts - ends, kind="stable")  # Those still running are then the first.
     starts, lengths = starts[order], (ends - starts)[order]
     alpha, beta, gamma, phi = weights.T[..., None]
-    seen = np.zeros(len(starts))
-    first = [first_state(y[start : start + n], period) for start, n in zip(starts, lengths, strict=True)]
-    level, trend, season = (np.repeat([part], len(weights), axis=0) for part in zip(*first, strict=True))
+    beginnings = [y[start : start + 2 * period] for start in starts]
+    plain, logarithms = (
+        zip(*(first_state(scale(each), period) for each in beginnings), strict=True)
+        for scale in (np.asarray, _logarithm)
+    )
+    level, trend, season = (np.array(both)[logged[:, 0] * 1] for both in zip(plain, logarithms, strict=True))
+    season *= seasonal[..., None]
+    seen, errors = np.zeros(level.shape), np.zeros(level.shape)
     for step in range(lengths[0]):
         running = np.count_nonzero(lengths > step)
         level, trend, season = level[:, :running], phi * trend[:, :running], season[:, :running]
-        value = y[starts[:running] + step]
+        real = y[starts[:running] + step]
+        value = np.where(logged, _logarithm(real), real)
         level = np.where(np.isnan(level), value, level)  # The first two seasons had no value.
-        error = np.nan_to_num(value - level - trend - season[..., step % period])
-        seen = seen[:running] + ~np.isnan(value)
+        expected = level + trend + season[..., step % period]
+        missed = np.abs(np.where(logged, _exponential(expected), expected) - real) * (step >= 2 * period)
+        errors = FADING * errors[:, :running] + np.fmax(missed**power, RULED_OUT * (logged & (real <= 0)))
+        error = np.nan_to_num(value - expected)
+        seen = seen[:, :running] + ~np.isnan(value)
         n = np.maximum(seen, 2 * period)
         least = np.minimum((1 + 3 * phi) / (n + 1), 1)
         gain = np.maximum(alpha, least)
         level = level + trend + gain * error
         trend = trend + np.maximum(beta, (gain + least / 2) / (n + 1)) * error
-        season[..., step % period] += np.maximum(gamma, (1 - gain) * (period > 1) * period / n) * error
-        yield _State(step, order[:running], level, trend, season, phi)
+        season[..., step % period] += np.maximum(gamma, (1 - gain) * seasonal * period / n) * error
+        yield _State(step, order[:running], level, trend, errors, season, phi)
 
 
 def first_state(y: Floats, period: int) -> tuple[float, float, Floats]:

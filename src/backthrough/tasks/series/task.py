@@ -22,6 +22,7 @@ from backthrough.tasks.series.layout import WindowLayout
 from backthrough.tasks.series.metrics import METRICS, PINBALL, Main
 from backthrough.tasks.series.model import Forecaster
 from backthrough.tasks.series.panel import Panel, Rows
+from backthrough.tasks.series.precedents import with_precedents
 from backthrough.tasks.series.preparation import SeriesPreparation
 from backthrough.tasks.series.pretrained import Chronos
 from backthrough.tasks.series.refit import SeriesRefit
@@ -71,6 +72,8 @@ class SeriesTask(Task[SeriesSettings, Forecaster, Rows]):
         if settings.loss is None:
             self.settings = settings = replace(settings, loss="mse" if self.intermittent else "huber")
             notes += [INTERMITTENT] * self.intermittent
+        if not self.intermittent:  # A regression on a few sales would be all noise.
+            self.layout = with_precedents(self.layout, self.panel, self.cuts.validation)
         # Folds are cut now so that one with too few windows is refused before any training.
         self.splits = [
             Split.of(self.panel, self.layout, self.cuts.fold(i, self.folds)) for i in range(self.folds)
@@ -81,7 +84,7 @@ class SeriesTask(Task[SeriesSettings, Forecaster, Rows]):
             self.splits = self.pretrained.sampled(self.panel, self.layout, self.splits)
 
         if settings.weight_decay is None:
-            decay = weight_decay(len(self.splits[0].parts.training), self.layout.leads[-1])
+            decay = weight_decay(len(self.splits[0].parts.training), self.layout, settings.learning_rate)
             self.settings = replace(settings, weight_decay=decay)
         self.main = self._main_metric()
         self.metrics = [

@@ -13,6 +13,7 @@ from torch.nn import functional
 
 from backthrough.settings.series import SeriesSettings
 from backthrough.tasks.series.examples import Examples
+from backthrough.tasks.series.layout import WindowLayout
 from backthrough.tasks.series.model import Forecaster, inputs_of
 from backthrough.tasks.series.panel import Rows
 from backthrough.tasks.series.splits import sample
@@ -31,6 +32,10 @@ FEWEST_IN_EPOCH, MOST_IN_EPOCH, MOST_WITH_MANY_LEADS = 2_000, 50_000, 20_000
 MANY_LEADS = 12
 FEWEST_GROUPS = 16  # The learning rate moves from group to group, so an epoch has at least so many.
 FEW_APART = 1_200  # Up to so many windows that share no target, weight decay is at its strongest.
+MOST_DECAY, MOST_SHRINKING = (
+    4,
+    0.02,
+)  # With precedents it rises to this, or to this share of a weight an update.
 STRETCHES, DRIFT_VALUES = 8, 2_000_000  # Drift is measured between so many stretches, on so many values.
 TRUNCATED_FORECASTS = 64  # Under --truncate, a window is forecast from at most so many of its steps.
 
@@ -49,9 +54,11 @@ def batch_size(windows: int, leads: int) -> int:
     return int(np.clip(2 ** np.floor(np.log2(windows / 200)), 32 if leads >= MANY_LEADS else 16, 128))
 
 
-def weight_decay(windows: int, last_lead: int) -> float:
-    """Hold the weights back harder where few training windows have targets of their own."""
-    return round(float(np.clip(FEW_APART * max(last_lead, 1) / windows, 0.1, 1.0)), 1)
+def weight_decay(windows: int, layout: WindowLayout, learning_rate: float) -> float:
+    """Hold the weights back harder where few windows have targets of their own, or precedents leave little to learn."""
+    decay = float(np.clip(FEW_APART * max(layout.leads[-1], 1) / windows, 0.1, 1.0))
+    most = min(MOST_DECAY, MOST_SHRINKING / learning_rate)
+    return round(max(decay, most * decay**2) if layout.precedents else decay, 1)
 
 
 def goal(windows: Windows, view: View, origins: Rows) -> tuple[Tensor, Tensor]:
@@ -66,7 +73,9 @@ def goal(windows: Windows, view: View, origins: Rows) -> tuple[Tensor, Tensor]:
 
 
 def training_examples(windows: Windows, origins: Rows) -> Examples:
-    return Examples(windows, origins, lambda view, some: [*inputs_of(view), *goal(windows, view, some)])
+    return Examples(
+        windows.for_training(), origins, lambda view, some: [*inputs_of(view), *goal(windows, view, some)]
+    )
 
 
 class WindowProblem(Problem[SeriesSettings, Forecaster, Rows]):

@@ -6,7 +6,7 @@ what is as large as the window is changed in place where it can be, as fresh mem
 """
 
 import math
-from functools import cached_property
+from functools import cached_property, reduce
 from typing import NamedTuple
 
 import numpy as np
@@ -16,12 +16,14 @@ from torch import Tensor
 from backthrough.tasks.series.calendar import PERIODS
 from backthrough.tasks.series.naive import Anchor, seasonal_lags
 from backthrough.tasks.series.panel import Rows
+from backthrough.tasks.series.precedents import Lessons, consult, offsets
 from backthrough.tasks.series.preprocessing import SCALES, Preprocessing, pooled_columns
 
 KNEE = 3.0
 MOST_SEASONS = 7
 WINDOW_SHARE = 0.7  # A long window has this much say in the unit, and its series' training rows the rest.
 SERIES_CHANGES = 8  # In a short window, those rows count as this many of its changes.
+QUIET, NEARLY_QUIET = 0.02, 0.2  # These are shares of a target's usual change.
 
 
 class Batch(NamedTuple):
@@ -32,10 +34,11 @@ class Batch(NamedTuple):
     known: Tensor | None  # (B, L, known columns)
     series: Tensor | None  # (B,) Places in the preprocessing; None if it has one series and this is it.
     missing: Tensor | None = None  # (B, T) These rows have stand-ins for their targets. An export has none.
+    lessons: Tensor | None = None  # (B, G, L) What the precedents teach. An export works it out itself.
 
 
 class TargetScale(NamedTuple):
-    """Each of these is (B, 1, K)."""
+    """Each of these is (B, 1, K), but the last."""
 
     unit: Tensor  # A correction of 1 has this size.
     floor: Tensor
@@ -43,6 +46,7 @@ class TargetScale(NamedTuple):
     spread: Tensor
     low: Tensor
     high: Tensor
+    signs: Tensor  # (B, L, K, J) Each is large where errors are likely to be.
 
     def level(self, forecast: Tensor) -> Tensor:
         """Express a forecast in deviations from its series' mean, held within the training range."""
@@ -50,14 +54,18 @@ class TargetScale(NamedTuple):
 
 
 class Base(NamedTuple):
-    """A model corrects a naive forecast (B, L, K), in units (B, 1, K) and down to a floor."""
+    """A model corrects a first forecast (B, L, K), in units (B, 1, K) and between a floor and a ceiling."""
 
     anchor: Tensor
     unit: Tensor
     floor: Tensor
+    ceiling: Tensor
 
     def corrected(self, correction: Tensor) -> Tensor:
-        return (self.anchor + correction.double() * self.unit).maximum(self.floor)
+        return self.held(self.anchor + correction.double() * self.unit)
+
+    def held(self, forecast: Tensor) -> Tensor:
+        return forecast.maximum(self.floor).minimum(self.ceiling)
 
 
 def soften(z: Tensor) -> Tensor:
@@ -75,6 +83,7 @@ class View:
             preprocessing.layout,
             preprocessing.recipe,
         )
+        self.unseen = unseen
         self.values = batch.history.transpose(1, 2).contiguous()  # (B, C, T)
         self.length, self.targets = self.values.shape[2], len(recipe.targets)
         self.zero = self.values[:, :1, :1] * 0  # Adding this gives a constant the batch's axis.
@@ -98,6 +107,10 @@ class View:
             scales[name][:, unread:] for name in SCALES
         )
 
+    def plain(self) -> "View":
+        """View the same windows without their precedents."""
+        return View(self.preprocessing, self.batch._replace(lessons=None), unseen=self.unseen)
+
     def own_rows(self, table: Tensor) -> Tensor:
         """Take each window's row from a table that has one for each series, and a last one for any other."""
         series = self.series
@@ -105,21 +118,29 @@ class View:
 
     @cached_property
     def scale(self) -> TargetScale:
-        own = self.of_targets
-        # A negative value in the window shows that the target can be negative after all.
+        own = (self.of_targets[name].transpose(1, 2) for name in ("centre", "spread", "low", "high"))
+        centre, spread, low, high = own
+        return TargetScale(self.unit, self.floor, centre, spread, low, high, self._signs())
+
+    @property
+    def unit(self) -> Tensor:
+        return self._unit.transpose(1, 2)
+
+    @cached_property
+    def floor(self) -> Tensor:
+        """Give the least forecast (B, 1, K). A negative value in the window shows that there is none after all."""
         floor = (
             torch.from_numpy(np.where(self.preprocessing.scaling.never_negative, 0.0, -np.inf))[:, None]
             + self.zero
         )
         if self.preprocessing.recipe.history:
             floor = floor.where(self._past.amin(2, keepdim=True) >= 0, -math.inf)
-        parts = self._unit, floor, own["centre"], own["spread"], own["low"], own["high"]
-        return TargetScale(*(part.transpose(1, 2) for part in parts))
+        return floor.transpose(1, 2)
 
     @property
     def weight(self) -> Tensor:
         """Give the size (B, 1, K) of the window's unit in its series' own, which is what a score counts in."""
-        return self.scale.unit / self.series_unit
+        return self.unit / self.series_unit
 
     @property
     def series_unit(self) -> Tensor:
@@ -136,8 +157,22 @@ class View:
         return self._for_each_lead(value)
 
     @cached_property
+    def lessons(self) -> Lessons | None:
+        return None if self.batch.lessons is None else Lessons.of(self.batch.lessons, self.targets)
+
+    @cached_property
     def anchor(self) -> Tensor:
-        """Give the naive forecast (B, K, L) that is corrected at each lead."""
+        """Give the forecast (B, K, L) that is corrected: the naive one, and the precedents' as far as it is trusted."""
+        return self._chosen_naive if self.lessons is None else self._chosen_naive + self._advice
+
+    @cached_property
+    def _advice(self) -> Tensor:
+        """Give how far (B, K, L) the precedents move the naive forecast."""
+        assert self.lessons is not None
+        return (self._past[:, :, -1:] + self.lessons.change - self._chosen_naive) * self.lessons.trust
+
+    @cached_property
+    def _chosen_naive(self) -> Tensor:
         anchors = self.preprocessing.scaling.anchors.T
         first, *others = map(Anchor, np.unique(anchors))
         result = self.naive(first)
@@ -149,9 +184,19 @@ class View:
         """Apply corrections (B, L, K), in units, and give the forecast in the data's units."""
         return self.base.corrected(correction)
 
-    @property
+    @cached_property
     def base(self) -> Base:
-        return Base(self.anchor.transpose(1, 2), self.scale.unit, self.scale.floor)
+        ceiling = self.zero + math.inf
+        if any(resting := self.preprocessing.resting):
+            ceiling = self.zero.where(self.quiet & torch.tensor(resting)[:, None], math.inf).transpose(1, 2)
+        return Base(self.anchor.transpose(1, 2), self.unit, self.floor, ceiling)
+
+    @property
+    def quiet(self) -> Tensor:
+        """Mark the leads (B, K, L) at whose phase a target was about zero in every season, like the sun at night."""
+        change = self.of_targets["change"]
+        largest = reduce(Tensor.maximum, map(Tensor.abs, self._same_phase(self._past)))
+        return (largest < QUIET * change) & (self.anchor.abs() < NEARLY_QUIET * change)
 
     def steps(self) -> Tensor:
         """Give what a cell reads (B, T, F): levels, changes, changes over a season, the calendar and gaps.
@@ -198,6 +243,10 @@ class View:
         if self.preprocessing.recipe.history:
             against = self.of_targets["change"], self.of_targets["spread"]
             parts += [(self._unit / scale + 0.01).log() for scale in against]
+        if (lessons := self.lessons) is not None:
+            parts += [lessons.trust, (lessons.spread / self._unit + 0.1).log() * lessons.trust]
+            if count := lessons.known.shape[1]:
+                parts.append(lessons.known / self.change[:, -count:] * lessons.trust[:, :1])
         if static:
             columns = [self.preprocessing.recipe.read.index(name) for name in static]
             parts.append(_rows(self.levels(self.values[:, :, -1:]), columns))
@@ -222,6 +271,8 @@ class View:
         changes += [
             past[:, :, -1:] - self.at(past, np.array([lag])) for lag in lags if lag < self.layout.lookback
         ]
+        if self.lessons is not None:
+            changes += [self._advice, self.lessons.surprise * self.lessons.trust]
         return [part / self._unit for part in (*(value - self.anchor for value in values), *changes)]
 
     def at(self, values: Tensor, lags: Rows) -> Tensor:
@@ -231,6 +282,28 @@ class View:
         return values.index_select(
             2, torch.from_numpy(self.length - 1 - np.where(lags < self.length, lags, 0))
         )
+
+    def _signs(self) -> Tensor:
+        """List sizes (B, L, K, J) that errors may grow with, in the usual errors of the anchor at each lead."""
+        unit = self._unit
+        usual = unit * torch.from_numpy(np.maximum(self.preprocessing.scaling.gain.T, 1e-9))
+        signs = [self.series_unit.transpose(1, 2) / unit]
+        if self.preprocessing.recipe.history:
+            past, lag = self._past, self.preprocessing.lag
+            latest = np.arange(-(-lag // 8))
+            changes = (self.at(past, latest) - self.at(past, latest + lag)).abs().mean(2, keepdim=True)
+            disagreement = sum((guess.abs() for guess in self.guesses), self.zero) / len(self.guesses)
+            signs += [changes / unit, disagreement * unit / usual]
+            if self.layout.season_in_sight:
+                phases = self._same_phase(past)
+                mean = sum(phases[1:], phases[0]) / len(phases)
+                scatter = sum(((phase - mean).abs() for phase in phases), self.zero) / len(phases)
+                signs += [scatter / usual, (self.anchor - phases[0]).abs() / usual]
+            if (lessons := self.lessons) is not None:
+                signs += [(lessons.spread / usual - 1) * lessons.trust + 1, lessons.surprise.abs() / usual]
+        return torch.cat(
+            [self._for_each_lead(sign).transpose(1, 2)[:, :, :, None] for sign in signs], 3
+        ).float()
 
     def _phases(self, clock: Tensor) -> Tensor:
         lengths = torch.tensor([PERIODS[name] for name in self.preprocessing.periods])[:, None]
@@ -304,7 +377,9 @@ def head_widths(preprocessing: Preprocessing) -> tuple[int, int]:
         history = torch.zeros(0, 1, len(recipe.read), dtype=torch.float64)
         known = history.new_zeros(0, len(layout.leads), len(recipe.known)) if recipe.known else None
         clock = torch.zeros(0, 1, dtype=torch.int64) if preprocessing.periods else None
-        view = View(preprocessing, Batch(history, clock, known, None), unseen=False)
+        rows = history.new_zeros(0, len(recipe.targets) + len(recipe.known), *offsets(layout).shape)
+        lessons = consult(layout, rows, len(recipe.targets)) if layout.precedents else None
+        view = View(preprocessing, Batch(history, clock, known, None, lessons=lessons), unseen=False)
         return view.ahead().shape[2], len(view.guesses)
 
 

@@ -1,5 +1,6 @@
 """Windows are cut from a panel a batch at a time, so that memory does not grow with the lookback."""
 
+import copy
 from collections.abc import Iterator
 
 import numpy as np
@@ -8,12 +9,14 @@ import torch
 from backthrough.tasks.series.gaps import padded_rows
 from backthrough.tasks.series.naive import Naive
 from backthrough.tasks.series.panel import Flags, Panel, Rows
+from backthrough.tasks.series.precedents import consulted, lessons_at
 from backthrough.tasks.series.preprocessing import UNSEEN, Preprocessing
 from backthrough.tasks.series.splits import period_ends
 from backthrough.tasks.series.view import Batch, TargetScale, View
 from backthrough.tasks.shared.arrays import Floats
 
 VALUES_AT_ONCE = 400_000  # This many values of windows and their leads are viewed in one piece.
+CUT_SHORT = 0.08
 
 
 class Windows:
@@ -25,6 +28,7 @@ class Windows:
         self.places = preprocessing.places(panel)
         self.naive = Naive(panel, self.layout)
         self._in_gap = np.asarray(np.isnan(panel.values[:, : len(panel.recipe.targets)]).any(axis=1))
+        self._cut_short: Flags | None = None
         columns = len(panel.recipe.columns) + 4  # The calendar and the head's inputs count too.
         self.at_once = max(
             VALUES_AT_ONCE // (columns * (self.layout.lookback + 4 * len(self.layout.leads))), 8
@@ -48,11 +52,20 @@ class Windows:
             at = np.where(inside, future, origins[:, None])
             known = torch.from_numpy(values[:, -len(panel.recipe.known) :][at])
         history = values.take(rows, axis=0)[..., -len(panel.recipe.read) :]
-        return Batch(torch.from_numpy(history), clock, known, torch.from_numpy(places), missing=missing)
+        lessons = lessons_at(panel, layout, origins) if layout.precedents else None
+        if lessons is not None and self._cut_short is not None and (cut := self._cut_short[origins]).any():
+            lessons[torch.from_numpy(cut)] = consulted(panel, layout, origins[cut], layout.lookback)
+        return Batch(torch.from_numpy(history), clock, known, torch.from_numpy(places), missing, lessons)
 
     def view(self, origins: Rows, steps: int | None = None) -> View:
         unseen = bool((self.places[self.panel.series_of[origins]] == UNSEEN).any())
         return View(self.preprocessing, self.batch(origins, steps), unseen=unseen)
+
+    def for_training(self) -> "Windows":
+        """Give the same windows, but a few as if their file held only the lookback, as a user's may."""
+        windows = copy.copy(self)
+        windows._cut_short = np.random.default_rng(0).random(len(self.panel)) < CUT_SHORT
+        return windows
 
     def pieces(self, origins: Rows) -> Iterator[Rows]:
         """Divide origins into pieces that are small enough to view at once."""
@@ -69,9 +82,7 @@ class Windows:
 
     def corrections(self, view: View, origins: Rows) -> Floats:
         """Give what a perfect model would give (B, L, K), with NaN where there is no truth."""
-        return np.asarray(
-            (self.truth(origins) - view.anchor.transpose(1, 2).numpy()) / view.scale.unit.numpy()
-        )
+        return np.asarray((self.truth(origins) - view.anchor.transpose(1, 2).numpy()) / view.unit.numpy())
 
     def _future(self, origins: Rows) -> tuple[Rows, Flags]:
         rows = origins[:, None] + self.layout.leads
