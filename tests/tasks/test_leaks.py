@@ -239,6 +239,33 @@ def test_sequences_that_agree_by_chance_or_by_design_do_not_overlap(signal):
     assert not len(copies_among(values.reshape(-1, 1).astype(float), Ragged(np.full(500, 60))).overlaps)
 
 
+@pytest.mark.parametrize("decimals", [3, 8])
+@pytest.mark.parametrize("signal", ["spectrum", "days", "exact days", "pulses", "triangle", "stimulus"])
+def test_measurements_that_repeat_well_are_no_rescaled_windows(signal, decimals):
+    rng = np.random.default_rng(0)
+    steps, size, phase = np.arange(100), rng.uniform(1, 2, (300, 1)), rng.uniform(0, 24, (300, 1))
+    shapes, noise = rng.normal(size=(3, 100)), rng.normal(size=(300, 100))
+    days = size * shapes[0, (steps + phase.astype(int)) % 24]
+    values = {
+        "spectrum": size * shapes[np.arange(300) % 3] + 0.02 * noise,
+        "days": days + 0.005 * noise,
+        "exact days": np.linspace(1, 2, 300)[:, None] * days / size,
+        "pulses": size * np.exp(-((steps + phase) % 13) / 3) + 0.002 * noise,
+        "triangle": size * abs((steps + phase) / 9.3 % 1 - 0.5) + 0.002 * noise,
+        "stimulus": np.stack([size * shapes[0], size * shapes[1] + 0.2 * noise], 2),
+    }[signal].round(decimals)
+    assert not len(copies_among(values.reshape(30_000, -1), Ragged(np.full(300, 100))).overlaps)
+
+
+@pytest.mark.parametrize("kind", [np.float16, np.float32, np.float64])
+def test_rescaled_windows_of_a_pulse_overlap_by_their_noise_and_not_by_their_period(kind):
+    rng, starts = np.random.default_rng(0), np.arange(0, 3000, 50)
+    whole = np.exp(-(np.arange(3050) % 25) / 3) + rng.normal(0, 0.01, 3050)
+    windows = np.concatenate([SCALINGS["range"](whole[at : at + 100]) for at in starts]).astype(kind)
+    found = copies_among(windows[:, None].astype(float), Ragged(np.full(60, 100))).overlaps
+    assert sorted(found.tolist()) == [[at, at + 1] for at in range(59)]
+
+
 def test_scaled_windows_overlap_only_if_their_channels_all_do():
     rng = np.random.default_rng(0)
     whole = rng.normal(size=(90, 2)).cumsum(0)
