@@ -1,6 +1,8 @@
 """Work that is shared between processes is all done once, and a failure leaves nothing running."""
 
+import multiprocessing
 import os
+import sys
 import time
 
 import psutil
@@ -46,3 +48,19 @@ def test_a_worker_that_dies_is_reported_and_replaced():
     with pytest.raises(InputError, match="worker process was killed"):
         list(share([1, 2], abs, os._exit, 1, 1))
     assert sorted(share([-1, -2], abs, abs, 1, 1)) == [1, 2]
+
+
+def _share_three():
+    assert sorted(share([-1, -2, -3], abs, abs, 1, 1)) == [1, 2, 3]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="Only Linux forks safely.")
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+@pytest.mark.parametrize("daemon", [False, True])
+def test_a_process_of_the_users_own_shares_its_work_and_ends(daemon):
+    _share_three()
+    child = multiprocessing.get_context("fork").Process(target=_share_three, daemon=daemon)
+    child.start()
+    child.join(60)
+    child.kill()
+    assert child.exitcode == 0

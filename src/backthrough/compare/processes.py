@@ -1,5 +1,6 @@
 """This process shares its work with others on the machine. It starts at once, while they are still importing."""
 
+import multiprocessing
 import os
 import queue
 from collections import deque
@@ -24,7 +25,9 @@ def share(
     work: Iterable[J], here: Callable[[J], R], there: Callable[[J], R], others: int, threads: int
 ) -> Generator[R, None, None]:
     """Yield each job's result, from `here` in this process or from `there` in one of `others`, whichever is free."""
-    waiting, workers = deque(work), [_worker(number, threads) for number in range(others)]
+    if multiprocessing.current_process().daemon:  # A pool's worker may have no children.
+        others = 0
+    waiting, workers = deque(work), [_worker(os.getpid(), number, threads) for number in range(others)]
     ended: queue.SimpleQueue[Future[R]] = queue.SimpleQueue()
     left = len(waiting)
 
@@ -63,7 +66,8 @@ def share(
             "repeat the command with fewer --jobs, and without --overwrite, to resume."
         ) from error
     finally:
-        if left:
+        # A child of `multiprocessing` could not end while its own workers waited for more.
+        if left or multiprocessing.parent_process():
             waiting.clear()
             _worker.cache_clear()
             for worker in workers:
@@ -71,8 +75,9 @@ def share(
 
 
 @cache
-def _worker(number: int, threads: int) -> Any:
+def _worker(parent: int, number: int, threads: int) -> Any:
+    """A fork inherits this cache but not the threads that serve it, so each `parent` has its own workers."""
     limits = dict.fromkeys(_THREAD_LIMITS, str(threads))
     return loky.ProcessPoolExecutor(
-        1, timeout=IDLE_SECONDS, initializer=begin_worker, initargs=(os.getpid(),), env=limits
+        1, timeout=IDLE_SECONDS, initializer=begin_worker, initargs=(parent,), env=limits
     )
