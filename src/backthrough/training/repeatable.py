@@ -1,7 +1,7 @@
 """A fit gives the same numbers in whichever process it runs."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 
 import numpy as np
 import torch
@@ -27,3 +27,9 @@ def isolated(threads: int) -> Iterator[None]:
             yield
     finally:
         torch.set_num_threads(before)
+
+
+def one_thread() -> AbstractContextManager[object]:
+    """L-BFGS needs this. It calls SciPy's BLAS and NumPy's in turn, whose threads each spin while the other's work."""
+    limit: AbstractContextManager[object] = threadpool_limits(1)
+    return limit

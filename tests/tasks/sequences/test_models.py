@@ -6,9 +6,10 @@ import numpy as np
 import onnxruntime
 import pandas as pd
 import pytest
+import threadpoolctl
 import torch
 from samples import OPTIONS, QUICK, compare_sample, sample
-from scipy import stats
+from scipy import optimize, stats
 from sklearn import linear_model, metrics
 
 import backthrough as bt
@@ -17,6 +18,7 @@ from backthrough.settings.sequences import SequencesSettings
 from backthrough.tasks.sequences import SequencesTask, baselines, features
 from backthrough.tasks.sequences.steps import Steps
 from backthrough.tasks.shared.targets import Classes, Numbers, Truth
+from backthrough.training.repeatable import isolated
 
 ONE_CELL = QUICK | {"cells": "gru", "epochs": 8}
 BY_STEP = {"id": "trial", "split_column": "part", "time": "time"}
@@ -149,6 +151,20 @@ def test_the_test_part_decides_nothing():
     np.testing.assert_equal(encode(first.preparation), encode(second.preparation))
     for name in ("summary", "boosted"):
         np.testing.assert_equal(first.baseline(name).fitted, second.baseline(name).fitted)
+
+
+def test_a_logistic_regression_has_one_thread_in_each_library(monkeypatch):
+    threads, minimize = set(), optimize.minimize
+
+    def watched(*given, **options):
+        threads.update(pool["num_threads"] for pool in threadpoolctl.threadpool_info())
+        return minimize(*given, **options)
+
+    monkeypatch.setattr(optimize, "minimize", watched)
+    fold = SequencesTask(by_step(60), SequencesSettings(**BY_STEP, label="sign", ignore=("total",))).fold(0)
+    with isolated(2):
+        fold.baseline("summary")
+        assert threads == {1} and torch.get_num_threads() == 2
 
 
 @pytest.fixture

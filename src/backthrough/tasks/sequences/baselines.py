@@ -17,6 +17,7 @@ from backthrough.tasks.sequences.network import errors
 from backthrough.tasks.sequences.steps import Steps
 from backthrough.tasks.shared.arrays import Floats, Indices, Logits
 from backthrough.tasks.shared.boosted_trees import BoostedTrees, own_threads, tree_outputs
+from backthrough.training.repeatable import one_thread
 
 MOST_CASES = 100_000  # A baseline is fitted to at most so many, drawn at random.
 MOST_ROCKET_VALUES, MOST_VALUES = 100_000_000, 10_000_000  # These bound its cases times its features.
@@ -139,7 +140,7 @@ def _logistic(cases: _Cases) -> Iterator[tuple[Floats, Floats]]:
 
     model = LogisticRegression(max_iter=200, warm_start=True)
     for strength in STRENGTHS:
-        with warnings.catch_warnings(action="ignore", category=ConvergenceWarning), own_threads():
+        with warnings.catch_warnings(action="ignore", category=ConvergenceWarning), one_thread():
             model.set_params(C=strength).fit(cases.x, cases.y)
         first = len(model.classes_) - len(model.coef_)  # Of two classes, the first has a logit of 0.
         yield np.pad(model.coef_.T, ((0, 0), (first, 0))), np.pad(model.intercept_, (first, 0))

@@ -12,6 +12,7 @@ from scipy import special
 from backthrough.stats.wording import listed
 from backthrough.tasks import Fit, Outcome, Results
 from backthrough.tasks.shared.arrays import Codes, Floats, Indices, Logits
+from backthrough.training.repeatable import one_thread
 
 _PRIOR = 30.0  # This is the precision of a Gaussian round the weights that a fit starts from.
 _GROUPS, _PICKS, _LEAST_SHARE, _MOST_VALUES = 4, 12, 0.08, 200_000
@@ -64,8 +65,9 @@ def fit_blend(truth: Codes | Floats, members: Sequence[Logits], known: Codes | N
 
         return np.asarray(scipy.optimize.minimize(loss, start, method="L-BFGS-B", jac=True).x)
 
-    common = fit(x[given], truth[given], np.append(np.full(len(members), 1 / len(members)), 0), _PRIOR)
-    return np.stack([fit(x[rows, c], truth[rows, c], common, _PRIOR) for c, rows in enumerate(given.T)])
+    with one_thread():
+        common = fit(x[given], truth[given], np.append(np.full(len(members), 1 / len(members)), 0), _PRIOR)
+        return np.stack([fit(x[rows, c], truth[rows, c], common, _PRIOR) for c, rows in enumerate(given.T)])
 
 
 def blended(weights: Floats, members: Sequence[Logits]) -> Logits:

@@ -17,6 +17,7 @@ from sklearn.linear_model import LogisticRegression
 from backthrough.tasks import Arrays
 from backthrough.tasks.shared.arrays import Floats, Logits
 from backthrough.tasks.shared.words.splitting import split
+from backthrough.training.repeatable import one_thread
 
 _MOST_TERMS = 100_000  # of words and pairs, and as many of characters
 _GRAMS = 3, 4, 5
@@ -162,9 +163,10 @@ def _regress_dense(features: Logits, targets: Floats, strength: float) -> tuple[
         value = (errors * known).sum(dtype=np.float64) + np.square(weights[:-1]).sum() / (2 * strength)
         return value, (slope * scale).ravel()
 
-    found = optimize.minimize(
-        loss, (start / scale).ravel(), method="L-BFGS-B", jac=True, options={"ftol": 1e-7}
-    )
+    with one_thread():
+        found = optimize.minimize(
+            loss, (start / scale).ravel(), method="L-BFGS-B", jac=True, options={"ftol": 1e-7}
+        )
     weights = found.x.reshape(start.shape) * scale
     return weights[:-1], _CONSTANT * weights[-1] - mean @ weights[:-1]
 
