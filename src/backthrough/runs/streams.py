@@ -32,9 +32,10 @@ def model_to_export(
         return name, []
     scores = {each: models[each]["validation"].get(store.metric.key) for each in models}
     others = [each for each in models if scores[each] is not None and not barred_in(each)]
-    other = min(others, key=lambda each: store.metric.loss(scores[each]))
+    trivial = {each.name for each in store.preparation.baselines if each.trivial}
+    other = min(others, key=lambda each: (each in trivial, store.metric.loss(scores[each])))
     subject = name if name in held else f"{name} holds {min(held)}, which"
-    why = f"{subject} cannot be exported. The best model without it is"
+    why = f"{subject} cannot be exported. The best fitted model without it is"
     return _instead(results, name, other, why, refuse=bool(asked))
 
 

@@ -132,7 +132,7 @@ def test_a_blend_that_holds_it_predicts_and_updates_and_exports_another(
 
     assert main(["export", str(run.path)]) == 0
     cost = f"{run.scores['mae']['ridge']:.4g} against {run.scores['mae']['blend']:.4g}"
-    assert f"The best model without it is ridge, whose test MAE is {cost}" in capsys.readouterr().out
+    assert f"The best fitted model without it is ridge, whose test MAE is {cost}" in capsys.readouterr().out
     with pytest.raises(bt.InputError, match=r"pretrained cannot be exported.*--model ridge"):
         run.export(model="pretrained")
 
