@@ -67,7 +67,9 @@ def test_they_export_and_forecast_a_new_series(task_of, saved, name):
 @pytest.mark.slow
 def test_the_default_forecast_has_the_expected_total(tmp_path):
     frame, expected = products()
-    run = bt.compare_series(frame, target="y", id="item", horizon=7, out=tmp_path, **QUICK)
+    run = bt.compare_series(
+        frame, target="y", id="item", horizon=7, out=tmp_path, **QUICK | {"epochs": 10, "windows": 2000}
+    )
     assert run.results["metrics"][0]["key"] == "rmsse"
     for model in run.best, "gru", "tsb":
         assert run.predict(frame, model=model)["y"].sum() == pytest.approx(7 * expected, rel=0.15)

@@ -104,7 +104,7 @@ SIMULATION = {"target": "y", "id": "basin", "lookback": 5, "lead": 0, "history":
 def test_a_simulation_of_an_unseen_basin_needs_no_target(tmp_path):
     options = QUICK | {"epochs": 4, "windows": 1000, "learning_rate": 0.02, "weight_decay": 0.1}
     run = bt.compare_series(basins([2, 3, 5, 6]), static="area", out=tmp_path, **SIMULATION, **options)
-    assert set(run.scores.index) == {"gru", "blend", "ridge", "boosted"}
+    assert set(run.scores.index) == {"gru", "blend", "constant", "ridge", "boosted"}
     new = basins([4])
     simulated = run.predict(new.drop(columns="y"), model="gru")
     assert list(simulated["time"]) == list(new["day"][4:])

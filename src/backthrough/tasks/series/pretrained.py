@@ -86,9 +86,11 @@ class Chronos(NamedModel):
         shown = console.is_terminal and len(batches) > 1
         for batch in track(batches, ACTIVITY, console=console, transient=True, disable=not shown):
             self._remember(panel, layout, batch, windows.preprocessing.settings.loss == "mse")
-        return np.asarray(
-            np.maximum([panel.remembered[each] for each in origins], windows.scale(origins).floor.numpy())
-        )
+        pieces = [
+            windows.view(piece).base.held(torch.from_numpy(np.stack([panel.remembered[at] for at in piece])))
+            for piece in windows.pieces(origins)
+        ]
+        return torch.cat(pieces).numpy()
 
     def prepare(
         self, panel: Panel, layout: WindowLayout, origins: Rows, *, mean: bool
