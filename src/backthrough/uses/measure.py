@@ -128,8 +128,7 @@ class _Rises:
         return [_rise(each, ends) for each, ends in zip(estimates, holm_intervals(estimates), strict=True)]
 
     def history(self) -> History:
-        sample = self.sample
-        window = sample.lookbacks[-1] if sample.lookbacks else sample.length
+        sample, window = self.sample, self.sample.window
         tried = {1, window, sample.length // 2, *(math.ceil(share * window) for share in SHARES)}
         grid = sorted(kept for kept in tried if 0 < kept < sample.length)
         rises = dict(zip(grid, self.together([Scramble(None, kept) for kept in grid]), strict=True))
@@ -151,7 +150,7 @@ class _Rises:
                 return 0
             return float((self.errors(scramble._replace(kept=kept)).sum() - base) / (whole - base))
 
-        near, far = 0, self.sample.length
+        near, far = 0, self.sample.window
         while left(near) - left(far) >= ONE_LAG:
             if far == near + 1:
                 return near or None

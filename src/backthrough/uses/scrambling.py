@@ -87,6 +87,11 @@ class Sample:
     caveat: str = ""
     """This sentence says what is left out."""
 
+    @property
+    def window(self) -> int:
+        """Count the steps of which a model reads every column."""
+        return self.lookbacks[-1] if self.lookbacks else self.length
+
     def scrambled_inputs(self) -> dict[str, Scramble]:
         names, found = list(self.inputs), {}
         for run in np.array_split(np.arange(len(names)), min(len(names), MOST_INPUTS)) if names else ():

@@ -31,7 +31,7 @@ def window_advice(use: Use) -> tuple[int, str]:
     sample, rises = use.sample, use.history.rises
     if not sample.lookbacks:
         return 0, ""
-    window = sample.lookbacks[-1]
+    window = sample.window
 
     def flag(steps: int) -> str:
         timed = sample.unit in CLOCK_UNITS
