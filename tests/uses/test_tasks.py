@@ -3,6 +3,7 @@
 import numpy as np
 import pandas as pd
 import pytest
+from scipy.signal import lfilter
 
 import backthrough as bt
 from backthrough import uses
@@ -34,6 +35,15 @@ def test_a_series_names_its_input_and_lag_from_the_judged_forecasts():
 def test_an_input_that_is_known_ahead_is_scrambled_there_too():
     use, _ = measured("series", delayed(lag=-1), "ridge", known="b", **SERIES)
     assert (use.named, use.lag, use.history.needed) == (["b"], None, 0)
+
+
+def test_history_beyond_the_window_is_scrambled_too():
+    """Each step of the season has a level of its own, which only many seasons tell from the noise."""
+    rng = np.random.default_rng(0)
+    levels = lfilter([0.14], [1, -0.99], rng.standard_normal((1000, 6)), axis=0).ravel()
+    table = pd.DataFrame({"step": range(6000), "y": levels + rng.standard_normal(6000)})
+    use, _ = measured("series", table, "ridge", **SERIES | {"lookback": 6, "season": 6})
+    assert use.history.rises[6].value > 0.05 and use.sample.length > 200
 
 
 def test_a_panel_swaps_attributes_between_series_and_nothing_else():

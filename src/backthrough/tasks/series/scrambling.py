@@ -1,5 +1,6 @@
 """Rows of another window take the place of a validation window's own, before any model views them."""
 
+from collections.abc import Callable
 from dataclasses import replace
 
 import numpy as np
@@ -7,6 +8,7 @@ import torch
 from torch import Tensor
 
 from backthrough.stats import Blocks
+from backthrough.tasks.series import precedents
 from backthrough.tasks.series.forecasts import Model, far_reading, window_model
 from backthrough.tasks.series.layout import time_unit
 from backthrough.tasks.series.metrics import METRICS, Scorer
@@ -31,25 +33,25 @@ def sample_of(model: Model, scorer: Scorer, blocks: Blocks, pools: list[Rows]) -
     windows, origins = scorer.windows, scorer.origins
     recipe, layout = windows.panel.recipe, windows.layout
     spared = [each.name for each in far_reading(model) if each.name != "seasonal"]
-    if model.kind == "blend":
-        shares = model.fitted["shares"] * [each.name not in spared for each in model.members]
-        members = tuple(each for each, share in zip(model.members, shares, strict=True) if share)
-        model = replace(
-            model, members=members, fitted={"shares": shares[shares > 0] / shares.sum()} if members else {}
-        )
-    if model.name in spared or (not model.members and model.kind == "blend"):
+    if (examined := _without(model, spared)) is None:
         return None
-    own, donor = windows.batch(origins), windows.batch(_donors(windows, origins, pools))
+    donors = _donors(windows, origins, pools)
+    own, donor = windows.batch(origins), windows.batch(donors)
+    lessons = _lessons(windows, origins, donors) if layout.precedents else lambda scramble: None
     # Only another series has other attributes.
     static = [recipe.read.index(name) for name in recipe.static]
     donor.history[..., static] = own.history[..., static][donors_among(np.zeros(len(origins)))]
 
     @torch.no_grad()
     def errors(scramble: Scramble) -> Floats:
-        view = View(windows.preprocessing, _scrambled(own, donor, scramble), unseen=False)
-        given = {"seasonal": view.naive(Anchor.SEASONAL).transpose(1, 2)} if spared or model.members else {}
-        return scorer.totals(window_model(model, given)(view).numpy())[:, 0]
+        batch = _scrambled(own, donor, scramble)
+        if (changed := lessons(scramble)) is not None:
+            batch = batch._replace(lessons=changed)
+        view = View(windows.preprocessing, batch, unseen=False)
+        given = {"seasonal": view.naive(Anchor.SEASONAL).transpose(1, 2)}
+        return scorer.totals(window_model(examined, given)(view).numpy())[:, 0]
 
+    spread = View(windows.preprocessing, own, unseen=False).spread[..., 0]
     step, unit = time_unit(recipe.grid)
     return Sample(
         errors=errors,
@@ -61,11 +63,8 @@ def sample_of(model: Model, scorer: Scorer, blocks: Blocks, pools: list[Rows]) -
             for source in recipe.sources
             if source.role != "target"
         },
-        gaps=(
-            (own.history - donor.history)[:, -1]
-            / View(windows.preprocessing, own, unseen=False).spread[..., 0]
-        ).numpy(),
-        length=layout.lookback,
+        gaps=((own.history - donor.history)[:, -1] / spread).numpy(),
+        length=layout.reach,
         step=step,
         unit=unit,
         # The donors are in phase, so no scramble shows what it is worth to see a whole season.
@@ -73,6 +72,42 @@ def sample_of(model: Model, scorer: Scorer, blocks: Blocks, pools: list[Rows]) -
         caveat=f"The blend was examined without {listed(spared)}, whose use of the past is not measured."
         * bool(spared),
     )
+
+
+def _without(model: Model, names: list[str]) -> Model | None:
+    """Leave some models out of a blend. There may be nothing left."""
+    if model.kind != "blend":
+        return None if model.name in names else model
+    kept = [at for at, each in enumerate(model.members) if each.name not in names]
+    shares, members = model.fitted["shares"][kept], tuple(model.members[at] for at in kept)
+    return replace(model, members=members, fitted={"shares": shares / shares.sum()}) if kept else None
+
+
+def _lessons(windows: Windows, origins: Rows, donors: Rows) -> Callable[[Scramble], Tensor | None]:
+    """Scramble the rows that the windows' precedents are read from, and consult them again if any has changed."""
+    panel, layout = windows.panel, windows.layout
+    targets, first_known = len(panel.recipe.targets), len(panel.recipe.read) - len(panel.recipe.known)
+    offsets = precedents.offsets(layout)
+    steps, firsts, places = np.unique(offsets, return_index=True, return_inverse=True)
+    own, donor = (
+        precedents.rows_at(panel, layout, each).flatten(2)[:, :, firsts].transpose(1, 2).numpy()
+        for each in (origins, donors)
+    )
+    donor = np.where(np.isnan(own + donor), own, donor)
+
+    def lessons(scramble: Scramble) -> Tensor | None:
+        known = scramble.columns and tuple(
+            targets + at - first_known for at in scramble.columns if at >= first_known
+        )
+        if known == ():
+            return None
+        kept = scramble.kept and int(np.count_nonzero(steps > -scramble.kept))
+        rows = Scramble(known, kept).applied(own, donor).transpose(0, 2, 1)
+        return precedents.consult(
+            layout, torch.from_numpy(rows[:, :, places.reshape(offsets.shape)]), targets
+        )
+
+    return lessons
 
 
 def _scrambled(own: Batch, donor: Batch, scramble: Scramble) -> Batch:
