@@ -3,6 +3,7 @@
 import atexit
 import gc
 import os
+import signal
 import sys
 import threading
 import time
@@ -26,6 +27,7 @@ def import_for_good(module: str) -> None:
 
 
 def begin_worker(parent: int) -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C reaches the parent too, which ends its workers.
     die_with(parent)
     import_for_good("backthrough.compare")
 

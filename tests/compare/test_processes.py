@@ -2,6 +2,7 @@
 
 import multiprocessing
 import os
+import signal
 import sys
 import time
 
@@ -64,3 +65,14 @@ def test_a_process_of_the_users_own_shares_its_work_and_ends(daemon):
     child.join(60)
     child.kill()
     assert child.exitcode == 0
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="There `os.kill` sends no signal.")
+def test_a_worker_leaves_ctrl_c_to_the_process_that_started_it(capfd):
+    def where(job):
+        return os.getpid()
+
+    (worker,) = set(share([1, 2], where, where, 1, 1)) - {os.getpid()}
+    os.kill(worker, signal.SIGINT)
+    time.sleep(0.3)
+    assert worker in set(share([1, 2], where, where, 1, 1)) and not capfd.readouterr().err
