@@ -288,6 +288,20 @@ def test_the_test_rows_do_not_say_whether_a_code_in_training_is_real(kind, reach
         assert np.isnan(made.dataset.steps.values[:540]).sum() == 6
 
 
+@pytest.mark.parametrize("kind", ["series", "sequences"])
+@pytest.mark.parametrize(("code", "spread"), [(999, 100), (-99, 12), (-9999, 6000)])
+def test_a_code_that_training_has_only_once_is_no_test_target(kind, code, spread):
+    rng, rows = np.random.default_rng(0), np.arange(600)
+    coded = (rows == 105) | ((rows >= 540) & (rows % 5 == 2))
+    table = pd.DataFrame({"x": rng.random(600), "y": np.where(coded, code, rng.normal(0, spread, 600))})
+    if kind == "series":
+        truth = task(kind, table, target="y", lookback=4, lead=1).panel.truth
+    else:
+        table = table.assign(id=rows // 10, part=np.where(rows < 540, "train", "test"))
+        truth = task(kind, table, id="id", target="y", split_column="part").dataset.truth
+    assert np.array_equal(np.isnan(truth).ravel(), coded)
+
+
 @pytest.mark.parametrize("kind", ["text", "trees"])
 def test_a_rare_word_of_the_test_part_has_no_vector_as_in_new_data(kind, tmp_path, monkeypatch):
     for module in (pretrained, vector_files):

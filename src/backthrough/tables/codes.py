@@ -83,14 +83,13 @@ def mask_codes(
     return used
 
 
-def judge_codes(table: Table, names: Iterable[str], rows: NDArray[np.int64]) -> tuple[ByColumn, ByColumn]:
-    """Sort the usual codes in some `rows` into missing and real by those rows alone, for `mask_codes`."""
+def judge_codes(table: Table, names: Iterable[str], rows: NDArray[np.int64]) -> ByColumn:
+    """Find the codes that some `rows` alone show to mean missing. One that they do not may only be too rare there."""
     usual = np.append(_CODES, _CODES.astype(np.float32))
     numeric = (name for name in names if table.frame[name].dtype.kind in "iuf")
     coded = [name for name in numeric if table.frame[name].isin(usual).any()]
     part = replace(table, frame=table.frame[coded].iloc[rows].copy(), notes=[])
-    missing = mask_codes(part, coded)
-    return missing, {name: tuple(np.intersect1d(part.frame[name], usual).tolist()) for name in coded}
+    return mask_codes(part, coded)
 
 
 def real_codes(table: Table, names: Iterable[str], rows: NDArray[np.int64] | slice = slice(None)) -> ByColumn:

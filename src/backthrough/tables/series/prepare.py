@@ -59,7 +59,7 @@ def prepare_table(
     options: SeriesOptions,
     *,
     train_until: float | str = 0.7,
-    judged: tuple[ByColumn, ByColumn] | None = None,
+    judged: ByColumn | None = None,
 ) -> SeriesData:
     """Make series of a table from `load_for_series`. Without a target, this finds --id by itself."""
     names, unread = (
@@ -79,7 +79,7 @@ def prepare_table(
     wanted, named = _wanted_columns(table, options, targets, key, parts)
 
     measured = [source.name for source in wanted if source.name not in parts]
-    codes = mask_codes(table, measured, *judged or ())
+    codes = mask_codes(table, measured, judged)
     wanted = [replace(source, codes=codes.get(source.name, ())) for source in wanted]
 
     notes_so_far = len(table.notes)
@@ -114,12 +114,11 @@ def prepare_table(
 
     training = _training_slots(placement, has_target, train_until)
     taught = placement.line.rows[training[placement.slots]]
-    if judged is None:  # Finding the training rows took a first guess at the codes, which they may overrule.
-        missing, kept = judge_codes(unread, measured, taught)
-        taken = {name: {*codes.get(name, ())} for name in kept}
-        if any({*missing.get(name, ())} - taken[name] or {*kept[name]} & taken[name] for name in kept):
+    if judged is None:  # Finding the training rows took a first guess at the codes, to which they may add.
+        missing = judge_codes(unread, measured, taught)
+        if any({*found} - {*codes.get(name, ())} for name, found in missing.items()):
             table.frame, table.notes = unread.frame, unread.notes
-            return prepare_table(table, options, train_until=train_until, judged=(missing, kept))
+            return prepare_table(table, options, train_until=train_until, judged=missing)
     real = real_codes(table, [source.name for source in wanted], taught)
     wanted = [replace(source, real=real.get(source.name, ())) for source in wanted]
     recipe = Recipe(

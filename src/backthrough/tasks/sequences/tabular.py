@@ -57,12 +57,10 @@ def marked_test(table: Table, settings: SequencesSettings) -> Codes:
 
 
 def without_codes(table: Table, names: list[str], known: Known, tested: Codes) -> tuple[ByColumn, ByColumn]:
-    """Blank the codes, and give them and the real ones. The `tested` rows have no say about those of the others."""
+    """Blank the codes, and give them and the real ones. The `tested` rows cannot make a code of the others real."""
     taught = np.flatnonzero(~tested)
-    judged = (
-        judge_codes(table, names, taught) if tested.any() and known == Known() else (known.codes, known.real)
-    )
-    return mask_codes(table, names, *judged), real_codes(table, table.frame.columns, taught)
+    codes = judge_codes(table, names, taught) if tested.any() and known == Known() else known.codes
+    return mask_codes(table, names, codes, known.real), real_codes(table, table.frame.columns, taught)
 
 
 def read_long_table(data: Any, settings: SequencesSettings, known: Known) -> Recordings:
