@@ -20,7 +20,8 @@ import release
 def run(source: Path, arguments: list[str], cache: str) -> tuple[float, dict]:
     """Return the seconds from start to exit, and the results."""
     environment = os.environ | {"PYTHONPATH": str(source), "BACKTHROUGH_CACHE": cache}
-    environment.pop("OMP_WAIT_POLICY", None)
+    for name in "OMP_WAIT_POLICY", "PYTHONDONTWRITEBYTECODE":  # Users set neither.
+        environment.pop(name, None)
     with tempfile.TemporaryDirectory() as out:
         command = [sys.executable, "-m", "backthrough", *arguments, "--out", out]
         started = time.perf_counter()
