@@ -15,7 +15,7 @@ from torch.utils.checkpoint import checkpoint
 from written_loops import LOOPS
 
 import backthrough as bt
-from backthrough.loops import capture
+from backthrough.loops import capture, driver
 
 
 class Leaky(nn.Module):
@@ -238,6 +238,26 @@ def test_costs_leave_a_short_loop_alone_and_remember_that(monkeypatch):
     monkeypatch.setattr(capture.Capture, "run_from", None)
     fast(short)
     assert "too short" in bt.explain(fast)
+
+
+def test_a_model_that_never_gains_rests_until_its_calls_change(monkeypatch):
+    def loop(x, steps):
+        h = x[0]
+        for t in range(steps * options["stride"]):
+            h = 0.5 * h + x[t]
+        return h
+
+    options, entries, described = {"stride": 1}, [], driver.described
+    monkeypatch.setattr(driver, "described", lambda source: entries.append(1) or described(source))
+    longer, later, (x,) = bt.accelerate(loop), bt.accelerate(loop), inputs()
+    for _ in range(100):
+        longer(x, 4), later(x, 4)
+    assert len(entries) < 50
+    longer(x, 40)
+    options["stride"] = 10
+    for _ in range(100):
+        later(x, 4)
+    assert "Compiled" in bt.explain(longer) and "Compiled" in bt.explain(later)
 
 
 def test_gradient_flow_follows_a_captured_loop():

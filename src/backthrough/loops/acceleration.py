@@ -14,7 +14,7 @@ from torch.nn.utils.parametrize import type_before_parametrizations
 from backthrough.engine.reference import why_reference
 from backthrough.engine.torch_private import compiling_one_graph
 from backthrough.errors import InputError
-from backthrough.loops.records import is_switched_off, journal_of
+from backthrough.loops.records import is_switched_off, journal_of, journals
 from backthrough.loops.runtime import entered
 from backthrough.loops.search import methods_with_loops
 from backthrough.nn.dropin import fused_class, plain_class
@@ -70,16 +70,20 @@ def is_converted(module: object) -> bool:
 def _fast_function(function: Any) -> Any:
     @wraps(function)
     def fast(*args: Any, **kwargs: Any) -> Any:
-        return function(*args, **kwargs) if _is_being_traced() else entered(fast, function, args, kwargs)
+        if _runs_as_written(fast, "", args, kwargs):
+            return function(*args, **kwargs)
+        return entered(fast, function, args, kwargs)
 
     return fast
 
 
-def _is_being_traced() -> bool:
+def _runs_as_written(owner: object, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
     """A graph that may not be broken gets the loop as it was written, and so does an outer loop's step."""
     if torch.compiler.is_compiling():
         return torch.compiler.is_exporting() or _wants_one_graph()
-    return why_reference() is not None
+    if why_reference():
+        return True
+    return (journal := journals.get(id(owner))) is not None and journal.rests(name, args, kwargs)
 
 
 def _wants_one_graph() -> bool:
@@ -136,10 +140,10 @@ def _converted(kind: Any, methods: tuple[str, ...]) -> Any:
 
 def _method(kind: Any, name: str) -> Any:
     @wraps(getattr(kind, name))
-    def method(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        if _is_being_traced():
-            return getattr(kind, name)(self, *args, **kwargs)
-        return entered(self, getattr(kind, name), (self, *args), kwargs)
+    def method(*args: Any, **kwargs: Any) -> Any:
+        if _runs_as_written(args[0], name, args, kwargs):
+            return getattr(kind, name)(*args, **kwargs)
+        return entered(args[0], getattr(kind, name), args, kwargs)
 
     return method
 

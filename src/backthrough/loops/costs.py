@@ -1,6 +1,6 @@
 """Decide from the sizes alone whether the kernels would be faster, so that the same call always runs the same way.
 
-The times are microseconds, from the parts `small` and `wide` of benchmarks/accelerated.py. Only their ratios matter.
+The times are microseconds, from the part `sizes` of benchmarks/accelerated.py. Only their ratios matter.
 """
 
 import math

@@ -19,8 +19,6 @@ from backthrough.loops.symbolic.stops import ForTheseSizes, ForThisData, NotYet,
 from backthrough.loops.syntax.rewriting import Site
 
 _MOST_MISSES = 4  # After this many tries in a row that take no step, the rest of the loop is left to Python.
-_SHORT = (SHORTEST_RUN,)
-_TOO_SHORT = "Python: the loop is too short to gain."
 
 
 def loop(site: Site, source: Any, step: FunctionType | None) -> Any:
@@ -28,21 +26,13 @@ def loop(site: Site, source: Any, step: FunctionType | None) -> Any:
     records = running.journal.records
     record = records.get(site) or records.setdefault(site, Record())
     running.loops += 1
-    # A short loop has little time to hide this function's in, so the usual heads are measured at once.
-    if record.is_innermost is not None and (
-        not source[SHORTEST_RUN:]
-        if (kind := type(source)) is range
-        else kind is Tensor and source.shape[:1] <= _SHORT
-    ):
-        record.verdict = _TOO_SHORT
-        return source
     if (sequence := described(source)) is None:
         return _watched(source, record, type(source).__name__) if record.is_innermost is None else source
     items = None
     if (length := len(sequence)) > SHORTEST_RUN:
         items = _items(site, sequence, length, step, record)
     elif not all(isinstance(each, (list, tuple)) for each in sequence.sources()):
-        record.verdict = _TOO_SHORT
+        record.verdict = "Python: the loop is too short to gain."
     items = items or as_written(source)
     return _watched(items, record) if record.is_innermost is None else items
 
@@ -60,7 +50,7 @@ def _items(
     if verdict := memory.refusal(sizes):
         record.verdict = verdict
     elif cause := why_not_fused([]) or _mode_in_the_way():
-        record.verdict = f"Python: {cause}."
+        record.verdict, running.journal.may_gain = f"Python: {cause}.", True
     else:
         return _steps(Capture(site, step, sequence, memory), record, sizes)
     return None
@@ -77,7 +67,8 @@ def _watched(items: Iterable[Any], record: Record, kind: str = "") -> Iterator[A
 
 
 def _steps(capture: Capture, record: Record, sizes: Hashable) -> Iterator[Any]:
-    sequence, memory = capture.sequence, capture.memory
+    sequence, memory, journal = capture.sequence, capture.memory, running.journal
+    gained, journal.may_gain = journal.may_gain, True
     at, compiled, misses, earlier = 0, 0, 0, record.verdict
     fills_a_cache = torch_private.cached_weights() is not None
     by_python = memory.opening or int(fills_a_cache)
@@ -88,19 +79,16 @@ def _steps(capture: Capture, record: Record, sizes: Hashable) -> Iterator[Any]:
                 break
             try:
                 yield sequence.at(at)
-            except (
-                GeneratorExit
-            ):  # The loop has been left. If that was soon, the next call will wait and see.
+            except GeneratorExit:
+                # The loop has been left. If that was soon, the next call will wait and see.
                 if at < SHORTEST_RUN:
                     memory.opening = max(memory.opening, SHORTEST_RUN)
                 raise
             at += 1
         if not sequence.has(at) or len(sequence) - at <= SHORTEST_RUN:
             break
-        if (
-            not compiled
-        ):  # A checkpoint's second run may end within the kernels, and is then as the first was.
-            record.verdict = earlier
+        # A checkpoint's second run may end within the kernels, and is then as the first was.
+        record.verdict = record.verdict if compiled else earlier
         try:
             taken, by_python = capture.run_from(at)
         except NotYet as stop:
@@ -118,6 +106,7 @@ def _steps(capture: Capture, record: Record, sizes: Hashable) -> Iterator[Any]:
         record.verdict = as_python(refusal)
         short = isinstance(refusal, NotYet) and misses < _MOST_MISSES
         if not isinstance(refusal, ForThisData):
+            journal.may_gain = gained
             memory.remember(record.verdict, sizes if short or isinstance(refusal, ForTheseSizes) else None)
     elif len(sequence) - at > SHORTEST_RUN:
         record.verdict += f" From step {at}, {as_python(refusal)}"

@@ -5,13 +5,21 @@ import weakref
 from collections.abc import Hashable
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
+import torch
+from torch import Tensor, nn
+
+from backthrough.engine.torch_private import MISSING, saved_tensors_are_hooked
+from backthrough.engine.watching import watcher
 from backthrough.loops.guards import Kept
 from backthrough.loops.symbolic.step import Lessons
 from backthrough.loops.symbolic.stops import Refusal
 from backthrough.loops.syntax.rewriting import Site
 
 _MOST_SITUATIONS = 64
+_CALLS_BEFORE_A_REST, _LONGEST_REST = 20, 1024
+_PLAIN = (type(None), bool, int, float, str)
 _SURVEYS_FOR_A_REUSE = 4  # A recipe that serves again saves the time of about so many.
 _CALLS_BEFORE_ANOTHER_TRY = 100  # What stopped a loop, such as a hook or a flag, may have gone.
 
@@ -20,9 +28,7 @@ _CALLS_BEFORE_ANOTHER_TRY = 100  # What stopped a loop, such as a hook or a flag
 class Memory:
     """This is what earlier calls in one situation have shown."""
 
-    proven: set[
-        int
-    ]  # These are the hashes of the loop's tapes that have been compared with Python's own steps.
+    proven: set[int]  # It has the hash of each tape that has been compared with Python's own steps.
     lessons: Lessons = field(default_factory=Lessons)
     opening: int = 0  # So many first steps differed from the rest, or were all that the loop took.
     horizon: int = 0  # The data is expected to end a run within so many steps. Zero means that it never has.
@@ -82,6 +88,36 @@ class Journal:
     )  # functions whose source is not at hand
     switched_off: bool = False
     has_run: bool = False
+    may_gain: bool = False  # Some loop has compiled, or was stopped by what the next call may not meet.
+    idle_calls: dict[Hashable, int] = field(default_factory=dict)  # by the sizes of their arguments
+
+    def rests(self, method: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+        """Say whether this call may run the code as it was written, which spares a short one a few microseconds.
+
+        It may once many calls like it have left every loop to Python. They look again ever more seldom.
+        """
+        if self.may_gain or watcher() is not None or MISSING or saved_tensors_are_hooked():
+            return False
+        key: list[Hashable] = [method, torch.is_grad_enabled()]
+        for value in (*args, *kwargs.values()) if kwargs else args:
+            if (kind := type(value)) is Tensor and not value.is_nested:
+                key.append(value.shape)
+            elif kind in _PLAIN:
+                key.append(value)
+            elif issubclass(kind, nn.Module):
+                key.append(value.training)
+            else:
+                return False
+        if len(self.idle_calls) >= _MOST_SITUATIONS:
+            self.idle_calls.clear()
+        calls = self.idle_calls[sizes] = self.idle_calls.get(sizes := tuple(key), 0) + 1
+        if calls < _CALLS_BEFORE_A_REST:
+            return False
+        if calls & (calls - 1) and calls % _LONGEST_REST:
+            return True
+        for record in [*self.records.values()]:
+            record.memories.clear()
+        return False
 
     def lines(self) -> list[str]:
         found = {
@@ -101,19 +137,19 @@ class _Thread(threading.local):
 
 
 running = _Thread()
-_journals: dict[int, Journal] = {}  # They go by identity, as a module may define equality.
+journals: dict[int, Journal] = {}  # They go by identity, as a module may define equality.
 
 
 def journal_of(owner: object) -> Journal:
     """The journal is kept apart from its owner, which so pickles and copies as it did."""
-    if (journal := _journals.get(id(owner))) is None:
-        journal = _journals[id(owner)] = Journal()
-        weakref.finalize(owner, _journals.pop, id(owner), None)
+    if (journal := journals.get(id(owner))) is None:
+        journal = journals[id(owner)] = Journal()
+        weakref.finalize(owner, journals.pop, id(owner), None)
     return journal
 
 
 def is_switched_off(owner: object) -> bool:
-    return id(owner) in _journals and _journals[id(owner)].switched_off
+    return id(owner) in journals and journals[id(owner)].switched_off
 
 
 def as_python(refusal: Refusal) -> str:

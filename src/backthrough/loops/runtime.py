@@ -128,14 +128,18 @@ class _Runtime:
     leave = staticmethod(lifting.leave)
 
     @staticmethod
-    def may_nest(site: Site) -> bool:
+    def router(site: Site) -> Callable[[Any], Any]:
         """The calls of a loop that is known to lead to no other are left as they are, which costs nothing."""
         record = running.journal.records.get(site)
-        return not (record and record.is_innermost)
+        return _itself if record and record.is_innermost else route
 
     @staticmethod
     def sequence(function: Any) -> Any:
         return partial(sequences.deferred, function)
+
+
+def _itself(function: Any) -> Any:
+    return function
 
 
 RUNTIME = _Runtime()

@@ -4,9 +4,9 @@
         h = cell(x[t], h)      →        nonlocal h
                                         t = item
                                         h = runtime.within(cell)(runtime.item(x, t), h)
-                                    nests = runtime.may_nest(site)
+                                    route = runtime.router(site)
                                 for t in runtime.loop(site, range(n), step):
-                                        h = (runtime.route(cell) if nests else cell)(x[t], h)
+                                        h = route(cell)(x[t], h)
 
 The loop itself stays, and takes every step that the runtime hands it. `step` is only ever run on stand-ins.
 """
@@ -30,7 +30,6 @@ from backthrough.loops.syntax.source import recompiled, with_constants
 _RUNTIME, _SITE, _STEP, _ITEM = "\0runtime", "\0site", "<step>", "<item>"
 _SUSPENDS = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 _WRAPS_A_SEQUENCE = {"zip", "enumerate", "reversed", "unbind"}
-_LOOK_UPS = (ast.Name, ast.Attribute, ast.Subscript, ast.Constant, ast.Load)
 _ASKS_FOR_GRADIENTS = {"retain_grad", "register_hook", "grad"}
 _OBSTACLES: list[tuple[Any, str]] = [
     (ast.Try | ast.TryStar, "catches exceptions"),
@@ -93,7 +92,7 @@ class _Rewriter(_OwnScope):
         self.sites: dict[str, object] = {}
         self.steps: dict[ast.For, tuple[str, ast.stmt | None]] = {}
         self.changed = False
-        self.nests = ""  # This variable says whether to route the calls of the loop that is being rewritten.
+        self.router = ""  # This variable routes the calls of the loop that is being rewritten.
 
     def edit(self, definition: ast.FunctionDef) -> bool:
         if any(map(_sees_the_frame, ast.walk(definition))):
@@ -150,12 +149,12 @@ class _Rewriter(_OwnScope):
     def visit_For(self, loop: ast.For) -> list[ast.stmt]:
         name, step = self.steps[loop]
         source, loop.iter = self._sequence(loop.iter), ast.Constant(None)
-        outer, self.nests = self.nests, f"<nests {loop.lineno}>"
+        outer, self.router = self.router, f"<route {loop.lineno}>"
         choice = ast.Assign(
-            [ast.Name(self.nests, ast.Store())], _runtime("may_nest", ast.Constant(name), at=loop)
+            [ast.Name(self.router, ast.Store())], _runtime("router", ast.Constant(name), at=loop)
         )
         self.generic_visit(loop)
-        self.nests = outer
+        self.router = outer
         function = ast.Name(_STEP, ast.Load()) if step else ast.Constant(None)
         loop.iter, self.changed = _runtime("loop", ast.Constant(name), source, function, at=source), True
         return [*filter(None, [step]), ast.copy_location(choice, loop), loop]
@@ -173,12 +172,9 @@ class _Rewriter(_OwnScope):
         plain = self.is_library_call(call.func)
         self.generic_visit(call)
         if not plain:
-            routed: ast.expr = _runtime("route", call.func, at=call.func)
-            if self.nests and all(isinstance(each, _LOOK_UPS) for each in ast.walk(call.func)):
-                routed = ast.copy_location(
-                    ast.IfExp(ast.Name(self.nests, ast.Load()), routed, call.func), routed
-                )
-            call.func, self.changed = routed, True
+            call.func, self.changed = _runtime("route", call.func, at=call.func), True
+            if self.router:
+                call.func.func = ast.Name(self.router, ast.Load())
         return call
 
     def is_library_call(self, node: ast.expr) -> bool:
