@@ -120,6 +120,27 @@ def test_a_change_takes_effect(change, symbolic_steps, monkeypatch):
     assert len(before) != len(after) or not all(map(torch.allclose, before, after))
 
 
+@pytest.mark.parametrize(
+    "size",
+    [
+        lambda row, n: len(row[:, :n].T),
+        lambda row, n: len(torch.arange(n)),
+        lambda row, n: len((torch.arange(4) < n).nonzero()),
+        lambda row, n: len(row.T.tensor_split(n[None])[0]),
+    ],
+)
+def test_a_size_that_a_tensors_value_gives_is_found_again(size):
+    def loop(x, n):
+        h = zero()
+        for row in x:
+            h = 0.5 * h + row * size(row, n)
+        return h
+
+    fast, x = bt.accelerate(loop), torch.randn(40, 3, 4)
+    for n in torch.tensor([2, 2, 2, 2, 3]):
+        assert_same([fast(x, n)], [loop(x, n)])
+
+
 def test_a_switch_of_pytorchs_takes_effect():
     def loop(x, w):
         h = zero()

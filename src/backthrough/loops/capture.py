@@ -16,7 +16,7 @@ from backthrough.engine import torch_private
 from backthrough.engine.places import raised_at
 from backthrough.engine.watching import watcher
 from backthrough.loops.guards import Survey
-from backthrough.loops.kernels import Compiler, Results, follow
+from backthrough.loops.kernels import Compiler, follow
 from backthrough.loops.objects import Numbering, Scene
 from backthrough.loops.proof import check_against_python
 from backthrough.loops.pure import random_state
@@ -47,8 +47,18 @@ class _Done(NamedTuple):
     scene: Scene
     steps: int
     after: int  # So many must follow as Python.
-    results: Results
+    states: list[Tensor]
+    series: list[Tensor]  # These are the outputs, the tests and any kept states, with time first.
     backward: Backward | None = None
+
+    @property
+    def tests(self) -> list[Tensor]:
+        return self.series[self.recipe.pure.outputs :][: sum(map(len, self.recipe.paths))]
+
+    def cut(self, steps: int) -> "_Done":
+        """Undo the later steps of a run that has kept its states."""
+        states = [each[steps - 1] for each in self.series[-len(self.states) :]]
+        return self._replace(steps=steps, states=states, series=[each[:steps] for each in self.series])
 
 
 class Capture:
@@ -72,7 +82,7 @@ class Capture:
     def _run_from(self, start: int) -> tuple[int, int]:
         rewind = random_state()
         try:
-            recipe, scene, steps, after, results, backward = self._with_any_lessons(start, rewind)
+            recipe, scene, steps, after, states, outputs, backward = self._with_any_lessons(start, rewind)
         except (Refusal, Exception) as cause:
             if _is_a_checkpoints(cause):
                 raise
@@ -86,7 +96,7 @@ class Capture:
             used = backward.used[number] if backward else set()
             return rows_of(series if count == steps else series[:count], self.site, used)
 
-        recipe.ending.apply(scene, steps, *results, split)
+        recipe.ending.apply(scene, steps, states, outputs, split)
         return steps, after
 
     def _with_any_lessons(self, start: int, rewind: Callable[[], None]) -> _Done:
@@ -109,40 +119,38 @@ class Capture:
         recipe, scene = self._recipe(start, rewind)
         if (look := watcher()) is not None:
             results = follow(look, recipe, scene.objects, str(self.site))
-            return _Done(recipe, scene, recipe.steps, recipe.after, results)
+            return _Done(recipe, scene, recipe.steps, recipe.after, *results)
         tried: set[frozenset[Outcomes]] = set()
         end = None  # Python must take over here, ahead of a step that goes a way of its own.
         while True:
-            steps = min(recipe.steps, end or memory.horizon or recipe.steps)
-            is_learned = recipe.appends and torch.is_grad_enabled()
-            backward = Backward(recipe.pure, recipe.appends, steps, rewind) if is_learned else None
-            states, series = self.compiler.run(recipe, scene.objects, steps, backward)
-            outputs, tests = series[: recipe.pure.outputs], series[recipe.pure.outputs :]
-            taken, new, at = _paths_taken(recipe.paths, tests, steps)
-            if new is not None and (new in lessons.exits or len(recipe.paths) >= _MOST_PATHS):
+            done = self._run(recipe, scene, min(recipe.steps, end or memory.horizon or recipe.steps), rewind)
+            taken, new, at = _paths_taken(done)
+            if new in lessons.exits or (new and len(recipe.paths) >= _MOST_PATHS):
                 end = self._end_before(at, start, recipe)
-                if recipe.pure.keeps_states:
-                    states = [each[end - 1] for each in series[-len(states) :]]
-                    steps, outputs = end, [each[:end] for each in outputs]
-                    taken, new, _ = _paths_taken(recipe.paths, [each[:end] for each in tests], end)
-            elif new is not None:
-                if not start and len(recipe.paths) == 1:
-                    self._check_opening(tests[: len(recipe.paths[0])], at)
-                taken = [*recipe.paths, new]
-            if taken != recipe.paths and (new is None or new in taken):
+                if not recipe.pure.keeps_states:
+                    rewind()
+                    continue
+                taken, new, _ = _paths_taken(done := done.cut(end))
+            if new and not start and len(recipe.paths) == 1:
+                self._check_opening(done.tests, at)
+            if taken != recipe.paths:
                 if frozenset(taken) in tried:
                     raise Refusal("branches on its data in too many ways", CHOOSE, recipe.test_place)
                 tried.add(frozenset(taken))
                 rewind()
                 recipe, scene = self._with_paths(taken, new, start, rewind)
-                continue
-            if new is None and steps in (end, recipe.steps):
+            elif done.steps in (end, recipe.steps):
                 self._prove(recipe, scene, start, rewind)
-                after = recipe.renewal + 1 if steps == end else recipe.after
-                return _Done(recipe, scene, steps, after, (states, outputs), backward)
-            if new is None:
-                memory.horizon = 4 * steps
-            rewind()
+                return done._replace(after=recipe.renewal + 1) if done.steps == end else done
+            else:
+                memory.horizon = 4 * done.steps
+                rewind()
+
+    def _run(self, recipe: Recipe, scene: Scene, steps: int, rewind: Callable[[], None]) -> _Done:
+        has_rows = recipe.appends and torch.is_grad_enabled()
+        backward = Backward(recipe.pure, recipe.appends, steps, rewind) if has_rows else None
+        states, series = self.compiler.run(recipe, scene.objects, steps, backward)
+        return _Done(recipe, scene, steps, recipe.after, states, series, backward)
 
     def _check_opening(self, tests: list[Tensor], at: int) -> None:
         """A path that only the first steps seem to take, as after `if (h == 0).all():`, is left to Python."""
@@ -222,16 +230,15 @@ class Capture:
         raise Refusal("keeps its state in other places at each step")
 
 
-def _paths_taken(
-    paths: list[Outcomes], agreements: list[Tensor], steps: int
-) -> tuple[list[Outcomes], Outcomes | None, int]:
-    """List the paths that the data took. If it left them, give the start of the new one, and the step.
+def _paths_taken(done: _Done) -> tuple[list[Outcomes], Outcomes | None, int]:
+    """List the paths that the data took. If it left them, add the start of the new one, and give that and its step.
 
     A path that was never taken must be dropped, since a weight that only it reads must get no gradient at all.
     """
+    paths, steps = done.recipe.paths, done.steps
     if paths == [()]:
         return paths, None, steps
-    series = iter(agreements)
+    series = iter(done.tests)
     tests = {path: [next(series) for _ in path] for path in paths}
     taken = {path: reduce(torch.logical_and, own) for path, own in tests.items()}
     counts = {path: int(at.count_nonzero()) for path, at in taken.items()}
@@ -240,7 +247,8 @@ def _paths_taken(
     at = int(reduce(torch.logical_or, taken.values()).logical_not().nonzero()[0])
     turns = ((path, [bool(test[at]) for test in own].index(False)) for path, own in tests.items())
     path, turn = max(turns, key=lambda pair: pair[1])
-    return paths, (*path[:turn], not path[turn]), at
+    new = *path[:turn], not path[turn]
+    return [*paths, new], new, at
 
 
 def _is_a_checkpoints(error: BaseException) -> bool:

@@ -27,7 +27,6 @@ from backthrough.loops.symbolic.heap import INERT, VALUES, Heap
 from backthrough.loops.symbolic.step import Lessons
 
 _EXACT = VALUES - {float, complex}  # Two of these that are equal and of one type are the same.
-_FILLED_OR_NOT = frozenset({dict, OrderedDict, set, list})  # A store of hooks is not searched.
 # Python calls these with no name in the code.
 _OPERATORS = [name for name in (*vars(Tensor), "__call__") if name.startswith("__")]
 _FORM = attrgetter("shape", "dtype", "device", "requires_grad", "is_leaf")
@@ -82,21 +81,11 @@ class Survey:
         found = [*chain.from_iterable(map(dict.values, groups)), *chain.from_iterable(heap.links)]
         kinds = tuple(map(type, found))
         with without_subclasses():
-            facts = [
-                each
-                if kind in _EXACT
-                else not each
-                if kind in _FILLED_OR_NOT
-                else _facts(kind)(each, self.pinned)
-                for each, kind in zip(found, kinds, strict=True)
-            ]
+            pairs = zip(found, kinds, strict=True)
+            facts = [each if kind in _EXACT else _facts(kind)(each, self.pinned) for each, kind in pairs]
+        modes = torch.is_grad_enabled(), torch.is_inference_mode_enabled(), torch.get_default_dtype()
         self.key: Hashable = (
-            (
-                sequence.form(),
-                torch.is_grad_enabled(),
-                torch.is_inference_mode_enabled(),
-                torch.get_default_dtype(),
-            ),
+            (sequence.form(), *modes),
             (*map(tuple, groups), *map(len, heap.links)),
             kinds,
             tuple(facts),
@@ -145,6 +134,13 @@ def _find_facts(kind: type) -> Callable[[Any, list[Any]], Hashable]:
     ]
     if kind in (float, complex):
         return lambda each, _: repr(each)
+    if kind in (
+        dict,
+        OrderedDict,
+        set,
+        list,
+    ):  # A store of hooks for gradients is not searched, but must be empty.
+        return lambda each, _: not each
     return next((way for kinds, way in ways if issubclass(kind, kinds)), lambda *_: None)
 
 

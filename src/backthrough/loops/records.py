@@ -94,7 +94,7 @@ class Journal:
     def rests(self, method: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
         """Say whether this call may run the code as it was written, which spares a short one a few microseconds.
 
-        It may once many calls like it have left every loop to Python. They look again ever more seldom.
+        It may once many calls like it have left every loop to Python. Each 2ⁿ-th of them looks again.
         """
         if self.may_gain or watcher() is not None or MISSING or saved_tensors_are_hooked():
             return False
@@ -110,7 +110,8 @@ class Journal:
                 return False
         if len(self.idle_calls) >= _MOST_SITUATIONS:
             self.idle_calls.clear()
-        calls = self.idle_calls[sizes] = self.idle_calls.get(sizes := tuple(key), 0) + 1
+        sizes = tuple(key)
+        calls = self.idle_calls[sizes] = self.idle_calls.get(sizes, 0) + 1
         if calls < _CALLS_BEFORE_A_REST:
             return False
         if calls & (calls - 1) and calls % _LONGEST_REST:

@@ -94,11 +94,11 @@ def _joined(func: Any, tensors: Sequence[Tensor], dim: int = 0) -> Any:
             at += 1
             continue
         block, start = origin
-        span = range(start, min(block.rows, start + len(tensors) - at))
-        if origins[at : at + len(span)] != [*zip(repeat(block), span)]:
+        own = range(start, min(block.rows, start + len(tensors) - at))
+        if origins[at : at + len(own)] != [*zip(repeat(block), own)]:
             return func(tensors, dim)
-        stretches.append((block, span.start, span.stop))
-        at += len(span)
+        stretches.append((block, own.start, own.stop))
+        at += len(own)
     if 4 * len(stretches) > len(tensors):
         return func(tensors, dim)
     dim, pieces = dim % axes, []
