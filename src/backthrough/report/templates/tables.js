@@ -64,10 +64,20 @@ function fold(box, width) {
   table.hidden = bands.length > 0;
 }
 
+// A heading that spans a few columns can make a band wider than their sum.
+function refold(box) {
+  for (const spare of [0, 24, 48]) {
+    fold(box, box.foldedTo - spare);
+    if (box.scrollWidth <= box.clientWidth) break;
+  }
+}
+
 function foldTables(width) {
   for (const box of document.querySelectorAll(".bands")) {
     const wanted = box.closest("details:not([open])") ? box.foldedTo : (width ?? box.clientWidth);
-    if (wanted !== box.foldedTo) fold(box, (box.foldedTo = wanted));
+    if (wanted === box.foldedTo) continue;
+    box.foldedTo = wanted;
+    refold(box);
   }
 }
 
@@ -88,7 +98,7 @@ function sort(clicked) {
   for (const [, row] of keyed) table.tBodies[0].append(row);
   const box = table.parentElement;
   if (!table.hidden) return;
-  fold(box, box.foldedTo);
+  refold(box);
   box.querySelector(`[tabindex][data-column="${heading.cellIndex}"]`).focus({ preventScroll: true });
 }
 
