@@ -76,7 +76,7 @@ def test_a_large_count_has_no_decimals():
 
 
 def test_a_term_is_spelled_out_once_and_not_inside_another():
-    glossary = Glossary({"blend": "a mix"})
+    glossary = Glossary(["blend"], {})
     assert [term for term, _ in glossary.new_in(["gru-cho has a macro-F1 and an sMAPE"])] == [
         "gru-cho",
         "macro-F1",

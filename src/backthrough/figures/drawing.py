@@ -36,7 +36,7 @@ class Key:
 
     label: str
     colour: str
-    mark: str  # "dot", or "line-" and a dash
+    mark: str  # "dot", "dot hollow", or "line-" and a dash
 
 
 @dataclass(frozen=True)
@@ -71,7 +71,7 @@ def draw(chart: Chart, model_colours: Mapping[str, str]) -> Drawing:
 
     mark = "line-solid" if isinstance(chart, Lines) else "dot"
     legend = [
-        Key(name, colour, "dot" if name == palette.OBSERVED else mark)
+        Key(name, colour, "dot hollow" if name == palette.OBSERVED else mark)
         for name, colour in colours.items()
         if by
     ]

@@ -59,7 +59,7 @@ class Chart(Figure):
 class Lines(Chart):
     """A line for each value of `by`. A missing `y` breaks the line.
 
-    A model's name in `by` gives that model's colour, and "observed" is drawn as beads of ink on a hairline.
+    A model's name in `by` gives that model's colour, and "observed" is drawn as hollow beads on a hairline.
     """
 
     by: str | None = _column(default=None)
@@ -152,7 +152,9 @@ class Page:
     findings: Sequence[str] = ()
     sources: dict[str, list[str]] = field(default_factory=dict)  # sentence -> the figures that it rests on
     models: dict[str, str]  # name -> kind, which settles the colours
-    meanings: dict[str, str] = field(default_factory=dict)  # name -> what the model is
+    meanings: dict[str, str] = field(
+        default_factory=dict
+    )  # for models that are not what their name usually means
     command: str = ""  # what to type next
     sections: Sequence[Section]
     methods: str

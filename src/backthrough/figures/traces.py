@@ -18,7 +18,7 @@ _CAPS: Spec = {"width": _DOT, "thickness": 1.5}  # They reach past a dot, which 
 _BEADS: Spec = {
     "mode": "lines+markers",
     "line": {"color": palette.INK, "width": 0.5},
-    "marker": {"size": 4},
+    "marker": {"size": 4.5, "color": "white", "line": {"color": palette.INK, "width": 1}},
     "zorder": 1,
 }
 

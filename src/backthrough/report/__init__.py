@@ -14,7 +14,6 @@ from backthrough.report.page import render
 from backthrough.report.scores import scores_section
 from backthrough.report.training import training_section
 from backthrough.stats import Metric, Subject, Verdict
-from backthrough.stats.wording import MEANINGS
 from backthrough.wording import Sentence
 
 __all__ = ["redraw", "write_report"]
@@ -63,9 +62,7 @@ def write_report(
         verdict=sentences,
         findings=findings,
         sources={each: list(each.figures) for each in said if isinstance(each, Sentence) and each.figures},
-        meanings={
-            name: meaning for name, meaning in {**MEANINGS, **subject.meanings}.items() if name in models
-        },
+        meanings=dict(subject.meanings),
         command=command,
         models={name: model["kind"] for name, model in models.items()},
         sections=[each for each in every if each.paragraphs or each.items or each.figures],

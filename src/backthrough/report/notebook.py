@@ -8,16 +8,13 @@ from backthrough.report.page import columns_of, template
 from backthrough.report.scores import score_table
 from backthrough.report.terms import Glossary
 from backthrough.stats import Metric
-from backthrough.stats.wording import MEANINGS
 
 
 def notebook_html(results: Mapping[str, Any], report: Path) -> str:
     """Draw the content of `results.json` with no script and no style sheet, so that any theme suits it."""
     metrics = [Metric(**each) for each in results["metrics"]]
     table = score_table(metrics, results["models"], results["best"])
-    terms = Glossary({name: MEANINGS[name] for name in results["models"] if name in MEANINGS}).new_in(
-        [results["verdict"], *table.columns, *results["models"]]
-    )
+    terms = Glossary(results["models"], {}).new_in([results["verdict"], *table.columns, *results["models"]])
     return template("notebook").render(
         results=results, columns=columns_of(table), rows=len(table), terms=terms, report=report
     )

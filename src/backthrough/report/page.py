@@ -48,7 +48,7 @@ class _Passage:
 
 def render(page: Page, read_csv: Callable[[str], bytes]) -> str:
     """Draw the page. `read_csv` gives a figure's file by its name."""
-    colours, glossary = palette.model_colours(page.models), Glossary(page.meanings)
+    colours, glossary = palette.model_colours(page.models), Glossary(page.models, page.meanings)
     return template("report").render(
         page=page,
         colours=colours,

@@ -179,7 +179,7 @@ def _differences(verdict: Verdict, models: Models) -> Intervals:
         reference=0,
         panel="kind",
         shared_scale=False,
-        x_title=f"Difference in test {metric.heading}",
+        x_title=f"Difference in {metric.label}",
     )
 
 

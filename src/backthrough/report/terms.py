@@ -3,6 +3,8 @@
 import re
 from collections.abc import Iterable, Mapping
 
+from backthrough.stats.wording import MEANINGS
+
 _LOWER, _HIGHER = "lower is better", "higher is better"
 
 # A term has its full name, and then how to read it.
@@ -81,10 +83,12 @@ def spelled(term: str) -> str:
 
 
 class Glossary:
-    """A glossary follows the reader down one page, and explains each term once. `models` adds the run's own."""
+    """A glossary follows the reader down one page, and explains each term once."""
 
-    def __init__(self, models: Mapping[str, str]) -> None:
-        meanings = {term: "; ".join(filter(None, parts)) for term, parts in TERMS.items()} | dict(models)
+    def __init__(self, models: Iterable[str], special: Mapping[str, str]) -> None:
+        """A name such as `mean` is a term only if it is one of the run's `models`."""
+        meanings = {term: "; ".join(filter(None, parts)) for term, parts in TERMS.items()}
+        meanings |= {name: special.get(name, MEANINGS[name]) for name in models if name in MEANINGS}
         self.unmet = {term.lower(): (term, meaning) for term, meaning in meanings.items()}
         longest_first = "|".join(map(re.escape, sorted(meanings, key=len, reverse=True)))
         self.pattern = re.compile(rf"(?<![\w-])({longest_first})s?(?![\w-])", re.IGNORECASE)
