@@ -30,9 +30,7 @@ def local(wave, options, numbers, tmp_path_factory):
 
 
 def test_two_jobs_agree_with_one(wave, options, local, numbers, tmp_path, monkeypatch):
-    here, fit, share = [], Fitter.fit, dispatch.share
-    # The other process is sure of its first job alone, so that is to be a cell's.
-    monkeypatch.setattr(dispatch, "share", lambda work, *more: share(work[::-1], *more))
+    here, fit = [], Fitter.fit
     monkeypatch.setattr(Fitter, "fit", lambda fitter, key, *more: here.append(key) or fit(fitter, key, *more))
     run = bt.compare_series(wave, **options, jobs=2, out=tmp_path)
     assert (

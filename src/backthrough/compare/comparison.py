@@ -206,6 +206,8 @@ def _fit_missing(
     missing = [key for key in plan if key not in done]
     blends = [key for key in missing if key.name == BLEND]
     others = [key for key in missing if key.name != BLEND]
+    if (request.execution.jobs or 1) > 1:  # The short fits fill the time in which the last cells end.
+        others.sort(key=lambda key: (key.fold, key.name not in fitter.cells))
     progress = Progress(console, fitter, others)
 
     def blend_what_is_ready() -> None:

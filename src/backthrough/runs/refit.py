@@ -49,6 +49,7 @@ def refit_models(
     folder.write_preparation(refit.preparation, refitted=True)
     needed = dict.fromkeys(each for keys in needs.values() for each in keys)
     missing = [key for key in needed if not folder.has_fit(refit_key(key))]
+    missing.sort(key=lambda key: key.seed is not None)  # A baseline starts anew, so it tends to take longest.
     # A blend waits for its members.
     for wave in (
         [key for key in missing if bool(_members(store, key)) is blends] for blends in (False, True)
