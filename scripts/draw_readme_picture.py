@@ -12,7 +12,7 @@ from playwright.sync_api import Browser, sync_playwright
 
 WIDTH = 820  # A report is laid out for so many pixels.
 ADVICE = "li:has-text('gradient of rnn')"
-STYLE = """<style>
+STYLE = """<!doctype html><style>
 body { margin: 0; padding: 28px; display: flex; gap: 44px; width: max-content; font: 16px system-ui; background: #fff }
 img { display: block; margin-bottom: 20px; zoom: 0.5 }
 h2 { margin: 0 0 14px; font: 600 20px monospace; color: #1f2933 }

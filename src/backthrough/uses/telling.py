@@ -107,9 +107,13 @@ def _table(rises: Mapping[str, Rise] | Mapping[int, Rise], key: str) -> pd.DataF
 
 
 def _inputs(use: Use) -> str:
-    if not (named := use.named):
-        which = "any one input" if len(use.inputs) != 1 else next(iter(use.inputs))
-        return f"{use.model} was not shown to use {which}." * bool(use.inputs)
+    if not use.inputs:
+        return ""
+    named, (largest, rise) = use.named, next(iter(use.inputs.items()))
+    unsure = f" The largest rise, {_percent(rise.value)} with {largest} scrambled, may be chance."
+    if not named:
+        which = "any one input" if len(use.inputs) > 1 else largest
+        return f"{use.model} was not shown to use {which}.{unsure * (rise.value >= STEEP)}"
     first, *others = named[:MOST_NAMED]
     when = f", above all {_span(use, use.lag)} before the last step" if use.lag else ""
     text = (
@@ -118,8 +122,8 @@ def _inputs(use: Use) -> str:
     if others:
         then = " and ".join(f"{name} ({_percent(use.inputs[name].value)})" for name in others)
         text += f" It also uses {then}{', among others' * (len(named) > MOST_NAMED)}."
-    if (largest := next(iter(use.inputs))) != first:
-        text += f" The rise for {largest} is larger, but the cases are too few to be sure of it."
+    if largest != first:
+        text += unsure
     elif len(others) + 1 == len(named) < len(use.inputs):
         text += " No other input was shown to help."
     twins = next(((name, twin) for name in (first, *others) if (twin := use.twin_of(name))), None)
