@@ -95,6 +95,7 @@ def _figures(use: Use, others: Mapping[str, History]) -> Iterator[Figure]:
             low="low",
             high="high",
             ringed="shown",
+            log_x=sample.length > sample.window,
             reference=0,
             x_title=f"History left as it was ({sample.unit})",
             y_title=title,
