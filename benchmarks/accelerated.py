@@ -56,8 +56,13 @@ def trained(function, module, inputs):
     return call
 
 
+def fast_twin(module):
+    """The two share their weights, so that where those lie in memory favours neither."""
+    return bt.accelerate(copy.deepcopy(module, {id(each): each for each in module.parameters()}))
+
+
 def plain_and_fast(module, inputs):
-    fast = bt.accelerate(copy.deepcopy(module))
+    fast = fast_twin(module)
     return trained(module, module, inputs), trained(fast, fast, inputs)
 
 
@@ -122,7 +127,7 @@ def written():
     for name, make in LOOPS.items():
         torch.manual_seed(0)
         module, inputs = make()
-        fast = bt.accelerate(copy.deepcopy(module))
+        fast = fast_twin(module)
         ours = trained(fast, fast, inputs)
         pairs[name] = Pair(trained(module, module, inputs), ours, name not in DECODERS)
         if name in PORTS:

@@ -9,8 +9,8 @@ import builtins
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Iterable, Mapping, Set
 from functools import lru_cache
-from itertools import chain, count
-from operator import attrgetter, call, is_
+from itertools import chain, compress, count
+from operator import attrgetter, call, is_, not_
 from types import BuiltinFunctionType, FunctionType, ModuleType
 from typing import Any, NamedTuple
 
@@ -27,6 +27,10 @@ from backthrough.loops.symbolic.heap import INERT, VALUES, Heap
 from backthrough.loops.symbolic.step import Lessons
 
 _EXACT = VALUES - {float, complex}  # Two of these that are equal and of one type are the same.
+_STORES = frozenset(
+    {dict, OrderedDict, set, list}
+)  # One of hooks is not searched, so whether it is empty is noted.
+_NOTED_AT_ONCE = _EXACT | _STORES
 # Python calls these with no name in the code.
 _OPERATORS = [name for name in (*vars(Tensor), "__call__") if name.startswith("__")]
 _FORM = attrgetter("shape", "dtype", "device", "requires_grad", "is_leaf")
@@ -80,15 +84,17 @@ class Survey:
         groups = [holder.before for holder in heap.holders]
         found = [*chain.from_iterable(map(dict.values, groups)), *chain.from_iterable(heap.links)]
         kinds = tuple(map(type, found))
+        others = compress(found, map(not_, map(_NOTED_AT_ONCE.__contains__, kinds)))
         with without_subclasses():
-            pairs = zip(found, kinds, strict=True)
-            facts = [each if kind in _EXACT else _facts(kind)(each, self.pinned) for each, kind in pairs]
+            facts = tuple([_facts(type(each))(each, self.pinned) for each in others])
         modes = torch.is_grad_enabled(), torch.is_inference_mode_enabled(), torch.get_default_dtype()
         self.key: Hashable = (
             (sequence.form(), *modes),
             (*map(tuple, groups), *map(len, heap.links)),
             kinds,
-            tuple(facts),
+            tuple(compress(found, map(_EXACT.__contains__, kinds))),
+            tuple(map(not_, compress(found, map(_STORES.__contains__, kinds)))),
+            facts,
             tuple(map(self.positions.get, map(id, (*found, *self.lists)))),
             tuple((heap.holders.index(holder), key) for holder, key in self.places),
             tuple(map(id, self.pinned)),
@@ -134,13 +140,6 @@ def _find_facts(kind: type) -> Callable[[Any, list[Any]], Hashable]:
     ]
     if kind in (float, complex):
         return lambda each, _: repr(each)
-    if kind in (
-        dict,
-        OrderedDict,
-        set,
-        list,
-    ):  # A store of hooks for gradients is not searched, but must be empty.
-        return lambda each, _: not each
     return next((way for kinds, way in ways if issubclass(kind, kinds)), lambda *_: None)
 
 

@@ -16,6 +16,7 @@ from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from enum import Enum
 from functools import lru_cache, partial
+from itertools import filterfalse
 from operator import is_
 from typing import Any, Generic, NamedTuple
 
@@ -78,6 +79,9 @@ _COMPILED_CLASS = 1 << 8  # This flag marks a type whose attributes cannot be se
 _COLLECTED = (
     1 << 14
 )  # A class statement sets this one on whatever has attributes. Most other compiled classes lack it.
+
+
+Choice = Callable[[dict[Any, Any]], Iterable[tuple[Any, Any]]]  # It picks the items that the search follows.
 
 
 class Changes(NamedTuple):
@@ -178,21 +182,18 @@ class Heap:
         found += [f"{holder.path}{key}" for key in foreign]
         return bool(foreign)
 
-    def _hold(
-        self, path: str, target: Any, read: Any, put: Any, followed: Callable[[Any], bool] | None = None
-    ) -> None:
+    def _hold(self, path: str, target: Any, read: Any, put: Any, followed: Choice = dict.items) -> None:
         holder = Holder(path, target, read, put)
         self.holders.append(holder)
-        items: Iterable[tuple[Any, Any]] = holder.before.items()
+        items = followed(holder.before)
         if carried := self._carried.get(path):
             # A list's place may be gone since the last call, whereas a name may yet be bound.
             self.carried += [
                 (holder, key) for key in carried if type(target) is not list or key in holder.before
             ]
             items = [item for item in items if item[0] not in carried]
-        if followed:
-            items = [(key, value) for key, value in items if followed(key) or issubclass(type(value), Tensor)]
-        self._follow(holder, path, items)
+        if items:
+            self._follow(holder, path, items)
 
     def _follow(self, holder: Holder | None, path: str, items: Iterable[tuple[Any, Any]]) -> None:
         if holder is None:
@@ -215,6 +216,9 @@ class Heap:
             or key in self._more_names
             or (self._any_name and not str(key).startswith("__"))
         )
+
+    def _named(self, space: dict[Any, Any]) -> list[tuple[Any, Any]]:
+        return [item for item in space.items() if self._is_named(item[0]) or isinstance(item[1], Tensor)]
 
     def _ignore(self, path: str, found: Any) -> None:
         pass
@@ -275,34 +279,34 @@ class Heap:
                 self._opaque(path, kind)
             return
         if not is_trusted(kind.__module__):
-            self._hold(path, kind, vars(kind).copy, partial(put_attribute, type, kind), self._is_named)
+            self._hold(path, kind, vars(kind).copy, partial(put_attribute, type, kind), self._named)
         if not kind.__module__.startswith("torch."):
             self._follow(None, path, [(base.__name__, base) for base in kind.__bases__ if base is not object])
 
-    def _attributes(self, path: str, found: Any, followed: Callable[[Any], bool] | None = None) -> None:
+    def _attributes(self, path: str, found: Any, followed: Choice | None = None) -> None:
         if id(space := getattr(found, "__dict__", None)) in self.seen:
             self.links.append([found, space])
         elif space is not None:
             self.seen[id(space)] = space
             self._spaces.add(id(space))
-            self._hold(path, space, space.copy, partial(put_item, space), followed or self._is_named)
+            self._hold(path, space, space.copy, partial(put_item, space), followed or self._named)
 
-    def _instance(self, path: str, found: Any, followed: Callable[[Any], bool] | None = None) -> None:
+    def _instance(self, path: str, found: Any, followed: Choice | None = None) -> None:
         kind = type(found)
         if kind.__module__.startswith("torch."):
-            followed = followed or _always
+            followed = followed or dict.items
         elif not kind.__flags__ & _COMPILED_CLASS:
             self._follow(None, path, [("__class__", kind)])
-            followed = followed or (_always if kind.__mro__[-2].__module__.startswith("torch.") else None)
+            followed = followed or (dict.items if kind.__mro__[-2].__module__.startswith("torch.") else None)
         self._attributes(path, found, followed)
         if names := slots_of(kind):
             self._hold(path, found, partial(slot_values, found, names), partial(put_attribute, object, found))
 
     def _network(self, path: str, module: nn.Module) -> None:
         space = vars(module)
-        own = space.keys() - _BOOKKEEPING
-        followed = own if is_trusted(type(module).__module__) else set(filter(self._is_named, own))
-        self._instance(path, module, followed.__contains__)
+        own = {name: space[name] for name in filterfalse(_BOOKKEEPING.__contains__, space)}
+        followed = own.items() if is_trusted(type(module).__module__) else self._named(own)
+        self._instance(path, module, lambda _: followed)
         # A store may be empty, and still gain an entry.
         self._follow(
             None, path, [(name, space[name]) for name in _STORES if space.get(name) or name == "_buffers"]
@@ -311,7 +315,8 @@ class Heap:
     def _mapping(self, path: str, items: dict[Any, Any]) -> None:
         base = OrderedDict if isinstance(items, OrderedDict) else dict
         self._hold(path, items, lambda: dict(base.items(items)), partial(put_item, items))
-        self._follow(None, path, [("key", key) for key in base.keys(items) if type(key) is not str])
+        if keys := [("key", key) for key in base.keys(items) if type(key) is not str]:
+            self._follow(None, path, keys)
         if type(items) is not base:
             self._follow(
                 None, path, [("factory", items.default_factory)] if isinstance(items, defaultdict) else []
@@ -402,7 +407,3 @@ slots_of: Callable[[type], list[str]] = lru_cache(1024)(_find_slots)
 def slot_values(found: Any, names: list[str]) -> dict[str, Any]:
     values = {name: getattr(found, name, MISSING) for name in names}
     return {name: value for name, value in values.items() if value is not MISSING}
-
-
-def _always(key: Any) -> bool:
-    return True
