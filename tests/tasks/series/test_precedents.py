@@ -1,4 +1,5 @@
 import json
+from dataclasses import replace
 
 import numpy as np
 import onnxruntime
@@ -22,7 +23,8 @@ def shifting(seed=0):
 
 
 def lessons(task, origins):
-    return precedents.lessons_at(task.panel, task.layout, np.array(origins)).numpy()
+    layout = replace(task.layout, precedents=precedents.MOST)
+    return precedents.lessons_at(task.panel, layout, np.array(origins)).numpy()
 
 
 def test_the_regression_is_scikit_learns():
@@ -54,6 +56,13 @@ def test_nothing_after_the_origin_or_of_another_series_is_read(weather, task_of,
     one, other = at(1, 0), at(2, 9)
     np.testing.assert_array_equal(one[0], other[0])
     assert np.abs(one[1] - other[1]).max() > 1
+
+
+def test_they_are_consulted_only_where_they_help(weather, task_of):
+    walk = pd.DataFrame({"y": np.random.default_rng(0).normal(size=ROWS).cumsum()})
+    assert task_of(walk, season=24).layout.precedents == 0 < task_of(weather(ROWS)).layout.precedents
+    years = weather(15_000)
+    assert task_of(years).layout.precedents == 0 < task_of(years, horizon=6).layout.precedents
 
 
 def test_units_and_levels_do_not_matter(weather, task_of):

@@ -22,16 +22,20 @@ from torch import Tensor
 from backthrough.tasks.series.calendar import DAY
 from backthrough.tasks.series.layout import WindowLayout
 from backthrough.tasks.series.naive import seasonal_lags
+from backthrough.tasks.series.oddities import mean_changes
 from backthrough.tasks.series.panel import Flags, Panel, Rows
+from backthrough.tasks.series.splits import sample
 
 FEWEST, MOST, FARTHEST = 3, 41, 100_000  # These count precedents, and then rows.
+MANY_DAYS, FEW_LEADS = 400, 3
+MOST_TRIED, MOST_TRIED_VALUES = 2_000, 24_000  # They must beat the naive forecasts on so many windows.
 FADING = 0.97  # A precedent counts this much less with each season of its age.
 PENALTY, LEAD_PENALTY = 2.5, 5.0  # These suit values in units of their mean deviation.
 WILDEST = 8.0  # A regressor is held within so many of those units.
 HALF_TRUSTED = 5.0  # Precedents of this total weight are trusted by half.
 SHARES_OF_SEASON = 1 / 8, 1 / 3, 2 / 3, 1
 TINY = 1e-30  # ONNX Runtime drops the addition of a number that is 0 in float32.
-VALUES_AT_ONCE, MOST_KEPT = 100_000, 80_000_000
+VALUES_AT_ONCE, MOST_KEPT = 250_000, 80_000_000
 WEEKDAY = 1.5  # The size of the regressor that marks a day of the week.
 
 
@@ -53,16 +57,42 @@ class Lessons(NamedTuple):
 
 
 def with_precedents(layout: WindowLayout, panel: Panel, ends: Rows) -> WindowLayout:
-    """Give windows their precedents if the median series has enough of them before `ends`, where training stops."""
+    """Give windows their precedents if the rows before `ends`, where training stops, say that they will help.
+
+    With few leads and over a year of days to train on, a cell learns as much by itself.
+    """
     season, seconds = layout.season, panel.recipe.grid.seconds
     if season is None or not panel.recipe.history:
         return layout
     trained, longest = np.median(ends - panel.starts), (panel.ends - panel.starts).max()
     few, count = ((min(int(n), FARTHEST) - layout.leads[-1]) // season - 1 for n in (trained, longest))
-    if few < FEWEST:
-        return layout
     weekly = season % 24 == 0 if seconds is None else season * seconds == DAY
-    return replace(layout, precedents=min(count, MOST), weekly=weekly)
+    if few < FEWEST or (weekly and trained > MANY_DAYS * season and len(layout.leads) <= FEW_LEADS):
+        return layout
+    tried = replace(layout, precedents=min(count, MOST), weekly=weekly)
+    return tried if _share_of_error(tried, panel, ends) < 1 else layout
+
+
+def _share_of_error(layout: WindowLayout, panel: Panel, ends: Rows) -> float:
+    """Set the precedents' error against that of the better naive forecast, on the second half of the training rows."""
+    rows, series, targets = np.arange(len(panel)), panel.series_of, len(panel.recipe.targets)
+    half, lasts = (ends - panel.starts)[series] // 2, ends[series] - layout.leads[-1]
+    late = (rows >= panel.starts[series] + np.maximum(half - layout.leads[-1], layout.season or 1)) & (
+        rows < lasts
+    )
+    if not len(
+        origins := sample(np.flatnonzero(late), min(MOST_TRIED, MOST_TRIED_VALUES // len(layout.leads)))
+    ):
+        return math.inf
+    lessons, values = Lessons.of(lessons_at(panel, layout, origins), targets), panel.values[:, :targets]
+    last, truth = values[origins, None], panel.truth[origins[:, None] + layout.leads]
+    naive = np.stack(np.broadcast_arrays(last, values[origins[:, None] - seasonal_lags(layout)]))
+    change, trust = (each.transpose(1, 2).numpy() for each in (lessons.change, lessons.trust))
+    scale = mean_changes(panel, layout, panel.starts, ends)[series[origins], None]
+    errors = np.abs([naive - truth, naive + (last + change - naive) * trust - truth])
+    errors = np.nansum(errors / np.where(scale > 0, scale, np.inf), axis=2)  # (without and with, naive, L, K)
+    without, helped = errors.min(axis=1).sum(axis=(1, 2))
+    return float(helped / without) if without else math.inf
 
 
 def offsets(layout: WindowLayout) -> Rows:

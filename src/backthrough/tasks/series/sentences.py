@@ -125,6 +125,10 @@ class Description:
         known = f", with the future values of {listed(recipe.known, MOST_NAMED)}" if recipe.known else ""
         if recipe.history:
             scaled = "of its own series"
+            earlier = (
+                " Each window's naive forecast was first moved towards that of a ridge regression on up to "
+                f"{layout.precedents} origins whole seasons earlier, within the last {span(layout.reach)}."
+            ) * bool(layout.precedents)
             head = (
                 "A head corrected a naive forecast (last value, seasonal value or window mean, chosen for each lead "
                 "on training data), in units of the window's mean change. It read the last recurrent state and, for "
@@ -132,6 +136,7 @@ class Description:
                 f"{' and its values in earlier seasons' if layout.season_in_sight else ''}"
             )
         else:
+            earlier = ""
             scaled, head = "of all series together", "A head gave the target from the last recurrent state"
         jitter = (
             f" In training, each window's levels were shifted by normal noise with {settings.jitter:g} times "
@@ -149,7 +154,7 @@ class Description:
             "window was scored in two periods. Each column entered as its level, held within the "
             f"training range, and as its change from step to step, both scaled on the training period {scaled}."
             f"{self._calendar()}{jitter if settings.jitter and recipe.history else ''} {head}, and was trained on the "
-            f"{LOSS_NAMES[settings.loss or 'huber']}. "
+            f"{LOSS_NAMES[settings.loss or 'huber']}.{earlier} "
             f"{self._blend(results)}The {100 * settings.interval:g}% prediction intervals came from quantiles of "
             f"the validation errors{following}.{self._blocks()}{''.join(f' {each}' for each in self._pretrained())}"
         )
