@@ -9,7 +9,7 @@ from unittest.mock import patch
 
 import pytest
 import torch
-from layer_checks import floats_in, guarded, launches, plain_scan, twins, uneven_sum
+from layer_checks import floats_in, guarded, launches, plain_scan, twins, uneven_sum, untried
 from torch import nn
 from torch.nn.utils.rnn import pack_sequence
 
@@ -219,6 +219,46 @@ def test_a_step_can_measure_what_a_narrow_type_loses(step, autocast):
         expected = plain_scan(step, first, xs)[1]
     assert calls.called and expected.any() and torch.equal(found, expected)
     assert torch.equal(*(torch.autograd.grad(each.sum(), xs)[0] for each in (found, expected)))
+
+
+@pytest.mark.parametrize("narrow", [torch.bfloat16, torch.float16])
+def test_a_narrow_float_is_rounded_before_it_becomes_an_integer_or_a_mask(narrow):
+    def step(h, x):
+        bins = torch.zeros_like(h, dtype=torch.int32)
+        bins[:, 1:] = (h * x)[:, 1:]
+        return h, ((h * x).long(), bins, (h * x).bool())
+
+    # In float32 some of these products lie just under a whole number, and the last are just over zero.
+    first = torch.tensor([[0.7, 0.9, 0.1, 0.3, 1e-4]], dtype=narrow)
+    xs = torch.tensor([*range(10, 200, 10), 1e-5], dtype=narrow).view(-1, 1, 1).repeat(1, 1, 5)
+    with untried(), launches() as calls:
+        found = bt.scan(step, first, xs)
+    assert calls.called and not torch.equal(found[1][0], (first.float() * xs).long())
+    torch.testing.assert_close(found, plain_scan(step, first, xs), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(
+    ("state", "bound", "start"),
+    [
+        (torch.float64, torch.float32, 10**9),
+        (torch.float64, torch.float32, -(2**40)),
+        (torch.bfloat16, torch.bfloat16, 1000),
+        (torch.float16, torch.float16, 4096),
+    ],
+)
+def test_an_integer_is_compared_with_a_float_in_the_type_of_that_float(state, bound, start):
+    limit, stride = torch.full((4,), start, dtype=bound), max(abs(start) >> 27, 1)
+
+    def step(state, _):
+        h, clock = state
+        tests = clock > limit, limit <= clock, clock == start + 1.0, clock < float(start), clock > start
+        return (h, clock + stride), tests
+
+    first = torch.zeros(1, 4, dtype=state), start + stride * torch.tensor([[-40, -20, 0, 20]])
+    with untried(), launches() as calls:
+        found = bt.scan(step, first, torch.zeros(30, 1, dtype=state))
+    assert calls.called and not torch.equal(found[1][0], found[1][-1])
+    torch.testing.assert_close(found, plain_scan(step, first, torch.zeros(30)), rtol=0, atol=0)
 
 
 def test_integers_in_float64_are_exact_up_to_its_own_bound():

@@ -43,8 +43,8 @@ class Kernel:
 @contextmanager
 def _without_collector() -> Iterator[None]:
     """Emitting makes so many lasting objects that the collector would search all of PyTorch's again and again."""
-    was_on = gc.isenabled()
-    gc.disable()
+    if was_on := gc.isenabled():  # Otherwise another thread may have paused it, and be about to switch it on.
+        gc.disable()
     try:
         yield
     finally:

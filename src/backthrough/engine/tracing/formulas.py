@@ -175,15 +175,15 @@ _COMPARISONS: dict[str, Callable[..., Node]] = {
 }
 
 
-def rounded_to(dtype: torch.dtype, x: Node) -> Node:
-    """Round a float32 to the nearest number of a narrow type, with ties to even. The gradient passes, as in a cast."""
+def rounded_to(dtype: torch.dtype, held_in: torch.dtype, x: Node) -> Node:
+    """Round to the nearest number of a narrower type, with ties to even. The gradient passes, as in a cast."""
     limits, value = torch.finfo(dtype), Pointwise.DETACH(x)
-    size, spare = _abs(value), limits.eps / torch.finfo(torch.float32).eps
+    size, spare = _abs(value), limits.eps / torch.finfo(held_in).eps
     # Veltkamp's splitting drops the spare bits. Its product is exact, so fusing that into the sum changes nothing.
     within = value * (size > 1).select(0.5 / spare, 1)
     both = within * spare + within
     nearest = (both - (both - within)) * (size > 1).select(2 * spare, 1)
-    if (least := limits.tiny * limits.eps) > torch.finfo(torch.float32).tiny:
+    if (least := limits.tiny * limits.eps) > torch.finfo(held_in).tiny:
         nearest = (size < limits.tiny).select(Pointwise.ROUND(value * (1 / least)) * least, nearest)
     nearest = (_abs(nearest) <= limits.max).select(nearest, value * math.inf)
     return Pointwise.WITH_SLOPE(nearest, x, 1)

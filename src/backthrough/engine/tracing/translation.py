@@ -80,11 +80,10 @@ class Translator(Operands):
             formula = _narrow_comparison(call) or formula
         if formula:
             batch = self.broadcast_batch(call.reads, len(whole))
-            operands = replaced(args, Ref, lambda ref: self.aligned(ref, whole, batch))
-            made = pointwise(partial(formula, **call.kwargs), *operands)
-            for narrow in self.roundings(call):
-                made = made.map(partial(rounded_to, narrow))
-            return made
+            operands = replaced([*args], Ref, lambda ref: self.aligned(ref, whole, batch))
+            for place, narrower in self.roundings(call):
+                operands[place] = self.rounded(operands[place], narrower)
+            return pointwise(partial(formula, **call.kwargs), *operands)
         if rule := MOVES.get(name) or reductions.get(name):
             return rule(
                 self.views.get(args[0]) or self.view(args[0]),
@@ -102,16 +101,28 @@ class Translator(Operands):
         does = "makes a mask with" if masks else "makes integers with" if dtype in INTEGERS else "calls"
         raise Unsupported(f"{does} {name}, which the compiler does not support")
 
-    def roundings(self, call: Call) -> list[torch.dtype]:
-        """List the narrow types that a cast leaves or enters. Their values are held in float32, so it must round."""
-        if call.name not in integers.CASTS:
-            return []
-        source, (result,) = call.args[call.name == "copy"], call.results
-        if not isinstance(source, Ref) or source.dtype in (result.dtype, torch.bool):
-            return []
-        if self.is_only_multiplied(result):  # Autocast makes such casts, for speed alone.
-            return []
-        return [dtype for dtype in (source.dtype, result.dtype) if dtype in NARROW]
+    def roundings(self, call: Call) -> list[tuple[int, torch.dtype]]:
+        """List the arguments that PyTorch rounds to a narrower float than the program's, each with that type."""
+        types = [getattr(arg, "dtype", None) for arg in call.args]
+        found: list[tuple[int, torch.dtype]] = []
+        if call.name in integers.CASTS:
+            place, (result,) = int(call.name == "copy"), call.results
+            source = types[place]
+            # Autocast casts the factors of a product for speed alone.
+            if source and source not in (result.dtype, torch.bool) and not self.is_only_multiplied(result):
+                found = [(place, source), (place, result.dtype)]
+        elif call.name in _ORDERS and INTEGERS.intersection(types):
+            # An integer is compared in the type of the float beside it, so 10⁹ + 1 equals 1e9.
+            if isinstance(call.args[1], float):
+                found = [(place, torch.get_default_dtype()) for place in (0, 1)]
+            elif types[0] and types[1]:
+                found = [(0, types[1]), (1, types[0])]
+        return [(k, to) for k, to in found if to.is_floating_point and to.itemsize < self.dtype.itemsize]
+
+    def rounded(self, operand: View | float, dtype: torch.dtype) -> View | float:
+        if isinstance(operand, View):
+            return operand.map(partial(rounded_to, dtype, self.dtype))
+        return float(torch.tensor(operand, dtype=dtype, device="cpu"))
 
     def is_only_multiplied(self, ref: Ref) -> bool:
         readers = [call for call in self.recording.calls if ref in call.reads]
