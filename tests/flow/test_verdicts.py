@@ -100,7 +100,7 @@ def test_the_advice_leaves_out_a_layer_that_would_be_refused():
 )
 def test_a_comparison_advises_no_scheme_that_does_not_apply(factor, expected):
     watch = FlowWatch(bt.nn.Recurrent(Leaky, 2, 3, factor=factor), Probe(inputs=(torch.randn(40, 2, 2),)))
-    assert re.search(expected, advise({"leaky": watch.finish()})[0])
+    assert re.search(expected, advise({"leaky": watch.finish()}, best="leaky")[0])
 
 
 def test_a_matrix_memory_that_keeps_only_unwritten_directions_has_a_short_reach():
@@ -109,4 +109,4 @@ def test_a_matrix_memory_that_keeps_only_unwritten_directions_has_a_short_reach(
     flow = bt.gradient_flow(layer, x, loss=lambda result: result[0][-1, :, 0].sum())
     assert flow.summary()["reach"].item() < 30 and "oldest inputs" in flow.advice()[0]
     record = FlowWatch(layer, Probe(inputs=(x,), loss=lambda result: result[0][-1, :, 0].sum())).finish()
-    assert "deltanet dies beyond" in advise({"deltanet": record})[0]
+    assert "deltanet dies beyond" in advise({"deltanet": record}, best="deltanet")[0]

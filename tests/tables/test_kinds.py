@@ -351,14 +351,14 @@ def test_dates_as_written_are_never_mended():
         assert dict(zip(series.times[kept], series.values[kept, 0], strict=True)) == dict(frame.to_numpy())
 
 
-def test_a_holiday_in_the_lookback_names_the_flag_that_closes_it():
+def test_a_model_that_bridges_no_gap_refuses_a_holiday_unless_it_is_closed_or_zero():
     frame, layout = frame_of("days").drop(range(N - 9, N - 3)), WindowLayout(7, (1,), None)
 
     def origins(**options):
         panel, notes = read_panel(frame, prepared(frame, **options).recipe, layout, PredictOptions())
         return panel.times[choose_origins(panel, layout, "ridge", False, notes) + 1].tolist()
 
-    with pytest.raises(InputError, match="--absent closed"):
+    with pytest.raises(InputError, match="would forecast through such a gap"):
         origins()
     assert origins(absent="closed") == origins(absent="zero") == [DAYS[N]]
 
