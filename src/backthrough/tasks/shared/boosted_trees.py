@@ -19,6 +19,8 @@ from backthrough.tasks.records import Arrays, Shapes
 
 LEAF = -1
 PREFIX = "tree_"
+_WALKS = 2**15  # So many walks of a case down a tree stay in the cache.
+_STRIDE = 3  # Walks that have ended are dropped after so many levels.
 
 
 @dataclass(frozen=True)
@@ -80,22 +82,34 @@ class BoostedTrees:
 
     def predict(self, features: NDArray[np.float32]) -> NDArray[np.float64]:
         """Turn (cases, features), none of them NaN, into (cases, outputs)."""
-        columns = np.ascontiguousarray(features.T)
-        total = np.repeat(self.base[:, None], len(features), axis=1)
-        feature, children, everyone = self.feature.tolist(), self.children.tolist(), np.arange(len(features))
-        for root, output in zip(self.roots.tolist(), self.outputs.tolist(), strict=True):
-            waiting, added = [(root, everyone)], np.empty(len(features))
-            while waiting:
-                node, cases = waiting.pop()
-                if feature[node] == LEAF:
-                    added[cases] = self.value[node]
-                elif len(cases):
-                    goes_left = columns[feature[node]].take(cases) <= self.threshold[node]
-                    left, right = children[node]
-                    waiting.append((root + left, cases.compress(goes_left)))
-                    waiting.append((root + right, cases.compress(~goes_left)))
-            total[output] += added
-        return total.T
+        if self.feature.max() >= features.shape[1]:
+            raise ValueError("the stored trees test a feature that the data lacks")
+        # A leaf is both of its own children, so a walk that has ended can go on.
+        first = np.repeat(self.roots, np.diff(self.roots, append=len(self.feature)))[:, None]
+        leaves = np.flatnonzero(self.feature == LEAF)
+        children = first + self.children
+        children[leaves] = leaves[:, None]
+        total, size = np.tile(self.base, (len(features), 1)), max(_WALKS // len(self.roots), 1)
+        for start in range(0, len(features), size):
+            some = total[start : start + size]
+            places = np.arange(len(some))[:, None] * len(self.base) + self.outputs
+            values = self.value.take(self._leaves(features[start : start + size], children))
+            some += np.bincount(places.ravel(), values, some.size).reshape(some.shape)
+        return total
+
+    def _leaves(self, features: NDArray[np.float32], children: NDArray[np.int64]) -> NDArray[np.int64]:
+        """Walk every case down every tree at once, and give the (cases · trees,) nodes at which they end."""
+        ends = nodes = np.tile(self.roots, len(features))
+        rows = np.repeat(np.arange(len(features)) * features.shape[1], len(self.roots))
+        values, walking = features.astype(np.float64).ravel(), np.arange(len(ends))
+        while len(walking):
+            for _ in range(_STRIDE):
+                goes_right = values.take(rows + self.feature.take(nodes)) > self.threshold.take(nodes)
+                nodes = children.take(2 * nodes + goes_right)
+            ends[walking] = nodes
+            going = np.flatnonzero(self.feature.take(nodes) != LEAF)
+            walking, nodes, rows = walking.take(going), nodes.take(going), rows.take(going)
+        return ends
 
 
 @wrap_torch_function(lambda x, trees: (x,))
