@@ -59,7 +59,7 @@ def main() -> None:
         found = []
         for _ in range(options.draws):
             use = measured(series(rng, options.rows, lag, memory))
-            named = [name for name, rise in use.inputs.items() if rise.shown]
+            named = use.named
             found.append(
                 {
                     "planted first": named[:1] == ["planted"],

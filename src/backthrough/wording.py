@@ -19,6 +19,11 @@ def quoted(value: object, limit: int = 60) -> str:
     return repr(text if len(text) <= limit else text[: limit - 3] + "...")
 
 
+def is_plain(name: str) -> bool:
+    """Say whether a user's name can stand in a short sentence as it is."""
+    return 0 < len(name.split()) <= 3 and len(name) <= 40 and name.isprintable() and "`" not in name
+
+
 def listed(items: Iterable[str], limit: int = 8) -> str:
     """Join the first items and count the rest: 'a, b, c and 5 more'."""
     every = list(items)

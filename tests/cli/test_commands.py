@@ -70,6 +70,16 @@ def test_the_command_equals_the_function_and_shows_its_work(run, wave, finished_
     assert run(*shlex.split(command.removeprefix("Next: backthrough")))[0] == 0
 
 
+def test_the_next_command_can_be_pasted_and_says_what_it_needs(run, wave):
+    table = pd.read_csv(wave).assign(open=lambda table: table.index % 7 // 5)
+    table.loc[len(table) - 2 :, "level"] = None
+    table.to_csv("it's $1.csv", index=False)
+    _, out, _ = run("compare", "series", "it's $1.csv", *JOB, *SMALL, "--known=open", "--out=-a run")
+    when, _, command = out.splitlines()[-1].partition(": backthrough")
+    assert when == "Next, once the file has future rows that give 'open'"
+    assert run(*shlex.split(command))[0] == 0
+
+
 def test_a_terminal_gets_bars_and_a_column_name_stays_text(run, wave, tmp_path, monkeypatch):
     name = "[/bold] :smile: level"
     pd.read_csv(wave).rename(columns={"level": name}).to_csv("odd.csv", index=False)
@@ -164,6 +174,6 @@ def test_the_memory_demo_gains_by_the_advice_that_it_gave(run):
     assert (list(second.settings["cells"]), second.settings["init"]) == (["gru", "lstm"], "chrono")
     before, after = first.scores["rmse"], second.scores["rmse"]
     assert before["rnn"] > 0.9 * before["mean"] and after["gru"] < 0.2 * before["mean"]
-    assert out.index("gradient vanishes") < out.index("gradient holds")
+    assert out.index("gradient vanishes") < out.index("gradient holds") and "overfits" not in out
     named = pd.read_csv(second.path / "figures/uses-inputs.csv").query("shown")["input"]
     assert set(named) == {"reading", "marked"}

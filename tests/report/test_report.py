@@ -81,12 +81,14 @@ def test_a_term_is_spelled_out_once_and_not_inside_another():
         "gru-cho",
         "macro-F1",
         "sMAPE",
+        "F1",
     ]
-    assert glossary.new_in(["SMAPE and RMSE"]) == [("RMSE", "root mean squared error; lower is better")]
+    assert glossary.new_in(["SMAPE and NSE"]) == [("NSE", "; ".join(TERMS["NSE"]))]
     assert [term for term, _ in glossary.new_in(["The blend of cells took 3 epochs"])] == [
         "blend",
         "cell",
         "epoch",
+        "recurrent network",
     ]
 
 

@@ -60,7 +60,7 @@ def random_results(rng):
     for name in rng.choice(["persistence", "majority", "mean"], rng.integers(0, 3), replace=False):
         field.append(model(str(name), "baseline", 1, rng.choice([0.3, 0.4, 0.7, 0.7]), trivial=True))
     subject = Subject(
-        target=str(rng.choice(["", "river level (m)", "how likely are you to come back to us"])),
+        target=str(rng.choice(["", "river level (m)", "how likely are you to come back to us", "a\n`b`"])),
         measure=MAE if metric.key == "rmsse" else None,
         leak=str(rng.choice(["", "", "what may be groups"])),
         use=Sentence(rng.choice(OPENINGS)),
@@ -130,8 +130,8 @@ def check_claims(text, verdict, figures):
         )
         assert rival[2] == cells[0] if rival[1] != "simple rival" else simple[rival[2]] == simple.min()
         claims = {
-            "It clearly beats": f"{best} is better",
-            "clearly loses|clearly beats [\\w ]+, with": f"{rival[2]} is better",
+            "[Ii]t clearly beats": f"{best} is better",
+            "clearly loses|and clearly beats": f"{rival[2]} is better",
             "cannot tell the two apart": "no detectable difference",
             "too few test cases to judge": "not tested",
         }
@@ -193,6 +193,24 @@ def test_the_verdict_of_any_results_is_short_and_agrees_with_its_tables():
     assert {*met} == {*KINDS.split("|")}
 
 
+def test_a_verdict_quotes_one_measure_and_never_rounds_a_share_up_to_perfect():
+    accuracy = Metric("accuracy", "accuracy", higher_is_better=True)
+    noise = np.random.default_rng(0).normal(0, 0.01, (2, 30))
+    field = [
+        Contender(
+            name=name, kind=kind, validation=nll, scores=[score_losses(nll + each)], test={"accuracy": right}
+        )
+        for (name, kind, nll, right), each in zip(
+            [("gru", "cell", 0.2, 0.9996), ("transitions", "baseline", 0.4, 0.99996)], noise, strict=True
+        )
+    ]
+    first, second, _ = describe(judge(field, Metric("nll", "NLL")), Subject(measure=accuracy))[0]
+    assert first.endswith("it is right 99.96% of the time.")
+    assert second.startswith("Judged by NLL, it clearly beats") and second.endswith(
+        "right 99.996% of the time."
+    )
+
+
 def test_a_sentence_that_strays_from_its_table_is_caught():
     field = [
         Contender(
@@ -215,6 +233,7 @@ def test_a_tasks_sentences_agree_with_their_tables(sample_run):
     figures = {figure.name: figure for section in page.sections for figure in section.figures}
     assert len(page.verdict) <= 4 and len(sample_run.verdict.split()) <= 70
     assert {*page.verdict} <= {*page.sources}
+    assert not any("could not be measured" in each for each in page.findings)
     for sentence, names in page.sources.items():
         check_numbers(sentence, names, figures)
 

@@ -95,7 +95,7 @@ def test_a_scaled_score_decides_and_one_in_the_datas_units_is_told():
     field = [replace(cell("gru", 0.5), test={"mae": 300}), replace(trivial("seasonal", 1), test={"mae": 400})]
     use, rival, _ = said(*field, metric=Metric("rmsse", "RMSSE"), measure=MAE)
     assert "miss by 300 on average, 25% less than repeating the last season" in use
-    assert rival.endswith("has a test RMSSE of 1.00 against 0.500.")
+    assert rival.startswith("Judged by RMSSE, it clearly beats") and rival.endswith("misses by 400.")
 
 
 def test_a_leak_comes_first_and_a_pretrained_rival_is_doubted():
@@ -158,7 +158,7 @@ def test_the_verdict_opens_by_saying_that_no_gain_was_detected(gru, ridge, learn
         ),
         ([0.1, -0.1] * 3, False, "cannot rule out a gain of up to 0.115 for linear."),  # t(5) · 0.1 / √5
         ([0.5, 0.5, -0.4] * 2, False, "There is too little test data"),
-        ([-0.1, -0.2] * 3, False, "against 0.500."),
+        ([-0.1, -0.2] * 3, False, "against 0.500 for always guessing the mean."),
     ],
 )
 def test_a_lack_of_evidence_is_told_with_the_gain_that_it_leaves_open(higher, gains, learned, words):

@@ -75,7 +75,7 @@ def test_scrambled_history_moves_as_the_real_one_does_where_they_meet(memory):
 def test_an_exact_model_has_a_finite_rise_and_a_constant_one_none():
     assert np.isfinite(use_of(delayed(3), noise=0).inputs["b"]).all()
     assert uses.findings(use_of(lambda x: np.zeros(len(x)), noise=0)) == [
-        "model was not shown to use any one input.",
+        "model was not shown to depend on any one input.",
         "For model, history beyond 1 step adds nothing.",
     ]
 
@@ -88,7 +88,7 @@ def test_too_few_cases_support_no_claim_and_no_advice():
 
 def test_a_wide_interval_is_not_quoted_as_a_bound():
     use = use_of(lambda x: x[:, -1, 1] + x[:, 0, 0], cases=12, truth=delayed(0))
-    assert uses.findings(use)[1] == "The cases are too few to tell whether model uses history beyond 1 step."
+    assert uses.findings(use)[1] == "It takes more validation data to tell whether model looks beyond 1 step."
 
 
 def test_the_sentences_give_the_tables_numbers_in_the_datas_time():
@@ -96,7 +96,7 @@ def test_the_sentences_give_the_tables_numbers_in_the_datas_time():
     inputs, history = uses.findings(use)
     table = uses.section(use, {}).figures[0].data.iloc[0]
     assert inputs == (
-        "model relies on b, above all 165 min before the last step: with that input scrambled, its validation RMSE "
+        "model relies on b, above all 165 min before the last step: with that scrambled, its validation RMSE "
         f"rises by {table['rise']:.0f}% (95% interval {table['low']:.0f}% to {table['high']:.0f}%). No other input "
         "was shown to help. As b moves with c, one might do for both."
     )

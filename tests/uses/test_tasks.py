@@ -32,6 +32,35 @@ def test_a_series_names_its_input_and_lag_from_the_judged_forecasts():
     assert use.sample.errors(NOTHING).mean() == pytest.approx(scores["mae"])
 
 
+def test_the_targets_own_past_is_an_input_that_hides_no_others_lag():
+    table = delayed()
+    table["y"] = lfilter([1], [1, -0.95], table["y"] + np.random.default_rng(1).standard_normal(len(table)))
+    use, _ = measured("series", table, "ridge", **SERIES)
+    assert (use.named, use.lag) == (["b"], 7)
+    told = uses.findings(use)[0]
+    assert told.startswith("ridge relies on the past of y:") and "above all 7 steps before" in told
+
+
+def test_one_long_sequence_does_not_set_the_size_of_every_case():
+    rng = np.random.default_rng(0)
+    ids = np.repeat(np.arange(200), [3000, *[10] * 199])
+    table = pd.DataFrame({"id": ids, "a": rng.normal(size=len(ids)), "b": rng.normal(size=len(ids))})
+    table["y"] = table.groupby("id")["b"].transform("mean") > 0
+    table["part"] = np.array(["validation", "train", "test"])[ids % 3]
+    use, _ = measured("sequences", table, "summary", id="id", label="y", split_column="part")
+    assert use.sample.length == 10 and uses.findings(use)[-1] == "History beyond 10 steps was not examined."
+
+
+def test_a_run_outlives_a_failure_to_measure_it(tmp_path, monkeypatch):
+    def exhausted(*_):
+        raise MemoryError("no room")
+
+    monkeypatch.setattr(uses, "measure", exhausted)
+    options = SERIES | {"cells": "rnn", "seeds": 1, "epochs": 1, "hidden": 4, "refit": False}
+    run = bt.compare_series(delayed(600), **options, out=tmp_path, quiet=True)
+    assert f"What {run.best} uses could not be measured: MemoryError: no room" in run.results["findings"]
+
+
 def test_an_input_that_is_known_ahead_is_scrambled_there_too():
     use, _ = measured("series", delayed(lag=-1), "ridge", known="b", **SERIES)
     assert (use.named, use.lag, use.history.needed) == (["b"], None, 0)

@@ -16,6 +16,7 @@ from backthrough.console import duration, plain_console, printable, say
 from backthrough.runs import Run
 from backthrough.stats import Metric
 from backthrough.stats.wording import decimals
+from backthrough.wording import listed, quoted
 
 
 def show(run: Run, data: Path | None = None, *, titled: bool = False) -> None:
@@ -34,7 +35,9 @@ def show(run: Run, data: Path | None = None, *, titled: bool = False) -> None:
     console.print(printable(f"\nReport: {run.report}"), soft_wrap=True)  # on one line, to be clicked
     say(console, "")
     say(console, results["verdict"].replace("`", ""), "bold")
-    console.print(printable(f"\nNext: {_next_command(run, data)}"), soft_wrap=True)
+    known = run.settings.get("known") if results.get("learned") is not False else None
+    when = f", once the file has future rows that give {listed(map(quoted, known), 3)}" if known else ""
+    console.print(printable(f"\nNext{when}: {_next_command(run, data)}"), soft_wrap=True)
 
 
 def _next_command(run: Run, data: Path | None) -> str:
@@ -45,11 +48,16 @@ def _next_command(run: Run, data: Path | None) -> str:
         folder = run.path
         with suppress(ValueError):
             folder = folder.relative_to(Path.cwd())
-        words = ["predict", str(folder), str(data or "FILE")]
+        words = ["predict", _argument(folder), _argument(data or Path("FILE"))]
         # The folder may be a stranger's, so the files that it names are not offered to be run.
         if own := [f"FILE.py:{spec.rpartition(':')[2]}" for spec in run.settings["cells"] if ":" in spec]:
             words += ["--cells", ",".join(own)]
     return (subprocess.list2cmdline if os.name == "nt" else shlex.join)(["backthrough", *words])
+
+
+def _argument(path: Path) -> str:
+    """A path that starts with a hyphen would be taken for a flag."""
+    return f"{os.curdir}{os.sep}{path}" if str(path).startswith("-") else str(path)
 
 
 def _print_table(console: Console, results: dict[str, Any]) -> None:

@@ -6,7 +6,6 @@ from typing import Any
 
 from backthrough.compare.advice import settings_of
 from backthrough.report.terms import spelled
-from backthrough.runs import FitKey
 from backthrough.stats import Verdict
 from backthrough.stats.wording import listed
 from backthrough.tasks import AnyTask, Fit
@@ -115,13 +114,6 @@ def _variance(seeded: bool, folds: int) -> str:
         f"{opening} plus the variance over {'seeds' if seeded else 'folds'}, and intervals used Student's t with "
         "Satterthwaite's degrees of freedom."
     )
-
-
-def refit_methods(refits: Sequence[FitKey]) -> str:
-    if not refits:
-        return ""
-    names = listed(list(dict.fromkeys(key.name for key in refits)))
-    return f"For use on new data, and not for any score, we then fitted {names} on all the data."
 
 
 def software(versions: Mapping[str, str]) -> str:

@@ -14,7 +14,7 @@ import pandas as pd
 from backthrough import flow, uses
 from backthrough.compare.advice import advise, convergence
 from backthrough.compare.fitter import Fitter
-from backthrough.compare.methods import refit_methods, software, testing_methods, training_methods
+from backthrough.compare.methods import software, testing_methods, training_methods
 from backthrough.compare.search import Search, search_section
 from backthrough.compare.usage import examine
 from backthrough.errors import InputError
@@ -83,12 +83,12 @@ def summarise(
     )
     subject = task.subject(results)
     sentences, details = describe(verdict, subject)
-    usage = examine(fitter, results)
+    usage, told = examine(fitter, results)
     records = {fit.name: fit.flow for fit in fits if fit.flow}
     findings = [
         *details,
         *task.findings(results),
-        *(uses.findings(usage.use) if usage else ()),
+        *told,
         *(search.findings() if search else ()),
         *filter(None, [handover]),
     ]
@@ -98,7 +98,7 @@ def summarise(
         search.methods() if search else "",
         training_methods(task, fits),
         testing_methods(task, fits, verdict),
-        refit_methods(refits),
+        f"{handover} No score comes from a refit." if refits else "",
         software(manifest.versions),
     ]
     write_report(
@@ -115,7 +115,7 @@ def summarise(
         models=models,
         pooling=task.pooling(),
         history=_history(results),
-        convergence=convergence(task, [*map(results.typical, results.cells)]),
+        convergence=convergence(task, [*map(results.typical, results.cells)], verdict),
         advice=advice,
         sections=[
             *task.sections(results),

@@ -18,7 +18,16 @@ class Usage(NamedTuple):
         return self.cells.get(cell or "", self.use.history)
 
 
-def examine(fitter: Fitter, results: Results[Any]) -> Usage | None:
+def examine(fitter: Fitter, results: Results[Any]) -> tuple[Usage | None, list[str]]:
+    """Give what the chosen model uses, and the sentences that tell of it."""
+    try:
+        usage = _measured(fitter, results)
+        return usage, uses.findings(usage.use) if usage else []
+    except Exception as error:  # Every fit is done, and a run must not go without its verdict for this.
+        return None, [f"What {results.best} uses could not be measured: {type(error).__name__}: {error}"]
+
+
+def _measured(fitter: Fitter, results: Results[Any]) -> Usage | None:
     """Measure the judged models on the last fold's validation cases, which a refitted one was trained on.
 
     The best cell stands in for a model that cannot be measured.

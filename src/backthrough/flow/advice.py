@@ -21,14 +21,14 @@ def advise(
     truncate: int | None = None,
     diverged: Sequence[str] = (),
     needed: int = 0,
-    further: str | None = None,
+    further: tuple[str, int] | None = None,
     enough: bool = False,
 ) -> list[str]:
     """Say what to change.
 
-    `best` is the cell that did best on validation data, and was shown to use history beyond `needed` steps. The
-    model `further` was shown to use history that it does not. If a shorter window is `enough`, no longer memory
-    is advised.
+    `best` is the cell that did best on validation data, and was shown to use history beyond `needed` steps.
+    `further` gives a model that was shown to use history that it does not, and beyond how many steps. If a shorter
+    window is `enough`, no longer memory is advised.
     """
     cells = measured(records)
     sentences = list(_stability(cells, diverged, init, clip))
@@ -43,11 +43,13 @@ def advise(
     if not _dies(record, furthest):
         return sentences
     dies = f"The gradient of {best} dies beyond {span(record, furthest)}"
+    # A gradient that reaches all that the other model uses is not why the cell misses some of that.
+    other = further[0] if further and further[1] > furthest else None
     if needed > furthest:
         dies += ", so its recurrent layer learns little from the older history that it uses"
-    elif further:
-        dies += f", which is why it misses the older history that {further} uses"
-    remedy = _remedy(best, cells, init, sure=bool(further) and needed <= furthest)
+    elif other:
+        dies += f", which is why it misses the older history that {other} uses"
+    remedy = _remedy(best, cells, init, sure=bool(other) and needed <= furthest)
     return sentences if enough else [*sentences, Sentence(f"{dies}. {remedy}", SUMMARY)]
 
 

@@ -80,7 +80,8 @@ def _summary(cells: Mapping[str, Record]) -> Table:
         title=f"The gradient across {span(record, record['length'])}",
         note="Reach is how far back a cell can "
         "learn: the last lag at which the gradient of the loss is 1% of its peak. The gradient vanishes if it "
-        "ends below 0.01 (log10 of −2), which is a fault only if older inputs matter, and explodes above 100.",
+        "ends below 0.01 (log10 of −2), which is a fault only if older inputs matter, and explodes above 100. That is "
+        "the state's gradient and not the loss's, so the reach may still be long, above all if all steps are pooled.",
         data=pd.DataFrame(rows).round(2),
     )
 
@@ -96,7 +97,7 @@ def _flow(cells: Mapping[str, Record]) -> Iterator[Figure]:
         "exponential forgetting; the flatter the line, the longer the memory.",
         data=pd.concat([_tidy(cells, tables, "step", stage=stage) for stage, tables in stages.items()]),
         x="step",
-        x_title=f"Time from the start of the window ({record['unit']})",
+        x_title=f"Time into the window ({record['unit']})",
         by="model",
         dash="stage",
         **_CURVE,

@@ -19,6 +19,7 @@ from backthrough.wording import Sentence
 __all__ = ["redraw", "write_report"]
 
 FILE = "report.html"
+HOW = "To try a flag, add it to the command that made this run, with a new folder after `--out`."
 
 
 def write_report(
@@ -50,7 +51,9 @@ def write_report(
     fit's score is taken over its test cases, and `convergence` how each cell's training ended.
     """
     every = [
-        Section(title="What to change", items=advice),
+        Section(
+            title="What to change", paragraphs=[HOW] * any("`--" in each for each in advice), items=advice
+        ),
         scores_section(verdict, subject.measure, metrics, models, pooling),
         training_section(history, loss_name, models, convergence),
         *sections,

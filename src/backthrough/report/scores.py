@@ -108,8 +108,14 @@ def _choice(verdict: Verdict, models: Models) -> list[str]:
 
 
 def _lead(verdict: Verdict) -> list[str]:
-    """Give the interval behind what the verdict says of the rival."""
-    if verdict.rival is None or not (test := verdict.between(verdict.best, verdict.rival.name)).tested:
+    """Give the interval behind what the verdict says of the rival, or of the bar if nothing passed that."""
+    if verdict.learned is False:
+        test, table = verdict.gains[0], GAINS
+    elif verdict.rival:
+        test, table = verdict.between(verdict.best, verdict.rival.name), TESTS
+    else:
+        return []
+    if not test.tested:
         return []
     sign = math.copysign(1, test.difference)
     ahead, behind = (test.first, test.second)[:: 1 if verdict.metric.loss(test.difference) <= 0 else -1]
@@ -121,7 +127,7 @@ def _lead(verdict: Verdict) -> list[str]:
         Sentence(
             f"In test {verdict.metric.label}, {ahead} leads {behind} by {size}. The 95% interval of that lead is {low} "
             f"to {high}, so it {'is unlikely to' if test.winner else 'could'} be luck.",
-            TESTS,
+            table,
         )
     ]
 
@@ -140,8 +146,9 @@ def _scores(verdict: Verdict) -> Intervals:
     return Intervals(
         name="scores",
         title=f"Test {metric.label}, {_direction(metric)} is better",
-        note="Models are in the order of their validation scores, with 95% intervals. A hard test case is "
-        "hard for all of them, so two intervals can overlap where the paired difference below is clear.",
+        note="Models are in the order of their validation scores, with 95% intervals. Whether two of them "
+        "differ is shown by the paired test below, and not by whether these overlap: it allows for cases that are "
+        "hard for both, and for the number of comparisons.",
         data=pd.DataFrame(rows, columns=["model", "score", "low", "high"]),
         x="score",
         y="model",

@@ -9,9 +9,9 @@ _LOWER, _HIGHER = "lower is better", "higher is better"
 
 # A term has its full name, and then how to read it.
 TERMS: dict[str, tuple[str, str]] = {
-    "MAE": ("mean absolute error", _LOWER),
+    "MAE": ("mean absolute error", f"it is in the data's own units, and {_LOWER}"),
     "MAE on top 5%": ("mean absolute error on the highest 5% of true values", _LOWER),
-    "RMSE": ("root mean squared error", _LOWER),
+    "RMSE": ("root mean squared error", f"it is in the data's own units, and {_LOWER}"),
     "MASE": ("mean absolute scaled error", f"1 is a naive forecast's error in training, and {_LOWER}"),
     "RMSSE": ("root mean squared scaled error", f"1 is a naive forecast's error in training, and {_LOWER}"),
     "sMAPE": ("symmetric mean absolute percentage error", _LOWER),
@@ -22,14 +22,17 @@ TERMS: dict[str, tuple[str, str]] = {
     "R²": ("the share of the variance that is explained", f"0 is as good as the mean, and {_HIGHER}"),
     "NLL": ("negative log-likelihood", f"it is a model's surprise at what happened, and {_LOWER}"),
     "joint NLL": ("negative log-likelihood of a frame whose events depend on each other", _LOWER),
-    "cross-entropy": ("the mean negative log-probability of the right answers", _LOWER),
+    "cross-entropy": ("a model's average surprise at the right answers", _LOWER),
     "accuracy": ("the share of right decisions", _HIGHER),
     "root accuracy": ("accuracy on whole structures", _HIGHER),
     "root RMSE": ("root mean squared error on whole structures", _LOWER),
     "frame accuracy": ("events rightly drawn, as a share of those drawn or true", _HIGHER),
     "top-k accuracy": ("the share of steps whose event is among a model's k likeliest", _HIGHER),
-    "macro-F1": ("mean over categories of F1", f"F1 weighs misses and false alarms alike, and {_HIGHER}"),
-    "F1": ("the harmonic mean of sensitivity and precision", _HIGHER),
+    "macro-F1": ("mean over categories of F1", _HIGHER),
+    "F1": (
+        "a score that misses and false alarms lower alike",
+        "1 is perfect, and at 0.5 there are two of them for each hit",
+    ),
     "sensitivity": ("the share of given codes that a model finds", _HIGHER),
     "specificity": ("the share of cases without a code that it leaves alone", _HIGHER),
     "precision": ("the share of a model's codes that were also given", _HIGHER),
@@ -52,6 +55,13 @@ TERMS: dict[str, tuple[str, str]] = {
     ),
     "seed": ("the number that sets a fit's random start", "each seed gives a slightly different model"),
     "fold": ("one of several divisions of the data, each with other test cases", ""),
+    "fit": ("one training of one model", ""),
+    "window": ("the stretch of the past that a model reads for one answer", ""),
+    "token": ("a word, or a piece of one", ""),
+    "dropout": ("hiding a random share of a network's values in training, against learning by heart", ""),
+    "scrambled": ("replaced by another case's values, to see whether a model misses them", ""),
+    "95% interval": ("a range that holds the true value 19 times out of 20", ""),
+    "p-value": ("how often luck alone would give so large a difference", ""),
     "weights": ("the numbers that training adjusts", ""),
     "converged": ("training had levelled off", ""),
     "diverged": ("training broke down, as its numbers grew without bound", ""),
@@ -94,7 +104,8 @@ class Glossary:
         self.pattern = re.compile(rf"(?<![\w-])({longest_first})s?(?![\w-])", re.IGNORECASE)
 
     def new_in(self, texts: Iterable[str]) -> list[tuple[str, str]]:
-        """Give the terms that these texts are the first to use, each with its meaning."""
+        """Give the terms that these texts are the first to use, and those that explain them, each with its meaning."""
         text = re.sub(r"(?i)\btop-\d+ accuracy", "top-k accuracy", "\n".join(texts))
         new = [self.unmet.pop(key, None) for key in map(str.lower, self.pattern.findall(text))]
-        return [(term, meaning) for term, meaning in filter(None, new) if f"{term} ({meaning})" not in text]
+        found = [(term, meaning) for term, meaning in filter(None, new) if f"{term} ({meaning})" not in text]
+        return [*found, *self.new_in(meaning for _, meaning in found)] if found else []

@@ -63,6 +63,7 @@ def _costs(models: Mapping[str, Mapping[str, Any]]) -> Table:
     return Table(
         name=FITS,
         title="Size and cost of a fit",
-        note="Weights do not count embeddings. Epochs and seconds are means over fits.",
+        note="Units are the size of a cell's memory. Weights do not count embeddings. "
+        "Epochs and seconds are means over fits.",
         data=data.dropna(axis=1, how="all").round(1).reset_index(),
     )

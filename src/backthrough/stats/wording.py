@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from backthrough.stats.contest import Contender, Metric
 from backthrough.stats.verdict import Verdict
-from backthrough.wording import Sentence
+from backthrough.wording import Sentence, is_plain
 
 MOST_WORDS = 70
 SCORES, TESTS, GAINS, FITS = "results", "tests", "gains", "costs"  # The report's tables have these names.
@@ -18,9 +18,9 @@ MEANINGS = {
     "seasonal": "repeating the last season",
     "mean": "always guessing the mean",
     "constant": "always guessing the same value",
-    "majority": "always giving the commonest answer",
+    "majority": "always giving training's commonest answer",
     "chance": "guessing",
-    "frequency": "going by frequency alone",
+    "frequency": "always expecting what was commonest in training",
     "ets": "exponential smoothing",
     "tsb": "smoothing for sparse demand",
     "ridge": "a linear regression",
@@ -38,9 +38,9 @@ MEANINGS = {
 _SURPRISE = "its surprise at what comes next is {value} {unit}", "scores {value}"
 _SAYINGS = {
     "mae": ("its {answers} miss by {value} on average", "misses by {value}"),
-    "rmse": ("its {answers} typically miss by {value}", "misses by {value}"),
+    "rmse": ("its {answers} typically miss by {value}", "typically misses by {value}"),
     "accuracy": ("it is right {value} of the time", "is right {value} of the time"),
-    "macro_f1": ("its codes score {value} out of 1 (macro-F1)", "scores {value}"),
+    "macro_f1": ("over all categories it scores {value} out of 1 (macro-F1)", "scores {value}"),
     "nll": _SURPRISE,
     "joint_nll": _SURPRISE,
 }
@@ -53,7 +53,7 @@ class Subject:
     noun: str = "predictions"
     target: str = ""
     measure: Metric | None = None
-    """This score is in the data's units, where the one that decides is not."""
+    """The verdict quotes this score, which is in the data's units, where the one that decides is not."""
     leak: str = ""
     """Training and test share these, as in "some copies"."""
     use: Sentence = field(default=Sentence("Use {}"))
@@ -143,7 +143,8 @@ class _Writer:
         nothing = self.meaning(test.second) or test.second
         scores = Sentence(
             f"The leading model, {self.name(test.first)}, has a test {metric.label} of "
-            f"{self.value(test.first, metric)}, against {self.value(test.second, metric)}.",
+            f"{self.value(test.first, metric)}, against {self.value(test.second, metric)} for {nothing}"
+            f"{', which may be luck' * (metric.loss(test.difference) < 0)}.",
             SCORES,
         )
         error = metric.loss(verdict.scores[test.second].value) + metric.higher_is_better
@@ -164,7 +165,7 @@ class _Writer:
         """Name the model, and say how good it is against doing nothing."""
         verdict, subject, best = self.verdict, self.subject, self.verdict.best
         metric, sources = subject.measure or verdict.metric, [SCORES, *use.figures]
-        named = subject.target and len(subject.target.split()) <= 3 and not self.brief
+        named = is_plain(subject.target) and not self.brief
         good = _SAYINGS.get(metric.key, ("its {label} is {value}",))[0].format(
             answers=f"{subject.noun} of {subject.target}" if named else subject.noun,
             value=self.value(best, metric),
@@ -186,23 +187,21 @@ class _Writer:
 
     def against(self, rival: Contender) -> Sentence:
         """Set the chosen model against the best of the other sort."""
-        verdict, metric, best = self.verdict, self.verdict.metric, self.verdict.best
+        verdict, best, metric = self.verdict, self.verdict.best, self.subject.measure or self.verdict.metric
         test, value = verdict.between(best, rival.name), self.value(rival.name, metric)
         role = "network that led on validation data" if rival.trained else "best simple rival"
         who = f"{role}, {self.name(rival.name, not rival.trained)}"
-        both = f"a test {metric.label} of {value} against {self.value(best, metric)}"
-        if self.subject.measure:
-            score = f"has {both}"
-        else:
-            score = _SAYINGS.get(metric.key, ("", "scores {value}"))[1].format(value=value)
+        score = _SAYINGS.get(metric.key, ("", "scores {value}"))[1].format(value=value)
+        # The quoted score may put the two in another order than the tested one does.
+        by = f" by {verdict.metric.label}" * (metric != verdict.metric)
         if test.winner == best:
-            text = f"It clearly beats the {who}, which {score}."
+            text = f"{f'Judged{by}, it' if by else 'It'} clearly beats the {who}, which {score}."
         elif test.winner and rival.trained:
-            text = f"On test data, though, it clearly loses to the {who}, which {score}."
+            text = f"On test data, though, it clearly loses{by} to the {who}, which {score}."
         elif test.winner:
-            text = f"The {who}, clearly beats {self.name(best, False)}, with {both}."
+            text = f"The {who}, {score}, and clearly beats {self.name(best, False)}{by}."
         elif test.tested:
-            text = f"The {who}, {score}, and this test cannot tell the two apart."
+            text = f"The {who}, {score}, and this test cannot tell the two apart{by}."
         else:
             text = f"The {who}, {score}, on too few test cases to judge."
         return Sentence(text, SCORES, TESTS)
@@ -263,7 +262,7 @@ class _Writer:
         )
 
     def number(self, value: float, metric: Metric, beside: float = 0) -> str:
-        """Give three figures, or one more to tell the chosen model from its rival."""
+        """Give three figures, or more to tell the chosen model from its rival, and a share from a perfect one."""
         verdict = self.verdict
         if not math.isfinite(value) or 0 < abs(value) < 1e-4:
             return figure(value)
@@ -272,6 +271,8 @@ class _Writer:
         if verdict.rival:
             own, other = (verdict.score(name, metric) for name in (verdict.best, verdict.rival.name))
             digits += own != other and round(own, digits) == round(other, digits)
+        while metric.higher_is_better and value < 1 - 1e-9 and round(value, digits) == 1:
+            digits += 1
         return f"{value:.{digits - 2}%}" if share else f"{value:,.{digits}f}"
 
 

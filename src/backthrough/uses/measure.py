@@ -74,33 +74,44 @@ class Use:
     inputs: dict[str, Rise]
     """The largest rise comes first."""
     lag: int | None
-    """The first input that was shown to be used acts mainly from so many steps before the last."""
+    """The first of the `named` inputs acts mainly from so many steps before the last."""
     history: History
+    twins: dict[str, str]
+    """Some inputs have another that moves with them."""
 
     @property
     def named(self) -> list[str]:
-        return [name for name, rise in self.inputs.items() if rise.shown]
-
-    def twin_of(self, name: str) -> str | None:
-        """Find the input that moves most like this one, if any does."""
-        columns, gaps = self.sample.scrambled_inputs(), self.sample.gaps
-        if gaps is None:
-            return None
-        unit = gaps / np.maximum(np.linalg.norm(gaps, axis=0), 1e-30)
-        own = unit[:, columns.pop(name).columns]
-        likeness = {other: np.abs(own.T @ unit[:, each.columns]).max() for other, each in columns.items()}
-        return max(
-            (other for other in likeness if likeness[other] >= ALIKE), key=likeness.__getitem__, default=None
-        )
+        """List the inputs that were shown to be used, but for the target's own past."""
+        return _named(self.inputs, self.sample)
 
 
 def measure(model: str, sample: Sample) -> Use:
-    rises, scrambles = _Rises(sample), sample.scrambled_inputs()
+    rises, others = _Rises(sample), sample.scrambled_inputs()
+    scrambles = others | {name: Scramble(tuple(columns)) for name, columns in sample.past.items()}
     found = zip(scrambles, rises.together(list(scrambles.values())), strict=True)
     inputs = dict(sorted(found, key=lambda each: -each[1].value))
-    first = next((name for name, rise in inputs.items() if rise.shown), None)
+    first = next(iter(_named(inputs, sample)), None)
     lag = rises.lag(scrambles[first]) if first and sample.lagged and inputs[first].value >= STEEP else None
-    return Use(model, sample, inputs, lag, rises.history())
+    return Use(model, sample, inputs, lag, rises.history(), _twins(others, sample))
+
+
+def _named(inputs: dict[str, Rise], sample: Sample) -> list[str]:
+    return [name for name, rise in inputs.items() if rise.shown and name not in sample.past]
+
+
+def _twins(inputs: dict[str, Scramble], sample: Sample) -> dict[str, str]:
+    """Find for each input the one that moves most like it, if any does."""
+    if sample.gaps is None:
+        return {}
+    gaps = np.nan_to_num(sample.gaps)
+    unit = gaps / np.maximum(np.linalg.norm(gaps, axis=0), 1e-30)
+    alike, twins = np.abs(unit.T @ unit), {}
+    for name, own in inputs.items():
+        rows = alike[[*(own.columns or ())]]
+        likeness = {other: rows[:, each.columns].max() for other, each in inputs.items() if other != name}
+        if likeness and likeness[twin := max(likeness, key=likeness.__getitem__)] >= ALIKE:
+            twins[name] = twin
+    return twins
 
 
 def measure_history(sample: Sample) -> History:

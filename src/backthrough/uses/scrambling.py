@@ -73,6 +73,8 @@ class Sample:
     blocks: Blocks
     inputs: Mapping[str, Sequence[int]] = field(default_factory=dict)
     """Each input has these columns."""
+    past: Mapping[str, Sequence[int]] = field(default_factory=dict)
+    """The target's own past is scrambled as one more input, and has this name and these columns."""
     gaps: NDArray[np.floating[Any]] | None = None
     """Rows of the cases' values less their donors' show the columns that move together."""
     length: int
@@ -95,7 +97,7 @@ class Sample:
     def scrambled_inputs(self) -> dict[str, Scramble]:
         names, found = list(self.inputs), {}
         for run in np.array_split(np.arange(len(names)), min(len(names), MOST_INPUTS)) if names else ():
-            name = names[run[0]] if len(run) == 1 else f"{names[run[0]]} to {names[run[-1]]}"
+            name = names[run[0]] if len(run) == 1 else f"some of {names[run[0]]} to {names[run[-1]]}"
             found[name] = Scramble(tuple(column for at in run for column in self.inputs[names[at]]))
         return found
 

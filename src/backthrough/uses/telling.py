@@ -7,7 +7,7 @@ import pandas as pd
 
 from backthrough.figures import Figure, Intervals, Lines, Section
 from backthrough.uses.measure import NOTABLE, STEEP, History, Rise, Use
-from backthrough.wording import Sentence, span
+from backthrough.wording import Sentence, counted, span
 
 INPUTS, HISTORY = "uses-inputs", "uses-history"
 MOST_NAMED = 3
@@ -54,22 +54,22 @@ def window_advice(use: Use) -> tuple[int, str]:
 def section(use: Use, others: Mapping[str, History]) -> Section:
     """Draw what the model uses, beside the history that `others` do."""
     how = (
-        "To scramble some of a validation case's data is to put another case's in its place. If the error then "
-        f"rises, the model uses that data. A use is named if it is at least {NOTABLE:.0%} and its interval is "
-        f"above 0. This is {use.model} as it was judged, on {len(use.sample.blocks.index):,} cases."
+        "If the error rises when some of the data is scrambled, the model uses that data. A use is named if it is at "
+        f"least {NOTABLE:.0%} and its interval is above 0. This is {use.model} as it was judged, on a sample of the "
+        "validation data."
     )
     return Section(title=f"What {use.model} uses", paragraphs=[how], figures=[*_figures(use, others)])
 
 
 def _figures(use: Use, others: Mapping[str, History]) -> Iterator[Figure]:
-    sample, title = use.sample, f"Rise in the validation {use.sample.error_name} (%)"
+    sample, title = use.sample, "Rise (%)"
     if use.inputs:
         table = _table(use.inputs, "input").assign(model=use.model)
         table["lag"] = table["input"].map({use.named[0]: use.lag * sample.step} if use.lag else {})
-        table["moves_with"] = table["input"].map(use.twin_of)
+        table["moves_with"] = table["input"].map(use.twins)
         yield Intervals(
             name=INPUTS,
-            title="The error with one input scrambled",
+            title=f"The validation {sample.error_name} with one input scrambled",
             note="A filled dot is an input that the model was shown to use, and whiskers are 95% intervals. A model "
             "that is fitted without the input will lose less, above all if another moves with it.",
             data=table,
@@ -85,7 +85,7 @@ def _figures(use: Use, others: Mapping[str, History]) -> Iterator[Figure]:
         data = pd.concat([_table(each.rises, "kept").assign(model=name) for name, each in every.items()])
         yield Lines(
             name=HISTORY,
-            title="The error with older history scrambled",
+            title=f"The validation {sample.error_name} with older history scrambled",
             note="A ring marks a point beyond which the model was shown to use history, and bands are 95% "
             "intervals. It looks back to the first point after its last ring.",
             data=data.assign(kept=data["kept"] * sample.step),
@@ -110,25 +110,27 @@ def _table(rises: Mapping[str, Rise] | Mapping[int, Rise], key: str) -> pd.DataF
 def _inputs(use: Use) -> str:
     if not use.inputs:
         return ""
-    named, (largest, rise) = use.named, next(iter(use.inputs.items()))
-    unsure = f" The largest rise, {_percent(rise.value)} with {largest} scrambled, may be chance."
-    if not named:
-        which = "any one input" if len(use.inputs) > 1 else largest
-        return f"{use.model} was not shown to use {which}.{unsure * (rise.value >= STEEP)}"
-    first, *others = named[:MOST_NAMED]
-    when = f", above all {_span(use, use.lag)} before the last step" if use.lag else ""
-    text = (
-        f"{use.model} relies on {first}{when}: with that input scrambled, {_rises(use, use.inputs[first])}."
-    )
-    if others:
-        then = " and ".join(f"{name} ({_percent(use.inputs[name].value)})" for name in others)
-        text += f" It also uses {then}{', among others' * (len(named) > MOST_NAMED)}."
-    if largest != first:
-        text += unsure
-    elif len(others) + 1 == len(named) < len(use.inputs):
+    shown, model = [name for name, rise in use.inputs.items() if rise.shown], use.model
+    lags = {use.named[0]: f", above all {_span(use, use.lag)} before the last step"} if use.lag else {}
+    if shown:
+        first, *others = shown[:MOST_NAMED]
+        text = f"{model} relies on {first}{lags.get(first, '')}: with that scrambled, {_rises(use, use.inputs[first])}."
+        if others:
+            sized = (f"{name} ({_percent(use.inputs[name].value)}{lags.get(name, '')})" for name in others)
+            text += f" It also uses {' and '.join(sized)}{', among others' * (len(shown) > MOST_NAMED)}."
+    else:
+        which = "any one input" if len(use.inputs) > 1 else next(iter(use.inputs))
+        text = f"{model} was not shown to depend on {which}."
+    unsure = [name for name, rise in use.inputs.items() if not rise.shown and rise.value >= STEEP]
+    if unsure:
+        more = f" and {counted(len(unsure) - 1, 'more input')}" * (len(unsure) > 1)
+        size = _percent(use.inputs[unsure[0]].value)
+        text += f" It may use {unsure[0]} ({size}){more}, but that could be chance."
+    elif 0 < len(shown) < len(use.inputs) and len(shown) <= MOST_NAMED:
         text += " No other input was shown to help."
-    twins = next(((name, twin) for name in (first, *others) if (twin := use.twin_of(name))), None)
-    return text + (f" As {twins[0]} moves with {twins[1]}, one might do for both." if twins else "")
+    if twinned := next((name for name in shown[:MOST_NAMED] if name in use.twins), None):
+        text += f" As {twinned} moves with {use.twins[twinned]}, one might do for both."
+    return text
 
 
 def _history(use: Use) -> str:
@@ -150,7 +152,7 @@ def _history(use: Use) -> str:
     looks = further if reach > needed + 1 else f"{model} looks back {_span(use, reach)}"
     if not high < VAGUE:
         whether = (
-            f"The cases are too few to tell whether {use.model} uses history beyond {_span(use, reach)}."
+            f"It takes more validation data to tell whether {use.model} looks beyond {_span(use, reach)}."
         )
         return f"{looks}. {whether}" if needed else whether
     adds = f"is worth {_percent(high)} of its error at most" if high >= NOTABLE else "adds nothing"

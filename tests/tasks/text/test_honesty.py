@@ -163,7 +163,7 @@ def test_the_verdict_and_tables_follow_from_the_out_of_fold_file(mixed):
     assert usability["Usable for"].tolist() == ["texts and totals", "nothing"]
     ratio = coded["fear"].sum() / coded["fear (given)"].sum()
     assert usability["Model's codes ÷ given"]["fear"] == pytest.approx(ratio)
-    assert "for only 1 of the 2 categories" in run.verdict
+    assert " only for 'hope':" in run.verdict
     assert all("usable only for 'hope'" in each for each in run.results["findings"][:2])
     errors = figure(run, "errors-by-category").set_index("Category").loc["fear"]
     assert errors["Specificity"] == pytest.approx(

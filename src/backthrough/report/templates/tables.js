@@ -49,6 +49,9 @@ function fold(box, width) {
   let keys = keyColumns(table);
   const room = () => width - sum(widths.slice(0, keys));
   while (keys > 1 && room() < Math.max(...widths.slice(keys))) keys--;
+  // The bands of a plain table share its columns about evenly, so that none stands alone.
+  const rest = sum(widths.slice(keys));
+  const even = table.matches(".tiles") ? Infinity : rest / Math.ceil(rest / room()) + Math.max(...widths.slice(keys));
   const bands = [];
   for (let at = keys, left = 0; at < widths.length; left -= widths[at++]) {
     // A panel of tiles stays together where a band can hold it.
@@ -56,7 +59,7 @@ function fold(box, width) {
     const panel = headings[at].matches(".first") ? sum(widths.slice(at, next < 0 ? undefined : next)) : 0;
     if (widths[at] > left || (panel > left && panel <= room())) {
       bands.push([...Array(keys).keys()]);
-      left = room();
+      left = Math.min(room(), even);
     }
     bands.at(-1).push(at);
   }

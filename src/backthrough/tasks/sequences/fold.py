@@ -33,6 +33,9 @@ from backthrough.uses import Sample, Scramble, affordable, blocks_from, donors_a
 _PROBE_STEPS, _PROBE_CASES = 256, 16
 _SAMPLE_STEPS = 512  # A step's case has so many at most,
 _SCRAMBLED_STEPS = 2**14  # and all the cases about so many.
+_OUTLYING = (
+    4  # All cases are padded to the longest, so those over so many times the mean length are left out.
+)
 
 
 class SequencesFold(
@@ -154,7 +157,8 @@ class SequencesFold(
         if len(cases) < 2:
             return None
         names = self.preparation.scaling.names(self.dataset.inputs)
-        at = affordable(np.arange(len(cases)), _SCRAMBLED_STEPS // int(spans.mean()), len(names))
+        usual = np.flatnonzero(spans <= _OUTLYING * spans.mean())
+        at = affordable(usual, _SCRAMBLED_STEPS // int(spans[usual].mean()), len(names))
         lags, lengths, wanted = np.arange(int(spans[at].max()))[::-1], spans[at], truth[cases[at]]
         own, donor = (
             steps.values[ends[each, None] - 1 - lags % spans[each, None]]
@@ -169,7 +173,7 @@ class SequencesFold(
             return np.square(answers[:, 0] - layout.centre - layout.spread * wanted)
 
         owners, (step, unit) = steps.owner[ends[at] - 1], self._time_unit
-        cut = each_step and steps.lengths.max() > _SAMPLE_STEPS
+        cut = len(usual) < len(cases) or (each_step and steps.lengths.max() > _SAMPLE_STEPS)
         return Sample(
             errors=scrambled_errors,
             error_name="cross-entropy" if layout.classes else "RMSE",
@@ -181,7 +185,7 @@ class SequencesFold(
             lagged=each_step,
             step=step,
             unit=unit,
-            caveat=f"History beyond {_SAMPLE_STEPS} steps was not examined." * bool(cut),
+            caveat=f"History beyond {len(lags):,} steps was not examined." * bool(cut),
         )
 
     def _cases(self, longest: int) -> tuple[Indices, Indices, Indices]:

@@ -89,7 +89,8 @@ class SeriesRefit(WindowProblem, Refit[SeriesSettings, Forecaster, Rows]):
         self._forecasts: dict[tuple[str, int | None], Floats] = {}
 
         known = np.flatnonzero(~np.isnan(panel.truth).all(axis=1) & ~odd[panel.series_of])
-        self.extent = f"all {len(known):,} rows, up to {panel.when(known[panel.moments[known].argmax()])}"
+        newest = panel.when(known[panel.moments[known].argmax()])
+        self.extent = f"all {len(known):,} rows that have a target, up to {newest}"
         if odd.any():
             self.extent += (
                 f", but not the odd series {listed(quoted(panel.ids[s]) for s in np.flatnonzero(odd))}"

@@ -63,6 +63,9 @@ def sample_of(model: Model, scorer: Scorer, blocks: Blocks, pools: list[Rows]) -
             for source in recipe.sources
             if source.role != "target"
         },
+        past={f"the past of {listed(recipe.targets, 2)}": range(len(recipe.targets))}
+        if recipe.history
+        else {},
         gaps=((own.history - donor.history)[:, -1] / spread).numpy(),
         length=layout.reach,
         step=step,
@@ -96,13 +99,14 @@ def _lessons(windows: Windows, origins: Rows, donors: Rows) -> Callable[[Scrambl
     donor = np.where(np.isnan(own + donor), own, donor)
 
     def lessons(scramble: Scramble) -> Tensor | None:
-        known = scramble.columns and tuple(
-            targets + at - first_known for at in scramble.columns if at >= first_known
+        columns = scramble.columns and (
+            *(at for at in scramble.columns if at < targets),
+            *(targets + at - first_known for at in scramble.columns if at >= first_known),
         )
-        if known == ():
+        if columns == ():
             return None
         kept = scramble.kept and int(np.count_nonzero(steps > -scramble.kept))
-        rows = Scramble(known, kept).applied(own, donor).transpose(0, 2, 1)
+        rows = Scramble(columns, kept).applied(own, donor).transpose(0, 2, 1)
         return precedents.consult(
             layout, torch.from_numpy(rows[:, :, places.reshape(offsets.shape)]), targets
         )

@@ -49,7 +49,8 @@ def confusion(classes: Sequence[str], cases: pd.DataFrame, name: str) -> Heatmap
     return Heatmap(
         name="confusion",
         title=f"Confusion matrix of {cases['model'].iloc[0]}",
-        note="A row counts the test cases of one true class by what they were taken for, so the diagonal is right."
+        note="A row counts the test cases of one true class by what they were taken for, so the diagonal is right. "
+        "One seed gave these answers, so they need not match a score, which is a mean over seeds."
         + f" The {len(shown)} classes with the most mistakes are shown."
         * (len(shown) < int(np.count_nonzero(met))),
         data=pd.DataFrame(

@@ -11,12 +11,13 @@ from backthrough.tasks.shared.classification import macro, outcomes, rates
 from backthrough.tasks.text import counting
 from backthrough.tasks.text.agreement import krippendorff, measures, rater_agreement, rater_kappa
 from backthrough.tasks.text.coded import Coded
-from backthrough.wording import Sentence, counted, listed, quoted
+from backthrough.wording import Sentence, counted, is_plain, listed, quoted
 
 # These are conventions. Kappa above 0.6 is usually called substantial, and the paper accepts an ICC of 0.7.
 KAPPA, ICC = 0.6, 0.7
 FEWEST_CODES = 10  # A kappa from fewer is too unsure to pass.
 FEWEST_GROUPS = 10
+MOST_NAMED = 3
 TABLE = "usability"
 
 
@@ -61,6 +62,8 @@ class Usability:
         texts, totals = self.table["for_texts"], self.table["for_totals"]
         if texts.all():
             words = "Use {}"
+        elif 0 < texts.sum() <= MOST_NAMED and all(map(is_plain, names := self.table["category"][texts])):
+            words = "Use {} only for " + listed(map(quoted, names)).replace("{", "{{").replace("}", "}}")
         elif texts.any():
             words = f"Use {{}} for only {texts.sum()} of the {len(texts)} categories"
         elif totals.any():

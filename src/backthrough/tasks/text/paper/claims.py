@@ -20,7 +20,8 @@ _OPENING = (
     "Gruber and Jockisch (2020) found so in motive coding. They tuned no threshold, so in this section both "
     "cells decide at a probability of 0.5. A cell that only says yes more readily is more sensitive and less "
     "specific, and any threshold could do as much. The fourth test rules that out: it moves both cells to "
-    "the same specificity in each category. Scores are means over categories."
+    "the same specificity in each category. Scores are means over categories. The verdict goes by macro-F1 at "
+    "tuned thresholds, so it may find two cells level that differ here."
 )
 
 
