@@ -18,6 +18,7 @@ from backthrough.tables.series.duplicates import (
     many_repeats,
     repeats_refusal,
 )
+from backthrough.tables.series.holidays import holiday_notes
 from backthrough.tables.series.inputs import judge_columns, require_numbers
 from backthrough.tables.series.placement import Placement, note_grid, place
 from backthrough.tables.series.recipe import Recipe, Source
@@ -27,6 +28,7 @@ from backthrough.tables.series.rows import empty_rows, series_keys, trim
 from backthrough.tables.series.values import build_series
 from backthrough.tables.series.wide import lengthen, refuse_wide
 from backthrough.tables.table import Data, Table
+from backthrough.tables.times.durations import DAY
 from backthrough.tables.times.finding import find_time
 from backthrough.tables.times.hints import DateHints
 from backthrough.tables.times.parts import TimeParts
@@ -138,12 +140,15 @@ def prepare_table(
         readings=own if resampled else None,
         choices=replace(table.choices, missing=(), dates=None, encoding=options.encoding),
         holidays=options.holidays and options.holidays.upper(),
+        timed=grid.dated and bool((line.on_wall_clock().at % DAY).any()),
     )
     if not (recipe.history or recipe.inputs or recipe.known):
         raise InputError(
             f"--no-history needs other columns that change over time, and {table.name} has none."
         )
-    return build_series(table, recipe, placement, ids)
+    data = build_series(table, recipe, placement, ids)
+    data.notes.extend(holiday_notes(data.series, recipe))
+    return data
 
 
 def _wanted_columns(

@@ -50,6 +50,7 @@ class Recipe:
     readings: Grid | None = None  # the file's own grid, if it was resampled
     choices: ReadOptions = field(default_factory=ReadOptions)  # how its cells were read
     holidays: str | None = None  # The last known column counts those of this place.
+    timed: bool = False  # The file's rows had times of day, and not only dates.
 
     @cached_property
     def id_columns(self) -> tuple[str, ...]:
