@@ -1,6 +1,7 @@
 """A comparison from end to end: read, check, fit what is missing, judge, report."""
 
 import os
+import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, closing, nullcontext
 from dataclasses import replace
@@ -62,8 +63,10 @@ def compare(task: str, data: Any, options: Mapping[str, Any], *, stderr: bool = 
             _check_resumable(folder, manifest)
         else:
             folder.start(manifest)
+        started = time.perf_counter()
         with isolated(threads_for_a_fit(execution) * (execution.jobs or 1)):
             follow(console, fitter.task.groundwork(execution.device if execution.cluster is None else "cpu"))
+        fitter.groundwork_seconds = time.perf_counter() - started
         using_fits = partial(distrusting, folder.path) if resumed else nullcontext
         folder.write_preparation(fitter.fold(fitter.last_fold).preparation)
         search = None
@@ -119,7 +122,8 @@ def _refit_chosen(fitter: Fitter, request: Request, console: Console) -> tuple[l
         with closing(run_refits(refitter, keys, execution)) as finished:
             for fit, state in finished:
                 yield fit, state
-                announce_refit(console, fit)
+                if not refit.preparation.has_nothing_to_fit(fit.name):
+                    announce_refit(console, fit)
 
     with waiting(console, "Fitting the chosen models on all the data"):
         return refit_models(refitter, chosen_models(fitter, folder), make)

@@ -36,6 +36,7 @@ class Fitter:
     hidden: dict[str, int] = field(default_factory=dict)
     tuned: dict[tuple[str, int], Values] = field(default_factory=dict)
     """A search chose these settings, by cell and fold."""
+    groundwork_seconds: float = 0.0
     _latest: tuple[int, AnyFold] | None = None
     _rehearsed: set[tuple[str, int | None]] = field(default_factory=set)
 
@@ -88,6 +89,8 @@ class Fitter:
             started = time.perf_counter()
             outcome = self._filed(fold.baseline(key.name), key)
             seconds = time.perf_counter() - started
+        if key.name == self.task.groundwork_for:
+            seconds += self.groundwork_seconds / self.task.folds
         if key.fold != self.last_fold:
             outcome = replace(outcome, fitted={})
         return Fit(**key._asdict(), kind="baseline", outcome=outcome, seconds=seconds), {}

@@ -57,14 +57,16 @@ def refit_models(
         for fit, state in make(wave):
             folder.write_fit(fit, state)
     sound = [key for key in chosen if all(folder.read_fit(refit_key(each))[0].outcome for each in needs[key])]
-    done, failed = (
-        " and ".join(key.name for key in chosen if (key in sound) is wanted) for wanted in (True, False)
-    )
+    fixed = [key for key in sound if refit.preparation.has_nothing_to_fit(key.name)]
+    done = [key.name for key in sound if key not in fixed]
+    failed = " and ".join(key.name for key in chosen if key not in sound)
     sentences = []
     if done:
         sentences.append(
-            f"For use on new data, {done} {'were' if sound[1:] else 'was'} then fitted again on {refit.extent}."
+            f"For use on new data, {' and '.join(done)} {'were' if done[1:] else 'was'} then fitted again on "
+            f"{refit.extent}."
         )
+    sentences += [f"As {key.name} has nothing to fit, only its intervals were set anew." for key in fixed]
     if failed:
         sentences.append(f"The refit of {failed} diverged, so `predict` uses the model that was judged.")
     return [*dict.fromkeys(refit_key(each) for key in sound for each in needs[key])], " ".join(sentences)

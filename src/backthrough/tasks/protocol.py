@@ -92,6 +92,9 @@ class Preparation(ABC, Generic[S, N]):
     def baseline(self, name: str) -> Baseline[Any, Any, Any]:
         return {each.name: each for each in self.baselines}[name]
 
+    def has_nothing_to_fit(self, name: str) -> bool:
+        return any(each.name == name and not each.shapes(self.job) for each in self.baselines)
+
     def fitted_shapes(self) -> Shapes:
         """Give the shapes of what is calibrated or blended, which any model's `fitted` may hold."""
         return {"shares": (None,)}
@@ -273,6 +276,8 @@ class Task(ABC, Generic[S, N, B]):
     """If true, a fold has one blend of all the cells' seeds. Otherwise each seed has a blend of its own."""
     folds: int = 1
     """This many folds have a test part. Unless `refit` is overridden, `fold(folds)` has all the data and none."""
+    groundwork_for: str | None = None
+    """If `groundwork` serves just one baseline, its time counts as that one's."""
     loss_name: str = "loss"
     """The learning curves call `Fold.validation_loss` by this name."""
     optimiser: str = "AdamW on a one-cycle schedule"

@@ -33,6 +33,23 @@ def test_only_zeros_that_no_season_foretells_make_a_series_intermittent(weather,
     assert task_of(frame.assign(y=frame["y"] * sold), loss="mae").main == "mae"
 
 
+def test_returns_leave_demand_intermittent(task_of):
+    frame, _ = products()
+    frame.loc[::50, "y"] = -1
+    assert task_of(frame, id="item").settings.loss == "mse"
+
+
+def test_a_list_of_sales_is_not_taken_for_a_sensor_with_outages(task_of):
+    frame, _ = products()
+    sales = frame[frame["y"] > 0]
+    for table in sales, sales.assign(y=sales["y"] * 2.99), frame.assign(y=sales["y"]):
+        with pytest.raises(bt.InputError, match=r"never 0.*--absent zero.*--absent missing"):
+            task_of(table, id="item")
+    assert task_of(sales, id="item", absent="zero").intermittent
+    assert not task_of(sales, id="item", absent="missing").intermittent
+    assert not task_of(sales.assign(y=sales["y"] + 100), id="item").intermittent
+
+
 def test_tsb_and_rmsse_follow_their_definitions(task_of, saved):
     frame, _ = products(2)
     task = task_of(frame, id="item", lookback=28, lead=2)

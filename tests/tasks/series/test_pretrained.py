@@ -1,6 +1,7 @@
 """A pretrained forecaster is a baseline and a member of the blend. A tiny one with random weights stands in."""
 
 import shutil
+import time
 
 import numpy as np
 import pandas as pd
@@ -148,6 +149,20 @@ def test_a_blend_that_holds_it_predicts_and_updates_and_exports_another(
     with pytest.raises(bt.InputError, match="not those that the run was trained with"):
         stranger.predict(frame, pretrained=save_model(tmp_path / "other", seed=1))
     pd.testing.assert_frame_equal(stranger.predict(frame, pretrained=tiny), forecasts)
+
+
+@pytest.mark.slow
+def test_it_is_charged_its_forecasts_time_and_is_not_said_to_be_fitted(weather, tiny, tmp_path, monkeypatch):
+    def knowing(self, panel, layout, origins, mean):
+        time.sleep(0.3)
+        future = panel.truth.take(origins[:, None] + layout.leads, axis=0, mode="clip")
+        panel.remembered.update(zip(origins.tolist(), future + 0.001, strict=True))
+
+    monkeypatch.setattr(pretrained.Chronos, "_remember", knowing)
+    run = bt.compare_series(weather(), pretrained=tiny, out=tmp_path / "run", **QUICK)
+    assert run.results["models"]["pretrained"]["seconds"] >= 0.3
+    assert "new data, gru was then fitted again" in run.results["handover"]
+    assert "pretrained has nothing to fit" in run.results["handover"]
 
 
 @pytest.mark.slow

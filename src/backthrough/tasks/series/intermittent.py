@@ -16,22 +16,49 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from backthrough.errors import InputError
 from backthrough.tasks import Arrays, Shapes
 from backthrough.tasks.series.panel import Panel, Rows
 from backthrough.tasks.series.view import View
 from backthrough.tasks.series.windows import Windows
 from backthrough.tasks.shared.arrays import Floats
+from backthrough.wording import quoted
 
 AFTER_NOTHING = 0.25  # In an intermittent series, at least this share of the sales follow a row without one.
+MOST_RETURNS = 0.25  # It has at most so many negative values for each sale.
 SHARE_OF_SERIES = 1 / 3  # A file with so many such series is treated as intermittent.
 WEIGHTS = np.array([*product((0.01, 0.05, 0.15, 0.3), (0.003, 0.01, 0.02, 0.04, 0.08, 0.15, 0.3))])  # α and β
 
 
 def is_intermittent(panel: Panel, season: int | None, ends: Rows) -> bool:
-    """Judge by the rows before `ends`. Solar power is 0 half of the time, but seldom where it was not a day earlier."""
-    rows, series = np.arange(len(panel)), panel.series_of
-    y = np.where((rows < ends[series])[:, None], panel.truth, np.nan)
-    shares = []
+    """Judge by the rows before `ends`."""
+    return _sells_seldom(_before(ends, panel, panel.truth), panel, season)
+
+
+def check_zeros_are_given(panel: Panel, season: int | None, ends: Rows) -> None:
+    """Refuse what may be a list of sales. Were its gaps bridged, every day would seem to sell."""
+    trained, zeroed = (_before(ends, panel, y) for y in (panel.truth, np.nan_to_num(panel.truth)))
+    for k, name in enumerate(panel.recipe.targets):
+        sales = trained[trained[:, k] > 0, k]
+        if (trained[:, k] == 0).any() or not len(sales):
+            continue
+        # A level, such as a price or a temperature, keeps far from 0.
+        near_zero = sales.min() == 1 or sales.min() <= np.median(sales) / 2
+        if near_zero and _sells_seldom(zeroed[:, [k]], panel, season):
+            raise InputError(
+                f"The target {quoted(name)} is never 0, but has no value at {np.isnan(panel.truth[:, k]).mean():.0%} "
+                "of its steps, as in a list of sales. If nothing happened then, give --absent zero, and write 0 in "
+                "any empty cells. If the values are unknown, give --absent missing."
+            )
+
+
+def _before(ends: Rows, panel: Panel, values: Floats) -> Floats:
+    return np.where((np.arange(len(panel)) < ends[panel.series_of])[:, None], values, np.nan)
+
+
+def _sells_seldom(y: Floats, panel: Panel, season: int | None) -> bool:
+    """Solar power is 0 half of the time, but seldom where it was not a day earlier."""
+    rows, series, shares = np.arange(len(panel)), panel.series_of, []
     for lag in {1, season or 1}:
         earlier = np.where((rows - lag >= panel.starts[series])[:, None], y[(rows - lag).clip(0)], np.nan)
         sales, surprises = (
@@ -39,7 +66,8 @@ def is_intermittent(panel: Panel, season: int | None, ends: Rows) -> bool:
         )
         shares.append(surprises / np.where(sales > 0, sales, np.nan))
     share = np.fmin.reduce(shares)
-    found = (share >= AFTER_NOTHING) & (np.add.reduceat(y < 0, panel.starts) == 0)
+    sales, returns = (np.add.reduceat(each, panel.starts) for each in (y > 0, y < 0))
+    found = (share >= AFTER_NOTHING) & (returns <= MOST_RETURNS * sales)
     return bool(found.any() and found.sum() >= SHARE_OF_SERIES * np.count_nonzero(~np.isnan(share)))
 
 

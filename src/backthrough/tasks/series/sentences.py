@@ -79,7 +79,7 @@ class Description:
         return [
             f"The pretrained forecaster is {model}, which reads up to {model.context:,} rows of the target"
             f"{f' {given}' * bool(self.panel.recipe.known)}. If these data are public, it may have seen them, and "
-            "its scores would then flatter it. Its forecasts are made first, and count in no model's seconds."
+            "its scores would then flatter it."
         ]
 
     def _tested(self, split: Split) -> Rows:

@@ -17,14 +17,14 @@ from backthrough.tasks.series.baselines import Job
 from backthrough.tasks.series.evidence import training_share
 from backthrough.tasks.series.fold import SeriesFold
 from backthrough.tasks.series.giveaways import without_giveaways
-from backthrough.tasks.series.intermittent import is_intermittent
+from backthrough.tasks.series.intermittent import check_zeros_are_given, is_intermittent
 from backthrough.tasks.series.layout import WindowLayout
 from backthrough.tasks.series.metrics import METRICS, PINBALL, Main
 from backthrough.tasks.series.model import Forecaster
 from backthrough.tasks.series.panel import Panel, Rows
 from backthrough.tasks.series.precedents import with_precedents
 from backthrough.tasks.series.preparation import SeriesPreparation
-from backthrough.tasks.series.pretrained import Chronos
+from backthrough.tasks.series.pretrained import NAME, Chronos
 from backthrough.tasks.series.refit import SeriesRefit
 from backthrough.tasks.series.splits import TRAINING, Split, cut
 from backthrough.tasks.series.training import weight_decay
@@ -43,6 +43,7 @@ TRY_PRETRAINED = (
 class SeriesTask(Task[SeriesSettings, Forecaster, Rows]):
     preparation_class = SeriesPreparation
     blends_seeds = True
+    groundwork_for = NAME
 
     def __init__(self, data: Any, settings: SeriesSettings) -> None:
         until = settings.validation_from or settings.test_from or TRAINING
@@ -68,6 +69,8 @@ class SeriesTask(Task[SeriesSettings, Forecaster, Rows]):
             )
         elif season is None and settings.history:
             notes.append("The time gives no season, so there is no seasonal baseline. --season sets one.")
+        if settings.absent is None and settings.history:
+            check_zeros_are_given(self.panel, self.layout.season, self.cuts.validation)
         self.intermittent = is_intermittent(self.panel, self.layout.season, self.cuts.validation)
         if settings.loss is None:
             self.settings = settings = replace(settings, loss="mse" if self.intermittent else "huber")
