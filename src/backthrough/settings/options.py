@@ -8,7 +8,7 @@ import operator
 import os
 from collections.abc import Iterable, Mapping
 from dataclasses import MISSING, dataclass, field, fields
-from functools import cache, partial
+from functools import partial
 from inspect import get_annotations
 from types import NoneType, UnionType
 from typing import Any, ClassVar, Literal, Self, TypedDict, Union, Unpack, get_args, get_origin
@@ -97,8 +97,7 @@ class Options:
         return {name: list(value) if isinstance(value, tuple) else value for name, value in values.items()}
 
 
-@cache
-def declarations(cls: type[Options]) -> Mapping[str, Declaration]:
+def declarations(cls: type[Options]) -> dict[str, Declaration]:
     """Gather the options that a class offers."""
     found = {}
     for each in fields(cls):
