@@ -59,6 +59,23 @@ def test_a_cell_that_is_told_of_gaps_exports(weather, task_of, saved):
         )
 
 
+@pytest.mark.parametrize("name", ["gru", "ridge", "boosted"])
+def test_an_export_pads_a_short_history_as_predict_does(weather, task_of, saved, name):
+    fold = task_of(with_outages(weather(900, jagged=True)), lookback=72).fold(0)
+    model = saved(fold, name)
+    session = onnxruntime.InferenceSession(fold.preparation.export(model)[0])
+    for rows in 24, 41, 71:
+        recent = weather(jagged=True).tail(rows)
+        given = {
+            "history": recent[["y", "x"]].to_numpy(),
+            "clock": recent["time"].to_numpy("M8[s]").view("i8"),
+        }
+        theirs = session.run(None, {key: np.stack([each] * 2) for key, each in given.items()})
+        with torch.no_grad():
+            ours = fold.preparation.predict(recent, model, PredictOptions())[["y", "y low", "y high"]]
+        np.testing.assert_allclose(np.array(theirs)[:, 1].ravel(), ours.iloc[0], atol=1e-4)
+
+
 def test_no_stand_in_knows_what_came_after_the_origin(weather, task_of):
     frame = weather()
     frame.loc[480:492, "y"], frame.loc[490:510, "x"] = np.nan, np.nan

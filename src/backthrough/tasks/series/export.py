@@ -68,6 +68,8 @@ def export(
 
     graph = Graph()
     recorder, (example, batch, given) = Recorder(graph), windows(WINDOWS, rows + 3)
+    if layout.fewest is not None:
+        batch = batch._replace(missing=torch.zeros(batch.history.shape[:2], dtype=torch.bool))
     history = _declare(preprocessing, recorder, batch, whole_series=whole_series, new_series=new_series)
     for member in far:
         y = graph.Slice(history, [0], [len(recipe.targets)], [2])
@@ -134,15 +136,21 @@ def _random_walks(preprocessing: Preprocessing, places: Rows, steps: int) -> Pan
 def _declare(
     preprocessing: Preprocessing, recorder: Recorder, example: Batch, *, whole_series: bool, new_series: bool
 ) -> str:
-    """Give the graph its inputs, and name the history. A window is its last steps, or repeats its first."""
+    """Give the graph its inputs, and name the history. A window is its last steps, padded as by `padded_rows`."""
     g, recipe = recorder.graph, preprocessing.recipe
     lookback, reach = preprocessing.layout.lookback, preprocessing.layout.reach
     extent = f"the last {reach:,} rows, or at least {lookback:,}, " if reach > lookback else ""
     extent = "the whole series, as this model reads beyond the lookback, " if whole_series else extent
     meaning = f"{extent}oldest first: {listed(map(quoted, recipe.read), 30)}"
     history = g.input("history", DOUBLE, ["batch", "steps", len(recipe.read)], meaning)
-    rows = g.Max(g.Add(g.Gather(g.Shape(history), 1), np.arange(-lookback, 0, dtype=np.int64)), 0)
-    recorder.adopt(example.history, g.Gather(history, rows, axis=1))
+    steps = g.Gather(g.Shape(history), 1)
+    wanted = g.Add(steps, np.arange(-lookback, 0, dtype=np.int64))
+    rows = padded = g.Max(wanted, 0)
+    if example.missing is not None:
+        early, season = g.Less(wanted, 0), preprocessing.layout.season_in_sight or 1
+        padded = g.Where(early, g.Min(g.Mod(wanted, season), g.Sub(steps, 1)), wanted)
+        recorder.adopt(example.missing, g.Expand(early, g.Concat(g.Shape(history, end=1), [1], axis=0)))
+    recorder.adopt(example.history, g.Gather(history, padded, axis=1))
     if example.series is not None:
         meaning = (
             "each window's place in the metadata's list `series`"
@@ -151,7 +159,10 @@ def _declare(
         recorder.adopt(example.series, g.input("series", INT64, ["batch"], meaning))
     if example.clock is not None:
         clock = g.input("clock", INT64, ["batch", "steps"], "each row's local time, in seconds since 1970")
-        recorder.adopt(example.clock, g.Gather(clock, rows, axis=1))
+        clock = g.Gather(clock, rows, axis=1)
+        if example.missing is not None:
+            clock = g.Add(clock, g.Mul(g.Min(wanted, 0), round(recipe.grid.seconds or 0)))
+        recorder.adopt(example.clock, clock)
     if example.known is not None:
         meaning = f"at each lead's time: {listed(map(quoted, recipe.known), 30)}"
         recorder.adopt(example.known, g.input("known", DOUBLE, ["batch", *example.known.shape[1:]], meaning))

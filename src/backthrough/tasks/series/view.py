@@ -33,7 +33,7 @@ class Batch(NamedTuple):
     clock: Tensor | None  # (B, T) Seconds since 1970 on the local clock.
     known: Tensor | None  # (B, L, known columns)
     series: Tensor | None  # (B,) Places in the preprocessing; None if it has one series and this is it.
-    missing: Tensor | None = None  # (B, T) These rows have stand-ins for their targets. An export has none.
+    missing: Tensor | None = None  # (B, T) These rows have stand-ins for their targets.
     lessons: Tensor | None = None  # (B, G, L) What the precedents teach. An export works it out itself.
 
 

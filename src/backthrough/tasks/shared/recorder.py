@@ -23,7 +23,8 @@ _UNARY |= {"__invert__": "Not", "exp": "Exp"}
 _BINARY = {"add": "Add", "sub": "Sub", "mul": "Mul", "div": "Div", "remainder": "Mod", "matmul": "MatMul"}
 _BINARY |= {"maximum": "Max", "clamp_min": "Max", "minimum": "Min", "clamp_max": "Min"}
 _BINARY["__floordiv__"] = "Div"  # ONNX rounds towards zero, so this is for counts.
-_TESTS = {"lt": "Less", "gt": "Greater", "ge": "GreaterOrEqual", "eq": "Equal", "__and__": "And"}
+_TESTS = {"lt": "Less", "gt": "Greater", "ge": "GreaterOrEqual", "eq": "Equal"}
+_TESTS |= {"__and__": "And", "__or__": "Or"}
 _REDUCTIONS = {"mean": "ReduceMean", "amin": "ReduceMin", "amax": "ReduceMax", "sum": "ReduceSum"}
 
 N = TypeVar("N", bound=nn.Module)
