@@ -1,16 +1,19 @@
 """A later call does without the symbolic step only if nothing that the step can read has changed."""
 
 import gc
+import math
 import weakref
 from dataclasses import dataclass
-from types import SimpleNamespace
+from enum import Enum
+from types import FunctionType, SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from loop_checks import assert_same, cell, observed, sample, zero
+from loop_checks import assert_same, cell, check, observed, sample, zero
 from torch import nn
+from torch.nn.utils import parametrize
 from written_loops import LOOPS
 
 import backthrough as bt
@@ -141,6 +144,115 @@ def test_a_size_that_a_tensors_value_gives_is_found_again(size):
         assert_same([fast(x, n)], [loop(x, n)])
 
 
+def sign_of_zero(patch):
+    sign = torch.tensor(0.0)
+    return lambda h: h * math.copysign(1, sign.item()), sign.neg_
+
+
+def listed_in_a_new_tensor(patch):
+    dt = torch.tensor(0.5)
+    return lambda h: h * torch.tensor([1, dt, dt, 1]) * h.new_tensor([[dt]]), lambda: dt.fill_(0.25)
+
+
+def listed_in_an_index(patch):
+    k = torch.tensor(1)
+    return lambda h: h[:, [0, k, k, 3]], lambda: k.fill_(2)
+
+
+def class_of_a_parametrised_module(patch):
+    class Scaled(nn.Linear):
+        gain = 1.0
+
+        def forward(self, h):
+            return h * self.bias * self.gain
+
+    layer = parametrize.register_parametrization(Scaled(4, 4), "bias", nn.Tanh())
+    return layer, lambda: setattr(Scaled, "gain", 0.5)
+
+
+def metaclass(patch):
+    kind = type("Meta", (type,), {"gain": 1.0})("Options", (), {})
+    return lambda h: h * kind.gain, lambda: setattr(type(kind), "gain", 0.5)
+
+
+def value_of_an_enum(patch):
+    mode = Enum("Mode", {"SOFT": {"gain": 1.0}}).SOFT
+    return lambda h: h * mode.value["gain"], lambda: mode.value.update(gain=0.5)
+
+
+def end_of_an_equal_range(patch):
+    spans = [range(0, 4, 3)]
+    return lambda h: h / spans[0].stop, lambda: spans.__setitem__(0, range(0, 6, 3))
+
+
+def attribute_that_moves_to_another_tensor(patch):
+    a, b = torch.ones(2, 4)
+    a.halved = True
+    return lambda h: h * a / 2 if hasattr(a, "halved") else h * b, lambda: vars(b).update([vars(a).popitem()])
+
+
+def other_globals_of_the_same_code(patch):
+    def scaled(h):
+        return h * GAIN
+
+    twin = FunctionType(scaled.__code__, space := {"GAIN": 1.0})
+    return lambda h: twin(scaled(h)), lambda: space.update(GAIN=0.5)
+
+
+def object_patched_into_pytorch(patch):
+    class Scaled:
+        def __call__(self, h):
+            return h * self.gain
+
+    patch.setattr(F, "softsign", scaled := Scaled())
+    scaled.gain = 1.0
+    return lambda h: F.softsign(h), lambda: setattr(scaled, "gain", 0.5)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        sign_of_zero,
+        listed_in_a_new_tensor,
+        listed_in_an_index,
+        class_of_a_parametrised_module,
+        metaclass,
+        value_of_an_enum,
+        end_of_an_equal_range,
+        attribute_that_moves_to_another_tensor,
+        other_globals_of_the_same_code,
+        object_patched_into_pytorch,
+    ],
+)
+def test_a_change_by_a_side_door_takes_effect(make, monkeypatch):
+    def loop(x, finish):
+        h = zero()
+        for row in x:
+            h = finish(0.5 * h + row)
+        return h
+
+    monkeypatch.setattr(capture, "_shared", {})
+    fast, x, (finish, change) = bt.accelerate(loop), torch.randn(16, 3, 4), make(monkeypatch)
+    for _ in range(3):
+        before = fast(x, finish)
+    assert ("Compiled" in bt.explain(fast)) == (make is not object_patched_into_pytorch)
+    change()
+    assert_same([fast(x, finish)], [after := loop(x, finish)])
+    assert not torch.allclose(before, after)
+
+
+def test_a_list_of_inputs_that_stand_still_at_first():
+    def loop(x):
+        h = zero()
+        for row in x:
+            h = 0.5 * h + torch.tensor([row[0], 1, 2, 3])
+        return h
+
+    x = torch.cat([torch.ones(36, 2), torch.randn(4, 2)])
+    assert_same([(fast := bt.accelerate(loop))(x)], [loop(x)])
+    assert "torch.stack" in bt.explain(fast)
+
+
 def test_a_switch_of_pytorchs_takes_effect():
     def loop(x, w):
         h = zero()
@@ -234,3 +346,18 @@ def test_a_surrogate_gradient_that_changes_between_calls():
     Spike.backward_calls = 0
     fast(*sample()).sum().backward()
     assert Spike.backward_calls == 39
+
+
+@pytest.mark.parametrize("stop", [37, 38, 39])
+def test_a_break_among_the_steps_that_are_left_to_python(stop):
+    def loop(x, w):
+        h, hs, ends = zero(), [], torch.arange(len(x)) == stop
+        for t in range(len(x)):
+            old = h
+            if ends[t]:
+                break
+            h = cell(x[t], h, w)
+            hs.append(h)
+        return hs, h is hs[-1], old is h
+
+    assert "Compiled" in check(loop)

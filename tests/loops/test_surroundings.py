@@ -4,14 +4,17 @@ import importlib
 import signal
 import sys
 import threading
+from collections import deque
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from loop_checks import check, sample
+from loop_checks import assert_same, check, sample
 from torch import nn
 from torch.nn.utils import parametrize
 
 import backthrough as bt
+from backthrough.loops import capture, proof
 from backthrough.loops.symbolic import audit, indexing, tape
 
 
@@ -75,6 +78,79 @@ def test_what_another_thread_sets_during_the_step_stays_set(monkeypatch):
     model(*sample())
     assert (model.gain, model.training, model.inner.training) == (2.0, False, False)
     assert model.extra is result
+
+
+LOG = []
+
+
+def test_a_list_that_is_only_appended_to_stays_in_its_attribute_or_global():
+    class Logging(Net):
+        def forward(self, x, w):
+            h = torch.zeros(3, 4)
+            for row in x:
+                h = torch.tanh(self.inner(h) + row)
+                self.log.append(h)
+                LOG.append(1)
+            return h
+
+    model, lists = bt.accelerate(Logging()), ([], LOG)
+    model.log = lists[0]
+    for calls in (1, 2, 3):
+        last = model(*sample())
+        assert model.log is lists[0] and LOG is lists[1] and "Compiled" in bt.explain(model)
+        assert len(model.log) == len(LOG) == 40 * calls and model.log[-1] is last
+
+
+class Shared(Net):
+    """The step only reads the first three containers, and writes into the others."""
+
+    def __init__(self):
+        super().__init__()
+        self.jobs, self.table, self.queue, self.log, self.last = [0], {"gain": 1.0}, deque(), [], {"h": None}
+
+    def forward(self, x, w):
+        h = torch.zeros(3, 4)
+        for t in range(len(x)):
+            self.log.append(t)
+            self.last["h"] = h = torch.tanh(self.inner(h) + self.table["gain"] * x[t])
+            if self.jobs is None or self.queue is None:
+                break
+            h = 0.5 * h
+        return h
+
+    def note(self, number):
+        self.jobs.append(number)
+        self.queue.append(number)
+        self.log.append(str(number))
+        self.table[number] = self.last[number] = number
+        self.inner.register_buffer(f"b{number}", None)
+
+
+@pytest.mark.parametrize("place", [(tape.Tape, "enter"), (proof._Twins, "twin")])
+@pytest.mark.parametrize("first", [0, 3, 6, 9])
+def test_what_another_thread_puts_in_a_container_stays_there(place, first, monkeypatch):
+    """The other thread strikes in the middle of one of PyTorch's calls, in each try at the step in turn."""
+    model, original, calls, notes = bt.accelerate(Shared()), getattr(*place), [], []
+    given = sample()
+
+    def interrupted(*args):
+        calls.append(None)
+        if first < len(calls) <= first + 2:
+            notes.append(len(calls))
+            pool.submit(model.note, len(calls)).result()
+        return original(*args)
+
+    monkeypatch.setattr(capture, "_shared", {})
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(int).result()
+        monkeypatch.setattr(*place, interrupted)
+        results = [model(*given) for _ in range(4)]
+    assert notes and "Compiled" in bt.explain(model)
+    assert model.jobs[1:] == [*model.queue] == [*model.table][1:] == [*model.last][1:] == notes
+    assert [*model.inner._buffers] == [f"b{number}" for number in notes]
+    assert [each for each in model.log if type(each) is str] == [*map(str, notes)]
+    assert [each for each in model.log if type(each) is not str] == [*range(40)] * 4
+    assert_same(results, [Shared.forward(model, *given)] * 4)
 
 
 def test_a_signal_during_the_step_is_handled(monkeypatch):

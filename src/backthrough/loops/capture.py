@@ -68,7 +68,7 @@ class Capture:
             site, (Reach(), Compiler(site.writes_its_inputs))
         )
         self.kernels = ""  # It describes those of the last run.
-        if id(function.__code__) not in self.reach.code:
+        if not self.reach.knows(function.__code__, function.__globals__):
             self.reach.learn(function.__code__, function.__globals__)
 
     def run_from(self, start: int) -> tuple[int, int]:

@@ -6,8 +6,9 @@ own functions and switches. Any difference, even one that is of no account, only
 """
 
 import builtins
-from collections import OrderedDict
+from collections import OrderedDict, deque
 from collections.abc import Callable, Hashable, Iterable, Mapping, Set
+from enum import Enum
 from functools import lru_cache
 from itertools import chain, compress, count
 from operator import attrgetter, call, is_, not_
@@ -26,7 +27,7 @@ from backthrough.loops.symbolic.audit import Reach, is_trusted
 from backthrough.loops.symbolic.heap import INERT, VALUES, Heap
 from backthrough.loops.symbolic.step import Lessons
 
-_EXACT = VALUES - {float, complex}  # Two of these that are equal and of one type are the same.
+_EXACT = VALUES - {float, complex, range}  # Two of these that are equal and of one type are the same.
 _STORES = frozenset(
     {dict, OrderedDict, set, list}
 )  # One of hooks is not searched, so whether it is empty is noted.
@@ -53,7 +54,7 @@ class _Library:
             keys = [*space] if space is each else [*named, *(key for key in _OPERATORS if key in space)]
             self.gets += [space.get] * len(keys)
             self.keys += keys
-            for value in map(space.get, named):
+            for value in (*map(space.get, named), *(each.__bases__ if isinstance(each, type) else ())):
                 if id(value) not in seen and (issubclass(type(value), dict) or _is_of_the_library(value)):
                     seen.add(id(value))
                     found.append(value)
@@ -131,14 +132,15 @@ def _of_function(function: FunctionType, pinned: list[Any]) -> None:
 def _find_facts(kind: type) -> Callable[[Any, list[Any]], Hashable]:
     """Choose what is noted of an object itself. What it holds is noted in turn."""
     ways: list[tuple[Any, Callable[[Any, list[Any]], Hashable]]] = [
-        (Tensor, lambda each, _: (_FORM(each), each.stride(), each.is_inference())),
+        (Tensor, lambda each, _: (_FORM(each), each.stride(), each.is_inference(), len(vars(each)))),
+        (deque, lambda each, _: each.maxlen),
         (np.generic, lambda each, _: each.tobytes()),
         (np.ndarray, lambda each, _: (each.dtype, each.shape, each.tobytes())),
         (FunctionType, _of_function),
         (BuiltinFunctionType, lambda each, _: (each.__module__, each.__qualname__)),
-        ((type, ModuleType, *INERT), lambda each, pinned: pinned.append(each)),
+        ((type, ModuleType, Enum, *INERT), lambda each, pinned: pinned.append(each)),
     ]
-    if kind in (float, complex):
+    if kind in (float, complex, range):
         return lambda each, _: repr(each)
     return next((way for kinds, way in ways if issubclass(kind, kinds)), lambda *_: None)
 

@@ -14,6 +14,7 @@ from backthrough.loops.objects import Scene
 from backthrough.loops.recipe import Recipe
 from backthrough.loops.sequences import Sequence
 from backthrough.loops.symbolic.audit import Reach
+from backthrough.loops.symbolic.bystanders import Bystanders
 from backthrough.loops.symbolic.forms import items_of
 from backthrough.loops.symbolic.heap import VALUES, Heap
 from backthrough.loops.symbolic.numbers import NUMBERS
@@ -30,8 +31,14 @@ class _Twins(TorchFunctionMode):
     So no write has to be undone, and no gradient meets the user's graph or hooks.
     """
 
-    def __init__(self, users: Container[int], written: Container[int], leaves: dict[int, Tensor]) -> None:
-        self.users, self.written, self.leaves = users, written, leaves
+    def __init__(
+        self,
+        users: Container[int],
+        written: Container[int],
+        leaves: dict[int, Tensor],
+        bystanders: Bystanders,
+    ) -> None:
+        self.users, self.written, self.leaves, self.bystanders = users, written, leaves, bystanders
         self.copies: dict[int, Tensor] = {}
 
     def twin(self, tensor: Tensor) -> Tensor:
@@ -45,9 +52,10 @@ class _Twins(TorchFunctionMode):
         return self.copies.get(at, self.leaves.get(at, tensor))
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func.__name__ != "__get__" or func.__self__.__name__ != "is_leaf":
-            args, kwargs = replaced((args, kwargs), Tensor, self.twin)
-        return func(*args, **(kwargs or {}))
+        with self.bystanders.aside():
+            if func.__name__ != "__get__" or func.__self__.__name__ != "is_leaf":
+                args, kwargs = replaced((args, kwargs), Tensor, self.twin)
+            return func(*args, **(kwargs or {}))
 
 
 def check_against_python(
@@ -80,11 +88,15 @@ def check_against_python(
     def left_by(work: Callable[[], None]) -> tuple[_Twins, list[Any]]:
         rewind()
         try:
-            with reference(), _Twins(users, written, leaves) as twins:
-                work()
+            with reference(), _Twins(users, written, leaves, heap.bystanders) as twins:
+                heap.bystanders.begin_own()
+                try:
+                    work()
+                finally:
+                    heap.bystanders.end_own()
             return twins, [torch.get_rng_state(), *(holder.read() for holder in heap.holders)]
         finally:
-            heap.undo()
+            heap.undo().check_undisturbed()
 
     (ours, found), (theirs, expected) = left_by(by_tape), left_by(by_python)
     pairs = [(ours.twin(a), theirs.twin(b)) for a, b in _tensors(found, expected, set())]

@@ -86,7 +86,7 @@ class Recipe:
             }
             if any([*memories.values()].count(memories[k]) > 1 for k in self.written):
                 return False
-        return all(torch.equal(scene.objects[k], values) for k, values in self._values)
+        return all(_is_same(scene.objects[k], values) for k, values in self._values)
 
     def line_of(self, cause: str) -> Place | None:
         """Find the first call that uses an operator which the compiler names."""
@@ -98,17 +98,29 @@ def outcomes_of(step: Step) -> tuple[bool, ...]:
     return tuple(test.outcome for test in step.tape.tests)
 
 
+def _is_same(tensor: Tensor, other: Tensor) -> bool:
+    """Python can tell −0.0 from 0.0."""
+    if tensor.is_complex():
+        return _is_same(tensor.real, other.real) and _is_same(tensor.imag, other.imag)
+    return torch.equal(tensor, other) and (
+        not tensor.is_floating_point() or torch.equal(tensor.signbit(), other.signbit())
+    )
+
+
 def _handover(
     site: Site, steps: list[Step], renewal: int, goes_on: bool
 ) -> tuple[int, dict[int, int | None]]:
-    """Return how many last steps Python must take, and if none, the states that the user gets from the kernels."""
+    """Return how many last steps Python must take, and the states that the user may get from the kernels."""
     carried, read_later = site.variables
     if watcher() is not None:  # Gradient flow needs the values alone, and as many steps as it can get.
         return int(bool(read_later - carried)), {}
-    if goes_on or read_later - carried:
-        return renewal, {}
-    seen, *others = (handover.seen_states(step, read_later) for step in steps)
-    return (renewal, {}) if seen is None or any(each != seen for each in others) else (0, seen)
+    if not goes_on and not read_later - carried:
+        seen, *others = (handover.seen_states(step, read_later) for step in steps)
+        if seen is not None and all(each == seen for each in others):
+            return 0, seen
+    # A test may end the loop before Python has renewed a state, which must then be the item that was appended.
+    appended, *rest = map(handover.appended_states, steps)
+    return renewal, appended if steps[0].tape.tests and all(each == appended for each in rest) else {}
 
 
 def _check(site: Site, steps: list[Step]) -> None:

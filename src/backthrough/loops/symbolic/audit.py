@@ -21,6 +21,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from backthrough.engine.places import is_library
+from backthrough.loops.symbolic.bystanders import Bystanders
 from backthrough.loops.symbolic.numbers import Varying, real
 from backthrough.loops.symbolic.stops import Again, Refusal, failure, this_thread
 from backthrough.loops.syntax.source import nested_code
@@ -70,7 +72,9 @@ _QUESTIONS += (
     "_push_on_torch_function_stack",
 )  # The tape lies below any other mode.
 # These have one answer wherever a loop is captured, or ask about an argument, or are part of a survey.
-_SETTLED = re.compile("torch_function|tracing|functorch|unwrap|(grad|autocast)_enabled|default_dtype")
+_SETTLED = re.compile(
+    "torch_function|tracing|functorch|unwrap|(grad|autocast)_enabled|default_dtype|get_ident"
+)
 _PLAIN_DATA = (Tensor, list, dict, tuple, set, frozenset, deque, str, bytes, int, float, range, slice)
 _OWNERS: tuple[type, ...] = (
     *_PLAIN_DATA,
@@ -105,19 +109,23 @@ class Reach:
 
     def __init__(self) -> None:
         self.code: dict[int, CodeType] = {}
-        self.names = {"forward", "backward", "__call__"}
+        self.names = {"forward", "backward", "__call__", "__new__", "_value_"}
         self.globals: dict[int, tuple[dict[str, Any], frozenset[str]]] = {}
         self.imports: frozenset[str] = frozenset()
         self.tells_stand_ins: set[int] = set()  # This code asks for a type, or compares identities.
         self.computes_names = False
         self._assigned: set[str] = set()
+        self._homes: set[tuple[int, int]] = set()  # One code may run on the globals of several modules.
         # PyTorch's code is trusted to change nothing unseen, but what it reads may change between calls.
         self.library_code: dict[int, CodeType] = {}
         self.library_names: frozenset[str] = frozenset()
         self.library_modules: frozenset[ModuleType | None] = frozenset()
 
+    def knows(self, code: CodeType, space: dict[str, Any]) -> bool:
+        return (id(code), id(space)) in self._homes
+
     def extent(self) -> tuple[int, int]:
-        return len(self.code), len(self.library_code)
+        return len(self._homes), len(self.library_code)
 
     def may_assign(self, name: object, by_library: bool) -> bool:
         """Say whether the code could have set the attribute or global of this name."""
@@ -158,6 +166,7 @@ class Reach:
         if "type" in own or any(b.opname == "IS_OP" and a.argval is not None for a, b in pairwise(steps)):
             self.tells_stand_ins.update(map(id, family))
         self.code = self.code | {id(each): each for each in family}
+        self._homes = self._homes | {(id(each), id(space)) for each in family}
 
 
 def _imported(steps: list[dis.Instruction], package: str | None) -> Iterator[str]:
@@ -183,8 +192,8 @@ def _signal_for(frame: FrameType) -> int | None:
 class Audit:
     """The profiler's hook sees each call before it is made, whether the code spells it out or not."""
 
-    def __init__(self, reach: Reach, searched: set[int]) -> None:
-        self.reach, self.searched = reach, searched
+    def __init__(self, reach: Reach, searched: set[int], bystanders: Bystanders) -> None:
+        self.reach, self.searched, self.bystanders = reach, searched, bystanders
         self.paused = True
         self.asked_pytorch = (
             False  # The step has read a switch of PyTorch's that may be set otherwise next time.
@@ -196,12 +205,15 @@ class Audit:
         other: Any = sys.getprofile()
         collecting, self.paused = gc.isenabled(), False
         try:
-            gc.disable()
+            if collecting:
+                gc.disable()
+            self.bystanders.begin_own()
             sys.setprofile(self._event)
             return function(argument)
         finally:
             self.paused = True
             sys.setprofile(other if callable(other) else None)
+            self.bystanders.end_own()
             if other is not None and not callable(other):
                 other.enable()  # It is cProfile's.
             if collecting:
@@ -213,7 +225,8 @@ class Audit:
         if unhooked := _CHEAP_TO_UNHOOK and not before and this_thread.stop is None:
             sys.setprofile(None)
         try:
-            return function(*arguments)
+            with self.bystanders.aside():
+                return function(*arguments)
         except Exception as error:
             raise failure(error) from error
         finally:
@@ -236,7 +249,8 @@ class Audit:
         elif frame.f_code is _APPLY:
             if event in ("call", "return"):
                 self.paused = True
-                self.on_custom_function(frame, event == "return", argument)
+                with self.bystanders.aside():
+                    self.on_custom_function(frame, event == "return", argument)
                 self.paused = False
         elif event == "call" and id(frame.f_code) not in self.reach.library_code:
             if is_trusted(module := frame.f_globals.get("__name__", "")):
@@ -246,15 +260,20 @@ class Audit:
 
     def _admit(self, frame: FrameType) -> None:
         code = frame.f_code
-        if id(code) not in self.reach.code:
-            if frame.f_globals.get("__name__") == "torch.utils.hooks":
+        module = frame.f_globals.get("__name__", "")
+        if not self.reach.knows(code, frame.f_globals):
+            if module == "torch.utils.hooks":
                 raise Refusal("has hooks for gradients, which must run at every step", "Remove the hooks.")
             if (number := _signal_for(frame)) is None:
-                self.reach.learn(code, frame.f_globals)
+                with self.bystanders.aside():
+                    self.reach.learn(code, frame.f_globals)
             else:
                 this_thread.signals.append(number)
             raise Again
-        if id(code) not in self.searched and set(code.co_freevars) - {"__class__"}:
+        # The search did not come this way, as it does not to an object that was patched into PyTorch.
+        if id(code) not in self.searched and (
+            set(code.co_freevars) - {"__class__"} or not is_library(module)
+        ):
             raise Refusal(f"calls {code.co_qualname}, whose variables cannot be checked")
         if id(code) in self.reach.tells_stand_ins and not code.co_name.startswith("<step"):
             for value in frame.f_locals.values():

@@ -33,6 +33,8 @@ class CustomCall:
         reads: list[int] = []
         arguments, options = encoded(args, self._number, reads), encoded(kwargs.items(), self._number, reads)
         effects = effects_of(func, arguments, options, reads, self.own)
+        if effects.listed:
+            raise self._refusal("copies tensors out of a list")
         if writes := effects.writes:
             given = [*self.tape.values]
             replaced((self.args, self.kwargs), Tensor, given.append)

@@ -62,6 +62,12 @@ def seen_states(step: Step, read_later: Container[str]) -> dict[int, int | None]
     return {k: step.kept.index(slot) if slot in step.kept else None for k, slot in states.items()}
 
 
+def appended_states(step: Step) -> dict[int, int | None]:
+    """Number the states that the step makes and also appends, each with that output."""
+    made = (k for k, end in enumerate(step.ends) if end in step.kept and end not in step.tape.originals)
+    return {k: step.kept.index(step.ends[k]) for k in made if step.tape.values[step.ends[k]].is_contiguous()}
+
+
 def _edges_behind(results: Iterable[Tensor]) -> set[tuple[Any, int]]:
     """Each tensor that these were computed from is an edge of autograd's graph: a node, and one of its outputs."""
     edges: set[tuple[Any, int]] = set()

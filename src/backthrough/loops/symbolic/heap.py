@@ -27,6 +27,7 @@ from torch import Tensor, nn
 from backthrough.engine.places import is_library
 from backthrough.engine.torch_private import cached_weights
 from backthrough.loops.symbolic.audit import Reach, is_pure, is_trusted
+from backthrough.loops.symbolic.bystanders import Bystanders
 from backthrough.loops.symbolic.holders import (
     MISSING,
     ORDER,
@@ -38,7 +39,7 @@ from backthrough.loops.symbolic.holders import (
     put_item,
     some_of,
 )
-from backthrough.loops.symbolic.stops import Refusal
+from backthrough.loops.symbolic.stops import ForThisData, Refusal
 from backthrough.loops.syntax.source import nested_code
 
 MOST_OBJECTS = 20_000
@@ -53,7 +54,6 @@ INERT: tuple[Any, ...] = (
         io.IOBase,
         type(threading.Lock()),
         type(threading.RLock()),
-        Enum,
         type(vars(ABC)["_abc_impl"]),
         slice,
         types.CodeType,
@@ -90,6 +90,10 @@ class Changes(NamedTuple):
     others: list[str]  # These are the paths of what changed in any other way.
     foreign: list[str]  # Another thread, or a signal's handler, set these. They are not put back.
 
+    def check_undisturbed(self) -> None:
+        if self.foreign:
+            raise ForThisData(f"can reach {readable(self.foreign[0])}, which another thread has just changed")
+
 
 class Heap:
     """The search stops at the places that are `carried` and the lists that are `growing`, which it only notes."""
@@ -107,6 +111,8 @@ class Heap:
         self._names, self._more_names, self._any_name = reach.names, more_names, reach.computes_names
         self.links: list[list[Any]] = []  # The search went on to these from objects that are no holders.
         self.holders: list[Holder] = []
+        self.bystanders = Bystanders()
+        self._stand_ins: dict[tuple[Holder, Any], Any] = {}
         self.carried: list[tuple[Holder, Any]] = []
         self.growing: dict[int, tuple[str, list[Any]]] = {}
         self.lists: list[tuple[Holder | None, Any, list[Any]]] = []  # Each is a place that holds a list.
@@ -144,9 +150,17 @@ class Heap:
     def lists_that_grow(self) -> list[list[Any]]:
         return [items for _, items in self.growing.values()]
 
+    def put(self, holder: Holder, key: Any, value: Any) -> None:
+        """Put a stand-in in a place, until `undo`."""
+        self._stand_ins[holder, key] = value
+        self.bystanders.begin_own()
+        holder.put(key, value)
+        self.bystanders.end_own()
+
     def undo(self) -> Changes:
-        """Put back all that has changed, and say what that was."""
-        changes = Changes([], [], [], [])
+        """Put back all that this thread has changed, and say what that was."""
+        self.bystanders.begin_own()
+        changes = Changes([], [], [], self.bystanders.noted)
         for attributes in filter(None, map(vars, self._bare)):
             changes.others.append(f"the attribute {min(attributes)} of a tensor")
             attributes.clear()
@@ -166,6 +180,7 @@ class Heap:
                 else:
                     changes.places.extend((holder, key) for key in keys)
                 holder.restore(keys)
+        self.bystanders.end_own()
         return changes
 
     def _spare_foreign(self, holder: Holder, keys: list[Any], found: list[str]) -> bool:
@@ -176,15 +191,19 @@ class Heap:
         foreign = {
             key: now[key]
             for key in keys
-            if key in now and not self.reach.may_assign(key, by_library=type(now[key]) not in VALUES)
+            if key in now
+            and now[key] is not self._stand_ins.get((holder, key), MISSING)
+            and not self.reach.may_assign(key, by_library=type(now[key]) not in VALUES)
         }
-        holder.before |= foreign
+        holder.before = holder.before | foreign
         found += [f"{holder.path}{key}" for key in foreign]
         return bool(foreign)
 
     def _hold(self, path: str, target: Any, read: Any, put: Any, followed: Choice = dict.items) -> None:
         holder = Holder(path, target, read, put)
         self.holders.append(holder)
+        if self.bystanders.are_about and isinstance(target, list | dict) and id(target) not in self._spaces:
+            self.bystanders.watch(holder, target)
         items = followed(holder.before)
         if carried := self._carried.get(path):
             # A list's place may be gone since the last call, whereas a name may yet be bound.
@@ -280,8 +299,8 @@ class Heap:
             return
         if not is_trusted(kind.__module__):
             self._hold(path, kind, vars(kind).copy, partial(put_attribute, type, kind), self._named)
-        if not kind.__module__.startswith("torch."):
-            self._follow(None, path, [(base.__name__, base) for base in kind.__bases__ if base is not object])
+        if kinds := [each for each in (*kind.__bases__, type(kind)) if _is_users(each)]:
+            self._follow(None, path, [(each.__name__, each) for each in kinds])
 
     def _attributes(self, path: str, found: Any, followed: Choice | None = None) -> None:
         if id(space := getattr(found, "__dict__", None)) in self.seen:
@@ -295,7 +314,7 @@ class Heap:
         kind = type(found)
         if kind.__module__.startswith("torch."):
             followed = followed or dict.items
-        elif not kind.__flags__ & _COMPILED_CLASS:
+        if _is_users(kind) and not kind.__flags__ & _COMPILED_CLASS:
             self._follow(None, path, [("__class__", kind)])
             followed = followed or (dict.items if kind.__mro__[-2].__module__.startswith("torch.") else None)
         self._attributes(path, found, followed)
@@ -342,6 +361,7 @@ class Heap:
         self._whole(
             path, Whole(lambda: list(items), write, lambda a, b: len(a) == len(b) and all(map(is_, a, b)))
         )
+        self.bystanders.watch(self.holders[-1], items)
         self._follow(None, path, enumerate(items))
         self._instance(path, items)
 
@@ -375,6 +395,7 @@ def is_plain_class(kind: type) -> bool:
 
 def _find_visitor(kind: type) -> Callable[[Heap, str, Any], None]:
     visitors: list[tuple[Any, Callable[[Heap, str, Any], None]]] = [
+        (Enum, Heap._instance),
         ((*INERT, type(MISSING)), Heap._ignore),
         (Tensor, Heap._attributes),
         (nn.Module, Heap._network),
@@ -400,6 +421,15 @@ def _find_slots(kind: type) -> list[str]:
     return [name for name, member in members if isinstance(member, types.MemberDescriptorType)]
 
 
+def _find_if_users(kind: type) -> bool:
+    """A class that PyTorch has made may derive from the user's, as that of a parametrised module does."""
+    return any(
+        not is_trusted(home) and home != "builtins"
+        for home in (str(base.__module__) for base in kind.__mro__)
+    )
+
+
+_is_users: Callable[[type], bool] = lru_cache(1024)(_find_if_users)
 _visitor: Callable[[type], Callable[[Heap, str, Any], None]] = lru_cache(1024)(_find_visitor)
 slots_of: Callable[[type], list[str]] = lru_cache(1024)(_find_slots)
 

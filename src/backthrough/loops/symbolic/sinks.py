@@ -1,7 +1,8 @@
 """A list that the loop appends to is replaced by a sink, which cannot be read without the step knowing."""
 
 import weakref
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from threading import get_ident
 from typing import Any, NoReturn
 
 from backthrough.loops.symbolic.heap import readable
@@ -12,10 +13,10 @@ from backthrough.loops.symbolic.stops import NotYet, Refusal
 class Sink:
     """Only the last item may be read, which then becomes one more state."""
 
-    __slots__ = ("_carry", "_items", "_path", "added", "at_front")
+    __slots__ = ("_carry", "_items", "_path", "_thread", "added", "at_front")
 
     def __init__(self, path: str, items: list[Any], carry: weakref.WeakMethod[Any]) -> None:
-        self._path, self._items = path, items
+        self._path, self._items, self._thread = path, items, get_ident()
         self._carry: Any = carry  # It is weak, as a cycle would keep the step's tensors alive.
         self.added: list[Any] = []
         self.at_front: bool | None = None
@@ -59,11 +60,27 @@ class Sink:
         raise Refusal(f"reads back the list {readable(self._path)}, which it appends to", advice)
 
     def __getattr__(self, name: str) -> Any:
-        getattr(self._items, name)
-        self._refuse()
+        found = getattr(self._items, name)
+        return self._refuse() if get_ident() == self._thread else found
 
 
-for (
-    _name
-) in "len iter reversed contains setitem delitem add radd mul rmul imul eq ne lt le gt ge repr".split():  # noqa: SIM905
-    setattr(Sink, f"__{_name}__", Sink._refuse)
+def _shared(name: str, own: Callable[..., Any]) -> Callable[..., Any]:
+    """Another thread that comes upon a sink works on the list itself."""
+    theirs: Any = (
+        getattr(list, name, None) or {"__bool__": bool, "__radd__": lambda items, other: other + items}[name]
+    )
+
+    def method(sink: Sink, *arguments: Any) -> Any:
+        return own(sink, *arguments) if get_ident() == sink._thread else theirs(sink._items, *arguments)
+
+    return method
+
+
+_REFUSED = "len iter reversed contains setitem delitem add radd mul rmul imul eq ne lt le gt ge repr"
+for _name in (
+    "append",
+    "insert",
+    "extend",
+    *(f"__{each}__" for each in f"iadd bool getitem {_REFUSED}".split()),
+):
+    setattr(Sink, _name, _shared(_name, vars(Sink).get(_name, Sink._refuse)))

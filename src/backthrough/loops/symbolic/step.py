@@ -25,7 +25,7 @@ from backthrough.loops.symbolic.heap import Changes, Heap, readable
 from backthrough.loops.symbolic.holders import MISSING, Holder
 from backthrough.loops.symbolic.numbers import Rule, Run, Varying, counted, real, values_of
 from backthrough.loops.symbolic.sinks import Sink
-from backthrough.loops.symbolic.stops import Again, ForThisData, NotYet, Refusal, Stop, failure, this_thread
+from backthrough.loops.symbolic.stops import Again, NotYet, Refusal, Stop, failure, this_thread
 from backthrough.loops.symbolic.tape import Tape
 
 Outcomes = tuple[bool, ...]  # A path through a step is named by those of its tests on data.
@@ -59,7 +59,7 @@ class Step:
     ) -> None:
         self.run, self.lessons = run, lessons
         self.heap = heap = Heap(function, sources, reach, lessons.carried, lessons.growing)
-        self.audit = Audit(reach, heap.searched)
+        self.audit = Audit(reach, heap.searched, heap.bystanders)
         self.tape = Tape(run, heap.seen, lessons.in_place, outcomes)
         self.calls = Calls(self.tape, self.audit)
         self.before, self.after = Parts(heap.seen, lessons.joined), Parts(heap.seen, lessons.joined)
@@ -98,7 +98,7 @@ class Step:
         for holder, key in heap.carried:
             stand_in = self._stand_in(f"{holder.path}{key}", holder.before.get(key, MISSING))
             if stand_in is not MISSING:
-                holder.put(key, stand_in)
+                heap.put(holder, key, stand_in)
         sinks = {
             at: Sink(path, items, weakref.WeakMethod(self._tail))
             for at, (path, items) in heap.growing.items()
@@ -108,7 +108,7 @@ class Step:
             if id(items) in sinks:
                 if place is None:
                     raise _held_elsewhere(heap.growing[id(items)][0])
-                place.put(key, sinks[id(items)])
+                heap.put(place, key, sinks[id(items)])
                 self._sink_places.append((place, key, sinks[id(items)]))
 
     def _stand_in(self, name: str, value: Any) -> Any:
@@ -167,12 +167,12 @@ class Step:
             self.tape.reads_values = True
         finally:
             changes = self.heap.undo()
+        changes.check_undisturbed()
         if any(changes):
             raise Refusal("calls a custom autograd.Function whose backward half changes Python's state")
 
     def _learn(self, changes: Changes, sinks_kept: set[tuple[int, Any]]) -> None:
-        if changes.foreign:
-            raise ForThisData(f"can reach {readable(changes.foreign[0])}, which another thread has just set")
+        changes.check_undisturbed()
         if changes.others:
             advice = "Append to a list, or keep a state of one size."
             raise Refusal(f"changes {readable(changes.others[0])} in a way that cannot be carried", advice)

@@ -64,6 +64,8 @@ class Tape(Slots):
         if self.growing or self.selections:
             self.check_sizes(reads)
         effects = effects_of(func, arguments, options, reads, self.values)
+        if effects.listed and not self.varying.isdisjoint(reads[place] for place in effects.listed):
+            raise Refusal("copies tensors that change out of a list", "Join them with torch.stack.")
         for place in effects.writes:
             self.allow_write(reads[place])
         result = called(func, arguments, options, self.values)
