@@ -111,6 +111,10 @@ def test_what_rests_at_zero_is_forecast_to_and_nothing_is_below_it(task_of, save
     rng, daylight = np.random.default_rng(0), np.maximum(np.sin(np.arange(ROWS) * np.pi / 12), 0).round(3)
     sales = rng.poisson(3, ROWS) * (rng.uniform(size=ROWS) < 0.1)
     frame = pd.DataFrame({"sun": daylight * rng.uniform(0.3, 1.4, ROWS), "sales": sales})
+    frame.loc[[1085, 1109], "sun"], frame.loc[1086:1108, "sun"] = (
+        1.4,
+        np.nan,
+    )  # An outage parts two bright days.
     fold = task_of(frame, target=["sun", "sales"], season=24, lookback=48, lead=1, loss="mse").fold(0)
     assert fold.preparation.resting == (True, False)
     made = fold.preparation.predict(frame, saved(fold, name), PredictOptions(replay=True)).query("not seen")

@@ -15,6 +15,8 @@ from backthrough.tasks.series.layout import WindowLayout
 from backthrough.tasks.series.panel import Flags, Panel, Rows
 from backthrough.tasks.shared.arrays import Floats
 
+AT_REST = 1e-3  # A column whose least value is zero rests there under this share of its greatest.
+
 _FILLED: WeakKeyDictionary[Panel, dict[int | None, Floats]] = WeakKeyDictionary()
 
 
@@ -62,7 +64,8 @@ def _filled(panel: Panel, season: int | None) -> Floats:
             earlier = pd.Series(real).groupby(phases).ffill().groupby(phases).shift().to_numpy()
             departure = real - np.where(np.isnan(earlier), real, earlier)
             seasonal = earlier + _bridged(departure, panel, both_edges=target)
-            # Solar power must not fall below zero at night because a gap began on a dull day.
+            # Solar power must stay at zero at night, however dull or bright the day on which a gap began.
+            seasonal[(np.abs(earlier) <= AT_REST * so_far.cummax().to_numpy()) & (so_far.cummin() == 0)] = 0
             seasonal = seasonal.clip(so_far.cummin().to_numpy(), so_far.cummax().to_numpy())
             stand_in = np.where(np.isnan(seasonal), stand_in, seasonal)
         # The reader carries a value into the first rows of every gap. That holds only where it reached the end.
