@@ -70,7 +70,7 @@ class Pair:
     """Two calls that give the same take turns. `gain` is the first's time over the second's."""
 
     def __init__(self, first, second, training=True, compare=True):
-        self.calls, self.training, self.rounds = (first, second), training, []
+        self.calls, self.training, self.rounds, self.cold = (first, second), training, [], []
         with torch.set_grad_enabled(training):
             torch.manual_seed(0)
             expected = first()
@@ -82,21 +82,25 @@ class Pair:
             torch.testing.assert_close(ours, theirs, rtol=0, atol=share * float(theirs.detach().abs().max()))
 
     def take_turns(self):
-        times, end = ([], []), time.perf_counter() + TURN_SECONDS
+        """Time each call twice: with the caches as its rival left them, and then after itself, as in training."""
+        cold, warm, end = ([], []), ([], []), time.perf_counter() + TURN_SECONDS
         with torch.set_grad_enabled(self.training):
             while time.perf_counter() < end:
-                for k in (0, 1) if (len(self.rounds) + len(times[0])) % 2 else (1, 0):
-                    # The other call has just pushed this one out of the caches, which matters if it is short.
-                    if self.rounds and self.rounds[-1][k] < 15:
+                for k in 0, 1:
+                    for times in cold, warm:
+                        start = time.perf_counter()
                         self.calls[k]()
-                    start = time.perf_counter()
-                    self.calls[k]()
-                    times[k].append(1e3 * (time.perf_counter() - start))
-        self.rounds.append([median(own) for own in times])
+                        times[k].append(1e3 * (time.perf_counter() - start))
+        self.rounds.append([median(own) for own in warm])
+        self.cold.append([median(own) for own in cold])
 
     @property
     def gain(self):
         return median(first / second for first, second in self.rounds)
+
+    @property
+    def cold_gain(self):
+        return median(first / second for first, second in self.cold)
 
     def cells(self):
         first, second = map(median, zip(*self.rounds, strict=True))
@@ -134,12 +138,13 @@ def written():
             ports[name] = Pair(ours, trained(partial(PORTS[name], module), module, inputs))
         again += [name] * compiles_again(name, fast, inputs)
     yield [*pairs.values(), *ports.values()]
-    header("Loop", "Accelerated, ms", "As written", "Our time over that of a port to `bt.scan`")
+    header("Loop", "Accelerated, ms", "As written", "Gain with cold caches", "Our time over a port's")
     for name, pair in pairs.items():
-        row(name, *pair.cells(), f"{ports[name].gain:.2f}" if name in ports else "")
+        row(name, *pair.cells(), f"{pair.cold_gain:.1f}×", f"{ports[name].gain:.2f}" if name in ports else "")
     means = [geometric_mean(pairs[name].gain for name in names) for names in (pairs, ports)]
-    row("geometric mean", "", f"{means[0]:.1f}×", "")
-    row("of those with a port", "", f"{means[1]:.1f}×", "")
+    cold = [geometric_mean(pairs[name].cold_gain for name in names) for names in (pairs, ports)]
+    row("geometric mean", "", f"{means[0]:.1f}×", f"{cold[0]:.1f}×", "")
+    row("of those with a port", "", f"{means[1]:.1f}×", f"{cold[1]:.1f}×", "")
     furthest = max(ports, key=lambda name: ports[name].gain)
     yield [
         *(at_least(name, pairs[name].gain, aim) for name, aim in AIMS.items()),
