@@ -209,9 +209,21 @@ def object_patched_into_pytorch(patch):
     return lambda h: F.softsign(h), lambda: setattr(scaled, "gain", 0.5)
 
 
+def settings_stored_on_pytorch(patch):
+    patch.setattr(torch.nn, "mine", SimpleNamespace(gain=1.0), raising=False)
+    return lambda h: h * torch.nn.mine.gain, lambda: setattr(torch.nn.mine, "gain", 0.5)
+
+
+def namespaces_that_are_compared(patch):
+    kept = SimpleNamespace(unnamed=[1])
+    return lambda h: h * (1 if kept == SimpleNamespace(unnamed=[1]) else 0.5), lambda: kept.unnamed.append(1)
+
+
 @pytest.mark.parametrize(
     "make",
     [
+        settings_stored_on_pytorch,
+        namespaces_that_are_compared,
         sign_of_zero,
         listed_in_a_new_tensor,
         listed_in_an_index,
@@ -235,7 +247,7 @@ def test_a_change_by_a_side_door_takes_effect(make, monkeypatch):
     fast, x, (finish, change) = bt.accelerate(loop), torch.randn(16, 3, 4), make(monkeypatch)
     for _ in range(3):
         before = fast(x, finish)
-    assert ("Compiled" in bt.explain(fast)) == (make is not object_patched_into_pytorch)
+    assert "Compiled" in bt.explain(fast)
     change()
     assert_same([fast(x, finish)], [after := loop(x, finish)])
     assert not torch.allclose(before, after)

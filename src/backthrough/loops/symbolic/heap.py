@@ -291,6 +291,9 @@ class Heap:
                 1
             ]  # Each place must have one holder.
             self._hold(path, space, partial(some_of, space, sorted(names)), partial(put_item, space))
+        elif module.__name__.startswith("torch"):
+            named = ((name, vars(module)[name]) for name in sorted(vars(module).keys() & self._names))
+            self._follow(None, path, [each for each in named if _may_hold_users_state(type(each[1]))])
 
     def _class(self, path: str, kind: type) -> None:
         if kind.__flags__ & _COMPILED_CLASS:
@@ -312,7 +315,8 @@ class Heap:
 
     def _instance(self, path: str, found: Any, followed: Choice | None = None) -> None:
         kind = type(found)
-        if kind.__module__.startswith("torch."):
+        # PyTorch's code, and `==` on a namespace, read attributes that the step's code does not name.
+        if kind.__module__.startswith("torch.") or isinstance(found, types.SimpleNamespace):
             followed = followed or dict.items
         if _is_users(kind) and not kind.__flags__ & _COMPILED_CLASS:
             self._follow(None, path, [("__class__", kind)])
@@ -427,6 +431,11 @@ def _find_if_users(kind: type) -> bool:
         not is_trusted(home) and home != "builtins"
         for home in (str(base.__module__) for base in kind.__mro__)
     )
+
+
+def _may_hold_users_state(kind: type) -> bool:
+    """A user may store such an object on one of PyTorch's modules, or on a module within that."""
+    return kind in (types.ModuleType, types.SimpleNamespace, dict, list, set, np.ndarray) or _is_users(kind)
 
 
 _is_users: Callable[[type], bool] = lru_cache(1024)(_find_if_users)
