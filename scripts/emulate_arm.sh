@@ -20,8 +20,8 @@ install() {
         --target "$packages" --python-version $version \
         --platform manylinux_2_28_aarch64 --platform manylinux_2_27_aarch64 --platform manylinux2014_aarch64 "$@"
 }
-# transformers needs a newer tokenizers and hub than their own bounds, and no test here uses it.
-lowest=$("$python" "$(dirname "$0")/lowest_versions.py" transformers)
+# transformers and Chronos need a newer tokenizers and hub than their own bounds, and no test here uses them.
+lowest=$("$python" "$(dirname "$0")/lowest_versions.py" transformers chronos-forecasting)
 # pip would choose PyTorch's own requirements for this machine, CUDA among them, so they are named here.
 install --no-deps "$(grep '^torch==' <<<"$lowest")"
 install --requirement <(grep -v '^torch==' <<<"$lowest") fsspec networkx sympy hypothesis pytest pytest-xdist
