@@ -4,6 +4,7 @@
 format, along with new data and the predictions for it.
 """
 
+import html
 import json
 import shutil
 from pathlib import Path
@@ -43,7 +44,9 @@ def test_the_report_is_drawn_again(name, tmp_path, capsys):
     folder = shutil.copytree(HERE / name / "run", tmp_path / "run")
     assert main(["report", str(folder)]) == 0
     headline = json.loads((folder / "figures" / "index.json").read_text("utf-8"))["verdict"][0]
-    assert headline in capsys.readouterr().out and headline in (folder / "report.html").read_text("utf-8")
+    assert headline in capsys.readouterr().out and headline in html.unescape(
+        (folder / "report.html").read_text("utf-8")
+    )
 
 
 @pytest.mark.parametrize("model", ["gru", "ridge", "seasonal", "persistence"])
