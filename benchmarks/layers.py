@@ -3,7 +3,7 @@
     pip install ".[studies]"
     python benchmarks/layers.py [--avx2] [PART ...]
 
-The parts are training, release, float64, inference, sample, one, compiled, packed, cells, guard, cores, scaling,
+The parts are training, release, inference, sample, one, compiled, packed, cells, guard, cores, scaling,
 recompute, first-call and memory.
 
 Run it with nothing else on the machine. `memory` needs Linux. `--avx2` holds us, PyTorch and JAX to AVX2.
@@ -82,17 +82,6 @@ def release():
         row(cell, *(f"{gain:.2f}" for gain in gains))
         means += gains
     print(f"\nGeometric mean: {geometric_mean(means):.2f}×")
-
-
-def float64():
-    header("Training in float64: torch.nn's time over ours", *SHAPES, "Geometric mean")
-    for cell in GATES:
-        gains = []
-        for shape in SHAPES.values():
-            ours, theirs, x = (each.double() for each in contenders(cell, shape))
-            own, plain = duel(partial(train, ours, x), partial(train, theirs, x))
-            gains.append(plain / own)
-        row(cell, *(f"{gain:.1f}×" for gain in (*gains, geometric_mean(gains))))
 
 
 def inference():
@@ -330,7 +319,6 @@ if __name__ == "__main__":
     parts = [
         training,
         release,
-        float64,
         inference,
         sample,
         one,

@@ -32,10 +32,8 @@ FEWEST_IN_EPOCH, MOST_IN_EPOCH, MOST_WITH_MANY_LEADS = 2_000, 50_000, 20_000
 MANY_LEADS = 12
 FEWEST_GROUPS = 16  # The learning rate moves from group to group, so an epoch has at least so many.
 FEW_APART = 1_200  # Up to so many windows that share no target, weight decay is at its strongest.
-MOST_DECAY, MOST_SHRINKING = (
-    4,
-    0.02,
-)  # With precedents it rises to this, or to this share of a weight an update.
+# With precedents, weight decay rises to this, or to this share of a weight an update.
+MOST_DECAY, MOST_SHRINKING = 4, 0.02
 STRETCHES, DRIFT_VALUES = 8, 2_000_000  # Drift is measured between so many stretches, on so many values.
 TRUNCATED_FORECASTS = 64  # Under --truncate, a window is forecast from at most so many of its steps.
 

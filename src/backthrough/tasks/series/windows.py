@@ -16,7 +16,7 @@ from backthrough.tasks.series.view import Batch, TargetScale, View
 from backthrough.tasks.shared.arrays import Floats
 
 VALUES_AT_ONCE = 400_000  # This many values of windows and their leads are viewed in one piece.
-CUT_SHORT = 0.08
+CUT_SHORT = 0.08  # This share of the training windows has no precedents beyond its lookback.
 
 
 class Windows:
@@ -57,9 +57,9 @@ class Windows:
             lessons[torch.from_numpy(cut)] = consulted(panel, layout, origins[cut], layout.lookback)
         return Batch(torch.from_numpy(history), clock, known, torch.from_numpy(places), missing, lessons)
 
-    def view(self, origins: Rows, steps: int | None = None) -> View:
+    def view(self, origins: Rows) -> View:
         unseen = bool((self.places[self.panel.series_of[origins]] == UNSEEN).any())
-        return View(self.preprocessing, self.batch(origins, steps), unseen=unseen)
+        return View(self.preprocessing, self.batch(origins), unseen=unseen)
 
     def for_training(self) -> "Windows":
         """Give the same windows, but a few as if their file held only the lookback, as a user's may."""
